@@ -1,0 +1,53 @@
+"""Checks of plain arguments, worded the same way everywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+
+def whole(name: str, value: Any, minimum: int = 1) -> int:
+    """Returns ``value`` as an int of at least ``minimum``."""
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
+        raise TypeError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    return int(value)
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, (float, int, Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}.")
+    return float(value)
+
+
+def unit(name: str, value: Any) -> float:
+    """Returns ``value`` as a float in [0, 1]."""
+    number = _number(name, value)
+    if not 0.0 <= number <= 1.0:
+        raise ValueError(f"{name} must lie in [0, 1], got {value}.")
+    return number
+
+
+def nonnegative(name: str, value: Any) -> float:
+    """Returns ``value`` as a float of at least 0; infinity is allowed."""
+    number = _number(name, value)
+    if not number >= 0.0:
+        raise ValueError(f"{name} must be 0 or more, got {value}.")
+    return number
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    """Returns ``value``, which is one of ``choices``."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
+    return value
+
+
+def missing_extra(feature: str, package: str, extra: str) -> ImportError:
+    """The error for a feature whose optional dependency is not installed."""
+    return ImportError(
+        f"{feature} needs {package}, which the '{extra}' extra installs: "
+        f'run `pip install {package}`, or `pip install ".[{extra}]"` in a clone of torchrl_traj.'
+    )

@@ -1,0 +1,1 @@
+"""Back ends. Each of ``plain``, ``cpu`` and ``gpu`` offers ``solve`` and ``ratio``."""

@@ -1,0 +1,147 @@
+"""The Numba kernels. ``_problem`` gives the equations.
+
+Numba compiles one version per combination of operand types, so each ``is None`` below is settled
+at compile time. The operands also tell the estimator: returns have no ``lmbda``, GAE has no
+``rho``, and Retrace has no ``second`` result.
+
+Numba's cache watches this file alone: touch it after editing ``cpu_intrinsics``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from torchrl_traj.functional._kernels.cpu_intrinsics import WIDTH, read, scan_vectors, write
+
+_BLOCK = 1024  # Steps whose coefficients stay in the first-level cache between passes.
+
+
+class Operands(NamedTuple):
+    """Addresses of contiguous arrays of one shape, constants, or None for what is absent."""
+
+    reward: int
+    value: int | None
+    next_value: int | None
+    done: int
+    terminated: int
+    rho: int | None
+    mask: int | None
+    gamma: int | float
+    lmbda: int | float | None
+    rho_max: float
+    c_max: float
+    first: int
+    second: int | None
+    zero: Any  # Has the type of the arrays of numbers.
+
+
+def _kernel(function: Callable[..., None]) -> Any:
+    try:
+        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
+    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
+        return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+_inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+@_inline
+def _flag(address: int | None, i: int, absent: int) -> bool:
+    return read(address, i, np.uint8(absent)) != 0
+
+
+@_inline
+def _open(ops: Operands, i: int) -> bool:
+    """Whether step i, for its own part, links to the next."""
+    return _flag(ops.mask, i, 1) & ~(_flag(ops.done, i, 0) | _flag(ops.terminated, i, 0))
+
+
+@_inline
+def _capped(ops: Operands, i: int, cap: float) -> Any:
+    rho, limit = read(ops.rho, i, ops.zero), read(cap, i, ops.zero)
+    return limit if rho > limit else rho
+
+
+@_inline
+def _step(ops: Operands, i: int, link: bool) -> tuple[Any, Any, Any]:
+    """The one-step target, the value, and the decay of step i."""
+    zero = ops.zero
+    gamma, next_value = read(ops.gamma, i, zero), read(ops.next_value, i, zero)
+    unused = _flag(ops.terminated, i, 0) | (link & (ops.lmbda is None))
+    target = read(ops.reward, i, zero) + gamma * (zero if unused else next_value)
+    decay = gamma if ops.lmbda is None else gamma * read(ops.lmbda, i, zero)
+    return target, read(ops.value, i, zero), decay
+
+
+@_inline
+def _coefficients(ops: Operands, i: int, link: bool) -> tuple[Any, Any]:
+    target, value, a = _step(ops, i, link)
+    b = target - value
+    if ops.rho is not None:
+        a *= _capped(ops, i, ops.c_max)
+        b *= _capped(ops, i, ops.rho_max)
+        if ops.lmbda is None:
+            b += value
+    return a, b
+
+
+@_inline
+def _emit(ops: Operands, i: int, x: Any, following: Any) -> None:
+    target, value, decay = _step(ops, i, False)
+    first = x
+    if ops.rho is not None and ops.lmbda is not None:
+        first = target + decay * following
+        if ops.second is not None:
+            first = _capped(ops, i, ops.rho_max) * (first - value)
+    real = _flag(ops.mask, i, 1)
+    write(ops.first, i, first if real else ops.zero)
+    write(ops.second, i, x + value if real else ops.zero)
+
+
+@_kernel
+def lanes(
+    ops: Operands, start: int, stop: int, steps: int, inner: int, left: int, right: int
+) -> None:
+    """Scans ``[start:stop, :, left:right]`` of time-major data, with a vector across lanes."""
+    width = right - left
+    carry = np.full(width, ops.zero)
+    for outer in range(start, stop):
+        for t in range(steps - 1, -1, -1):
+            base = (outer * steps + t) * inner + left
+            inside = t < steps - 1
+            ahead = inner if inside else 0
+            for lane in range(width):
+                i = base + lane
+                link = inside & _open(ops, i) & _flag(ops.mask, i + ahead, 1)
+                a, b = _coefficients(ops, i, link)
+                later = carry[lane]
+                following = later if link else ops.zero
+                x = b + a * following
+                _emit(ops, i, x, following)
+                carry[lane] = x
+
+
+@_kernel
+def rows(ops: Operands, start: int, stop: int, steps: int) -> None:
+    """Scans the rows that lie end to end in ``[start:stop]``, with a vector along time."""
+    a = np.full(_BLOCK, ops.zero)
+    x = np.full(_BLOCK + 1, ops.zero)
+    links = np.full(_BLOCK, np.uint8(0))
+    carry = ops.zero
+    for base in range(start + (stop - start - 1) // _BLOCK * _BLOCK, start - 1, -_BLOCK):
+        size = min(_BLOCK, stop - base)
+        for j in range(min(size, stop - base - 1)):
+            links[j] = _open(ops, base + j) & _flag(ops.mask, base + j + 1, 1)
+        for j in range(steps - 1 - base % steps, size, steps):
+            links[j] = 0
+        for j in range(size):
+            a[j], x[j] = _coefficients(ops, base + j, links[j] != 0)
+        x[size] = carry
+        carry = scan_vectors(a, x, links, (size + WIDTH - 1) // WIDTH, carry)
+        for j in range(size):
+            later = x[j + 1]
+            _emit(ops, base + j, x[j], later if links[j] else ops.zero)
