@@ -1,0 +1,172 @@
+"""The transforms that run along time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_traj import functional
+from torchrl_traj._checks import nonnegative, unit
+from torchrl_traj.ring._boundary import endings, flag_paths, links, require_end_flags
+from torchrl_traj.ring._columns import spread
+from torchrl_traj.ring._keys import Keys, path_of
+from torchrl_traj.ring._sources import require_time_dim
+from torchrl_traj.transforms._base import Entries, ScoreTransform, trimmed
+
+
+def _factor(name: str, factor: float | Tensor) -> float:
+    return unit(name, factor.item() if isinstance(factor, Tensor) and not factor.ndim else factor)
+
+
+class AlongTime(ScoreTransform):
+    """Finds time and the links, and leaves the estimator to ``_estimate``."""
+
+    def _compute(self, entries: Entries, in_order: bool) -> tuple[Tensor, ...]:
+        data, name = entries.data, type(self).__name__
+        if entries.has(("steps_to_next_obs",)):
+            raise ValueError(
+                f"{name} needs one-step transitions, but this batch has 'steps_to_next_obs'. "
+                "Score the buffer itself, with refresh(buffer, transform=...)."
+            )
+        whole_lane = in_order and data.ndim == 1 and self.time_dim is None
+        dim = 0 if whole_lane else require_time_dim(data, name, self.time_dim)
+
+        inputs = {field: entries[field] for field in self._reads}
+        paths = flag_paths(entries.keys, entries.has)
+        require_end_flags(paths, entries.keys, name)
+        flags = {field: entries.at(path) for field, path in paths.items()}
+        flags = {f: x.reshape(trimmed(x.shape, data.ndim)) for f, x in flags.items()}
+        widest = max(flags.values(), key=Tensor.dim)
+        flags = {f: spread(x if f == "traj_ids" else x.bool(), widest) for f, x in flags.items()}
+        done, terminated = endings(flags)
+        if "is_init" in flags or "traj_ids" in flags or "cut" in flags:
+            done = ~links(done, flags, dim)
+        results = self._estimate(
+            inputs, done=done, terminated=terminated, mask=flags.get("mask"), time_dim=dim
+        )
+
+        value = data.get(path_of(entries.keys, "value"), None)
+        if isinstance(value, torch.Tensor) and value.numel() == results[0].numel():
+            return tuple([result.reshape(value.shape) for result in results])
+        return results
+
+    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+
+class ReturnsTransform(AlongTime):
+    """Writes ``returns``, by :func:`torchrl_traj.functional.returns`, shaped like the value.
+
+    Args:
+        gamma: the discount.
+        off_policy: weight each step by ``rho``; also reads the value.
+        bootstrap: continue unfinished episodes with the next value, else with 0.
+        keys: entry names; by default those of the buffer or ``refresh`` that runs it.
+        time_dim: by default the dim named "time", else the last of two or more batch dims.
+        differentiable: whether the result keeps its graph.
+
+    Example:
+        >>> data = rollout(lanes=2, steps=3)  # rewards of 1
+        >>> ReturnsTransform(0.5, bootstrap=False)(data)["returns"][0, :, 0]
+        tensor([1.7500, 1.5000, 1.0000])
+    """
+
+    _writes = ("returns",)
+
+    def __init__(
+        self,
+        gamma: float,
+        off_policy: bool = False,
+        bootstrap: bool = True,
+        *,
+        keys: Keys | None = None,
+        time_dim: int | None = None,
+        differentiable: bool = False,
+    ) -> None:
+        self._reads = ("reward",) + ("value", "rho") * off_policy + ("next_value",) * bootstrap
+        super().__init__(keys, time_dim, differentiable)
+        self.gamma = _factor("gamma", gamma)
+
+    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
+        value, next_value, rho = [inputs.get(field) for field in ("value", "next_value", "rho")]
+        return (
+            functional.returns(
+                inputs["reward"], value, next_value, gamma=self.gamma, rho=rho, **boundaries
+            ),
+        )
+
+
+class GAETransform(AlongTime):
+    """Writes ``advantage`` and ``value_target``, by :func:`torchrl_traj.functional.gae`.
+
+    Both are shaped like the value. The keywords are those of :class:`ReturnsTransform`.
+
+    Example:
+        >>> data = rollout(lanes=2, steps=3)  # rewards of 1
+        >>> data["state_value"] = data["next", "state_value"] = torch.zeros(2, 3, 1)
+        >>> GAETransform(gamma=0.5, lmbda=1.0)(data)["advantage"][0, :, 0]
+        tensor([1.7500, 1.5000, 1.0000])
+    """
+
+    _reads = ("reward", "value", "next_value")
+    _writes = ("advantage", "value_target")
+
+    def __init__(
+        self,
+        gamma: float,
+        lmbda: float,
+        *,
+        keys: Keys | None = None,
+        time_dim: int | None = None,
+        differentiable: bool = False,
+    ) -> None:
+        super().__init__(keys, time_dim, differentiable)
+        self.gamma, self.lmbda = _factor("gamma", gamma), _factor("lmbda", lmbda)
+
+    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
+        return functional.gae(**inputs, gamma=self.gamma, lmbda=self.lmbda, **boundaries)
+
+
+class VTraceTransform(AlongTime):
+    """Writes ``advantage`` and ``value_target``, by :func:`torchrl_traj.functional.vtrace`.
+
+    It reads ``rho``, so run :class:`RhoTransform` first. Both results are shaped like the value.
+    The keywords are those of :class:`ReturnsTransform`.
+
+    Example:
+        >>> data = rollout(lanes=2, steps=2)  # rewards of 1
+        >>> data["state_value"] = data["next", "state_value"] = torch.zeros(2, 2, 1)
+        >>> data["rho"] = torch.full((2, 2, 1), 0.5)
+        >>> VTraceTransform(gamma=0.5)(data)["value_target"][0, :, 0]
+        tensor([0.6250, 0.5000])
+    """
+
+    _reads = ("reward", "value", "next_value", "rho")
+    _writes = ("advantage", "value_target")
+
+    def __init__(
+        self,
+        gamma: float,
+        lmbda: float = 1.0,
+        rho_max: float = 1.0,
+        c_max: float = 1.0,
+        *,
+        keys: Keys | None = None,
+        time_dim: int | None = None,
+        differentiable: bool = False,
+    ) -> None:
+        super().__init__(keys, time_dim, differentiable)
+        self.gamma, self.lmbda = _factor("gamma", gamma), _factor("lmbda", lmbda)
+        self.rho_max, self.c_max = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
+
+    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
+        return functional.vtrace(
+            **inputs,
+            gamma=self.gamma,
+            lmbda=self.lmbda,
+            rho_max=self.rho_max,
+            c_max=self.c_max,
+            **boundaries,
+        )
