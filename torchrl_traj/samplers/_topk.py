@@ -1,0 +1,106 @@
+"""Sampling the steps of greatest advantage."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchrl_traj._checks import one_of, unit, whole
+from torchrl_traj.ring._keys import Keys, require, show
+from torchrl_traj.ring._ring import Ring
+from torchrl_traj.ring._scores import UNSCORED_POLICIES, candidates
+from torchrl_traj.samplers._base import no_usable_step
+from torchrl_traj.samplers._epochs import EpochSampler
+
+
+class TopKAdvantageSampler(EpochSampler):
+    """Serves the k unmasked steps of greatest ``|advantage|`` in ``[batch_size]`` batches.
+
+    Each epoch serves every selected step once, newly shuffled, and no batch spans two epochs.
+    ``for batch in buffer`` finishes the current epoch, and ``buffer.sample()`` runs on into the
+    next. Any change to the buffer selects anew and starts an epoch. Ties go to the newer step.
+
+    Args:
+        k: how many steps to select, capped at what is stored.
+        fraction: in place of ``k``, a share in (0, 1] of the candidates, rounded up.
+        signed: rank by advantage, not by its magnitude. Trailing dims are averaged either way.
+        drop_last: leave out an epoch's last batch if it is short.
+        unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
+        keys: entry names; by default the ``TrajectoryBuffer``'s.
+
+    Example:
+        >>> data = rollout(lanes=1, steps=4)
+        >>> data["advantage"] = torch.tensor([[1.0, -5.0, 0.0, 3.0]])
+        >>> buffer = TrajectoryBuffer(100, sampler=TopKAdvantageSampler(2), batch_size=2)
+        >>> _ = buffer.extend(data)
+        >>> sorted(buffer.sample()["advantage"].tolist())
+        [-5.0, 3.0]
+    """
+
+    def __init__(
+        self,
+        k: int | None = None,
+        *,
+        fraction: float | None = None,
+        signed: bool = False,
+        drop_last: bool = False,
+        unscored: str = "raise",
+        keys: Keys | None = None,
+    ) -> None:
+        super().__init__(keys)
+        if (k is None) == (fraction is None):
+            raise ValueError(f"Give either k or fraction, got k={k} and fraction={fraction}.")
+        if fraction is not None and not (fraction > 0 and fraction <= 1):
+            raise ValueError(f"fraction must lie in (0, 1], got {fraction}.")
+        self.k = None if k is None else whole("k", k)
+        self.fraction = None if fraction is None else unit("fraction", fraction)
+        self.signed, self.drop_last = bool(signed), bool(drop_last)
+        self.unscored = one_of("unscored", unscored, UNSCORED_POLICIES)
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("k", "fraction", "signed", "drop_last", "unscored")
+        return {name: getattr(self, name) for name in names}
+
+    def _select(self, storage: Any, ring: Ring) -> Tensor:
+        allowed = candidates(storage, ring, self.unscored)
+        if self.k is not None:
+            return top_steps(ring, allowed, self.k, self.signed)
+        # As the ratio that was meant: in floats, 0.07 * 100 rounds up to 8.
+        share = Fraction(self.fraction or 0).limit_denominator(10**9)
+        return top_steps(ring, allowed, max(math.ceil(share * int(allowed.sum())), 1), self.signed)
+
+
+def top_steps(ring: Ring, allowed: Tensor, k: int, signed: bool = False) -> Tensor:
+    """The ``k`` best of the ``allowed`` steps, in ascending order."""
+    path = require(ring.keys, "advantage", ring.columns.has)
+    score = ring.in_order(ring.columns.leaves[path]).detach().reshape(ring.size, -1)
+    score = score if score.dtype is torch.float64 else score.float()
+    score = score if signed else score.abs()
+    score = score.mean(1) if score.shape[1] > 1 else score.squeeze(1)
+    steps = None if allowed.all() else allowed.nonzero().view(-1)
+    if steps is not None:
+        score = score.index_select(0, steps)
+    if not len(score):
+        raise no_usable_step(ring)
+    if score.max().isnan():
+        raise ValueError(
+            f"{show(path)} is NaN at {int(score.isnan().sum())} steps that could be selected. "
+            "Check the rewards and the critic's values, then call refresh with the critic again."
+        )
+
+    rank = max(len(score) - k, 0)
+    if score.is_cpu:  # NumPy selects several times faster than torch.kthvalue.
+        threshold = torch.from_numpy(np.partition(score.numpy(), rank)[rank : rank + 1])
+    else:
+        threshold = score.topk(len(score) - rank, sorted=False).values.min()
+    chosen = score >= threshold
+    surplus = int(chosen.sum()) - k
+    if surplus > 0:
+        chosen[(score == threshold).nonzero()[:surplus, 0]] = False
+    best = chosen.nonzero().view(-1)
+    return best if steps is None else steps.index_select(0, best)

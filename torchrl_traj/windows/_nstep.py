@@ -1,0 +1,60 @@
+"""The description of n-step transitions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensordict import TensorDictBase
+
+from torchrl_traj._checks import one_of, unit, whole
+from torchrl_traj.ring._keys import DEFAULT_KEYS, Keys, checked_keys
+from torchrl_traj.windows._reader import Lookahead, build
+
+_CHECKS = {
+    "n": lambda n: whole("n", n),
+    "gamma": lambda gamma: unit("gamma", gamma),
+    "incomplete": lambda mode: one_of("incomplete", mode, ("shorten", "drop")),
+    "keys": checked_keys,
+}
+
+
+class NStep:
+    """n-step transitions, made when steps are read. ``n`` and ``gamma`` may be set at any time.
+
+    From each step it follows links for k <= n steps in all, to an endpoint. The reward becomes the
+    discounted sum, every other ``"next"`` entry (flags and windows too) is the endpoint's,
+    ``steps_to_next_obs`` is k, shaped like the reward, and ``endpoint_index`` says where the
+    endpoint is. TorchRL's losses then bootstrap with ``gamma ** k``, so give them the same gamma.
+
+    Args:
+        n: the most steps to take.
+        gamma: the discount.
+        incomplete: where k < n and the endpoint is not terminated, "shorten" or "drop" the step.
+        keys: entry names; by default the ``TrajectoryBuffer``'s.
+
+    Example:
+        >>> data = NStep(2, gamma=0.5).build(rollout(lanes=1, steps=3))  # rewards of 1
+        >>> data["next", "reward"].flatten(), data["steps_to_next_obs"].flatten()
+        (tensor([1.5000, 1.5000, 1.0000]), tensor([2, 2, 1]))
+    """
+
+    def __init__(
+        self, n: int, gamma: float, incomplete: str = "shorten", *, keys: Keys | None = None
+    ) -> None:
+        self.n, self.gamma, self.incomplete, self.keys = n, gamma, incomplete, keys
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _CHECKS[name](value) if name in _CHECKS else value)
+
+    def _lookahead(self) -> Lookahead:
+        return Lookahead(self.n, self.gamma, self.incomplete == "drop")
+
+    def build(self, data: TensorDictBase, index: Any = None) -> TensorDictBase:
+        """The n-step transitions of a ``[B, T]`` rollout, or of ``data[index]``.
+
+        ``endpoint_index`` is the endpoint's time index. Dropped steps have their mask False.
+        """
+        return build(data, index, self.keys or DEFAULT_KEYS, "NStep.build", (), self._lookahead())
+
+    def __repr__(self) -> str:
+        return f"NStep(n={self.n}, gamma={self.gamma}, incomplete={self.incomplete!r})"
