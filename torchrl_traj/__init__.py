@@ -1,0 +1,34 @@
+"""Exact, fast trajectories for TorchRL replay buffers.
+
+The names below, ``torchrl_traj.functional`` and ``torchrl_traj.gym`` are the public API.
+"""
+
+from torchrl_traj import functional
+from torchrl_traj.buffer import TrajectoryBuffer, refresh, trajectories
+from torchrl_traj.inspection import describe, plot
+from torchrl_traj.recording import Recorder
+from torchrl_traj.ring._keys import Keys
+from torchrl_traj.samplers import StepSampler, TopKAdvantageSampler, TrajectorySliceSampler
+from torchrl_traj.transforms import GAETransform, ReturnsTransform, RhoTransform, VTraceTransform
+from torchrl_traj.windows import HistoryWindows, NStep, Window
+
+__all__ = [
+    "GAETransform",
+    "HistoryWindows",
+    "Keys",
+    "NStep",
+    "Recorder",
+    "ReturnsTransform",
+    "RhoTransform",
+    "StepSampler",
+    "TopKAdvantageSampler",
+    "TrajectoryBuffer",
+    "TrajectorySliceSampler",
+    "VTraceTransform",
+    "Window",
+    "describe",
+    "functional",
+    "plot",
+    "refresh",
+    "trajectories",
+]

@@ -1,0 +1,81 @@
+"""The client of a ``TrajectoryBuffer`` that lives in a Ray actor."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import RayReplayBuffer
+
+from torchrl_traj.buffer._loader import Loader
+from torchrl_traj.buffer._view import at_home
+
+
+def _write_as(buffer: Any, source: str, method: str, data: TensorDictBase, options: Any) -> Tensor:
+    # Every Ray collector numbers its trajectories from 0, so ids cannot tell two of them apart.
+    if buffer.__dict__.get("_last_source", source) != source:
+        options = options | {"continues": False}
+    index = getattr(buffer, method)(data, **options)
+    buffer.__dict__["_last_source"] = source
+    return index
+
+
+class _Client:
+    """One worker's handle: its writes are never linked to another worker's."""
+
+    def __init__(self, stock: Any) -> None:
+        self.__dict__.update(stock.__dict__, _stock=stock, _source=uuid.uuid4().hex)
+
+    def _write(self, method: str, data: TensorDictBase, options: dict[str, Any]) -> Tensor:
+        data = data if self._stock.has_gpu else data.cpu()
+        return at_home(self, _write_as, self._source, method, data, options)
+
+    def extend(self, data: TensorDictBase, **options: Any) -> Tensor:
+        return self._write("extend", data, options)
+
+    def add(self, data: TensorDictBase, **options: Any) -> Tensor:
+        return self._write("add", data, options)
+
+    @property
+    def sizes(self) -> list[int]:
+        return at_home(self, getattr, "sizes")
+
+    def loader(self, *args: Any, **kwargs: Any) -> Loader:
+        return Loader(self, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._stock, name)
+
+    def __len__(self) -> int:
+        return len(self._stock)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._stock[index]
+
+    def __iter__(self) -> Any:
+        return iter(self._stock)
+
+
+class RayTrajectoryBuffer(RayReplayBuffer):
+    """What ``TrajectoryBuffer(..., service_backend="ray")`` returns."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("transport") == "distributed":
+            raise ValueError('A TrajectoryBuffer needs transport="ray": its batches vary in keys.')
+        super().__init__(*args, **kwargs)
+        self._client: Any = _Client(self._client)
+        len(self)  # Raises here if the actor refused its arguments.
+
+    def client(self) -> Any:
+        return _Client(super().client())
+
+    @property
+    def sizes(self) -> list[int]:
+        return self._client.sizes
+
+    def loader(self, *args: Any, **kwargs: Any) -> Loader:
+        return Loader(self, *args, **kwargs)

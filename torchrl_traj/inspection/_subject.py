@@ -1,0 +1,45 @@
+"""Whatever users pass to ``describe`` and ``plot``, as a view of a ring."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_traj.buffer._view import View, at_home, is_buffer, viewing
+from torchrl_traj.recording import Recorder
+from torchrl_traj.ring._keys import DEFAULT_KEYS, Keys, checked_keys
+from torchrl_traj.ring._sources import rollout_ring, time_dim_of
+from torchrl_traj.windows._reader import Reader
+
+Result = TypeVar("Result")
+
+
+def is_empty(data: Any) -> bool:
+    if isinstance(data, TensorDictBase):
+        return not data.numel() or not data.batch_size.numel() or data.is_empty()
+    if isinstance(data, Recorder) or is_buffer(data):
+        return not len(data)
+    raise TypeError(
+        f"Expected a TensorDict, a replay buffer or a Recorder, got {type(data).__name__}."
+    )
+
+
+def examine(data: Any, keys: Keys | None, look: Callable[[View], Result]) -> Result:
+    """``look`` at data that is not empty, where it lives."""
+    if is_buffer(data):
+        return at_home(data, _examine_buffer, keys, look)
+    with torch.no_grad():
+        steps = data._held() if isinstance(data, Recorder) else data
+        dim = time_dim_of(steps)
+        if dim is None:  # They may be shuffled, so each is a lane of its own.
+            steps, dim = steps.reshape(-1).unsqueeze(1), 1
+        ring = rollout_ring(steps.detach(), dim, checked_keys(keys) or DEFAULT_KEYS)[0]
+        return look(View(None, ring, Reader(ring.columns), None))
+
+
+def _examine_buffer(buffer: Any, keys: Keys | None, look: Callable[[View], Result]) -> Result:
+    with viewing(buffer, keys, "This") as view:
+        return look(view)

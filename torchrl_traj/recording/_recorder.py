@@ -1,0 +1,348 @@
+"""``Recorder``: episodes, late rewards and flushing over packed lanes."""
+
+from __future__ import annotations
+
+from pathlib import Path as FilePath
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from torchrl_traj import _state
+from torchrl_traj._checks import whole
+from torchrl_traj.recording._lanes import Lanes
+from torchrl_traj.recording._step import (
+    DONE,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    entries_of,
+    lanes_of,
+    outcomes_of,
+)
+from torchrl_traj.ring._boundary import episode_starts
+from torchrl_traj.ring._columns import Leaves, assemble
+from torchrl_traj.ring._intake import check_fits, check_keys, tensors_of
+from torchrl_traj.ring._keys import DEFAULT_KEYS, path_of
+
+_FORMAT, _VERSION = "torchrl_traj.Recorder", 1
+_MASK, _IS_INIT, _IDS = [path_of(DEFAULT_KEYS, field) for field in ("mask", "is_init", "traj_ids")]
+
+
+class Recorder:
+    """Collects the steps of ``num_envs`` environments from a hand-written loop.
+
+    It writes TorchRL's keys, with a float32 reward and bool flags shaped ``[B, T, 1]``, the mask,
+    ``is_init``, and trajectory ids that stay unique across lanes, flushes and resets (-1 on
+    padding). ``len`` counts the unmasked steps that it holds.
+
+    Args:
+        num_envs: the number of lanes.
+        buffer: if given, the steps that all lanes have move there, as one growing rollout.
+        flush_every: how many such steps to gather for each write.
+
+    Example:
+        >>> recorder = Recorder(2)
+        >>> recorder.append(observation=[[0.0], [5.0]], action=[1, 0], reward=[1.0, 0.5],
+        ...                 next_observation=[[1.0], [6.0]], terminated=[False, True])
+        >>> recorder.append(observation=[[1.0]], action=[0], reward=[1.0],
+        ...                 next_observation=[[2.0]], terminated=[True], env_ids=[0])
+        >>> recorder.to_tensordict()["collector", "mask"]
+        tensor([[ True,  True],
+                [ True, False]])
+    """
+
+    def __init__(self, num_envs: int, buffer: Any = None, *, flush_every: int = 32) -> None:
+        self.num_envs = whole("num_envs", num_envs)
+        self.flush_every = whole("flush_every", flush_every)
+        if buffer is not None and not hasattr(buffer, "extend"):
+            raise TypeError(f"buffer must be a replay buffer, got {type(buffer).__name__}.")
+        self.buffer = buffer
+        self._lanes = Lanes(self.num_envs, min(self.flush_every, 32))
+        self._restart = np.ones(self.num_envs, bool)  # The lane's next real step follows a reset.
+        # By lane, as of the oldest step held: whether an episode is due, and how many have begun.
+        self._waiting = torch.ones(self.num_envs, dtype=torch.bool)
+        self._episodes = torch.zeros(self.num_envs, dtype=torch.int64)
+        self._in_rollout = False
+        self._write_count: int | None = None  # The buffer's, after this recorder's last write.
+
+    def __len__(self) -> int:
+        return int(self._lanes.note("real", self._lanes.counts).sum())
+
+    def append(
+        self,
+        *,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        next_observation: Any,
+        terminated: Any,
+        truncated: Any = None,
+        env_ids: Any = None,
+        **extras: Any,
+    ) -> None:
+        """Records a copy of one step. A step that is refused leaves the recorder as it was.
+
+        Values are tensors, arrays, lists or nested dicts of them, with leading dim ``num_envs``.
+
+        Args:
+            reward: None leaves the step pending, until ``set_rewards``.
+            next_observation: at an episode's end, its true final observation.
+            env_ids: step only these lanes; the leading dim is then ``len(env_ids)``.
+            **extras: the same names every step. ``next_x`` goes to ``("next", "x")``. They keep
+                their autograd graph in ``to_tensordict``.
+        """
+        lanes = None if env_ids is None else lanes_of(env_ids, self.num_envs)
+        if lanes is not None and not len(lanes):
+            return
+        values = {
+            "observation": observation,
+            "action": action,
+            "next_observation": next_observation,
+        }
+        self._record(values | extras, reward, terminated, truncated, lanes)
+
+    def _checked(self, values: dict[str, Any], count: int) -> Leaves:
+        """``values`` as tensors that fit their columns, as far as those exist."""
+        columns = self._lanes.columns
+        leaves = entries_of(values, columns, count)
+        for path, leaf in leaves.items():
+            if path in columns:
+                check_fits(path, leaf, columns[path], 1, 2)
+        return leaves
+
+    def _record(
+        self,
+        values: dict[str, Any],
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        lanes: np.ndarray | None,
+        real: np.ndarray | bool = True,
+    ) -> None:
+        store, count = self._lanes, self.num_envs if lanes is None else len(lanes)
+        leaves = self._checked(values, count) | outcomes_of(reward, terminated, truncated, count)
+        if store.columns:
+            check_keys([path for path in leaves if path != REWARD], store.columns, [REWARD])
+        else:
+            store.device = next((x.device for x in leaves.values() if not x.is_cpu), store.device)
+        if REWARD in leaves and REWARD in store.columns:
+            check_fits(REWARD, leaves[REWARD], store.columns[REWARD], 1, 2)
+        for path, leaf in leaves.items():
+            if path not in store.columns:
+                store.add_column(path, leaf)
+        at = slice(None) if lanes is None else lanes
+        store.push(
+            leaves, lanes, real=real, restart=self._restart[at] & real, pending=reward is None
+        )
+        self._restart[at] &= np.logical_not(real)
+        self._flush_if_due()
+
+    def _end_episodes(self, lanes: np.ndarray | slice) -> None:
+        """The environments of ``lanes`` were reset."""
+        self._restart[lanes] = True
+
+    def set_rewards(self, env_id: int, rewards: Any) -> None:
+        """Gives all the pending steps of one lane their ``rewards``, oldest first."""
+        store, lane = self._lanes, int(lanes_of([whole("env_id", env_id, 0)], self.num_envs)[0])
+        rows = np.flatnonzero(store.note("pending", store.counts)[:, lane])
+        values = tensors_of({"rewards": rewards}, {}).get(("rewards",), torch.zeros(()))
+        if values.shape[:1] != rows.shape:
+            raise ValueError(
+                f"Lane {lane} has {len(rows)} pending steps, but rewards has shape "
+                f"{list(values.shape)}. Give one reward for each."
+            )
+        if not len(rows):
+            return
+        values = values.detach().float()
+        values = values if values.shape[1:][-1:] == (1,) else values.unsqueeze(-1)
+        if REWARD not in store.columns:
+            store.add_column(REWARD, values)
+        check_fits(REWARD, values, store.columns[REWARD], 1, 2)
+        store.columns[REWARD][store.on_device(rows), lane] = values.to(store.device)
+        store.notes["pending"][rows, lane] = False
+        self._flush_if_due()
+
+    def _ready(self) -> np.ndarray:
+        """By lane, the steps before its first pending one."""
+        counts = self._lanes.counts
+        pending = self._lanes.note("pending", counts)
+        return np.where(pending.any(0), pending.argmax(0), counts) if pending.any() else counts
+
+    def _episode_marks(self, counts: np.ndarray) -> tuple[Leaves, Tensor, Tensor]:
+        """The derived entries of the first ``counts`` steps, then the state after them."""
+        store, rows = self._lanes, int(counts.max())
+        done = store.columns[TERMINATED][:rows] | store.columns[TRUNCATED][:rows]
+        mask, restart = [store.on_device(store.note(name, counts)) for name in ("real", "restart")]
+        done = done & mask.unsqueeze(-1)
+        start, waiting = episode_starts(done.squeeze(-1), mask, self._waiting.to(store.device))
+        start |= restart
+        episodes = start.cumsum(0) + self._episodes.to(store.device)
+        ids = (episodes - 1) * self.num_envs + torch.arange(self.num_envs, device=store.device)
+        marks = {DONE: done, _MASK: mask, _IS_INIT: start.unsqueeze(-1), _IDS: ids.where(mask, -1)}
+        return marks, waiting, episodes[-1]
+
+    def _discard(self, counts: np.ndarray, waiting: Tensor, episodes: Tensor) -> None:
+        self._lanes.drop(counts)
+        self._waiting, self._episodes = waiting, episodes
+
+    def _export(self, leaves: Leaves) -> TensorDictBase:
+        lanes_first = {path: x.transpose(0, 1) for path, x in leaves.items()}
+        return assemble(lanes_first, {}, lanes_first[_MASK].shape, self._lanes.device, timed=True)
+
+    def _held(self) -> TensorDictBase:
+        """Every step held, pending or not, perhaps as views."""
+        counts = self._lanes.counts
+        if not counts.any():
+            return TensorDict({}, [self.num_envs, 0], names=[None, "time"])
+        return self._export(self._lanes.read(counts, graphs=True) | self._episode_marks(counts)[0])
+
+    def to_tensordict(self, flat: bool = False) -> TensorDictBase:
+        """A copy of the steps held, as ``[num_envs, T]`` with the shorter lanes padded.
+
+        Args:
+            flat: give ``[steps]`` instead, the lanes end to end without padding, named "time".
+        """
+        store = self._lanes
+        pending = store.note("pending", store.counts)
+        if pending.any():
+            waiting = np.flatnonzero(pending.any(0)).tolist()
+            raise RuntimeError(
+                f"{pending.sum()} steps are pending, in lanes {waiting}."
+                " Give them their rewards with set_rewards first."
+            )
+        data = self._held()
+        if not flat:
+            return data.apply(
+                lambda x: x.clone(memory_format=torch.contiguous_format), filter_empty=False
+            )
+        lanes, rows = np.nonzero(store.note("real", store.counts).T)
+        if not len(rows):
+            return TensorDict({}, [0], names=["time"])
+        data = data[store.on_device(lanes), store.on_device(rows)]
+        data.names = ["time"]
+        return data
+
+    def _flush_if_due(self) -> None:
+        if self.buffer is not None and self._lanes.counts.min() >= self.flush_every:
+            common = self._ready().min()
+            if common >= self.flush_every:
+                self._write(np.full(self.num_envs, common))
+
+    def flush(self, pad: bool = False) -> None:
+        """Writes the steps that all lanes have to the buffer now, and ends the rollout.
+
+        Args:
+            pad: write the other steps too, but for pending ones. The padding cuts the episodes of
+                the shorter lanes there, so their last steps bootstrap.
+        """
+        if self.buffer is None:
+            raise RuntimeError("flush needs Recorder(num_envs, buffer). Or use to_tensordict().")
+        ready = self._ready()
+        self._write(ready if pad else np.full(self.num_envs, ready.min()))
+        self._in_rollout = False
+
+    def _write(self, counts: np.ndarray) -> None:
+        if not counts.any():
+            return
+        buffer = self.buffer
+        marks, *after = self._episode_marks(counts)
+        data = self._export(self._lanes.read(counts, graphs=False) | marks)
+        if hasattr(type(buffer), "loader"):
+            # Someone else's write in between must not pass for these lanes' past.
+            alone = self._write_count in (None, buffer.write_count)
+            buffer.extend(data, continues=alone, new_rollout=not (alone and self._in_rollout))
+            self._write_count = buffer.write_count
+        else:
+            buffer.extend(data.clone())
+        self._in_rollout = True
+        self._discard(counts, *after)
+
+    def reset(self) -> None:
+        """Forgets the steps held, without writing them. Every lane starts a new episode."""
+        counts = self._lanes.counts
+        if counts.any():
+            self._discard(counts, *self._episode_marks(counts)[1:])
+        self._end_episodes(slice(None))
+        self._in_rollout = False
+
+    def __add__(self, other: Recorder) -> Recorder:
+        """A new recorder, with no buffer: this one's lanes, then ``other``'s, with distinct ids."""
+        if not isinstance(other, Recorder):
+            return NotImplemented
+        own, others = self._lanes.columns, other._lanes.columns
+        if own and others:
+            check_keys(others.keys() - {REWARD}, own, [REWARD])
+            for path in own.keys() & others.keys():
+                check_fits(path, others[path], own[path], 2, 2)
+        total = Recorder(self.num_envs + other.num_envs, flush_every=self.flush_every)
+        total._lanes.device = (self if own else other)._lanes.device
+        total._lanes.place(self._lanes, 0)
+        total._lanes.place(other._lanes, self.num_envs)
+        total._restart = np.concatenate([self._restart, other._restart])
+        total._waiting = torch.cat([self._waiting.cpu(), other._waiting.cpu()])
+        total._episodes = torch.cat([self._episodes.cpu(), other._episodes.cpu()])
+        return total
+
+    def state_dict(self) -> dict[str, Any]:
+        """The unwritten steps and the episode counters, without graphs and without the buffer."""
+        store, rows = self._lanes, int(self._lanes.counts.max())
+        return _state.cloned(
+            {
+                "format": _FORMAT,
+                "version": _VERSION,
+                "device": str(store.device),
+                "counts": torch.from_numpy(store.counts),
+                "columns": [{"key": list(p), "data": x[:rows]} for p, x in store.columns.items()],
+                "notes": {
+                    name: torch.from_numpy(note[:rows]) for name, note in store.notes.items()
+                },
+                "restart": torch.from_numpy(self._restart),
+                "waiting": self._waiting,
+                "episodes": self._episodes,
+                "in_rollout": self._in_rollout,
+                "write_count": self._write_count,
+            }
+        )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores a ``state_dict`` of a recorder with as many lanes."""
+        _state.check_header(state_dict, _FORMAT, _VERSION)
+        state = _state.cloned(state_dict)
+        if len(state["counts"]) != self.num_envs:
+            raise ValueError(
+                f"The checkpoint has {len(state['counts'])} lanes, but this recorder has "
+                f"{self.num_envs}. Build it with the same num_envs."
+            )
+        rows = int(state["counts"].max())
+        store = Lanes(self.num_envs, max(rows, 1))
+        store.counts, store.device = state["counts"].cpu().numpy(), torch.device(state["device"])
+        for name, note in state["notes"].items():
+            store.notes[name][:rows] = note.cpu().numpy()
+        for column in state["columns"]:
+            path, data = tuple(column["key"]), column["data"]
+            store.add_column(path, data.flatten(0, 1))
+            store.columns[path][:rows] = data
+        names = ("restart", "waiting", "episodes", "in_rollout", "write_count")
+        restart, self._waiting, self._episodes, self._in_rollout, self._write_count = [
+            state[n] for n in names
+        ]
+        self._lanes, self._restart = store, restart.cpu().numpy()
+
+    def dumps(self, path: str | FilePath) -> None:
+        """Saves ``state_dict`` into a folder, atomically."""
+        _state.save(path, self.state_dict())
+
+    def loads(self, path: str | FilePath) -> None:
+        """Loads what ``dumps`` saved."""
+        self.load_state_dict(_state.load(path, _FORMAT, _VERSION)[0])
+
+    def __reduce__(self) -> Any:
+        arguments = {"flush_every": self.flush_every, "state": self.state_dict()}
+        return type(self), (self.num_envs, self.buffer), arguments
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.flush_every = state["flush_every"]
+        self.load_state_dict(state["state"])
