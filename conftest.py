@@ -5,11 +5,15 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from tensordict import TensorDict
-
-import torchrl_traj
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and TorchRL imports Triton.
+
+from tensordict import TensorDict  # noqa: E402
+
+import torchrl_traj  # noqa: E402
+
 torch.set_num_threads(1)
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

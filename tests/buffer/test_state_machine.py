@@ -1,0 +1,221 @@
+"""Any sequence of operations agrees with a model that keeps plain lists of steps."""
+
+import copy
+import dataclasses
+import pickle
+import tempfile
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from torchrl.data import RandomSampler
+
+from tests import reference
+from tests.world import MASK, assert_near, identity_critic, locate, make_buffer, uids, worlds
+from torchrl_traj import (
+    GAETransform,
+    HistoryWindows,
+    NStep,
+    StepSampler,
+    TopKAdvantageSampler,
+    TrajectorySliceSampler,
+    refresh,
+    trajectories,
+)
+
+SAMPLERS = {
+    "steps": StepSampler,
+    "epochs": lambda: StepSampler(replacement=False),
+    "topk": lambda: TopKAdvantageSampler(3, unscored="skip"),
+    "slices": lambda: TrajectorySliceSampler(2, burn_in=1),
+    "padded": lambda: TrajectorySliceSampler(2, burn_in=1, pad=True, cross_episodes=True),
+    "stock": RandomSampler,
+}
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(
+        world=worlds(),
+        rows=st.integers(4, 9),
+        limit=st.sampled_from([None, 1, 3]),
+        sampler=st.sampled_from(list(SAMPLERS)),
+        reach=st.sampled_from([0, 2]),
+        mode=st.sampled_from([None, "shorten", "drop"]),
+        once=st.booleans(),
+        memmap=st.booleans(),
+    )
+    def build(self, world, rows, limit, sampler, reach, mode, once, memmap):
+        self.world, self.rows, self.limit, self.reach = world, rows, limit, reach
+        self.sampler, self.mode = sampler, None if sampler in ("slices", "padded") else mode
+        self.horizon = 3 if self.mode == "drop" else 0
+        self.make = lambda: make_buffer(
+            "ours",
+            rows * len(world.lanes),
+            memmap=memmap,
+            sampler=SAMPLERS[sampler](),
+            max_rollouts=limit,
+            history=HistoryWindows({"observation": 3}) if reach else None,
+            n_step=self.mode and NStep(3, 0.5, self.mode),
+            store_once=["observation"] * once,
+        )
+        self.buffer, self.has_scores = self.make(), False
+        self.forget()
+
+    def forget(self):
+        self.lanes = [[] for _ in self.world.lanes]
+        self.rollouts, self.scores = [], {}  # the length of each; the advantage by uid
+        self.waiting = [True] * len(self.lanes)
+
+    def trim(self):
+        self.rollouts = self.rollouts[-(self.limit or 0) :]
+        while sum(self.rollouts) > self.rows:
+            self.rollouts[0] -= 1
+            self.rollouts = self.rollouts if self.rollouts[0] else self.rollouts[1:]
+        self.lanes = [lane[len(lane) - sum(self.rollouts) :] for lane in self.lanes]
+
+    def append(self, steps, continues, new_rollout):
+        for number, (lane, source) in enumerate(zip(self.lanes, self.world.lanes)):
+            if lane and not continues:
+                lane[-1].cut = True
+            for step in source[-steps:]:
+                start = self.waiting[number] if step.is_init is None else step.is_init
+                lane.append(dataclasses.replace(step, start=start and step.mask))
+                if step.mask:
+                    self.waiting[number] = step.done
+        if new_rollout or not self.rollouts:
+            self.rollouts.append(0)
+        self.rollouts[-1] += steps
+        self.trim()
+
+    def usable(self, horizon=0):
+        places = locate(self.lanes).items()
+        return {uid for uid, at in places if reference.usable(*at, self.reach, horizon)}
+
+    @rule(steps=st.integers(1, 4), continues=st.booleans(), new_rollout=st.booleans())
+    def extend(self, steps, continues, new_rollout):
+        self.buffer.extend(self.world.rollout(steps), continues=continues, new_rollout=new_rollout)
+        self.append(steps, continues, new_rollout)
+
+    @rule()
+    def add(self):
+        self.buffer.add(self.world.rollout(1)[:, 0])
+        self.append(1, True, False)
+
+    @precondition(lambda self: self.rollouts)
+    @rule(spoil=st.sampled_from([lambda d: d.exclude("action"), lambda d: torch.cat([d, d])]))
+    def bad_write(self, spoil):
+        with pytest.raises(ValueError, match="lacks|lanes"):
+            self.buffer.extend(spoil(copy.deepcopy(self.world).rollout(2)))
+
+    @precondition(lambda self: len(self.rollouts) > 1)
+    @rule()
+    def empty(self):
+        self.buffer.empty()
+        self.forget()
+
+    @precondition(lambda self: self.rollouts)
+    @rule()
+    def score(self):
+        refresh(self.buffer, critic=identity_critic(), transform=GAETransform(0.5, 1.0))
+        self.has_scores = True
+        for lane in self.lanes:
+            self.scores |= zip([s.uid for s in lane], reference.gae(lane, 0.5, 1.0, self.reach))
+
+    @rule(how=st.sampled_from(["dumps", "state_dict", "pickle", "copy"]), fresh=st.booleans())
+    def reload(self, how, fresh):
+        old, new = self.buffer, self.make() if fresh else self.buffer
+        if how == "dumps":
+            with tempfile.TemporaryDirectory() as folder:
+                old.dumps(folder)
+                new.empty()
+                new.loads(folder)
+        elif how == "state_dict":
+            new.load_state_dict(old.state_dict())
+        else:
+            new = pickle.loads(pickle.dumps(old)) if how == "pickle" else old.copy()
+        self.buffer = new
+
+    @rule(steps=st.integers(1, 3))
+    def concatenate(self, steps):
+        other = self.make()
+        other.extend(self.world.rollout(steps))
+        self.buffer, self.has_scores, self.scores = self.buffer + other, False, {}
+        self.waiting = [True] * len(self.lanes)
+        self.append(steps, False, True)
+
+    def check_steps(self, batch):
+        places = locate(self.lanes)
+        for step in batch.reshape(-1).unbind(0):
+            lane, t = places[uids(step)]
+            reward, end = reference.n_step(lane, t, 3 if self.mode else 1, 0.5)
+            assert step["next", "reward"].item() == reward
+            assert uids(step["next"]) == lane[end].next_uid
+            assert step["next", "terminated"].item() == lane[end].terminated
+            if self.reach:
+                now, after = [x["observation_history"].flatten() for x in (step, step["next"])]
+                assert now.tolist() == reference.window(lane, t, 3, 0, False)
+                assert after.tolist() == reference.window(lane, end, 3, 0, False, following=True)
+
+    def check_best(self, served, candidates, k):
+        ranked = sorted((abs(self.scores[uid]) for uid in candidates), reverse=True)
+        found = sorted((abs(self.scores[uid]) for uid in served), reverse=True)
+        assert found == pytest.approx(ranked[:k], abs=1e-3)
+
+    @invariant()
+    def sample(self):
+        allowed = self.usable(self.horizon)
+        if self.sampler == "topk":
+            if not self.has_scores:
+                return
+            allowed &= self.scores.keys()
+        elif self.sampler in ("slices", "padded"):
+            options = 2, 1, self.sampler == "padded", self.sampler == "padded", self.reach
+            allowed = {found for lane in self.lanes for found in reference.slices(lane, *options)}
+        if not allowed and not (self.sampler == "stock" and self.rollouts):
+            with pytest.raises(RuntimeError):
+                self.buffer.sample(6)
+            return
+        batch = self.buffer.sample(6)
+        real = batch.get(MASK, torch.ones(batch.shape, dtype=torch.bool))
+        if batch.ndim == 2:
+            for row in batch.unbind(0):
+                assert tuple(tuple(uids(row[row[k]])) for k in ("burn_in_mask", MASK)) in allowed
+        else:
+            assert set(uids(batch[real])) <= allowed
+            assert real.all() or self.sampler == "stock"
+        if self.sampler == "topk":
+            self.check_best(uids(batch), allowed, 3)
+        self.check_steps(batch[real])
+
+    @precondition(lambda self: self.has_scores and self.rollouts)
+    @rule()
+    def load_minibatches(self):
+        allowed, k = self.usable(self.horizon) & self.scores.keys(), self.buffer.sizes[-1]
+        if allowed and k:
+            (batch,) = self.buffer.loader(unscored="skip")
+            self.check_best(uids(batch), allowed, k)
+            self.check_steps(batch)
+
+    @invariant()
+    def holds_what_the_model_does(self):
+        sizes, start = [], 0
+        for length in self.rollouts:
+            sizes.append(sum(s.mask for lane in self.lanes for s in lane[start : start + length]))
+            start += length
+        assert (self.buffer.sizes, len(self.buffer)) == (sizes, start * len(self.lanes))
+        if not start:
+            return
+        data = trajectories(self.buffer)
+        assert uids(data) == [[step.uid for step in lane] for lane in self.lanes]
+        assert uids(data["next"]) == [[step.next_uid for step in lane] for lane in self.lanes]
+        assert set(uids(data[data[MASK]] if MASK in data else data.reshape(-1))) == self.usable()
+        assert ("advantage" in data) == self.has_scores
+        if self.has_scores:
+            scores = [[self.scores.get(s.uid, float("nan")) for s in lane] for lane in self.lanes]
+            assert_near(data["advantage"], scores, 1e-4)
+
+
+TestMachine = pytest.mark.filterwarnings("ignore:This write is linked")(Machine.TestCase)
+TestMachine.settings = settings(stateful_step_count=30)

@@ -1,0 +1,136 @@
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.conftest import ON_GPU
+from tests.functional.test_against_loops import KINDS, make_inputs, run
+from tests.world import assert_near
+from torchrl_traj import functional as F
+from torchrl_traj.functional import _dispatch
+
+
+@pytest.mark.parametrize(
+    ("change", "time_dim", "error", "message"),
+    [
+        ({"gamma": 1.5}, 1, ValueError, r"gamma must lie in \[0, 1\]"),
+        ({"gamma": float("nan")}, 1, ValueError, "gamma"),
+        ({"lmbda": torch.full((2, 5), -0.1)}, 1, ValueError, "lmbda"),
+        ({"v": torch.zeros(2, 6)}, 1, ValueError, r"value does not broadcast.*\[2, 6\]"),
+        ({"v": torch.zeros(2, 5, 1)}, -1, ValueError, "ambiguous"),
+        ({"v": torch.zeros(2, 5, device="meta")}, 1, ValueError, "one device"),
+        ({"terminated": None}, 1, TypeError, "terminated must be a tensor"),
+        ({}, 2, ValueError, "no axis"),
+    ],
+)
+def test_bad_input(change, time_dim, error, message):
+    with pytest.raises(error, match=message):
+        run("gae", make_inputs((2, 5), "cpu") | change, time_dim)
+
+
+def test_weighted_returns_need_a_value():
+    with pytest.raises(ValueError, match="need value"):
+        run("weighted_returns", make_inputs((2, 5), "cpu") | {"v": None}, 1)
+
+
+def test_a_back_end_that_cannot_load(monkeypatch):
+    x = make_inputs((2, 5), "cpu")
+    expected = run("gae", x, 1)[0]
+    monkeypatch.setattr(_dispatch, "_loaded", {})
+    monkeypatch.setattr(_dispatch, "_warned", set())
+    monkeypatch.setitem(sys.modules, "torchrl_traj.functional._kernels.cpu", None)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_near(run("gae", x, 1)[0], expected)
+    assert ["numba" in str(warning.message) for warning in caught] == [True]
+    for name, error in (("numba", RuntimeError), ("jax", ValueError)):
+        monkeypatch.setenv("TORCHRL_TRAJ_BACKEND", name)
+        with pytest.raises(error, match=name):
+            run("gae", x, 1)
+
+
+def test_import_loads_no_compiler_and_no_extra():
+    code = """
+import sys
+for name in ("gymnasium", "matplotlib", "ray", "tqdm"):
+    sys.modules[name] = None
+import torch, torchrl_traj
+from tensordict import TensorDict
+assert "numba" not in sys.modules
+for use in (
+    lambda: __import__("torchrl_traj.gym"),
+    lambda: torchrl_traj.plot(TensorDict()),
+    lambda: torchrl_traj.TrajectoryBuffer(4, service_backend="ray"),
+):
+    try:
+        use()
+    except ImportError as error:
+        print(str(error).split("'")[1])
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout.split() == ["gym", "plot", "ray"], result.stderr
+
+
+@pytest.mark.parametrize("per_step", [False, True])
+@pytest.mark.parametrize("grad", [False, True])
+def test_compiles_to_one_graph(per_step, grad, device):
+    x = make_inputs((3, 9), device, per_step=per_step)
+    x["v"].requires_grad_(grad)
+
+    def everything(x):
+        return torch.stack([F.rho(x["r"], x["v"])] + [y for kind in KINDS for y in run(kind, x, 1)])
+
+    torch.compiler.reset()
+    backend = "aot_eager" if grad or per_step else "inductor"
+    assert_near(torch.compile(everything, fullgraph=True, backend=backend)(x), everything(x))
+
+
+def test_compiles_with_changing_shapes_and_discounts():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: run("vtrace", x, 1), fullgraph=True, backend="aot_eager")
+    for steps, gamma in ((5, 0.9), (7, 0.8), (11, 0.7)):
+        x = make_inputs((3, steps, 2), "cpu") | {"gamma": gamma}
+        x["done"] = x["done"][..., 0]
+        assert_near(compiled(x)[0], run("vtrace", x, 1)[0])
+
+
+@pytest.mark.parametrize("kind", range(4))
+def test_opcheck(kind, device):
+    x = make_inputs((9, 3), device)
+    names = ("r", "v", "nv", "done", "terminated", "rho", "mask")
+    tensors = [None if name == "rho" and kind == 1 else x[name].T for name in names] + [None, None]
+    arguments = (tensors, 0.9, 0.8 if kind else None, kind, 1.0, 1.0, 1, [3, 9], torch.float32)
+    assert set(torch.library.opcheck(torch.ops.torchrl_traj.scan, arguments).values()) == {
+        "SUCCESS"
+    }
+
+
+def test_vmap():
+    x = make_inputs((3, 9), "cpu")
+    tensors = {name: t for name, t in x.items() if torch.is_tensor(t)}
+    assert_near(torch.vmap(lambda t: run("gae", x | t, 0)[0])(tensors), run("gae", x, 1)[0])
+
+
+def test_concurrent_callers():
+    inputs = [make_inputs((64, 512), "cpu", seed) for seed in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: run("gae", x, 1)[0], inputs))
+    assert all(torch.equal(y, run("gae", x, 1)[0]) for x, y in zip(inputs, results))
+
+
+@pytest.mark.parametrize(
+    "shape", [pytest.param(s, marks=ON_GPU) for s in [(64, 8), (64, 300), (2, 9000)]]
+)
+def test_cuda_graph_and_no_host_sync(shape):
+    x = make_inputs(shape, "cuda", per_step=True)
+    run("vtrace", x, 1)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # Capture fails on any host sync.
+        captured = run("vtrace", x, 1)[0]
+    x["r"].normal_()
+    graph.replay()
+    assert_near(captured, run("vtrace", x, 1)[0])
