@@ -7,12 +7,13 @@ import torch
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray then listens on 127.0.0.1 alone.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and TorchRL imports Triton.
 
-from tensordict import TensorDict  # noqa: E402
+from tensordict import TensorDict
 
-import torchrl_traj  # noqa: E402
+import torchrl_traj
 
 torch.set_num_threads(1)
 

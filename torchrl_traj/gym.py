@@ -94,7 +94,7 @@ class RecordTrajectories(VectorWrapper):
         self._observation = values["next_observation"] = _copied(observation)
         if self._mode == AutoresetMode.SAME_STEP and done.any():
             values["next_observation"] = _copied(observation)
-            for lane in np.flatnonzero(done):
+            for lane in np.flatnonzero(done).tolist():
                 _put(values["next_observation"], lane, info["final_obs"], lane)
         real = ~self._ended if self._mode == AutoresetMode.NEXT_STEP else True
         self._ended = done

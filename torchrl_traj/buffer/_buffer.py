@@ -24,7 +24,7 @@ from torchrl_traj.buffer._prefetch import Prefetch
 from torchrl_traj.buffer._tape import Tape
 from torchrl_traj.ring import _torchrl
 from torchrl_traj.ring._columns import Groups, Leaves, assemble
-from torchrl_traj.ring._keys import DEFAULT_KEYS, Key, Keys, as_path, checked_keys, handing
+from torchrl_traj.ring._keys import Key, Keys, as_path, handing
 from torchrl_traj.ring._ring import Ring
 from torchrl_traj.ring._sources import stock_ring
 from torchrl_traj.ring._torchrl import Lock
@@ -89,8 +89,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
                 batch_size=batch_size, num_envs=num_envs, max_rollouts=max_rollouts
             ).items()
         ]
-        keys = checked_keys(keys) or (history and history._keys) or (n_step and n_step.keys)
-        keys = keys or (sampler.keys if isinstance(sampler, RingSampler) else None) or DEFAULT_KEYS
+        keys = _construction.settle_keys(keys, history, n_step, sampler)
         streams = () if history is None else history._under(keys)._streams
         once = _construction.once_keys(store_once)
         storage = _construction.make_storage(capacity, storage, device)

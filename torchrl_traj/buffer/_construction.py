@@ -19,7 +19,7 @@ from torchrl.data import (
 
 from torchrl_traj._checks import whole
 from torchrl_traj.ring import _torchrl
-from torchrl_traj.ring._keys import Key, Path, as_path, show
+from torchrl_traj.ring._keys import DEFAULT_KEYS, Key, Keys, Path, as_path, checked_keys, show
 from torchrl_traj.ring._sources import owner_of
 from torchrl_traj.samplers import TrajectorySliceSampler
 
@@ -43,6 +43,16 @@ def make_storage(capacity: int | None, storage: Any, device: Any) -> Any:
             "through a stock buffer."
         )
     return storage
+
+
+def settle_keys(keys: Keys | None, history: Any, n_step: Any, sampler: Any) -> Keys:
+    """The buffer's own keys, else the first that one of its parts has."""
+    offered = [
+        checked_keys(keys),
+        getattr(history, "_keys", None),
+        *[getattr(part, "keys", None) for part in (n_step, sampler)],
+    ]
+    return next((found for found in offered if isinstance(found, Keys)), DEFAULT_KEYS)
 
 
 def once_keys(store_once: Key | Iterable[Key]) -> list[Path]:
@@ -131,6 +141,6 @@ def from_blueprint(cls: type, arguments: dict[str, Any]) -> Any:
         arguments["storage"] = LazyMemmapStorage(arguments.pop("capacity"), ndim=2)
     from torchrl_traj.buffer._buffer import TrajectoryBuffer
 
-    buffer = object.__new__(cls)  # A subclass may take other arguments.
+    buffer: Any = object.__new__(cls)  # A subclass may take other arguments.
     TrajectoryBuffer.__init__(buffer, **arguments)
     return buffer

@@ -37,7 +37,7 @@ class _Moment(NamedTuple):
 class _Selection(NamedTuple):
     moment: _Moment
     steps: Tensor
-    count: int  # how many of them an epoch serves
+    served: int  # how many of them an epoch serves
 
 
 class Loader:
@@ -82,13 +82,13 @@ class Loader:
         return self._selection
 
     def __len__(self) -> int:
-        return self._batches(self._selected().count)
+        return self._batches(self._selected().served)
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         selection = self._selected()
-        batches = self._batches(selection.count)
+        batches = self._batches(selection.served)
         steps, index = at_home(self._buffer, _shuffle, selection)
-        size = self._batch_size or selection.count
+        size = self._batch_size or selection.served
         for chosen, where in list(zip(steps.split(size), index.split(size)))[:batches]:
             batch = at_home(self._buffer, _serve, chosen, where, selection.moment)
             if batch is not None:
@@ -143,7 +143,7 @@ def _select(buffer: Any, request: _Request, known: _Moment | None) -> _Selection
 
 def _shuffle(buffer: Any, selection: _Selection) -> tuple[Tensor, Tensor]:
     with buffer._unprefetched(), _torchrl.Lock(buffer):
-        steps = shuffled(selection.steps, _torchrl.options(buffer)["generator"])[: selection.count]
+        steps = shuffled(selection.steps, _torchrl.options(buffer)["generator"])[: selection.served]
         ring = buffer._current_ring()
         return steps, index_of(
             ring, steps + (selection.moment.first - buffer._tape.first) * ring.lanes

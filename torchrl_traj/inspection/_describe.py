@@ -142,7 +142,7 @@ def _faults(view: View, span: Span) -> Iterator[str]:
     ring, link = view.ring, span.link.reshape(-1)
     for path in observation_paths(ring):
         parts = [jumps(ring, path, *chunk) for chunk in _chunks(ring, path, ring.size - ring.lanes)]
-        suspects = (torch.cat(parts) & link[: -ring.lanes]).nonzero() if parts else []
+        suspects = (torch.cat([link[:0], *parts]) & link[: -ring.lanes]).nonzero()
         if len(suspects):
             time, lane = divmod(int(suspects[0]), ring.lanes)
             yield (

@@ -66,7 +66,7 @@ def outcomes_of(reward: Any, terminated: Any, truncated: Any, count: int) -> Lea
     )
     if truncated is None:
         leaves["truncated",] = torch.zeros_like(leaves["terminated",])
-    outcomes = {}
+    outcomes: Leaves = {}
     for path, leaf in leaves.items():
         if len(path) > 1 or (path != ("reward",) and leaf.numel() != count):
             raise ValueError(f"{path[0]} must have one entry for each of {count} environments.")

@@ -24,7 +24,7 @@ def unchecked_tensordict(
     return TensorDict._new_unsafe(entries, batch, device=device, names=names, nested=False)
 
 
-def contents(storage: Any) -> TensorDictBase | None:
+def contents(storage: Any) -> Any:
     """The ``[rows, lanes]`` or ``[rows]`` TensorDict behind a storage; None before a write."""
     if not isinstance(storage, TensorStorage) or storage.ndim > 2:
         raise TypeError(

@@ -178,7 +178,8 @@ class TrajectorySliceSampler(RingSampler):
                         f"linked steps has {int(room.max())}. Use a shorter slice_len, pad=True "
                         "or cross_episodes=True, or write more steps."
                     )
-            self._scanned = now, *[x.reshape(-1).nonzero().view(-1) for x in (anchors, firsts)]
+            anchors, firsts = [x.reshape(-1).nonzero().view(-1) for x in (anchors, firsts)]
+            self._scanned = now, anchors, firsts
         return self._scanned[1:]
 
     def _whole(self, ring: Ring, anchors: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ class AlongTime(ScoreTransform):
             return tuple([result.reshape(value.shape) for result in results])
         return results
 
-    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
 
@@ -89,7 +89,7 @@ class ReturnsTransform(AlongTime):
         super().__init__(keys, time_dim, differentiable)
         self.gamma = _factor("gamma", gamma)
 
-    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
         value, next_value, rho = [inputs.get(field) for field in ("value", "next_value", "rho")]
         return (
             functional.returns(
@@ -125,7 +125,7 @@ class GAETransform(AlongTime):
         super().__init__(keys, time_dim, differentiable)
         self.gamma, self.lmbda = _factor("gamma", gamma), _factor("lmbda", lmbda)
 
-    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
         return functional.gae(**inputs, gamma=self.gamma, lmbda=self.lmbda, **boundaries)
 
 
@@ -161,7 +161,7 @@ class VTraceTransform(AlongTime):
         self.gamma, self.lmbda = _factor("gamma", gamma), _factor("lmbda", lmbda)
         self.rho_max, self.c_max = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
 
-    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
         return functional.vtrace(
             **inputs,
             gamma=self.gamma,

@@ -1,0 +1,36 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+# The torch release, as pip takes it: make test TORCH=torch==2.13.0
+TORCH ?= torch
+# More arguments for the target's program: make demo ARGS="--reuse none"
+ARGS ?=
+# A command that the tests run under.
+UNDER ?=
+
+BIN := $(VENV)/bin
+RELEASE := $(shell printf %s '$(TORCH)' | tr -c 'A-Za-z0-9.' -)
+installed = $(VENV)/.installed-$(1)-$(RELEASE)
+
+.PHONY: demo test lint bench
+
+demo: $(call installed,examples)
+	$(BIN)/python examples/ppo_reuse.py $(ARGS)
+
+test: $(call installed,dev)
+	$(UNDER) $(BIN)/python -m pytest $(ARGS)
+
+lint: $(call installed,dev)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(call installed,dev)
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+$(call installed,%): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install '$(TORCH)'
+	$(BIN)/python -m pip install -e '.[$*]'
+	rm -f $(VENV)/.installed-$*-*
+	touch $@

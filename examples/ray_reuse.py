@@ -1,0 +1,131 @@
+"""PPO with reuse on Ray: collector actors write into a TrajectoryBuffer that lives in an actor.
+
+python examples/ray_reuse.py                      # starts a local Ray
+python examples/ray_reuse.py --address HOST:PORT  # joins a cluster that has this package
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import site
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+if not any(argument.startswith("--address") for argument in sys.argv):
+    # Ray reads this on import. Without it, Ray swaps 127.0.0.1 for the machine's public address.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
+import ray
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torchrl.collectors.distributed import RayCollector
+from torchrl.envs import Compose, EnvBase, GymEnv, RewardScaling, SerialEnv, set_exploration_type
+from torchrl.modules import MLP, ProbabilisticActor, ValueOperator
+from torchrl.objectives import ClipPPOLoss
+from tqdm import tqdm
+
+from torchrl_traj import GAETransform, ReturnsTransform, RhoTransform, TrajectoryBuffer, refresh
+
+WORKERS, LANES, STEPS, GAMMA = 2, 4, 128, 0.99
+
+
+@contextmanager
+def local_ray() -> Iterator[None]:
+    """A Ray on 127.0.0.1 that contacts nothing else."""
+    with tempfile.TemporaryDirectory() as home:
+        # Even with usage statistics off, Ray asks the cloud metadata services where it is
+        # running, unless it finds a cluster description in the home folder.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        quiet = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
+        with patch.dict(os.environ, quiet):
+            ray.init(
+                "local",
+                num_cpus=WORKERS + 2,
+                object_store_memory=200 << 20,
+                include_dashboard=False,
+                log_to_driver=False,
+                _node_ip_address="127.0.0.1",
+            )
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def cartpole() -> EnvBase:
+    return GymEnv("CartPole-v1", categorical_action_encoding=True)
+
+
+def make_env() -> EnvBase:
+    return SerialEnv(LANES, cartpole).append_transform(RewardScaling(0.0, 0.1))
+
+
+def train(frames: int) -> ProbabilisticActor:
+    actor = ProbabilisticActor(
+        TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"]),
+        in_keys=["logits"],
+        distribution_class=torch.distributions.Categorical,
+        return_log_prob=True,
+    )
+    critic = ValueOperator(MLP(4, 1, num_cells=[64, 64]))
+    size = WORKERS * LANES * STEPS
+    buffer = TrajectoryBuffer(4 * size, service_backend="ray")
+    collector = RayCollector(
+        [make_env] * WORKERS,
+        actor,
+        frames_per_batch=size,
+        total_frames=frames,
+        replay_buffer=buffer,
+        sync=True,
+        weight_sync_schemes={},  # The default one listens on every interface; see below.
+        remote_configs={"num_cpus": 1},
+        collector_kwargs={"auto_register_policy_transforms": False},
+    )
+    minibatches = buffer.loader(128, num_rollouts=WORKERS)  # Each worker's write is a rollout.
+    score = Compose(
+        RhoTransform(), ReturnsTransform(GAMMA, off_policy=True), GAETransform(GAMMA, 0.95)
+    )
+    loss = ClipPPOLoss(actor, critic, functional=False, entropy_coeff=0.005, loss_critic_type="l2")
+    loss.set_keys(sample_log_prob="target_log_prob", value_target="returns")
+    optimizer = torch.optim.Adam(loss.parameters(), 1e-3)
+
+    for _ in tqdm(collector, total=-(-frames // size), unit="rollout"):
+        refresh(buffer, actor=actor, critic=critic, transform=score)  # Runs where the steps are.
+        for batch in (batch for _ in range(4) for batch in minibatches):
+            advantage = batch["advantage"]
+            batch["advantage"] = (advantage - advantage.mean()) / advantage.std() * batch["rho"]
+            terms = loss(batch).select("loss_objective", "loss_critic", "loss_entropy")
+            optimizer.zero_grad()
+            terms.sum(reduce=True).backward()
+            torch.nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
+            optimizer.step()
+        weights = TensorDict.from_module(actor).data
+        ray.get([w.update_policy_weights_.remote(weights) for w in collector.remote_collectors])
+    collector.shutdown()
+    buffer.shutdown()
+    return actor
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("--address", help="of a running Ray cluster")
+    parser.add_argument("--frames", type=int, default=40_960)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    torch.manual_seed(args.seed)
+    torch.set_num_threads(1)
+    with ray.init(args.address) if args.address else local_ray():
+        actor = train(args.frames)
+    with torch.no_grad(), set_exploration_type("deterministic"):
+        lengths = [len(cartpole().rollout(500, actor)) for _ in range(10)]
+    print(f"evaluation return: {sum(lengths) / len(lengths):.1f}")
+
+
+if __name__ == "__main__":
+    main()

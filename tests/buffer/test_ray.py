@@ -1,0 +1,105 @@
+"""Against a real local Ray."""
+
+import os
+
+import pytest
+import torch
+
+from tests import reference
+from tests.counting import HISTORY, check, make_env, score
+from tests.world import World, assert_near, assert_same, identity_critic, seeded
+from torchrl_traj import (
+    GAETransform,
+    NStep,
+    Recorder,
+    TopKAdvantageSampler,
+    TrajectoryBuffer,
+    TrajectorySliceSampler,
+    describe,
+    refresh,
+    trajectories,
+)
+
+pytest.importorskip("ray")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ray(pytestconfig):
+    from examples.ray_reuse import local_ray
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=os.pathsep)
+        with local_ray():
+            yield
+
+
+@pytest.fixture
+def hosted():
+    buffers = []
+
+    def make(*args, **options):
+        buffers.append(TrajectoryBuffer(*args, service_backend="ray", **options))
+        return buffers[-1]
+
+    yield make
+    for buffer in buffers:
+        buffer.shutdown()
+
+
+def test_a_hosted_buffer_acts_like_a_local_one(hosted, tmp_path):
+    options = {"history": HISTORY, "n_step": NStep(2, 0.5), "batch_size": 4, "max_rollouts": 2}
+    remote, local = [
+        make(20, sampler=TopKAdvantageSampler(6), generator=seeded(), **options)
+        for make in (hosted, TrajectoryBuffer)
+    ]
+    world = World(2)
+    for data in [world.rollout(4) for _ in range(3)]:
+        for buffer in (remote, local):
+            buffer.extend(data)
+            refresh(buffer, critic=identity_critic(), transform=GAETransform(0.5, 1.0))
+    expected = [reference.gae(lane, 0.5, 1.0, reach=2) for lane in world.held(8)]
+    assert_near(trajectories(remote)["advantage"], expected)
+    assert (remote.sizes, len(remote), describe(remote)) == ([8, 8], 16, describe(local))
+    assert_same(remote.sample(), local.sample())
+    assert_same(torch.cat(list(remote.loader(2))), torch.cat(list(local.loader(2))))
+    remote.dumps(tmp_path)
+    with pytest.raises(ValueError, match="3 lanes"):
+        remote.extend(World(3).rollout(1))
+    remote.empty()
+    remote.loads(tmp_path)
+    assert_same(remote.sample(), local.sample())
+
+
+@pytest.mark.parametrize("where", ["actor", "driver"])
+def test_ray_collectors_feed_a_buffer(where, hosted):
+    from torchrl.collectors.distributed import RayCollector
+
+    make = hosted if where == "actor" else TrajectoryBuffer
+    buffer = make(120, sampler=TrajectorySliceSampler(3), history=HISTORY)
+    collector = RayCollector(
+        [make_env] * 2,
+        frames_per_batch=20,
+        total_frames=200,
+        sync=True,
+        weight_sync_schemes={},
+        remote_configs={"num_cpus": 1},
+        replay_buffer=buffer if where == "actor" else None,
+    )
+    for data in collector:
+        if where == "driver":
+            buffer.extend(data)
+    collector.shutdown()
+    score(buffer)
+    batch = buffer.sample(300)
+    check(batch)
+    assert len(buffer) == 120 and (batch["observation"].diff(dim=1) == 1).all()
+
+
+def test_a_recorder_writes_one_growing_rollout(hosted):
+    buffer = hosted(20)
+    recorder = Recorder(1, buffer, flush_every=2)
+    for x in range(6):
+        recorder.append(
+            observation=[x], action=[0], reward=[1], next_observation=[x + 1], terminated=[False]
+        )
+    assert buffer.sizes == [6]
