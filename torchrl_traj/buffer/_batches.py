@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import RandomSampler
 
+from torchrl_traj.buffer._memory import keep_mapped
 from torchrl_traj.buffer._tape import Tape
 from torchrl_traj.ring._columns import assemble, spread
 from torchrl_traj.ring._keys import as_path, path_of
@@ -43,6 +44,8 @@ def gather(
         ring.put_mask(leaves, valid)
     if draw.finish is not None:
         leaves |= draw.finish(leaves)
+    if tape.streams and steps.is_cpu:
+        keep_mapped(sum(x.nbytes for x in leaves.values()) >> 20)
     if index is not None:
         leaves["index",] = index
     return assemble(leaves, tape.reader.groups, steps.shape, ring.device, draw.finish is not None)

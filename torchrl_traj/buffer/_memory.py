@@ -1,7 +1,8 @@
-"""Refusing a ring that cannot fit, before the system ends the process for filling it."""
+"""Dealing with the system's memory: what cannot fit, and what should stay mapped."""
 
 from __future__ import annotations
 
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ def _available(device: torch.device) -> int | None:
 
 
 def check_room(steps: int, step_bytes: int, device: torch.device) -> None:
+    """Refuses a ring that cannot fit, before the system ends the process for filling it."""
     needed, available = steps * step_bytes, _available(device)
     if available is not None and needed > available:
         raise MemoryError(
@@ -36,3 +38,14 @@ def check_room(steps: int, step_bytes: int, device: torch.device) -> None:
             "free. Lower capacity, or keep the steps in a memmap on disk with "
             f"storage=LazyMemmapStorage({steps}, ndim=2)."
         )
+
+
+@cache
+def keep_mapped(megabytes: int) -> None:
+    """Lets a freed batch of this size serve the next one, whose page faults would triple its cost.
+
+    glibc hands free memory back to the system once it exceeds twice the largest block freed so
+    far, counting blocks up to 32 MiB. A batch is several blocks, so one untouched block of its
+    whole size is freed here.
+    """
+    torch.empty(min(megabytes, 31) << 20, dtype=torch.uint8, device="cpu")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.buffer._arena import Arena
-from torchrl_traj.ring._columns import Columns, Groups, Leaves, differs
+from torchrl_traj.ring._columns import Columns, Groups, Leaves, differs, spread
 from torchrl_traj.ring._keys import Path
 
 
@@ -87,6 +87,15 @@ class SideStore:
         """Frees the entries of the once newest ``cells`` that ``present`` now repeats."""
         self.release(cells[~differs(self.pool[self.slots[cells] - 1], present.to(self.pool))])
 
+    def correct(self, entries: Tensor, cells: Tensor) -> None:
+        """Turns the ``entries`` of the steps that follow ``cells`` into their next entries."""
+        slots = self.slots.index_select(0, cells)
+        if not entries.is_cpu:  # Without a host sync.
+            kept = self.pool.index_select(0, (slots - 1).clamp(min=0))
+            entries.copy_(kept.where(spread(slots > 0, kept), entries))
+        elif len(aside := slots.nonzero().view(-1)):
+            entries[aside] = self.pool.index_select(0, slots[aside] - 1)
+
     def restore(self, slots: Tensor, pool: Tensor) -> None:
         """Replaces everything."""
         self.release(slice(None))
@@ -114,14 +123,21 @@ class OnceColumns(Columns):
     def take(self, path: Path, cells: Tensor | slice) -> Tensor:
         if path not in self.stores:
             return super().take(path, cells)
-        store, (rows, lanes) = self.stores[path], self.like(path).shape[:2]
         if isinstance(cells, slice):
-            cells = torch.arange(cells.start, cells.stop, device=store.slots.device)
-        entries = super().take(path[1:], (cells + lanes).remainder_(rows * lanes))
-        slots = store.slots.index_select(0, cells)
-        if entries.is_cpu:
-            aside = slots.nonzero().view(-1)
-            entries[aside] = store.pool[slots[aside] - 1]
-            return entries
-        aside = (slots > 0).view(-1, *[1] * (entries.ndim - 1))  # Without a host sync.
-        return store.pool.index_select(0, (slots - 1).clamp(min=0)).where(aside, entries)
+            cells = torch.arange(cells.start, cells.stop, device=self.like(path).device)
+        entries = super().take(path[1:], self._following(path, cells))
+        self.stores[path].correct(entries, cells)
+        return entries
+
+    def take_onward(self, path: Path, cells: Tensor) -> Tensor:
+        store = self.stores.get(("next", *path))
+        if store is None:
+            return super().take_onward(path, cells)
+        onward = torch.cat([cells[:, :-1], self._following(path, cells[:, -1:])], 1)
+        entries = super().take(path, onward.view(-1)).unflatten(0, cells.shape)
+        store.correct(entries[:, -1], cells[:, -1])
+        return entries
+
+    def _following(self, path: Path, cells: Tensor) -> Tensor:
+        rows, lanes = self.like(path).shape[:2]
+        return (cells + lanes).remainder_(rows * lanes)

@@ -18,6 +18,7 @@ from torchrl_traj.ring._ring import Ring
 from torchrl_traj.windows._reader import Reader
 
 _IS_INIT = "is_init"  # Recurrent modules read it; where it is not stored, it is False.
+_CPU_ROWS = 8192  # More rows at once only push a module's activations out of the cache.
 
 
 def device_of(*modules: Any) -> torch.device | None:
@@ -58,12 +59,16 @@ class Scorer:
     """Results are ``[ring.size, ...]`` in step order, and 0 at steps that are not usable."""
 
     def __init__(self, ring: Ring, reader: Reader, chunk_size: int) -> None:
-        self.ring, self.reader = ring, reader
+        self.ring, self.reader, self.chunk_size = ring, reader, chunk_size
         self.usable = None if ring.all_usable else ring.usable()
         if self.usable is not None and self.usable.all():
             self.usable = None
-        starts = range(0, ring.size, chunk_size)
-        self.chunks = [(start, min(start + chunk_size, ring.size)) for start in starts]
+
+    def _chunks(self, module: Any = None) -> list[tuple[int, int]]:
+        size, total = self.chunk_size, self.ring.size
+        if module is not None and (device_of(module) or self.ring.device).type == "cpu":
+            size = min(size, _CPU_ROWS)
+        return [(start, min(start + size, total)) for start in range(0, total, size)]
 
     def values(self, critic: Any) -> Leaves:
         ring, value_path = self.ring, path_of(self.ring.keys, "value")
@@ -82,7 +87,7 @@ class Scorer:
         with _evaluating(critic):
             (value,) = self._over_steps(critic, inputs, evaluate)
             next_value = value.roll(-ring.lanes, 0)
-            for start, stop in self.chunks:
+            for start, stop in self._chunks():
                 seen = self._read(next_inputs, start, stop)
                 fresh = self._unlike_following(inputs, seen, start, stop).nonzero().view(-1)
                 if len(fresh):
@@ -162,7 +167,7 @@ class Scorer:
         self, module: Any, inputs: dict[Path, Path | None], evaluate: Any
     ) -> list[Tensor]:
         results: list[Tensor] = []
-        for start, stop in self.chunks:
+        for start, stop in self._chunks(module):
             kept = None if self.usable is None else self.usable[start:stop]
             if kept is not None and not kept.any():
                 continue

@@ -145,3 +145,9 @@ class Columns:
         """The column at 1-D ``cells``, as a copy; or at a slice, perhaps as a view."""
         flat = self.flat(path)
         return flat[cells] if isinstance(cells, slice) else flat.index_select(0, cells)
+
+    def take_onward(self, path: Path, cells: Tensor) -> Tensor:
+        """The column at ``[N, L]`` cells, but its twin under "next" at the last of each L."""
+        entries = self.take(path, cells.view(-1)).unflatten(0, cells.shape)
+        entries[:, -1] = self.take(("next", *path), cells[:, -1])
+        return entries

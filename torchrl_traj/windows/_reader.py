@@ -71,6 +71,14 @@ class Reader:
         ends = flat + extra * ring.lanes
         depth = _run_length(link[: ring.reach].flip(0))
 
+        offsets = torch.arange(ahead.n, device=ring.device).unsqueeze(1)
+        rewards = ring.gather(flat + offsets.minimum(extra) * ring.lanes, [reward])[reward]
+        dtype = torch.float64 if rewards.dtype is torch.float64 else torch.float32
+        discounts = torch.full((), ahead.gamma, dtype=dtype, device=ring.device) ** offsets
+        terms = rewards.to(dtype) * spread(discounts, rewards)
+        total = terms.where(spread(offsets <= extra, terms), 0.0).sum(0)
+        taken = spread(extra + 1, total).expand_as(total).contiguous()
+
         ending = {path for path in self.paths if path[0] == "next"}
         ending |= {
             ring.flag_paths.get(flag, reward) for flag in ("done", "terminated", "truncated")
@@ -78,14 +86,7 @@ class Reader:
         leaves = self._read(ring, flat, [p for p in self.paths if p not in ending], depth)
         later = [path for path in self.paths if path in ending and path != reward]
         leaves |= self._read(ring, ends, later, depth + extra)
-
-        offsets = torch.arange(ahead.n, device=ring.device).unsqueeze(1)
-        rewards = ring.gather(flat + offsets.minimum(extra) * ring.lanes, [reward])[reward]
-        dtype = torch.float64 if rewards.dtype is torch.float64 else torch.float32
-        discounts = torch.full((), ahead.gamma, dtype=dtype, device=ring.device) ** offsets
-        terms = rewards.to(dtype) * spread(discounts, rewards)
-        total = leaves[reward] = terms.where(spread(offsets <= extra, terms), 0.0).sum(0)
-        leaves[STEPS_TO_NEXT] = spread(extra + 1, total).expand_as(total).contiguous()
+        leaves |= {reward: total, STEPS_TO_NEXT: taken}
         return _unflattened(leaves, steps.shape), ends.view(steps.shape)
 
     def _read(
@@ -98,7 +99,7 @@ class Reader:
                 if depth is None:
                     depth = _run_length(ring.span(steps, ring.reach).link[:-1].flip(0))
                 stream = self.windows[path]
-                leaves[path] = _window(ring, stream, steps, depth, path != stream.out, leaves)
+                leaves[path] = _window(ring, stream, steps, depth, path != stream.out)
         return leaves
 
 
@@ -113,20 +114,18 @@ def _unflattened(leaves: Leaves, shape: torch.Size) -> Leaves:
     )
 
 
-def _window(
-    ring: Ring, stream: Stream, steps: Tensor, depth: Tensor, following: bool, known: Leaves
-) -> Tensor:
+def _window(ring: Ring, stream: Stream, steps: Tensor, depth: Tensor, following: bool) -> Tensor:
     """The window at ``steps`` or, if ``following``, the one that comes after each."""
     oldest = stream.reach - following
     lags = torch.arange(oldest, oldest - stream.length, -1, device=ring.device)
     depth = depth.unsqueeze(1)
     sources = steps.unsqueeze(1).sub(lags.clamp(min=0).minimum(depth), alpha=ring.lanes)
-    window = ring.gather(sources, [stream.source])[stream.source]
+    early = None if stream.repeat else lags > depth
     if following and not stream.offset:
-        newest = known if stream.next_source in known else ring.gather(steps, [stream.next_source])
-        window[:, -1] = newest[stream.next_source]
-    if not stream.repeat:
-        early = lags > depth
+        window = ring.columns.take_onward(stream.source, ring.cells(sources))
+    else:
+        window = ring.gather(sources, [stream.source])[stream.source]
+    if early is not None:
         if window.is_cpu:  # Touches the few padded entries alone.
             window.flatten(0, 1).index_fill_(0, early.view(-1).nonzero().view(-1), 0)
         else:

@@ -17,9 +17,9 @@ from torchrl_traj.functional._problem import FLAGS, RESULTS, RETURNS, Problem
 # PyTorch's vectorized exp is faster than the scalar one that Numba calls.
 ratio = plain.ratio
 
-_STEPS_PER_THREAD = 1 << 18  # Less work than this does not repay starting a thread.
+_STEPS_PER_THREAD = 1 << 19  # Less work than this does not repay starting a thread.
 _LARGE = 1 << 15
-_ZERO = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
+_ZERO: dict[torch.dtype, Any] = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 
 
 def solve(problem: Problem) -> list[Tensor]:
@@ -31,7 +31,7 @@ def solve(problem: Problem) -> list[Tensor]:
     dense = []  # Keeps converted operands alive while the kernel reads their addresses.
     arguments: list[Any] = []
     for position, operand in enumerate(operands):
-        if isinstance(operand, Tensor):
+        if operand is not None and type(operand) is not float:
             wanted = torch.bool if position in FLAGS else dtype
             if operand.dtype is not wanted:
                 operand = operand.to(wanted)
@@ -46,11 +46,10 @@ def solve(problem: Problem) -> list[Tensor]:
     if order:
         shape, time_dim = tuple(shape[axis] for axis in order), order.index(time_dim)
 
-    results = _allocate(RESULTS[kind], shape, dtype)
+    results = _allocate(RESULTS[kind], dense[0])
     second = results[1].data_ptr() if len(results) == 2 else None
-    ops = cpu_kernels.Operands(
-        *arguments, rho_max, c_max, results[0].data_ptr(), second, _ZERO[dtype]
-    )
+    arguments += rho_max, c_max, results[0].data_ptr(), second, _ZERO[dtype]
+    ops = cpu_kernels.Operands._make(arguments)
     _run(ops, math.prod(shape[:time_dim]), shape[time_dim], math.prod(shape[time_dim + 1 :]))
     if order:
         back = [order.index(axis) for axis in range(len(order))]
@@ -66,23 +65,27 @@ def _memory_order(reward: Tensor, shape: Sequence[int]) -> list[int]:
     return sorted(range(len(shape)), key=lambda axis: -strides[axis])
 
 
-def _allocate(count: int, shape: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
-    size = math.prod(shape)
+def _allocate(count: int, like: Tensor) -> list[Tensor]:
+    size = like.numel()
     if size < _LARGE:
-        return [torch.empty(shape, dtype=dtype, device="cpu") for _ in range(count)]
+        return [torch.empty_like(like) for _ in range(count)]
     # Page faults on fresh memory cost more than the scan. malloc keeps one freed block for the
     # next call where it would hand two back to the system, and NumPy asks for huge pages. The gap
     # keeps the two results in different cache sets when the size is a power of two.
     gap = 272
-    block = np.empty((count, size + gap), _ZERO[dtype].dtype)
-    return [torch.from_numpy(row[:size].reshape(shape)) for row in block]
+    block = np.empty((count, size + gap), _ZERO[like.dtype].dtype)
+    return [torch.from_numpy(row[:size].reshape(like.shape)) for row in block]
 
 
 def _run(ops: cpu_kernels.Operands, outer: int, steps: int, inner: int) -> None:
     """Scans contiguous ``[outer, steps, inner]`` operands."""
     threads = outer * steps * inner // _STEPS_PER_THREAD
-    threads = min(threads, torch.get_num_threads()) if threads > 1 else 1
-    if inner == 1:
+    if threads <= 1 or (threads := min(threads, torch.get_num_threads())) == 1:
+        if inner == 1:
+            cpu_kernels.rows(ops, 0, outer * steps, steps)
+        else:
+            cpu_kernels.lanes(ops, 0, outer, steps, inner, 0, inner)
+    elif inner == 1:
         # Splits fall on whole vectors, so rounding does not depend on the number of threads.
         parts = _split(outer, threads, cpu_kernels.WIDTH)
         _in_threads(cpu_kernels.rows, [(ops, lo * steps, hi * steps, steps) for lo, hi in parts])
@@ -95,17 +98,12 @@ def _run(ops: cpu_kernels.Operands, outer: int, steps: int, inner: int) -> None:
 
 
 def _split(total: int, parts: int, multiple: int) -> list[tuple[int, int]]:
-    if parts == 1:
-        return [(0, total)]
     size = -(-total // (parts * multiple)) * multiple
     return [(start, min(start + size, total)) for start in range(0, total, size)]
 
 
 def _in_threads(kernel: Callable[..., None], calls: list[tuple[Any, ...]]) -> None:
     """Runs the calls side by side. No pool outlives them, so forks and other callers are safe."""
-    if len(calls) == 1:
-        kernel(*calls[0])
-        return
     errors: list[BaseException] = []
 
     def work(arguments: tuple[Any, ...]) -> None:

@@ -46,15 +46,44 @@ def write(typing: Any, target: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
-def scan_vectors(typing: Any, a: Any, x: Any, links: Any, count: Any, carry: Any) -> Any:
-    """Runs ``x[i] += a[i] * x[i + 1] if links[i]`` backwards over ``count`` vectors.
+def prefetch(typing: Any, source: Any, offset: Any) -> Any:
+    """Asks for the cache line ``offset`` bytes from an address. It cannot fault."""
 
-    Three doubling steps solve a vector on its own, so only one multiply-add per vector waits for
-    the vector after it. ``carry`` is x just past the end. Returns ``x[0]``.
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if isinstance(source, types.Integer):
+            pointer = _element(builder, args[0], args[1], cgutils.int8_t)
+            kind = ir.FunctionType(ir.VoidType(), [pointer.type] + [cgutils.int32_t] * 3)
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            builder.call(function, [pointer, *map(cgutils.int32_t, (0, 3, 1))])  # read, keep, data
+        return context.get_dummy_value()
+
+    return types.none(source, types.intp), build
+
+
+@intrinsic
+def opaque(typing: Any, index: Any) -> Any:
+    """``index``, with its origin hidden from the optimizer.
+
+    LLVM checks once for a whole loop nest that its arrays do not overlap, and takes the scalar path
+    if the outer loop walks backwards, as ours do. This makes it check each inner loop on its own.
     """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        numbers = ir.VectorType(args[4].type, WIDTH)
+        return builder.asm(ir.FunctionType(args[0].type, [args[0].type]), "", "=r,0", args, False)
+
+    return types.intp(types.intp), build
+
+
+@intrinsic
+def scan_vectors(typing: Any, a: Any, x: Any, links: Any, start: Any, stop: Any, carry: Any) -> Any:
+    """Runs ``x[i] += a[i] * x[i + 1] if links[i]`` backwards over vectors ``start:stop``.
+
+    Three doubling steps solve a vector on its own, so only one multiply-add per vector waits for
+    the vector after it. ``carry`` is x just past the end. Returns the first x.
+    """
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        numbers = ir.VectorType(args[5].type, WIDTH)
         bits = ir.VectorType(ir.IntType(carry.bitwidth), WIDTH)
         flags = ir.VectorType(ir.IntType(8), WIDTH)
 
@@ -70,10 +99,10 @@ def scan_vectors(typing: Any, a: Any, x: Any, links: Any, count: Any, carry: Any
             product = builder.bitcast(builder.fmul(factor, later), bits)
             return builder.fadd(total, builder.bitcast(builder.and_(product, keep), numbers))
 
-        first = builder.insert_element(ir.Constant(numbers, None), args[4], cgutils.int32_t(0))
+        first = builder.insert_element(ir.Constant(numbers, None), args[5], cgutils.int32_t(0))
         carried = cgutils.alloca_once_value(builder, pick(first, [0] * WIDTH))
-        with cgutils.for_range(builder, args[3]) as loop:
-            index = builder.sub(builder.sub(args[3], loop.index), args[3].type(1))
+        with cgutils.for_range(builder, builder.sub(args[4], args[3])) as loop:
+            index = builder.sub(builder.sub(args[4], loop.index), args[3].type(1))
             factor = builder.load(vector(0, index, numbers), align=1)
             total = builder.load(vector(1, index, numbers), align=1)
             keep = builder.neg(builder.zext(builder.load(vector(2, index, flags), align=1), bits))
@@ -98,4 +127,4 @@ def scan_vectors(typing: Any, a: Any, x: Any, links: Any, count: Any, carry: Any
             builder.store(pick(total, [0] * WIDTH), carried)
         return builder.extract_element(builder.load(carried), cgutils.int32_t(0))
 
-    return carry(a, x, links, types.intp, carry), build
+    return carry(a, x, links, types.intp, types.intp, carry), build

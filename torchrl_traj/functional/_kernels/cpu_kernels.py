@@ -15,9 +15,17 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from torchrl_traj.functional._kernels.cpu_intrinsics import WIDTH, read, scan_vectors, write
+from torchrl_traj.functional._kernels.cpu_intrinsics import (
+    WIDTH,
+    opaque,
+    prefetch,
+    read,
+    scan_vectors,
+    write,
+)
 
-_BLOCK = 1024  # Steps whose coefficients stay in the first-level cache between passes.
+_BLOCK = 512  # Steps whose coefficients stay in the first-level cache between passes.
+_LINE = 64  # Bytes in a cache line.
 
 
 class Operands(NamedTuple):
@@ -102,6 +110,22 @@ def _emit(ops: Operands, i: int, x: Any, following: Any) -> None:
     write(ops.second, i, x + value if real else ops.zero)
 
 
+@_inline
+def _request(ops: Operands, i: int, itemsize: int) -> None:
+    """Starts to load ``_LINE`` steps from i on."""
+    prefetch(ops.done, i)
+    prefetch(ops.terminated, i)
+    prefetch(ops.mask, i)
+    for line in range(itemsize):
+        offset = i * itemsize + line * _LINE
+        prefetch(ops.reward, offset)
+        prefetch(ops.value, offset)
+        prefetch(ops.next_value, offset)
+        prefetch(ops.rho, offset)
+        prefetch(ops.first, offset)
+        prefetch(ops.second, offset)
+
+
 @_kernel
 def lanes(
     ops: Operands, start: int, stop: int, steps: int, inner: int, left: int, right: int
@@ -111,7 +135,7 @@ def lanes(
     carry = np.full(width, ops.zero)
     for outer in range(start, stop):
         for t in range(steps - 1, -1, -1):
-            base = (outer * steps + t) * inner + left
+            base = opaque((outer * steps + t) * inner + left)
             inside = t < steps - 1
             ahead = inner if inside else 0
             for lane in range(width):
@@ -132,7 +156,8 @@ def rows(ops: Operands, start: int, stop: int, steps: int) -> None:
     x = np.full(_BLOCK + 1, ops.zero)
     links = np.full(_BLOCK, np.uint8(0))
     carry = ops.zero
-    for base in range(start + (stop - start - 1) // _BLOCK * _BLOCK, start - 1, -_BLOCK):
+    for block in range((stop - start - 1) // _BLOCK, -1, -1):
+        base = opaque(start + block * _BLOCK)
         size = min(_BLOCK, stop - base)
         for j in range(min(size, stop - base - 1)):
             links[j] = _open(ops, base + j) & _flag(ops.mask, base + j + 1, 1)
@@ -141,7 +166,11 @@ def rows(ops: Operands, start: int, stop: int, steps: int) -> None:
         for j in range(size):
             a[j], x[j] = _coefficients(ops, base + j, links[j] != 0)
         x[size] = carry
-        carry = scan_vectors(a, x, links, (size + WIDTH - 1) // WIDTH, carry)
+        for j in range((size - 1) // _LINE * _LINE, -1, -_LINE):
+            # The hardware does not foresee the next block, which lies before this one.
+            _request(ops, base - _BLOCK + j, x.itemsize)
+            end = (min(j + _LINE, size) + WIDTH - 1) // WIDTH
+            carry = scan_vectors(a, x, links, j // WIDTH, end, carry)
         for j in range(size):
             later = x[j + 1]
             _emit(ops, base + j, x[j], later if links[j] else ops.zero)

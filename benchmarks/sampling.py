@@ -1,0 +1,101 @@
+"""Slices from a large ring that is being written, and how often a Recorder should write."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from harness import Report, main, race, steps
+from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
+
+from torchrl_traj import Recorder, TrajectoryBuffer, TrajectorySliceSampler, trajectories
+
+LANES, SLICES, LENGTH = 64, 64, 32
+TARGETS = {1 << 20: (6, 2), 1 << 23: (20, 6)}
+
+
+def write_and_draw(buffer: Any, data: Any) -> Any:
+    buffer.extend(data.copy())
+    return buffer.sample(SLICES * LENGTH)
+
+
+def slices(report: Report, device: str) -> None:
+    rows = []
+    for size, targets in TARGETS.items():
+        storage = partial(LazyTensorStorage, size, ndim=2, device=device)
+        stock = SliceSampler(slice_len=LENGTH, end_key=("next", "done"))
+        buffers = {
+            "stock": TensorDictReplayBuffer(storage=storage(), sampler=stock),
+            "ours": TrajectoryBuffer(storage=storage(), sampler=TrajectorySliceSampler(LENGTH)),
+            "inside": TensorDictReplayBuffer(
+                storage=storage(), sampler=TrajectorySliceSampler(LENGTH)
+            ),
+        }
+        # Each write ends where it began, so any write may follow any other.
+        large, small = steps(LANES, 1024, device), steps(LANES, 4, device)
+        for data in (large, small):
+            data["observation"][:, 0] = data["next", "observation"][:, -1] = 0
+        for buffer in buffers.values():
+            for _ in range(size // large.numel() + 1):
+                buffer.extend(large.copy())
+            batch = write_and_draw(buffer, small).reshape(SLICES, LENGTH)
+            assert torch.equal(batch["observation"][:, 1:], batch["next", "observation"][:, :-1])
+
+        columns = [x.flatten(0, 1) for x in buffers["ours"].storage[:].values(True, True)]
+        offsets = torch.arange(LENGTH, device=device) * LANES
+
+        def floor(columns: list = columns, offsets: Any = offsets, size: int = size) -> Any:
+            cells = torch.randint(size - LENGTH * LANES, (SLICES, 1), device=device) + offsets
+            return [x.index_select(0, cells.view(-1)) for x in columns]
+
+        runners = {name: partial(write_and_draw, buffer, small) for name, buffer in buffers.items()}
+        times = race(runners | {"floor": floor}, rounds=15)
+        ratios = [times["stock"] / times[name] for name in ("ours", "inside")]
+        rows.append(
+            {
+                "steps": f"{size >> 20}M",
+                "stock SliceSampler, ms": times["stock"] * 1e3,
+                "TrajectoryBuffer, ms": times["ours"] * 1e3,
+                "our sampler in a stock buffer, ms": times["inside"] * 1e3,
+                "bare index_select, ms": times["floor"] * 1e3,
+            }
+        )
+        for where, ratio, target in zip(("TrajectoryBuffer", "a stock buffer"), ratios, targets):
+            report.at_least(f"slices speed-up in {where}, {size >> 20}M steps", ratio, target)
+    report.table("A write of 64×4 steps, then a draw of 64 slices of 32", rows)
+
+
+def flushing(report: Report, device: str) -> None:
+    data = steps(LANES, 256, device)
+    data["observation"][:, 0] = data["next", "observation"][:, -1] = 0
+    arguments = [
+        {
+            "observation": step["observation"],
+            "action": step["action"],
+            "reward": step["next", "reward"],
+            "next_observation": step["next", "observation"],
+            "terminated": step["next", "terminated"],
+        }
+        for step in data.unbind(1)
+    ]
+
+    def record(recorder: Recorder) -> None:
+        for step in arguments:
+            recorder.append(**step)
+
+    runners = {}
+    for every in (1, 4, 16, 32, 128):
+        recorder = Recorder(LANES, TrajectoryBuffer(1 << 18, device=device), flush_every=every)
+        runners[every] = partial(record, recorder)
+        runners[every]()
+        assert torch.equal(trajectories(recorder.buffer)["action"], data["action"])
+    rows = [
+        {"flush_every": every, "steps a second": data.numel() / time}
+        for every, time in race(runners).items()
+    ]
+    report.table("Recording 64 lanes into a TrajectoryBuffer", rows)
+
+
+if __name__ == "__main__":
+    main(slices, flushing)

@@ -1,0 +1,140 @@
+"""What a learner waits for: refresh, an epoch of minibatches, and a whole PPO iteration."""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import torch
+from harness import Report, main, race, steps
+from tensordict.nn import TensorDictModule
+from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
+from torchrl.envs import GymWrapper
+from torchrl.modules import MLP, ProbabilisticActor, ValueOperator
+from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
+
+from torchrl_traj import GAETransform, TopKAdvantageSampler, TrajectoryBuffer, refresh, trajectories
+
+
+def scoring(report: Report, device: str) -> None:
+    data, buffer = steps(64, 1024, device), TrajectoryBuffer(64 * 1024, device=device)
+    buffer.extend(data)
+    critic = ValueOperator(MLP(17, 1, num_cells=[64, 64], device=device))
+    ours = partial(refresh, critic=critic, transform=GAETransform(0.99, 0.95))
+    stock = partial(GAE, gamma=0.99, lmbda=0.95, value_network=critic, device=device)
+    runners = {
+        "one critic pass": partial(critic, data.copy()),
+        "refresh, buffer": partial(ours, buffer),
+        "refresh, rollout": partial(ours, data.copy()),
+        "stock GAE": partial(stock(), data.copy()),
+        "stock GAE, shifted=True": partial(stock(shifted=True), data.copy()),
+    }
+    with torch.no_grad():
+        expected = runners["stock GAE"]()["advantage"]
+        for result in (trajectories(ours(buffer)), runners["refresh, rollout"]()):
+            torch.testing.assert_close(result["advantage"], expected, atol=1e-3, rtol=1e-3)
+        times = race(runners, rounds=31)
+    ratios = {name: time / times["one critic pass"] for name, time in times.items()}
+    rows = [{"": name, "ms": times[name] * 1e3, "critic passes": ratios[name]} for name in times]
+    report.table("Scoring 64×1024 steps with a 64×64 MLP critic", rows)
+    if device == "cpu":
+        worst = max(ratios["refresh, buffer"], ratios["refresh, rollout"])
+        report.at_most("refresh / one critic pass", worst, 1.15)
+
+
+def epochs(report: Report, device: str) -> None:
+    """Ours select 65,536 of 262,144 steps anew for each epoch; stock holds only those served."""
+    count, size = 64 * 1024, 256
+    sampler = TopKAdvantageSampler(count)
+    buffer = TrajectoryBuffer(4 * count, sampler=sampler, batch_size=size, device=device)
+    for _ in range(4):
+        data = steps(64, 1024, device).set("advantage", torch.randn(64, 1024, 1))
+        buffer.extend(data, continues=False)
+    stock = TensorDictReplayBuffer(
+        storage=LazyTensorStorage(count, ndim=2, device=device),
+        sampler=SamplerWithoutReplacement(),
+        batch_size=size,
+    )
+    stock.extend(data.clone())
+    columns = [x.flatten(0, 1) for x in buffer[:].values(True, True)]
+
+    def selecting_again() -> Any:
+        sampler.mark_update(None)
+        return buffer
+
+    def bare() -> Any:
+        chosen = torch.randperm(count, device=device).mul_(4).split(size)
+        return ([x.index_select(0, rows) for x in columns] for rows in chosen)
+
+    sources = {
+        "stock SamplerWithoutReplacement": lambda: stock,
+        "loader": lambda: buffer.loader(size),
+        "TopKAdvantageSampler": selecting_again,
+        "bare gather": bare,
+    }
+    best = buffer["advantage"].abs().flatten().sort().values[-count:]
+    for name in ("loader", "TopKAdvantageSampler"):
+        served = torch.cat([batch["advantage"] for batch in sources[name]()])
+        assert torch.equal(served.abs().flatten().sort().values, best)
+    times = race({name: lambda s=source: sum(1 for _ in s()) for name, source in sources.items()})
+    ratios = {name: times["stock SamplerWithoutReplacement"] / times[name] for name in times}
+    rows = [{"": name, "ms": times[name] * 1e3, "speed-up": ratios[name]} for name in times]
+    report.table("An epoch of 256 minibatches of 256 steps, selection included", rows)
+    for name in ("loader", "TopKAdvantageSampler"):
+        report.at_least(f"{name} epoch, speed-up over stock", ratios[name], 2)
+
+
+def ppo_iteration(report: Report, device: str) -> None:
+    """Collecting 16×64 CartPole steps, GAE, and 4 epochs of minibatches of 128, without reuse."""
+    envs = gym.make_vec("CartPole-v1", 16, "sync", vector_kwargs={"autoreset_mode": "SameStep"})
+    policy = TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"])
+    actor = ProbabilisticActor(
+        policy, ["logits"], distribution_class=torch.distributions.Categorical, return_log_prob=True
+    ).to(device)
+    critic = ValueOperator(MLP(4, 1, num_cells=[64, 64], device=device))
+    env = GymWrapper(envs, categorical_action_encoding=True, device=device)
+    rollouts = iter(
+        Collector(env, actor, frames_per_batch=1024, auto_register_policy_transforms=False)
+    )
+    # The updates go to copies, so that both sides keep collecting with one policy.
+    loss = ClipPPOLoss(copy.deepcopy(actor), copy.deepcopy(critic))
+    optimizer = torch.optim.Adam(loss.parameters(), 1e-4, fused=True)
+    buffer = TrajectoryBuffer(1024, device=device)
+    storage = LazyTensorStorage(1024, device=device)
+    flat = TensorDictReplayBuffer(
+        storage=storage, sampler=SamplerWithoutReplacement(), batch_size=128
+    )
+    stock_gae = GAE(gamma=0.99, lmbda=0.95, value_network=critic, device=device)
+
+    def ours(data: Any) -> Any:
+        buffer.extend(data, continues=False)
+        refresh(buffer, critic=critic, transform=GAETransform(0.99, 0.95))
+        return buffer.loader(128, reuse="none")
+
+    def stock(data: Any) -> Any:
+        with torch.no_grad():
+            flat.extend(stock_gae(data).reshape(-1))
+        return flat
+
+    def iteration(prepare: Any) -> None:
+        minibatches = prepare(next(rollouts))
+        for batch in (batch for _ in range(4) for batch in minibatches):
+            terms = loss(batch)
+            optimizer.zero_grad()
+            (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
+            optimizer.step()
+
+    data = next(rollouts)
+    served = [torch.cat([b["advantage"] for b in side(data.clone())]) for side in (ours, stock)]
+    torch.testing.assert_close(*[x.flatten().sort().values for x in served], atol=1e-3, rtol=1e-3)
+    times = race({"ours": partial(iteration, ours), "stock": partial(iteration, stock)}, rounds=31)
+    row = {f"{name}, ms": time * 1e3 for name, time in times.items()}
+    report.table("A whole PPO iteration", [row | {"speed-up": times["stock"] / times["ours"]}])
+
+
+if __name__ == "__main__":
+    main(scoring, epochs, ppo_iteration)
