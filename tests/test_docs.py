@@ -1,0 +1,90 @@
+"""The README and the manual: their code runs, and what they name exists."""
+
+import contextlib
+import inspect
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from torchrl.collectors import Collector
+from torchrl.envs import GymEnv
+from torchrl.modules import ValueOperator
+from torchrl.objectives import ClipPPOLoss
+
+import torchrl_traj
+import torchrl_traj.gym
+from tests.world import discrete_actor
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def what_the_readme_assumes():
+    actor, critic = discrete_actor(torch.nn.Linear(4, 2)), ValueOperator(torch.nn.Linear(4, 1))
+    env, loss = GymEnv("CartPole-v1", categorical_action_encoding=True), ClipPPOLoss(actor, critic)
+    collector = Collector(env, actor, frames_per_batch=128, total_frames=384)
+    optimizer = torch.optim.Adam(loss.parameters())
+    return dict(actor=actor, critic=critic, loss=loss, collector=collector, optimizer=optimizer)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = what_the_readme_assumes() if page.name == "README.md" else {}
+    for code in blocks(page, "python"):
+        with contextlib.ExitStack() as stack:
+            if "service_backend" in code:
+                pytest.importorskip("ray")
+                from examples.ray_reuse import local_ray
+
+                stack.enter_context(local_ray())
+            exec(compile(code, page.name, "exec"), names)
+    if page.name == "README.md":
+        assert names["buffer"].sizes == [128] * 3
+        assert all(x.isfinite().all() and x.grad.any() for x in names["loss"].parameters())
+
+
+@every_page
+def test_commands_and_links_lead_somewhere(page):
+    """The commands install and train for minutes, so they are only resolved."""
+    for line in "".join(blocks(page, "sh")).splitlines():
+        program, target, *rest = shlex.split(line, comments=True)
+        if program == "make":
+            subprocess.run(["make", "-n", target, *rest], cwd=ROOT, check=True, capture_output=True)
+        elif program == "pip":
+            assert f"\n{rest[-1].strip('.[]')} = [" in (ROOT / "pyproject.toml").read_text()
+        else:
+            assert program == "python" and (ROOT / target).is_file()
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [title.lower().replace("`", "").replace(" ", "-") for title in titles]
+
+
+def written(name, function):
+    parameters = inspect.signature(function).parameters.values()
+    plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return f"`{name}{inspect.Signature(plain)}`"
+
+
+@pytest.mark.parametrize("module", [torchrl_traj, torchrl_traj.functional, torchrl_traj.gym])
+def test_every_public_name_is_in_the_reference_and_has_an_example(module):
+    rows = (ROOT / "docs/api.md").read_text().splitlines()
+    for name in set(module.__all__) - {"functional"}:
+        thing = getattr(module, name)
+        (row,) = [row for row in rows if re.match(rf"\| `{name}\b", row)]
+        assert ">>>" in thing.__doc__
+        if name != "Keys":
+            assert written(name, thing.__init__ if inspect.isclass(thing) else thing) in row
+        for method in set(re.findall(r"`(\w+)\(", row)) - {name}:
+            assert written(method, getattr(thing, method)) in row
