@@ -98,8 +98,8 @@ def train(frames: int) -> ProbabilisticActor:
     for _ in tqdm(collector, total=-(-frames // size), unit="rollout"):
         refresh(buffer, actor=actor, critic=critic, transform=score)  # Runs where the steps are.
         for batch in (batch for _ in range(4) for batch in minibatches):
-            advantage = batch["advantage"]
-            batch["advantage"] = (advantage - advantage.mean()) / advantage.std() * batch["rho"]
+            std, mean = torch.std_mean(batch["advantage"])
+            batch["advantage"] = (batch["advantage"] - mean) / (std + 1e-8) * batch["rho"]
             terms = loss(batch).select("loss_objective", "loss_critic", "loss_entropy")
             optimizer.zero_grad()
             terms.sum(reduce=True).backward()

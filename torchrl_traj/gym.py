@@ -101,6 +101,12 @@ class RecordTrajectories(VectorWrapper):
         recorder._record(values, reward, terminated, truncated, None, real)
         return result
 
+    def close(self, **kwargs: Any) -> None:
+        """Closes the environments, and writes the steps still held to the buffer, if any."""
+        super().close(**kwargs)
+        if self.recorder.buffer is not None:
+            self.recorder.flush()
+
 
 def _parts(value: Any) -> dict[str, Any] | None:
     if isinstance(value, tuple):

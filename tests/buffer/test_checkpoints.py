@@ -214,3 +214,16 @@ def test_a_version_1_recorder_still_opens():
     assert data["observation"].tolist() == [1, 2, 4]
     assert data["next", "reward"].flatten().tolist() == [5, 6, 7]
     assert data["collector", "traj_ids"].tolist() == [0, 1, 3]
+
+
+def test_version_1_pickles_of_the_other_parts_still_work():
+    slices, steps, score, recorder = pickle.loads((SAVED / "parts.pickle").read_bytes())
+    data = World(2, ending=0).rollout(5).set("action_log_prob", torch.zeros(2, 5))
+    buffer = filled(
+        TrajectoryBuffer(10, sampler=slices), data.set("target_log_prob", torch.zeros(2, 5))
+    )
+    refresh(buffer, critic=identity_critic(), transform=score)
+    assert buffer.sample(4)["value_target"].shape == (2, 3, 1)
+    buffer.set_sampler(steps)
+    assert sorted(uids(buffer.sample(10))) == sorted(uids(data.reshape(-1)))
+    assert recorder.to_tensordict()["observation"].tolist() == [[1], [2]]

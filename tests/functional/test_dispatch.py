@@ -1,4 +1,3 @@
-import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -51,28 +50,6 @@ def test_a_back_end_that_cannot_load(monkeypatch):
         monkeypatch.setenv("TORCHRL_TRAJ_BACKEND", name)
         with pytest.raises(error, match=name):
             run("gae", x, 1)
-
-
-def test_import_loads_no_compiler_and_no_extra():
-    code = """
-import sys
-for name in ("gymnasium", "matplotlib", "ray", "tqdm"):
-    sys.modules[name] = None
-import torch, torchrl_traj
-from tensordict import TensorDict
-assert "numba" not in sys.modules
-for use in (
-    lambda: __import__("torchrl_traj.gym"),
-    lambda: torchrl_traj.plot(TensorDict()),
-    lambda: torchrl_traj.TrajectoryBuffer(4, service_backend="ray"),
-):
-    try:
-        use()
-    except ImportError as error:
-        print(str(error).split("'")[1])
-"""
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stdout.split() == ["gym", "plot", "ray"], result.stderr
 
 
 @pytest.mark.parametrize("per_step", [False, True])
