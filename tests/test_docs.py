@@ -20,6 +20,7 @@ from tests.world import discrete_actor
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+UNSEEN = ("self", "_ray_trace_ctx")  # Ray adds that one to the classes that it hosts.
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -73,7 +74,7 @@ def test_commands_and_links_lead_somewhere(page):
 
 def written(name, function):
     parameters = inspect.signature(function).parameters.values()
-    plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    plain = [p.replace(annotation=p.empty) for p in parameters if p.name not in UNSEEN]
     return f"`{name}{inspect.Signature(plain)}`"
 
 

@@ -13,6 +13,7 @@ from torchrl_traj.recording import Recorder
 from torchrl_traj.ring._intake import check_keys
 
 try:
+    from gymnasium.spaces import Tuple
     from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 except ImportError as error:
     raise missing_extra("torchrl_traj.gym", "gymnasium", "gym") from error
@@ -74,6 +75,8 @@ class RecordTrajectories(VectorWrapper):
         """Steps the environments, and records ``extras`` as :meth:`Recorder.append` does."""
         if self._observation is None:
             raise RuntimeError("Call reset before step: the first observation is not known yet.")
+        if isinstance(actions, tuple) and not isinstance(self.single_action_space, Tuple):
+            actions = list(actions)
         recorder, before = self.recorder, self._observation
         values = {"observation": before, "next_observation": before, "action": _copied(actions)}
         for name in (

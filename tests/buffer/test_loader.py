@@ -63,6 +63,16 @@ def test_unscored_steps_raise_or_are_skipped():
     assert len(epoch(loader)) == 4
 
 
+def test_bringing_the_advantage_does_not_score_the_other_columns():
+    world, buffer = filled()
+    buffer.extend(world.rollout(2).set("advantage", torch.ones(2, 2, 1)))
+    for subject in (buffer, buffer.copy()):
+        with pytest.raises(RuntimeError, match="4 steps are unscored"):
+            epoch(subject.loader())
+    refresh(buffer, critic=identity_critic())
+    assert len(epoch(buffer.loader())) == len(epoch(buffer.copy().loader())) == 4
+
+
 def test_steps_displaced_in_mid_epoch_are_left_out():
     world, buffer = filled()
     batches = iter(buffer.loader(2, num_rollouts=9, reuse="random"))

@@ -18,7 +18,15 @@ from tests.world import (
     identity_critic,
     make_buffer,
 )
-from torchrl_traj import GAETransform, Keys, RhoTransform, TrajectoryBuffer, refresh, trajectories
+from torchrl_traj import (
+    GAETransform,
+    Keys,
+    RhoTransform,
+    TrajectoryBuffer,
+    VTraceTransform,
+    refresh,
+    trajectories,
+)
 
 
 class Spy(nn.Module):
@@ -155,3 +163,30 @@ def test_a_cpu_store_is_scored_on_the_gpu():
     data = trajectories(refresh(buffer, critic=critic, transform=GAETransform(0.5, 1.0)))
     assert data["advantage"].is_cpu
     assert_near(data["state_value"], network(data["observation"].cuda()).detach())
+
+
+@pytest.mark.parametrize("path", ["refresh", "write"])
+def test_time_dim_does_not_mislead_where_the_buffer_lays_steps_out(path):
+    world, buffer = World(2), TrajectoryBuffer(12)
+    data = refresh(world.rollout(6), critic=identity_critic()).transpose(0, 1)
+    gae = GAETransform(0.5, 1.0, time_dim=0)
+    if path == "write":
+        buffer.append_transform(gae, invert=True).extend(data)
+    else:
+        buffer.extend(data)
+        refresh(buffer, transform=gae)
+    assert_near(buffer["advantage"], [reference.gae(lane, 0.5, 1.0) for lane in world.lanes])
+
+
+def test_a_transforms_keys_add_to_the_buffers():
+    world, buffer = World(2, padding=0.4), TrajectoryBuffer(20, keys=Keys(mask="valid"))
+    buffer.extend(world.rollout(10).rename_key_(("collector", "mask"), "valid"))
+    gae = GAETransform(0.5, 1.0, keys=Keys(advantage="A"))
+    refresh(buffer, critic=identity_critic(), transform=gae)
+    assert_near(buffer["A"], [reference.gae(lane, 0.5, 1.0) for lane in world.lanes])
+
+
+def test_rho_must_not_be_wider_than_the_value():
+    data = World(2).rollout(3).set("rho", torch.ones(2, 3, 4))
+    with pytest.raises(ValueError, match="RhoTransform once the value is there"):
+        refresh(data, critic=identity_critic(), transform=VTraceTransform(0.9))

@@ -60,3 +60,18 @@ def test_bad_keys():
         TrajectoryBuffer(9, store_once=[("next", "observation")])
     with pytest.raises(KeyError, match=r"no \('next', 'action'\)"):
         TrajectoryBuffer(9, store_once=["action"]).extend(World(1).rollout(2))
+
+
+def test_its_columns_cannot_be_edited():
+    buffer, zeros = TrajectoryBuffer(4, store_once=["observation"]), torch.zeros(2, 2, 1)
+    buffer.extend(World(2).rollout(2))
+    for edit in (
+        lambda key: buffer.set_(key, zeros),
+        lambda key: buffer.set_at_(key, zeros[0, 0], (0, 0)),
+        lambda key: buffer.update_({key: zeros}),
+        lambda key: buffer.__setitem__(key, zeros),
+    ):
+        edit(("next", "reward"))
+        with pytest.raises(ValueError, match="under store_once"):
+            edit("observation")
+    assert buffer["observation"].all() and not buffer["next", "reward"].any()

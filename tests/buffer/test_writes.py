@@ -3,11 +3,19 @@ import warnings
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
-from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.data import LazyTensorStorage, SliceSampler
 
 from tests import reference
-from tests.world import MASK, World, assert_near, assert_same, identity_critic, uids
-from torchrl_traj import GAETransform, TrajectoryBuffer, refresh, trajectories
+from tests.world import MASK, World, assert_near, assert_same, identity_critic, make_buffer, uids
+from torchrl_traj import (
+    GAETransform,
+    HistoryWindows,
+    Keys,
+    NStep,
+    TrajectoryBuffer,
+    refresh,
+    trajectories,
+)
 
 
 def advantages(buffer):
@@ -160,13 +168,16 @@ def test_a_capacity_that_cannot_fit_is_refused():
     assert len(buffer) == 0
 
 
-def test_a_filled_stock_storage_is_taken_over():
-    world, storage = World(2), LazyTensorStorage(10, ndim=2)
-    stock = ReplayBuffer(storage=storage)
+@pytest.mark.parametrize("kind", ["plain", "tensordict"])
+def test_a_filled_stock_storage_is_taken_over(kind):
+    world, stock = World(2), make_buffer(kind, 10)
     stock.extend(world.rollout(4))
-    stock.extend(world.rollout(4))
-    buffer = TrajectoryBuffer(storage=storage)
+    advantages(stock)
+    stock.extend(world.rollout(2))
+    buffer = TrajectoryBuffer(storage=stock.storage)
     buffer.extend(world.rollout(1))
+    with pytest.raises(RuntimeError, match="6 steps are unscored"):
+        len(buffer.loader())
     assert uids(trajectories(buffer)) == [[s.uid for s in lane] for lane in world.held(5)]
 
 
@@ -189,6 +200,10 @@ def test_indexing_is_physical_and_runs_no_transform_along_time():
         ({}, "either capacity"),
         ({"capacity": 0}, "capacity must be at least 1"),
         ({"storage": LazyTensorStorage(9)}, "ndim=2"),
+        (
+            {"capacity": 9, "keys": Keys(done="a"), "n_step": NStep(2, 1, keys=Keys(done="b"))},
+            "done is named both 'a' and 'b'",
+        ),
         ({"capacity": 9, "max_rollouts": 0}, "max_rollouts"),
         ({"capacity": 9, "history": {"observation": 2}}, "HistoryWindows"),
         ({"capacity": 9, "shared": True, "prefetch": 2, "batch_size": 1}, "cannot prefetch"),
@@ -198,3 +213,37 @@ def test_indexing_is_physical_and_runs_no_transform_along_time():
 def test_bad_arguments(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         TrajectoryBuffer(**arguments)
+
+
+def test_the_keys_of_its_parts_add_to_the_buffers():
+    data = World(1, ending=0).rollout(3).set(("next", "cost"), torch.ones(1, 3, 1))
+    n_step = NStep(3, 1.0, "drop", keys=Keys(reward="cost"))
+    buffer = TrajectoryBuffer(9, keys=Keys(advantage="A"), n_step=n_step)
+    buffer.extend(data)
+    assert buffer.sample(1)["next", "cost"].item() == 3
+
+
+def test_what_is_made_in_inference_mode_works_outside_it():
+    world, buffer = World(2, ending=0.5), TrajectoryBuffer(40, store_once=["observation"])
+    buffer.extend(world.rollout(2))
+    advantages(buffer)
+    with torch.inference_mode():
+        buffer.extend(world.rollout(9))
+        twins = [buffer, buffer.copy(), buffer + TrajectoryBuffer(40)]
+    data = world.rollout(2)
+    for twin in twins:
+        twin.extend(data)
+        assert_near(advantages(twin), [reference.gae(lane, 0.5, 1.0) for lane in world.lanes])
+
+
+def test_a_sum_has_the_first_buffers_settings():
+    data, stacked = World(2).rollout(4), TrajectoryBuffer(9, history=HistoryWindows({"action": 2}))
+    stacked.extend(data)
+    assert_same(trajectories(TrajectoryBuffer(9) + stacked), data)
+
+
+def test_a_stock_slice_across_a_cut_says_so():
+    buffer = TrajectoryBuffer(9, sampler=SliceSampler(slice_len=4))
+    for _ in range(2):
+        buffer.extend(World(1, ending=0).rollout(2), continues=False)
+    assert buffer.sample(4)["collector", "cut"].flatten().tolist() == [False, True, False, False]

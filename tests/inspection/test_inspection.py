@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from tests.world import BUFFERS, MASK, World, identity_critic, make_buffer
 from torchrl_traj import (
     GAETransform,
+    NStep,
     Recorder,
     TopKAdvantageSampler,
     TrajectoryBuffer,
@@ -28,6 +29,7 @@ def test_describe_counts_episodes_and_returns():
     assert "2 finished (1 terminated, 1 truncated), 1 unfinished" in text
     assert "mean 7.5, min 3, max 12; mean length 2.5" in text
     assert "total: 132 bytes" in text and "warning" not in text
+    assert "suspect" not in describe(NStep(3, 0.9).build(two_episodes()))
 
 
 @pytest.mark.parametrize(

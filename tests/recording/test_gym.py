@@ -112,5 +112,5 @@ def test_bad_input_is_refused_before_the_environments_move():
 
 def test_closing_writes_the_last_steps():
     buffer = TrajectoryBuffer(100)
-    run(RecordTrajectories(SyncVectorEnv([cartpole] * 2), buffer), None, 3, lambda: [0, 1])
+    run(RecordTrajectories(SyncVectorEnv([cartpole] * 2), buffer), None, 3, lambda: (0, 1))
     assert buffer.sizes == [6]

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.world import IDS, MASK, assert_same, make_buffer
+from tests.world import BUFFERS, IDS, MASK, assert_same, make_buffer
 from torchrl_traj import Recorder, ReturnsTransform, TrajectoryBuffer, refresh, trajectories
 
 
@@ -75,6 +75,15 @@ def test_late_rewards_hold_steps_back():
     assert (returns(trajectories(buffer)), len(recorder)) == ([[7, 4], [11, 6]], 0)
 
 
+def test_a_backlog_larger_than_the_buffer_goes_in_pieces():
+    buffer = TrajectoryBuffer(4)
+    recorder = Recorder(1, buffer, flush_every=2)
+    for x in range(11):
+        step(recorder, [x], reward=None)
+    recorder.set_rewards(0, list(range(11)))
+    assert trajectories(buffer)["next", "reward"].flatten().tolist() == [7, 8, 9, 10]
+
+
 def test_extras_keep_their_graph():
     recorder, weight = Recorder(2), torch.tensor(1.0, requires_grad=True)
     step(recorder, [1, 2], entropy=weight * torch.tensor([1.0, 2.0]))
@@ -84,7 +93,7 @@ def test_extras_keep_their_graph():
         assert torch.autograd.grad(total, weight, retain_graph=True)[0] == 7
 
 
-@pytest.mark.parametrize("kind", ["ours", "plain"])
+@pytest.mark.parametrize("kind", BUFFERS)
 @given(data=st.data(), flush_every=st.integers(1, 5))
 def test_flushing_loses_and_joins_nothing(kind, data, flush_every):
     buffer = make_buffer(kind, 600)
@@ -96,8 +105,8 @@ def test_flushing_loses_and_joins_nothing(kind, data, flush_every):
             step(recorder, [counts[lane] for lane in lanes], ended, env_ids=lanes)
         counts = [count + (lane in lanes) for lane, count in enumerate(counts)]
     flushed.flush(pad=True)
-    assert_same(trajectories(buffer), kept.to_tensordict())
-    assert kind == "plain" or buffer.sizes == [sum(counts)]
+    assert_same(trajectories(buffer).exclude("index"), kept.to_tensordict())
+    assert kind != "ours" or buffer.sizes == [sum(counts)]
 
 
 def test_flush_ends_a_rollout_and_padding_cuts_the_shorter_lanes():

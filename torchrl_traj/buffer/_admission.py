@@ -126,7 +126,7 @@ def admit(
         if verify:
             ring.reach = tape.reach
             _check_windows(ring, reader)
-    return Write(leaves, groups, steps, lanes, cut, start, after)
+    return Write(leaves, groups, steps, lanes, cut, start if tape.streams else None, after)
 
 
 def _check_size(tape: Tape, steps: int, lanes: int) -> None:

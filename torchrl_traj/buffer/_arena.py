@@ -32,6 +32,7 @@ class Arena:
         self._arrays: dict[str, Tensor] = {}
         self._notes: dict[str, Any] = {}
 
+    @torch.inference_mode(False)
     def array(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device = _CPU
     ) -> Tensor:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import RandomSampler
+from torchrl.data import RandomSampler, SliceSampler
 
 from torchrl_traj.buffer._memory import keep_mapped
 from torchrl_traj.buffer._tape import Tape
+from torchrl_traj.ring._boundary import CUT
 from torchrl_traj.ring._columns import assemble, spread
 from torchrl_traj.ring._keys import as_path, path_of
 from torchrl_traj.ring._ring import Ring
@@ -79,6 +80,8 @@ def draw_stock(
         valid = ring.usable(steps)
         steps = steps.where(steps < ring.size, lane)  # An expired step shows none of its data.
     data = gather(tape, ring, Draw(steps), ahead, torch.stack([row, lane], -1), valid)
+    if "cut" in ring.marks and isinstance(sampler, SliceSampler):  # It cannot see them.
+        data.set(CUT, ring.marks["cut"][ring.cells(steps)])
     for key, value in info.items():
         value = torch.as_tensor(value, device=ring.device)
         if valid is not None and as_path(key) == path_of(ring.keys, "mask"):

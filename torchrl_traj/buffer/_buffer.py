@@ -24,6 +24,7 @@ from torchrl_traj.buffer._prefetch import Prefetch
 from torchrl_traj.buffer._tape import Tape
 from torchrl_traj.ring import _torchrl
 from torchrl_traj.ring._columns import Groups, Leaves, assemble
+from torchrl_traj.ring._intake import tensors_of
 from torchrl_traj.ring._keys import Key, Keys, as_path, handing
 from torchrl_traj.ring._ring import Ring
 from torchrl_traj.ring._sources import stock_ring
@@ -53,7 +54,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         history: windows to drop on write and rebuild on every read.
         n_step: turns sampled steps into n-step transitions.
         store_once: keys whose next entry is kept only where it is not the following step's.
-        keys: entry names, handed to the sampler, windows and transforms that have none.
+        keys: entry names, handed to the sampler, windows and transforms.
         **replay_buffer_kwargs: for ``TensorDictReplayBuffer``.
 
     Example:
@@ -191,7 +192,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             # Copies, since a transform may work in place.
             lanes_first = {path: x.transpose(0, 1).clone() for path, x in leaves.items()}
             shape = next(iter(lanes_first.values())).shape[:2]
-            with handing(tape.keys):
+            with handing(tape.keys, laid_out=True):
                 data = self.transform.inv(assemble(lanes_first, groups, shape, None, timed=True))
             if data is None:
                 return torch.zeros(0, 2, dtype=torch.long)
@@ -230,6 +231,24 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         with Lock(self):
             _editing.check_editable(self._tape, [as_path(key)])
             return super().set_(key, value)
+
+    def set_at_(self, key: Key, value: Tensor, index: Any) -> TrajectoryBuffer:
+        """Like ``set_``, at an index into ``[T, B]``."""
+        with Lock(self):
+            _editing.check_editable(self._tape, [as_path(key)])
+            return super().set_at_(key, value, index)
+
+    def update_(self, input_dict_or_td: Any, clone: bool = False, **options: Any) -> Any:
+        """Like ``set_``, for several columns."""
+        with Lock(self):
+            _editing.check_editable(self._tape, tensors_of(input_dict_or_td, {}))
+            return super().update_(input_dict_or_td, clone, **options)
+
+    def update_if_present(self, *, patch: Any, **options: Any) -> Any:
+        """TorchRL's conditional update, of columns that may be edited."""
+        with Lock(self):
+            _editing.check_editable(self._tape, tensors_of(patch, {}))
+        return super().update_if_present(patch=patch, **options)
 
     # Reading
 

@@ -48,6 +48,7 @@ def _ring_state(tape: Tape) -> dict[str, Any] | None:
     counters = ("rows", "lanes", "written", "first", "total", "writes", "has_cuts")
     stale = tape.ledger.stale
     return {name: getattr(tape, name) for name in counters} | {
+        "refreshed": tape.ledger.refreshed,
         "rollouts": torch.tensor(tape.bounds()[:-1], dtype=torch.int64) + tape.first,
         "columns": [
             {
@@ -223,6 +224,7 @@ def _restore_ring(tape: Tape, ring: dict[str, Any] | None) -> None:
         tape.stores[tuple(store["key"])].restore(store["slots"], store["pool"])
     for name in ("first", "total", "writes", "has_cuts"):
         setattr(tape, name, ring[name])
+    tape.ledger.refreshed = ring["refreshed"]
     tape.set_bounds(ring["rollouts"].tolist())
     tape.move_head(ring["written"], 0)
     for path, column in saved.items():

@@ -19,9 +19,21 @@ from torchrl.data import (
 
 from torchrl_traj._checks import whole
 from torchrl_traj.ring import _torchrl
-from torchrl_traj.ring._keys import DEFAULT_KEYS, Key, Keys, Path, as_path, checked_keys, show
+from torchrl_traj.ring._keys import (
+    DEFAULT_KEYS,
+    Key,
+    Keys,
+    Path,
+    as_path,
+    checked_keys,
+    named,
+    overlaid,
+    paths_of,
+    show,
+)
 from torchrl_traj.ring._sources import owner_of
 from torchrl_traj.samplers import TrajectorySliceSampler
+from torchrl_traj.samplers._base import RingSampler
 
 
 def make_storage(capacity: int | None, storage: Any, device: Any) -> Any:
@@ -46,13 +58,19 @@ def make_storage(capacity: int | None, storage: Any, device: Any) -> Any:
 
 
 def settle_keys(keys: Keys | None, history: Any, n_step: Any, sampler: Any) -> Keys:
-    """The buffer's own keys, else the first that one of its parts has."""
-    offered = [
-        checked_keys(keys),
-        getattr(history, "_keys", None),
-        *[getattr(part, "keys", None) for part in (n_step, sampler)],
-    ]
-    return next((found for found in offered if isinstance(found, Keys)), DEFAULT_KEYS)
+    """The names that the buffer, its windows and its n-step give; failing those, its sampler's."""
+    settled = checked_keys(keys) or DEFAULT_KEYS
+    for part in filter(None, [getattr(history, "_keys", None), getattr(n_step, "keys", None)]):
+        for field in named(part):
+            if field in named(settled) and paths_of(part, field) != paths_of(settled, field):
+                raise ValueError(
+                    f"{field} is named both {getattr(settled, field)!r} and "
+                    f"{getattr(part, field)!r}. A buffer, its history and its n_step must agree."
+                )
+        settled = overlaid(settled, part)
+    if not named(settled) and isinstance(sampler, RingSampler):
+        return sampler.keys or settled
+    return settled
 
 
 def once_keys(store_once: Key | Iterable[Key]) -> list[Path]:

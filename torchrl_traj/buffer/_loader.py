@@ -129,7 +129,7 @@ def _select(buffer: Any, request: _Request, known: _Moment | None) -> _Selection
         if request.reuse == "none":
             first = tape.bounds(request.num_rollouts)[0] * ring.lanes
             within = torch.arange(ring.size, device=ring.device) >= first
-        allowed = candidates(tape.storage, ring, request.unscored, within)
+        allowed = candidates(tape.storage, ring, request.unscored, within, learning=True)
         if not count:
             raise NothingToDraw("The newest rollouts are all padding. Raise num_rollouts.")
         if request.reuse == "topk":

@@ -23,6 +23,7 @@ from torchrl_traj.ring._keys import (
     as_path,
     checked_keys,
     handing,
+    overlaid,
     paths_of,
     show,
 )
@@ -141,7 +142,7 @@ def _refresh_rollout(data: TensorDictBase, job: _Job) -> None:
         )
         if len(needed) < len(leaves):
             work = work.select(*needed)
-        written |= _run_transform(job, work, keys, ring.device)
+        written |= _run_transform(job, work, keys, ring.device, laid_out=False)
     with _torchrl.unlocked(data):
         for path, x in written.items():
             data.set(path, x)
@@ -161,7 +162,7 @@ def _refresh_buffer(buffer: Any, job: _Job) -> None:
         written = {p: x.unflatten(0, shape) for p, x in job.scores(ring, view.reader).items()}
         if job.transform is not None:
             results = _run_transform(
-                job, _in_time_order(view, written, job), ring.keys, ring.device
+                job, _in_time_order(view, written, job), ring.keys, ring.device, laid_out=True
             )
             written |= {path: x.transpose(0, 1) for path, x in results.items()}
         _store(view, written)
@@ -192,7 +193,7 @@ def _transform_inputs(transform: Any, shapes: dict[Path, Any], keys: Keys) -> li
     wanted = [STEPS_TO_NEXT]
     for part in parts_of(transform):
         if isinstance(part, ScoreTransform):
-            names = part.keys or keys
+            names = overlaid(keys, part.keys)
             read = [path for field in (*part._reads, "value") for path in paths_of(names, field)]
             wanted += flag_paths(names, shapes.__contains__).values()
         elif getattr(part, "in_keys", None):
@@ -206,13 +207,15 @@ def _transform_inputs(transform: Any, shapes: dict[Path, Any], keys: Keys) -> li
     return under(shapes, wanted)
 
 
-def _run_transform(job: _Job, work: TensorDictBase, keys: Keys, home: torch.device) -> Leaves:
+def _run_transform(
+    job: _Job, work: TensorDictBase, keys: Keys, home: torch.device, laid_out: bool
+) -> Leaves:
     """The entries that the transform wrote, back on the ``home`` device."""
     device = job.device or device_of(job.critic, job.actor) or home
     work = work if device == home else work.to(device)
     before = {path: (x, _version(x)) for path, x in take_apart(work)[0].items()}
     behavior = {p: before[p][0].clone() for p in under(before, paths_of(keys, "action_log_prob"))}
-    with handing(keys):
+    with handing(keys, laid_out):
         result = job.transform(work)
     result = work if result is None else result
     if not isinstance(result, TensorDictBase) or result.batch_size != work.batch_size:
@@ -268,6 +271,7 @@ def _store(view: View, written: Leaves) -> None:
             column[rows] = x[times].reshape(column[rows].shape)
         if path in ledger.stale:
             ledger.settle(ring, path, ring.length, supplied=True)
+    ledger.refreshed = ring.written
     _torchrl.touch(storage)
     for sampler in _torchrl.samplers(storage):
         if isinstance(sampler, RingSampler):

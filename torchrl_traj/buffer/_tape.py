@@ -79,6 +79,7 @@ class Tape:
             self._arena.move_to_files()
         self.bind()
 
+    @torch.inference_mode(False)
     def bind(self) -> None:
         """Finds the arrays: after they were made, moved, or joined by a column."""
         arena = self._arena
@@ -159,8 +160,7 @@ class Tape:
             with torch.inference_mode(False):
                 _torchrl.allocate(storage, assemble(row, groups, [lanes], device))
         self.rows, self.lanes = _torchrl.contents(storage).shape
-        with torch.inference_mode(False):
-            self.bind()
+        self.bind()
         if self.ledger.watching:
             _torchrl.share_contents(storage)
 

@@ -9,9 +9,11 @@ import torch
 
 from torchrl_traj.buffer._admission import Write, admit
 from torchrl_traj.buffer._tape import Tape
+from torchrl_traj.ring import _torchrl
 from torchrl_traj.ring._boundary import CUT
 from torchrl_traj.ring._keys import Keys, Path, paths_of
 from torchrl_traj.ring._ring import Ring
+from torchrl_traj.ring._scores import Ledger
 
 _BYTES_AT_ONCE = 1 << 26
 _SCORES = ("value", "next_value", "target_log_prob", "rho", "returns", "advantage", "value_target")
@@ -101,6 +103,13 @@ def adopt(tape: Tape, ring: Ring) -> None:
         )
     leaves = {path: leaf[:1] for path, leaf in ring.columns.leaves.items()}
     admit(tape, leaves, ring.columns.groups, True)
+    if ring.columns.has(("index",)):  # TensorDictReplayBuffer's own note, which no write has.
+        _torchrl.remove_column(tape.storage, ("index",))
+    entities = _torchrl.attached(tape.storage)
+    for ledger in [entity for entity in entities if isinstance(entity, Ledger)]:
+        ledger.catch_up(ring)
+        tape.ledger.stale = dict(ledger.stale)
+        entities.remove(ledger)
     tape.allocate(leaves, ring.columns.groups)
     if ring.length:
         tape.first = ring.oldest

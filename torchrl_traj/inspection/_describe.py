@@ -16,6 +16,7 @@ from torchrl_traj.ring._boundary import Span, behind, positions, shifted
 from torchrl_traj.ring._continuity import jumps, observation_paths
 from torchrl_traj.ring._keys import Keys, Path, locate, path_of, show
 from torchrl_traj.ring._ring import Ring
+from torchrl_traj.windows._reader import STEPS_TO_NEXT
 
 _BYTES_AT_ONCE = 1 << 25
 _COLLAPSED = 0.1  # An effective sample size below this share of the steps gets a warning.
@@ -61,7 +62,8 @@ def _lines(view: View) -> list[str]:
             f"ring: capacity {ring.rows * ring.lanes}, write head at row {head} of {ring.rows}"
         )
     lines += _table(view)
-    lines += _episodes(ring, span)
+    if not ring.columns.has(STEPS_TO_NEXT):  # Those count an episode's end several times.
+        lines += _episodes(ring, span)
     fresh = span.mask.reshape(-1)
     unscored = view.ledger.unscored(ring) if view.ledger is not None else None
     warnings = []

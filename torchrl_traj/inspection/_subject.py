@@ -12,7 +12,7 @@ from torchrl_traj.buffer._view import View, at_home, is_buffer, viewing
 from torchrl_traj.recording import Recorder
 from torchrl_traj.ring._keys import DEFAULT_KEYS, Keys, checked_keys
 from torchrl_traj.ring._sources import rollout_ring, time_dim_of
-from torchrl_traj.windows._reader import Reader
+from torchrl_traj.windows._reader import STEPS_TO_NEXT, Reader
 
 Result = TypeVar("Result")
 
@@ -34,7 +34,8 @@ def examine(data: Any, keys: Keys | None, look: Callable[[View], Result]) -> Res
     with torch.no_grad():
         steps = data._held() if isinstance(data, Recorder) else data
         dim = time_dim_of(steps)
-        if dim is None:  # They may be shuffled, so each is a lane of its own.
+        # Shuffled steps and n-step transitions do not follow each other: each is its own lane.
+        if dim is None or STEPS_TO_NEXT[0] in steps:
             steps, dim = steps.reshape(-1).unsqueeze(1), 1
         ring = rollout_ring(steps.detach(), dim, checked_keys(keys) or DEFAULT_KEYS)[0]
         return look(View(None, ring, Reader(ring.columns), None))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
 from torchrl_traj import _state
 from torchrl_traj._checks import whole
@@ -26,6 +27,7 @@ from torchrl_traj.ring._boundary import episode_starts
 from torchrl_traj.ring._columns import Leaves, assemble
 from torchrl_traj.ring._intake import check_fits, check_keys, tensors_of
 from torchrl_traj.ring._keys import DEFAULT_KEYS, path_of
+from torchrl_traj.ring._torchrl import ray_actor
 
 _FORMAT, _VERSION = "torchrl_traj.Recorder", 1
 _MASK, _IS_INIT, _IDS = [path_of(DEFAULT_KEYS, field) for field in ("mask", "is_init", "traj_ids")]
@@ -245,8 +247,15 @@ class Recorder:
         self._in_rollout = False
 
     def _write(self, counts: np.ndarray) -> None:
-        if not counts.any():
-            return
+        """Moves the first ``counts`` steps of each lane, in pieces that the buffer can take."""
+        local = isinstance(self.buffer, ReplayBuffer) and ray_actor(self.buffer) is None
+        most = max(self.buffer.storage.max_size // self.num_envs, 1) if local else self.flush_every
+        while counts.any():
+            piece = counts.clip(max=most)
+            self._write_piece(piece)
+            counts = counts - piece
+
+    def _write_piece(self, counts: np.ndarray) -> None:
         buffer = self.buffer
         marks, *after = self._episode_marks(counts)
         data = self._export(self._lanes.read(counts, graphs=False) | marks)
@@ -255,6 +264,8 @@ class Recorder:
             alone = self._write_count in (None, buffer.write_count)
             buffer.extend(data, continues=alone, new_rollout=not (alone and self._in_rollout))
             self._write_count = buffer.write_count
+        elif data.shape[1] == 1 and isinstance(buffer, TensorDictReplayBuffer):
+            ReplayBuffer.extend(buffer, data.clone())  # Its own extend would write, then raise.
         else:
             buffer.extend(data.clone())
         self._in_rollout = True

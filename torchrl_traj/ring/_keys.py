@@ -158,21 +158,34 @@ def checked_keys(keys: Keys | None) -> Keys | None:
     return keys
 
 
+def overlaid(base: Keys, own: Keys | None) -> Keys:
+    """``base``, but for the fields that ``own`` names."""
+    if own is None or own is base or not named(base):
+        return own or base
+    return dataclasses.replace(base, **{field: getattr(own, field) for field in named(own)})
+
+
+def _handed() -> tuple[Keys, bool]:
+    nothing = DEFAULT_KEYS, False
+    return nothing if torch.compiler.is_compiling() else getattr(_ambient, "handed", nothing)
+
+
 def keys_in_force(own: Keys | None) -> Keys:
-    """A transform's own keys, else those of the buffer or ``refresh`` that is running it."""
-    if own is not None:
-        return own
-    if torch.compiler.is_compiling():
-        return DEFAULT_KEYS
-    return getattr(_ambient, "keys", DEFAULT_KEYS)
+    """A transform's own keys, over those of the buffer or ``refresh`` that is running it."""
+    return overlaid(_handed()[0], own)
+
+
+def time_dim_in_force(own: int | None) -> int | None:
+    """A transform's ``time_dim`` describes the user's data, not what a buffer has laid out anew."""
+    return None if _handed()[1] else own
 
 
 @contextmanager
-def handing(keys: Keys) -> Iterator[None]:
+def handing(keys: Keys, laid_out: bool = False) -> Iterator[None]:
     """Hands ``keys`` to the transforms that this thread runs meanwhile."""
-    before = keys_in_force(None)
-    _ambient.keys = keys
+    before = _handed()
+    _ambient.handed = keys, laid_out
     try:
         yield
     finally:
-        _ambient.keys = before
+        _ambient.handed = before

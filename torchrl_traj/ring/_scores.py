@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.ring import _torchrl
+from torchrl_traj.ring._boundary import positions
 from torchrl_traj.ring._keys import Path, path_of
 from torchrl_traj.ring._ring import Ring
 from torchrl_traj.ring._sources import owner_of, storage_ring
@@ -33,6 +34,7 @@ class Ledger:
         self.stale: dict[Path, Tensor] = {}  # bool by physical row
         self.prints: dict[Path, Tensor] = {}  # int64 by physical row
         self.seen = 0  # the ring's count of written rows when these were last right
+        self.refreshed = 0  # that count at the last refresh
 
     @classmethod
     def of(cls, storage: Any, create: bool = False) -> Ledger | None:
@@ -53,12 +55,14 @@ class Ledger:
             sampler._ledger, sampler._loaded_ledger = ledger, None
         return ledger
 
+    @torch.inference_mode(False)
     def watch(self, ring: Ring) -> None:
         """Starts to keep fingerprints, since writes may now come unannounced."""
         self.watching = True
         for path in self.stale.keys() - self.prints.keys():
             self.prints[path] = _fingerprints(ring.columns.leaves[path])
 
+    @torch.inference_mode(False)
     def track(self, ring: Ring, path: Path) -> None:
         """Follows a new column, which is stale for now."""
         self.stale[path] = torch.ones(ring.rows, dtype=torch.bool, device=ring.device)
@@ -99,15 +103,22 @@ class Ledger:
                 prints[rows] = _fingerprints(column)
         self.seen = ring.written
 
-    def unscored(self, ring: Ring) -> Tensor | None:
-        """By step: its advantage is stale or, if none is stored, any column that refresh made."""
+    def unscored(self, ring: Ring, learning: bool = True) -> Tensor | None:
+        """By step: its advantage is stale or, if none is stored, any column that refresh made.
+
+        For ``learning``, not just ranking, any such column counts since the last refresh.
+        """
         self.catch_up(ring)
         advantage = path_of(ring.keys, "advantage")
         result = None
         for path, stale in self.stale.items():
-            if ring.columns.has(path) and (path == advantage or not ring.columns.has(advantage)):
-                column = ring.in_order(ring.columns.leaves[path])
-                steps = ring.in_order(stale).unsqueeze(1).expand(ring.length, ring.lanes)
+            decisive = path == advantage or not ring.columns.has(advantage)
+            recent = ring.written - self.refreshed if learning else 0
+            if ring.columns.has(path) and (decisive or recent):
+                column, rows = ring.in_order(ring.columns.leaves[path]), ring.in_order(stale)
+                if not decisive:
+                    rows = rows & (positions(rows).view(-1) >= ring.length - recent)
+                steps = rows.unsqueeze(1).expand(ring.length, ring.lanes)
                 if column.is_floating_point() and steps.any():  # Values set by hand count.
                     steps = steps & column.isnan().reshape(ring.length, ring.lanes, -1).any(2)
                 result = steps if result is None else result | steps
@@ -118,8 +129,9 @@ class Ledger:
             {"key": list(path), "stale": stale.clone(), "prints": self.prints[path].clone()}
             for path, stale in self.stale.items()
         ]
-        return {"seen": self.seen, "columns": columns}
+        return {"seen": self.seen, "refreshed": self.refreshed, "columns": columns}
 
+    @torch.inference_mode(False)
     def load_state_dict(self, state: dict[str, Any], ring: Ring) -> None:
         saved = {tuple(column["key"]): column for column in state["columns"]}
         for path in self.stale.keys() - saved.keys():  # A stock load leaves these as they were.
@@ -129,7 +141,7 @@ class Ledger:
         for path, column in saved.items():
             self.stale[path] = column["stale"].to(ring.device, copy=True)
             self.prints[path] = column["prints"].to(ring.device, copy=True)
-        self.seen = state["seen"]
+        self.seen, self.refreshed = state["seen"], state["refreshed"]
 
     def __getstate__(self) -> dict[str, Any]:
         # Each process keeps its own books; torch would share these tensors with a spawned one.
@@ -151,11 +163,13 @@ class NothingToDraw(RuntimeError):
     """There is no batch to serve now, though there may be after a write or a ``refresh``."""
 
 
-def candidates(storage: Any, ring: Ring, unscored: str, within: Tensor | None = None) -> Tensor:
+def candidates(
+    storage: Any, ring: Ring, unscored: str, within: Tensor | None = None, learning: bool = False
+) -> Tensor:
     """By step, whether it is usable, ``within`` and scored, under the ``unscored`` policy."""
     usable = ring.usable() if within is None else ring.usable() & within
     ledger = Ledger.of(storage)
-    stale = None if ledger is None else ledger.unscored(ring)
+    stale = None if ledger is None else ledger.unscored(ring, learning)
     if stale is None:
         return usable
     count = int((stale & usable).sum())

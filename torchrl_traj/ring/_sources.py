@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchrl_traj.ring import _torchrl
 from torchrl_traj.ring._columns import Columns, Groups, Leaves, take_apart
-from torchrl_traj.ring._keys import DEFAULT_KEYS, Keys
+from torchrl_traj.ring._keys import DEFAULT_KEYS, Keys, overlaid
 from torchrl_traj.ring._ring import Ring
 
 
@@ -31,7 +31,7 @@ def storage_ring(storage: Any, keys: Keys | None = None) -> Ring:
     if owner is None:
         return stock_ring(storage, keys or DEFAULT_KEYS)
     ring = owner._current_ring()
-    return ring if keys is None else dataclasses.replace(ring, keys=keys)
+    return ring if keys is None else dataclasses.replace(ring, keys=overlaid(ring.keys, keys))
 
 
 def stock_ring(storage: Any, keys: Keys) -> Ring:

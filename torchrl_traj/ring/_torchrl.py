@@ -113,6 +113,7 @@ def wake_waiters(buffer: Any) -> None:
     buffer._notify_replay_state_change()
 
 
+@torch.inference_mode(False)
 def add_column(
     storage: Any, path: tuple[str, ...], shape: torch.Size, dtype: torch.dtype
 ) -> Tensor:

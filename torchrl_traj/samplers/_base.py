@@ -130,7 +130,7 @@ class RingSampler(Sampler, metaclass=_OwnArguments):
         _state.check_header(state_dict, _FORMAT, _VERSION)
         state = _state.cloned(state_dict)
         self._resume(state["progress"] if state["sampler"] == repr(self) else None)
-        self._loaded_ledger = state["ledger"] or {"seen": 0, "columns": []}
+        self._loaded_ledger = state["ledger"] or {"seen": 0, "refreshed": 0, "columns": []}
 
     def dumps(self, path: str | Path) -> None:
         """Saves ``state_dict`` into a folder."""

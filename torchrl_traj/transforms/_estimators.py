@@ -11,7 +11,7 @@ from torchrl_traj import functional
 from torchrl_traj._checks import nonnegative, unit
 from torchrl_traj.ring._boundary import endings, flag_paths, links, require_end_flags
 from torchrl_traj.ring._columns import spread
-from torchrl_traj.ring._keys import Keys, path_of
+from torchrl_traj.ring._keys import Keys, path_of, time_dim_in_force
 from torchrl_traj.ring._sources import require_time_dim
 from torchrl_traj.transforms._base import Entries, ScoreTransform, trimmed
 
@@ -31,9 +31,15 @@ class AlongTime(ScoreTransform):
                 "Score the buffer itself, with refresh(buffer, transform=...)."
             )
         whole_lane = in_order and data.ndim == 1 and self.time_dim is None
-        dim = 0 if whole_lane else require_time_dim(data, name, self.time_dim)
+        dim = 0 if whole_lane else require_time_dim(data, name, time_dim_in_force(self.time_dim))
 
         inputs = {field: entries[field] for field in self._reads}
+        if "rho" in inputs and inputs["rho"].numel() > inputs["value"].numel():
+            raise ValueError(
+                f"rho is shaped {list(inputs['rho'].shape)}, but the value "
+                f"{list(inputs['value'].shape)}. Run RhoTransform once the value is there, so that "
+                "it sums over the action's axes."
+            )
         paths = flag_paths(entries.keys, entries.has)
         require_end_flags(paths, entries.keys, name)
         flags = {field: entries.at(path) for field, path in paths.items()}
@@ -63,8 +69,9 @@ class ReturnsTransform(AlongTime):
         gamma: the discount.
         off_policy: weight each step by ``rho``; also reads the value.
         bootstrap: continue unfinished episodes with the next value, else with 0.
-        keys: entry names; by default those of the buffer or ``refresh`` that runs it.
-        time_dim: by default the dim named "time", else the last of two or more batch dims.
+        keys: entry names, over those of the buffer or ``refresh`` that runs it.
+        time_dim: by default the dim named "time", else the last of two or more batch dims. It is
+            ignored where a buffer lays the steps out itself: in ``refresh``, and on its writes.
         differentiable: whether the result keeps its graph.
 
     Example:

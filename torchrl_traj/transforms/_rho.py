@@ -21,7 +21,7 @@ class RhoTransform(ScoreTransform):
 
     Args:
         max_log_ratio: the default keeps rho finite in float32.
-        keys: entry names; by default those of the buffer or ``refresh`` that runs it.
+        keys: entry names, over those of the buffer or ``refresh`` that runs it.
         time_dim: accepted like the other transforms', and not needed.
         differentiable: whether the result keeps its graph.
 

@@ -110,7 +110,10 @@ class HistoryTransform(Transform):
         if not self._streams:
             return next_tensordict
         if not self._tails:
-            raise RuntimeError("Reset the environment before stepping it: its history is empty.")
+            raise RuntimeError(
+                "The history is empty. Reset the environment before stepping it, and put "
+                "history.transform() after any transform that steps it, like FrameSkipTransform."
+            )
         stepping = tensordict.get("_step", None)
         for tail in self._tails:
             source = tail.stream.source
