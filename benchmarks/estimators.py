@@ -116,9 +116,10 @@ def against_a_copy(report: Report, device: str) -> None:
         rows.append({"B×T": f"{lanes}×{steps}", "copy, µs": times["copy"] * 1e6})
         rows[-1] |= {f"{name} / copy": times[name] / times["copy"] for name in runners}
         if device == "cpu" and len(CORES) > 1:
-            with all_cores():
-                pair = race({n: partial(threaded, runners["time-major"], n) for n in (1, 2)})
-            rows[-1]["speed-up from a second thread"] = pair[1] / pair[2]
+            for name, runner in runners.items():
+                with all_cores():
+                    pair = race({n: partial(threaded, runner, n) for n in (1, 2)})
+                rows[-1][f"{name}, 2 threads' speed-up"] = pair[1] / pair[2]
     report.table("gae against a copy of the bytes it must move", rows)
     if device == "cpu":
         worst = max(row["time-major / copy"] for row in rows)

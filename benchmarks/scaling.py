@@ -55,30 +55,40 @@ def estimator_memory(report: Report, device: str) -> None:
     report.at_most("gae's peak bytes a step at ten times each size", worst, 16)
 
 
+def costs(size: int) -> dict[str, float]:
+    """Of filling, scoring and ranking a new buffer, for each step."""
+    data, buffer, times = steps(64, 1024), TrajectoryBuffer(size), {}
+
+    def fill() -> None:
+        for _ in range(size // data.numel()):
+            buffer.extend(data, continues=False)
+
+    def rank() -> None:
+        assert len(buffer.loader(256)) == 256
+
+    def work() -> None:
+        for name, stage in {
+            "extend": fill,
+            "refresh": lambda: score(buffer),
+            "top-K": rank,
+        }.items():
+            start = time.perf_counter()
+            stage()
+            times[f"{name}, ns"] = (time.perf_counter() - start) * 1e9 / size
+
+    return {"peak bytes": peak(work) / size} | times | {"total, ns": sum(times.values())}
+
+
 def stored_steps(report: Report, device: str) -> None:
-    data, rows = steps(64, 1024), []
-    for size in (1 << 16, 1 << 20, 10 << 20):  # The first only warms up.
-        buffer, marks = TrajectoryBuffer(size), []
-
-        def work(buffer: Any = buffer, marks: list = marks, size: int = size) -> None:
-            marks.append(time.perf_counter())
-            for _ in range(size // data.numel()):
-                buffer.extend(data, continues=False)
-            marks.append(time.perf_counter())
-            score(buffer)
-            marks.append(time.perf_counter())
-            assert len(buffer.loader(256)) == 256
-            marks.append(time.perf_counter())
-
-        memory = peak(work)
-        costs = (torch.tensor(marks, dtype=torch.float64).diff() * 1e9 / size).tolist()
-        names = ("extend, ns", "refresh, ns", "top-K, ns")
-        rows.append({"steps": f"{size >> 20}M", "peak bytes": memory / size})
-        rows[-1] |= dict(zip(names, costs))
-    report.table("Cost for each stored step", rows[1:])
-    totals = [sum(row[name] for name in names) for row in rows]
-    report.at_most("time a step, 10M / 1M", totals[2] / totals[1], 1.5)
-    report.at_most("memory a step, 10M / 1M", rows[2]["peak bytes"] / rows[1]["peak bytes"], 1.1)
+    rounds = [{size: costs(size << 20) for size in (1, 10)} for _ in range(5)]
+    small, large = rows = [
+        {"steps": f"{size}M"}
+        | {name: statistics.median(r[size][name] for r in rounds) for name in rounds[0][size]}
+        for size in (1, 10)
+    ]
+    report.table("Cost for each stored step", rows)
+    report.at_most("time a step, 10M / 1M", large["total, ns"] / small["total, ns"], 1.5)
+    report.at_most("memory a step, 10M / 1M", large["peak bytes"] / small["peak bytes"], 1.1)
 
 
 def memmap_refresh(report: Report, device: str) -> None:
@@ -124,6 +134,7 @@ def soak(report: Report, device: str) -> None:
 def start_up(report: Report, device: str) -> None:
     with tempfile.TemporaryDirectory() as cache:
         command, env = [sys.executable, "-c", START_UP], os.environ | {"NUMBA_CACHE_DIR": cache}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
         runs = [subprocess.check_output(command, env=env).split() for _ in range(6)]
     cold, *warm = [list(map(float, run)) for run in runs]
     imported, called = map(statistics.median, zip(*warm))
