@@ -10,7 +10,6 @@ import tempfile
 import time
 from typing import Any
 
-import torch
 from estimators import SHAPES, gae, problem
 from harness import Report, main, peak, resident, steps
 from torchrl.data import LazyMemmapStorage

@@ -7,6 +7,7 @@ python examples/ray_reuse.py --address HOST:PORT  # joins a cluster that has thi
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import site
 import sys
@@ -35,27 +36,35 @@ from torchrl_traj import GAETransform, ReturnsTransform, RhoTransform, Trajector
 WORKERS, LANES, STEPS, GAMMA = 2, 4, 128, 0.99
 
 
+@functools.cache
+def ray_home() -> tempfile.TemporaryDirectory:
+    """A home folder for Ray. It lasts as long as the process, since Ray keeps its token there.
+
+    Even with usage statistics off, Ray asks the cloud metadata services where it is running,
+    unless it finds a cluster description in this folder.
+    """
+    home = tempfile.TemporaryDirectory()
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
+    return home
+
+
 @contextmanager
 def local_ray() -> Iterator[None]:
     """A Ray on 127.0.0.1 that contacts nothing else."""
-    with tempfile.TemporaryDirectory() as home:
-        # Even with usage statistics off, Ray asks the cloud metadata services where it is
-        # running, unless it finds a cluster description in the home folder.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        quiet = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
-        with patch.dict(os.environ, quiet):
-            ray.init(
-                "local",
-                num_cpus=WORKERS + 2,
-                object_store_memory=200 << 20,
-                include_dashboard=False,
-                log_to_driver=False,
-                _node_ip_address="127.0.0.1",
-            )
-        try:
-            yield
-        finally:
-            ray.shutdown()
+    folders = {"HOME": ray_home().name, "PYTHONUSERBASE": site.getuserbase()}
+    with patch.dict(os.environ, folders, RAY_USAGE_STATS_ENABLED="0"):
+        ray.init(
+            "local",
+            num_cpus=WORKERS + 2,
+            object_store_memory=200 << 20,
+            include_dashboard=False,
+            log_to_driver=False,
+            _node_ip_address="127.0.0.1",
+        )
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
 def cartpole() -> EnvBase:
