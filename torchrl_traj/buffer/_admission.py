@@ -11,10 +11,10 @@ from torch import Tensor
 from torchrl_traj.ring._boundary import CUT, require_end_flags
 from torchrl_traj.ring._columns import Groups, Leaves, differs, take_apart, under
 from torchrl_traj.ring._intake import check_fits, check_keys
-from torchrl_traj.ring._keys import Path, locate, show
+from torchrl_traj.ring._keys import INDEX, STEPS_TO_NEXT, Path, locate, show
 from torchrl_traj.ring._ring import Ring
 from torchrl_traj.ring._sources import leaves_ring, time_dim_of, time_major
-from torchrl_traj.windows._reader import STEPS_TO_NEXT, Reader
+from torchrl_traj.windows._reader import Reader
 
 if TYPE_CHECKING:
     from torchrl_traj.buffer._tape import Tape
@@ -62,7 +62,7 @@ def tensors_of_write(data: TensorDictBase, time_dim: int | None) -> tuple[Leaves
             f"numbers, or leave it out with data.exclude({names})."
         )
     _check_lazy_keys(data)
-    leaves.pop(("index",), None)  # Sampling writes it, and stock buffers leave it in their input.
+    leaves.pop(INDEX, None)  # Sampling writes it, and stock buffers leave it in their input.
     batch = data.batch_size
     if not batch.numel() or not leaves:
         raise ValueError(f"A write needs at least one step and one tensor, got {list(batch)}.")

@@ -13,7 +13,7 @@ from torchrl_traj.buffer._memory import keep_mapped
 from torchrl_traj.buffer._tape import Tape
 from torchrl_traj.ring._boundary import CUT
 from torchrl_traj.ring._columns import assemble, spread
-from torchrl_traj.ring._keys import as_path, path_of
+from torchrl_traj.ring._keys import INDEX, as_path, path_of
 from torchrl_traj.ring._ring import Ring
 from torchrl_traj.samplers._base import Draw, integers, require_steps
 from torchrl_traj.windows._reader import ENDPOINT, Lookahead
@@ -48,7 +48,7 @@ def gather(
     if tape.streams and steps.is_cpu:
         keep_mapped(sum(x.nbytes for x in leaves.values()) >> 20)
     if index is not None:
-        leaves["index",] = index
+        leaves[INDEX] = index
     return assemble(leaves, tape.reader.groups, steps.shape, ring.device, draw.finish is not None)
 
 

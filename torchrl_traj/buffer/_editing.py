@@ -13,7 +13,7 @@ from torchrl_traj.buffer._tape import Tape
 from torchrl_traj.buffer._view import trajectories
 from torchrl_traj.ring import _torchrl
 from torchrl_traj.ring._columns import take_apart
-from torchrl_traj.ring._keys import Path, as_path, path_of, show
+from torchrl_traj.ring._keys import INDEX, Path, as_path, path_of, show
 
 
 def is_key(index: Any) -> bool:
@@ -37,7 +37,7 @@ def assign(tape: Tape, index: Any, value: Any) -> None:
     if is_key(index):
         leaves = {as_path(index): torch.as_tensor(value)}
     else:  # What a read adds may come back.
-        added = {("index",), path_of(tape.keys, "mask")} - set(ring.columns.leaves)
+        added = {INDEX, path_of(tape.keys, "mask")} - set(ring.columns.leaves)
         leaves = take_apart(value)[0]
         leaves = {
             p: x for p, x in leaves.items() if p not in added and p not in tape.reader.windows

@@ -18,6 +18,7 @@ from torchrl_traj.ring._boundary import flag_paths
 from torchrl_traj.ring._columns import Leaves, assemble, differs, take_apart, under
 from torchrl_traj.ring._keys import (
     DEFAULT_KEYS,
+    STEPS_TO_NEXT,
     Keys,
     Path,
     as_path,
@@ -32,7 +33,7 @@ from torchrl_traj.ring._scores import Ledger, blank
 from torchrl_traj.ring._sources import leaves_ring, owner_of, storage_ring, time_dim_of
 from torchrl_traj.samplers._base import RingSampler
 from torchrl_traj.transforms._base import ScoreTransform, parts_of
-from torchrl_traj.windows._reader import STEPS_TO_NEXT, Reader
+from torchrl_traj.windows._reader import Reader
 
 Data = TypeVar("Data")
 

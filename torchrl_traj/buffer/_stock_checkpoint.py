@@ -14,7 +14,7 @@ from torchrl_traj.buffer._batches import index_of
 from torchrl_traj.buffer._transfer import admit_rows, append, score_paths
 from torchrl_traj.ring import _torchrl
 from torchrl_traj.ring._columns import take_apart
-from torchrl_traj.ring._keys import DEFAULT_KEYS, show
+from torchrl_traj.ring._keys import DEFAULT_KEYS, INDEX, show
 from torchrl_traj.ring._ring import Ring
 from torchrl_traj.ring._sources import leaves_ring
 
@@ -64,7 +64,7 @@ def _ring(contents: TensorDictBase, size: int, cursor: int) -> Ring:
     leaves, groups, others = take_apart(contents)
     if others:
         raise ValueError(f"The TorchRL checkpoint has non-tensor {', '.join(map(show, others))}.")
-    leaves.pop(("index",), None)
+    leaves.pop(INDEX, None)
     ring = leaves_ring(leaves, groups, DEFAULT_KEYS)
     ring.length = min(-(-size // ring.lanes), ring.rows)
     ring.oldest = cursor if ring.length == ring.rows else 0

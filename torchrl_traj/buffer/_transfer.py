@@ -11,7 +11,7 @@ from torchrl_traj.buffer._admission import Write, admit
 from torchrl_traj.buffer._tape import Tape
 from torchrl_traj.ring import _torchrl
 from torchrl_traj.ring._boundary import CUT
-from torchrl_traj.ring._keys import Keys, Path, paths_of
+from torchrl_traj.ring._keys import INDEX, Keys, Path, paths_of
 from torchrl_traj.ring._ring import Ring
 from torchrl_traj.ring._scores import Ledger
 
@@ -103,8 +103,8 @@ def adopt(tape: Tape, ring: Ring) -> None:
         )
     leaves = {path: leaf[:1] for path, leaf in ring.columns.leaves.items()}
     admit(tape, leaves, ring.columns.groups, True)
-    if ring.columns.has(("index",)):  # TensorDictReplayBuffer's own note, which no write has.
-        _torchrl.remove_column(tape.storage, ("index",))
+    if ring.columns.has(INDEX):  # TensorDictReplayBuffer's own note, which no write has.
+        _torchrl.remove_column(tape.storage, INDEX)
     entities = _torchrl.attached(tape.storage)
     for ledger in [entity for entity in entities if isinstance(entity, Ledger)]:
         ledger.catch_up(ring)

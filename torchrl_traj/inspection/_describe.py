@@ -14,9 +14,8 @@ from torchrl_traj.inspection._subject import examine, is_empty
 from torchrl_traj.recording import Recorder
 from torchrl_traj.ring._boundary import Span, behind, positions, shifted
 from torchrl_traj.ring._continuity import jumps, observation_paths
-from torchrl_traj.ring._keys import Keys, Path, locate, path_of, show
+from torchrl_traj.ring._keys import STEPS_TO_NEXT, Keys, Path, locate, path_of, show
 from torchrl_traj.ring._ring import Ring
-from torchrl_traj.windows._reader import STEPS_TO_NEXT
 
 _BYTES_AT_ONCE = 1 << 25
 _COLLAPSED = 0.1  # An effective sample size below this share of the steps gets a warning.

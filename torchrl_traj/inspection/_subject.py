@@ -10,9 +10,9 @@ from tensordict import TensorDictBase
 
 from torchrl_traj.buffer._view import View, at_home, is_buffer, viewing
 from torchrl_traj.recording import Recorder
-from torchrl_traj.ring._keys import DEFAULT_KEYS, Keys, checked_keys
+from torchrl_traj.ring._keys import DEFAULT_KEYS, STEPS_TO_NEXT, Keys, checked_keys
 from torchrl_traj.ring._sources import rollout_ring, time_dim_of
-from torchrl_traj.windows._reader import STEPS_TO_NEXT, Reader
+from torchrl_traj.windows._reader import Reader
 
 Result = TypeVar("Result")
 

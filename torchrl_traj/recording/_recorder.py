@@ -23,7 +23,7 @@ from torchrl_traj.recording._step import (
     lanes_of,
     outcomes_of,
 )
-from torchrl_traj.ring._boundary import episode_starts
+from torchrl_traj.ring._boundary import endings, episode_starts
 from torchrl_traj.ring._columns import Leaves, assemble
 from torchrl_traj.ring._intake import check_fits, check_keys, tensors_of
 from torchrl_traj.ring._keys import DEFAULT_KEYS, path_of
@@ -176,7 +176,9 @@ class Recorder:
     def _episode_marks(self, counts: np.ndarray) -> tuple[Leaves, Tensor, Tensor]:
         """The derived entries of the first ``counts`` steps, then the state after them."""
         store, rows = self._lanes, int(counts.max())
-        done = store.columns[TERMINATED][:rows] | store.columns[TRUNCATED][:rows]
+        done, _ = endings(
+            {path[-1]: store.columns[path][:rows] for path in (TERMINATED, TRUNCATED)}
+        )
         mask, restart = [store.on_device(store.note(name, counts)) for name in ("real", "restart")]
         done = done & mask.unsqueeze(-1)
         start, waiting = episode_starts(done.squeeze(-1), mask, self._waiting.to(store.device))

@@ -12,8 +12,8 @@ from torchrl_traj.ring._keys import Has, Keys, Path, locate, path_of, show
 # True on a step whose link to the next was cut by ``extend(..., continues=False)`` or ``+``.
 CUT: Path = ("collector", "cut")
 
-_END_FLAGS = ("done", "terminated", "truncated")
-FLAG_FIELDS = (*_END_FLAGS, "mask", "is_init", "traj_ids")
+END_FLAGS = ("done", "terminated", "truncated")
+FLAG_FIELDS = (*END_FLAGS, "mask", "is_init", "traj_ids")
 
 
 def flag_paths(keys: Keys, has: Has) -> dict[str, Path]:
@@ -26,8 +26,8 @@ def flag_paths(keys: Keys, has: Has) -> dict[str, Path]:
 
 
 def require_end_flags(fields: dict[str, Path], keys: Keys, who: str) -> None:
-    if not [field for field in _END_FLAGS if field in fields]:
-        done, terminated, truncated = [show(path_of(keys, field)) for field in _END_FLAGS]
+    if not [field for field in END_FLAGS if field in fields]:
+        done, terminated, truncated = [show(path_of(keys, field)) for field in END_FLAGS]
         raise KeyError(
             f"{who} must know where episodes end, but the data has none of {done}, {terminated} "
             f"and {truncated}. Add one, or name it with Keys(done=...)."
@@ -36,7 +36,7 @@ def require_end_flags(fields: dict[str, Path], keys: Keys, who: str) -> None:
 
 def endings(flags: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """``(done, terminated)`` from whichever end flags there are; they are bool."""
-    done, terminated, truncated = [flags.get(field) for field in _END_FLAGS]
+    done, terminated, truncated = [flags.get(field) for field in END_FLAGS]
     if done is None:
         if terminated is None:
             return flags["truncated"], torch.zeros_like(flags["truncated"])
@@ -130,7 +130,7 @@ class Span(NamedTuple):
     def of(cls, flags: dict[str, Tensor]) -> Span:
         """``flags`` holds a mask, and any others."""
         mask = flags["mask"]
-        if any(field in flags for field in _END_FLAGS):
+        if any(field in flags for field in END_FLAGS):
             done, terminated = endings(flags)
         else:
             done = terminated = torch.zeros_like(mask)

@@ -14,6 +14,9 @@ Key = str | tuple[str, ...]
 Path = tuple[str, ...]
 Has = Callable[[Path], bool]
 
+INDEX: Path = ("index",)  # TorchRL's note of where a step was stored
+STEPS_TO_NEXT: Path = ("steps_to_next_obs",)  # marks n-step transitions
+
 _HEADS = ("action", "action_log_prob", "target_log_prob")
 _OUTCOMES = ("reward", "done", "terminated", "truncated")
 

@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchrl_traj.ring._boundary import Span, episode_starts, flag_paths
+from torchrl_traj.ring._boundary import END_FLAGS, Span, episode_starts, flag_paths
 from torchrl_traj.ring._columns import Columns, Leaves, spread
 from torchrl_traj.ring._keys import DEFAULT_KEYS, Keys, Path, locate, path_of
 
@@ -98,11 +98,11 @@ class Ring:
         """The environment's flags, even if the keys name per-agent ones."""
         columns = self.columns
         paths = flag_paths(self.keys, columns.has)
-        ends = [paths[field] for field in ("done", "terminated", "truncated") if field in paths]
+        ends = [paths[field] for field in END_FLAGS if field in paths]
         if any(math.prod(columns.like(path).shape[2:]) > 1 for path in ends):
             shared = {
                 field: path
-                for field in ("done", "terminated", "truncated")
+                for field in END_FLAGS
                 if (path := locate(DEFAULT_KEYS, field, columns.has))
             }
             if shared:

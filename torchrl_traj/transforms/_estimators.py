@@ -11,7 +11,7 @@ from torchrl_traj import functional
 from torchrl_traj._checks import nonnegative, unit
 from torchrl_traj.ring._boundary import endings, flag_paths, links, require_end_flags
 from torchrl_traj.ring._columns import spread
-from torchrl_traj.ring._keys import Keys, path_of, time_dim_in_force
+from torchrl_traj.ring._keys import STEPS_TO_NEXT, Keys, path_of, time_dim_in_force
 from torchrl_traj.ring._sources import require_time_dim
 from torchrl_traj.transforms._base import Entries, ScoreTransform, trimmed
 
@@ -25,7 +25,7 @@ class AlongTime(ScoreTransform):
 
     def _compute(self, entries: Entries, in_order: bool) -> tuple[Tensor, ...]:
         data, name = entries.data, type(self).__name__
-        if entries.has(("steps_to_next_obs",)):
+        if entries.has(STEPS_TO_NEXT):
             raise ValueError(
                 f"{name} needs one-step transitions, but this batch has 'steps_to_next_obs'. "
                 "Score the buffer itself, with refresh(buffer, transform=...)."

@@ -9,15 +9,14 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_traj.ring._boundary import require_end_flags
+from torchrl_traj.ring._boundary import END_FLAGS, require_end_flags
 from torchrl_traj.ring._columns import Columns, Groups, Leaves, group_shape, spread
-from torchrl_traj.ring._keys import Keys, Path, require
+from torchrl_traj.ring._keys import STEPS_TO_NEXT, Keys, Path, require
 from torchrl_traj.ring._ring import Ring
 from torchrl_traj.ring._sources import require_time_dim, rollout_ring
 from torchrl_traj.ring._torchrl import unlocked
 from torchrl_traj.windows._streams import Stream, per_tensor
 
-STEPS_TO_NEXT: Path = ("steps_to_next_obs",)
 ENDPOINT: Path = ("endpoint_index",)
 
 
@@ -80,9 +79,7 @@ class Reader:
         taken = spread(extra + 1, total).expand_as(total).contiguous()
 
         ending = {path for path in self.paths if path[0] == "next"}
-        ending |= {
-            ring.flag_paths.get(flag, reward) for flag in ("done", "terminated", "truncated")
-        }
+        ending |= {ring.flag_paths.get(flag, reward) for flag in END_FLAGS}
         leaves = self._read(ring, flat, [p for p in self.paths if p not in ending], depth)
         later = [path for path in self.paths if path in ending and path != reward]
         leaves |= self._read(ring, ends, later, depth + extra)
