@@ -79,3 +79,8 @@ def test_recorders_and_empty_things():
         plot(recorder)
     recorder.append(observation=[0], action=[0], reward=None, next_observation=[1], terminated=[0])
     assert "1 steps are pending" in describe(recorder)
+
+
+def test_the_part_of_an_episode_after_padding_is_no_whole_episode():
+    data = two_episodes().set(MASK, torch.arange(6).view(1, 6) != 3)
+    assert "returns of 1 whole episodes: mean 3," in describe(data)

@@ -12,7 +12,7 @@ from torchrl_traj.buffer._view import View
 from torchrl_traj.functional import returns
 from torchrl_traj.inspection._subject import examine, is_empty
 from torchrl_traj.recording import Recorder
-from torchrl_traj.ring._boundary import Span, behind, positions, shifted
+from torchrl_traj.ring._boundary import Span, behind, episode_starts, positions
 from torchrl_traj.ring._continuity import jumps, observation_paths
 from torchrl_traj.ring._keys import STEPS_TO_NEXT, Keys, Path, locate, path_of, show
 from torchrl_traj.ring._ring import Ring
@@ -110,8 +110,8 @@ def _episodes(ring: Ring, span: Span) -> Iterator[str]:
         return
     start = span.start
     if start is None or ("is_init" not in ring.flag_paths and not ring.reach):
-        intact = ring.written <= ring.length
-        start = ~shifted(span.link, False) & shifted(span.done | ~span.mask, intact)
+        intact = torch.full_like(ended[0], ring.written <= ring.length)
+        start, _ = episode_starts(span.done, span.mask, intact)
     first = (positions(ended) - behind(span.link)).expand_as(ended)
     complete = ended & start.gather(0, first)
     if complete.any():
