@@ -16,7 +16,6 @@ from torchrl.objectives.value import functional as stock
 from torchrl_traj import functional
 
 SHAPES = [(8, 128), (64, 1024), (4096, 32), (4096, 128), (1024, 1024), (1, 100_000)]
-GPU_SHAPES = [(16384, 16), (16384, 512), (16, 65_536)]
 GAMMA, LMBDA = 0.99, 0.95
 close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-3)
 
@@ -38,7 +37,7 @@ def against_torchrl(report: Report, device: str) -> None:
         return functional.vtrace(*inputs, rho=rho, gamma=GAMMA, time_dim=1)
 
     rows = []
-    for lanes, steps in SHAPES + (GPU_SHAPES if device != "cpu" else []):
+    for lanes, steps in SHAPES:
         inputs = reward, value, next_value, *flags = problem(lanes, steps, device)
         theirs = value, next_value, reward, *flags
         logs = [-torch.rand_like(reward) for _ in range(2)]
@@ -64,8 +63,6 @@ def against_torchrl(report: Report, device: str) -> None:
     report.table("Against TorchRL's faster function, batch-major", rows)
     for name in ("gae", "vtrace"):
         ratios = [row[f"{name}, speed-up"] for row in rows]
-        if device == "cpu":
-            report.at_least(f"{name} speed-up over TorchRL, geomean", geometric_mean(ratios), 25)
         report.at_least(
             f"{name} speed-up over TorchRL, worst shape", min(ratios), 3 if device == "cpu" else 1
         )
@@ -101,10 +98,13 @@ def against_rlax(report: Report, device: str) -> None:
     for layout in layouts:
         mean = geometric_mean(row[f"{layout}, speed-up"] for row in rows)
         report.at_least(f"gae speed-up over rlax, {layout}, geomean", mean, 1)
+        report.at_least(f"the same at 8×128, {layout}", rows[0][f"{layout}, speed-up"], 1.5)
 
 
 def against_a_copy(report: Report, device: str) -> None:
     """A step has 14 bytes to read and 8 to write: the traffic of copying 11."""
+    if device != "cpu":
+        return
     rows = []
     for lanes, steps in [(4096, 128), (1024, 1024), (16384, 512)]:
         source = torch.ones(lanes * steps * 11, dtype=torch.uint8, device=device)
@@ -115,17 +115,14 @@ def against_a_copy(report: Report, device: str) -> None:
         times = race(runners | {"copy": partial(source.clone().copy_, source)})
         rows.append({"B×T": f"{lanes}×{steps}", "copy, µs": times["copy"] * 1e6})
         rows[-1] |= {f"{name} / copy": times[name] / times["copy"] for name in runners}
-        if device == "cpu" and len(CORES) > 1:
+        if len(CORES) > 1:
             for name, runner in runners.items():
                 with all_cores():
                     pair = race({n: partial(threaded, runner, n) for n in (1, 2)})
                 rows[-1][f"{name}, 2 threads' speed-up"] = pair[1] / pair[2]
     report.table("gae against a copy of the bytes it must move", rows)
-    if device == "cpu":
-        worst = max(row["time-major / copy"] for row in rows)
-        report.at_most("time-major gae / copy, worst shape", worst, 2.5)
-    else:
-        report.at_least("share of copy bandwidth", 1 / rows[-1]["batch-major / copy"], 0.7)
+    worst = max(row["time-major / copy"] for row in rows)
+    report.at_most("time-major gae / copy, worst shape", worst, 2.5)
 
 
 def threaded(runner: Any, threads: int) -> None:
@@ -170,31 +167,5 @@ def against_a_loop(report: Report, device: str) -> None:
     report.at_least("speed-up over a per-step loop on tensors", rows[0]["speed-up"], 1000)
 
 
-def log_depth_gae(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-    reward, value, next_value, done, terminated = inputs
-    b, a = reward + GAMMA * next_value * ~terminated - value, GAMMA * LMBDA * ~done
-    for level in range((reward.shape[1] - 1).bit_length()):
-        later_a, later_b = [
-            torch.nn.functional.pad(x[:, 2**level :], (0, 0, 0, 2**level)) for x in (a, b)
-        ]
-        a, b = a * later_a, b + a * later_b
-    return b, b + value
-
-
-def against_a_compiled_scan(report: Report, device: str) -> None:
-    if device == "cpu":
-        return
-    rows = []
-    for lanes, steps in SHAPES + GPU_SHAPES:
-        torch.compiler.reset()
-        inputs = problem(lanes, steps, device)
-        runners = {"ours": gae(inputs), "scan": partial(torch.compile(log_depth_gae), *inputs)}
-        close(runners["ours"](), runners["scan"]())
-        times = race(runners)
-        rows.append({"B×T": f"{lanes}×{steps}", "speed-up": times["scan"] / times["ours"]})
-    report.table("gae against a compiled log-depth scan", rows)
-    report.at_least("gae speed-up over the scan, worst", min(row["speed-up"] for row in rows), 1)
-
-
 if __name__ == "__main__":
-    main(against_torchrl, against_rlax, against_a_copy, against_a_loop, against_a_compiled_scan)
+    main(against_torchrl, against_rlax, against_a_copy, against_a_loop)

@@ -52,7 +52,7 @@ class Report:
         try:
             return importlib.import_module(name)
         except ImportError:
-            self.note(f"{name} was not run: install the 'peers' extra.")
+            self.note(f"{name} was not run: it is not installed.")
             return None
 
 

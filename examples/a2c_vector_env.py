@@ -21,21 +21,21 @@ from torchrl_traj import GAETransform, Recorder
 ENVS, STEPS = 16, 16
 
 
-def train(name: str, frames: int, seed: int) -> nn.Module:
+def train(name: str, frames: int, seed: int, device: str) -> nn.Module:
     envs = gym.make_vec(name, ENVS, "sync", vector_kwargs={"autoreset_mode": "Disabled"})
     inputs, actions = envs.single_observation_space.shape[0], int(envs.single_action_space.n)
     actor, critic = MLP(inputs, actions, num_cells=[64, 64]), MLP(inputs, 1, num_cells=[64, 64])
-    parameters = [*actor.parameters(), *critic.parameters()]
+    parameters = [*actor.to(device).parameters(), *critic.to(device).parameters()]
     optimizer, updates = torch.optim.Adam(parameters, 2e-3), max(frames // (ENVS * STEPS), 1)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, updates)
     recorder, gae = Recorder(ENVS), GAETransform(gamma=0.99, lmbda=0.95)
 
-    observation = torch.tensor(envs.reset(seed=seed * ENVS)[0])
+    observation = torch.tensor(envs.reset(seed=seed * ENVS)[0], device=device)
     for _ in trange(updates, unit="update"):
         for _ in range(STEPS):
             policy = Categorical(logits=actor(observation))
             action = policy.sample()
-            after, reward, terminated, truncated, _ = envs.step(action.numpy())
+            after, reward, terminated, truncated, _ = envs.step(action.cpu().numpy())
             recorder.append(
                 observation=observation,
                 action=action,
@@ -49,7 +49,7 @@ def train(name: str, frames: int, seed: int) -> nn.Module:
             )
             if (terminated | truncated).any():
                 after, _ = envs.reset(options={"reset_mask": terminated | truncated})
-            observation = torch.tensor(after)
+            observation = torch.tensor(after, device=device)
 
         data = recorder.to_tensordict()
         recorder.reset()
@@ -80,10 +80,11 @@ def main() -> None:
     parser.add_argument("--env", default="CartPole-v1", help="with vector states, discrete actions")
     parser.add_argument("--frames", type=int, default=200_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu", help="of the networks")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
-    actor = train(args.env, args.frames, args.seed)
+    actor = train(args.env, args.frames, args.seed, args.device).cpu()
     control = evaluate(args.env, lambda env, _: env.action_space.sample())
     learned = evaluate(args.env, lambda _, x: actor(torch.tensor(x)).argmax().item())
     print(f"random policy: {control:.1f}")

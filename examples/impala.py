@@ -33,6 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--frames", type=int, default=320_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu", help="of the learner; workers use the CPU")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
@@ -40,14 +41,15 @@ def main() -> None:
     policy = TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"])
     actor = ProbabilisticActor(
         policy, ["logits"], distribution_class=torch.distributions.Categorical, return_log_prob=True
-    )
-    critic = ValueOperator(MLP(4, 1, num_cells=[64, 64]))
+    ).to(args.device)
+    critic = ValueOperator(MLP(4, 1, num_cells=[64, 64])).to(args.device)
     updates = -(-args.frames // (LANES * STEPS))
     collector = MultiAsyncCollector(
         [make_env] * WORKERS,
         actor,
         frames_per_batch=LANES * STEPS,
         total_frames=updates * LANES * STEPS,
+        device="cpu",
         num_sub_threads=1,
         auto_register_policy_transforms=False,
     )
@@ -59,7 +61,8 @@ def main() -> None:
 
     for rollout in tqdm(collector, total=updates, unit="update"):
         # Scores the stored actions under the learner's weights, which have moved on since.
-        terms = loss(refresh(rollout.clone(), actor=actor, critic=critic, transform=vtrace))
+        rollout = rollout.clone().to(args.device)
+        terms = loss(refresh(rollout, actor=actor, critic=critic, transform=vtrace))
         optimizer.zero_grad()
         (terms["loss_objective"] + terms["loss_critic"] / 2 + terms["loss_entropy"]).backward()
         torch.nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
@@ -70,6 +73,7 @@ def main() -> None:
 
     env = GymEnv("CartPole-v1", categorical_action_encoding=True)
     env.set_seed(10_000 + args.seed)
+    actor.cpu()
     with torch.no_grad(), set_exploration_type("deterministic"):
         returns = [env.rollout(500, actor)["next", "reward"].sum() for _ in range(10)]
     print(f"evaluation return: {torch.stack(returns).mean():.1f}")

@@ -119,8 +119,9 @@ class Explorer(TensorDictModuleBase):
         if self.epsilon:
             explores = torch.rand(data.shape, device=action.device) < self.epsilon
             action[explores] = self.actions.rand()[explores]
-        mixture = torch.tensor([1 - self.epsilon, self.epsilon / self.volume]).log().to(data.device)
-        log_prob = torch.logaddexp(mixture[0] + policy.log_prob(action), mixture[1])
+        mixture = torch.tensor([1 - self.epsilon, self.epsilon / self.volume]).log()
+        own, uniform = mixture.to(action.device)
+        log_prob = torch.logaddexp(own + policy.log_prob(action), uniform)
         return data.update({"action": action, "action_log_prob": log_prob})
 
 

@@ -75,7 +75,7 @@ def make_env() -> EnvBase:
     return SerialEnv(LANES, cartpole).append_transform(RewardScaling(0.0, 0.1))
 
 
-def train(frames: int) -> ProbabilisticActor:
+def train(frames: int, device: str) -> ProbabilisticActor:
     actor = ProbabilisticActor(
         TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"]),
         in_keys=["logits"],
@@ -102,11 +102,11 @@ def train(frames: int) -> ProbabilisticActor:
     )
     loss = ClipPPOLoss(actor, critic, functional=False, entropy_coeff=0.005, loss_critic_type="l2")
     loss.set_keys(sample_log_prob="target_log_prob", value_target="returns")
-    optimizer = torch.optim.Adam(loss.parameters(), 1e-3)
+    optimizer = torch.optim.Adam(loss.to(device).parameters(), 1e-3)
 
     for _ in tqdm(collector, total=-(-frames // size), unit="rollout"):
         refresh(buffer, actor=actor, critic=critic, transform=score)  # Runs where the steps are.
-        for batch in (batch for _ in range(4) for batch in minibatches):
+        for batch in (batch.to(device) for _ in range(4) for batch in minibatches):
             std, mean = torch.std_mean(batch["advantage"])
             batch["advantage"] = (batch["advantage"] - mean) / (std + 1e-8) * batch["rho"]
             terms = loss(batch).select("loss_objective", "loss_critic", "loss_entropy")
@@ -114,7 +114,7 @@ def train(frames: int) -> ProbabilisticActor:
             terms.sum(reduce=True).backward()
             torch.nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
             optimizer.step()
-        weights = TensorDict.from_module(actor).data
+        weights = TensorDict.from_module(actor).data.cpu()
         ray.get([w.update_policy_weights_.remote(weights) for w in collector.remote_collectors])
     collector.shutdown()
     buffer.shutdown()
@@ -126,11 +126,12 @@ def main() -> None:
     parser.add_argument("--address", help="of a running Ray cluster")
     parser.add_argument("--frames", type=int, default=40_960)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu", help="of the learner; workers use the CPU")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
     with ray.init(args.address) if args.address else local_ray():
-        actor = train(args.frames)
+        actor = train(args.frames, args.device).cpu()
     with torch.no_grad(), set_exploration_type("deterministic"):
         lengths = [len(cartpole().rollout(500, actor)) for _ in range(10)]
     print(f"evaluation return: {sum(lengths) / len(lengths):.1f}")

@@ -61,28 +61,29 @@ class Agent(nn.Module):
         return *self.decide(now), self.decide(after.view_as(now))[1]
 
 
-def train(agent: Agent, frames: int, seed: int) -> None:
+def train(agent: Agent, frames: int, seed: int, device: str) -> None:
     sampler = TrajectorySliceSampler(SLICE, burn_in=BURN_IN, pad=True)
-    buffer = TrajectoryBuffer(ENVS * (STEPS + BURN_IN), sampler=sampler, batch_size=64 * SLICE)
+    buffer = TrajectoryBuffer(ENVS * (STEPS + BURN_IN), sampler=sampler, device=device)
     envs = RecordTrajectories(make_envs(), buffer, flush_every=STEPS)
     gae, rounds = GAETransform(gamma=0.98, lmbda=0.95), max(frames // (ENVS * STEPS), 1)
     optimizer = torch.optim.Adam(agent.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, rounds)
 
-    observation, memory = envs.reset(seed=seed * ENVS)[0], torch.zeros(ENVS, HIDDEN)
+    observation, memory = envs.reset(seed=seed * ENVS)[0], torch.zeros(ENVS, HIDDEN).to(device)
     for _ in trange(rounds, unit="rollout"):
         with torch.no_grad():
             for _ in range(STEPS):
-                updated = agent.absorb(torch.tensor(observation), memory)
+                updated = agent.absorb(torch.tensor(observation, device=device), memory)
                 policy = agent.decide(updated)[0]
                 action = policy.sample()
                 observation, _, terminated, truncated, _ = envs.step(
                     action, memory=memory, action_log_prob=policy.log_prob(action)
                 )
-                memory = updated.masked_fill(torch.tensor(terminated | truncated)[:, None], 0)
+                ended = torch.tensor(terminated | truncated, device=device)
+                memory = updated.masked_fill(ended[:, None], 0)
 
         for _ in range(12):
-            slices = buffer.sample()
+            slices = buffer.sample(64 * SLICE)
             policy, slices["state_value"], slices["next", "state_value"] = agent.replay(slices)
             real = gae(slices)["collector", "mask"]  # False on burn-in and padding.
             ratio = (policy.log_prob(slices["action"]) - slices["action_log_prob"])[real].exp()
@@ -115,12 +116,13 @@ def main() -> None:
     parser.add_argument("--no-memory", action="store_true", help="forget after every step")
     parser.add_argument("--frames", type=int, default=250_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
-    agent = Agent(remembers=not args.no_memory)
-    train(agent, args.frames, args.seed)
-    print(f"evaluation return: {evaluate(agent):.1f}")
+    agent = Agent(remembers=not args.no_memory).to(args.device)
+    train(agent, args.frames, args.seed, args.device)
+    print(f"evaluation return: {evaluate(agent.cpu()):.1f}")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,28 @@
 import pytest
 import torch
 
+from tests import second_device
+
 HAS_GPU = torch.cuda.is_available()
 ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
+# PyTorch takes one kind of accelerator in a process, so the stand-in gives way to a real one.
+SECOND = pytest.param("cuda:0", marks=ON_GPU) if HAS_GPU else second_device.DEVICE
+
+
+@pytest.fixture(params=["cpu", SECOND])
+def device(request):
+    return second_device.ready(request.param)
+
+
+@pytest.fixture(params=[SECOND])
+def second(request):
+    """A device other than the CPU."""
+    return second_device.ready(request.param)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
-def device(request):
+def real_device(request):
+    """For what the stand-in cannot do: compilation, gradients and large inputs."""
     return request.param
 
 

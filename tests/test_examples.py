@@ -8,6 +8,16 @@ import pytest
 import torch
 
 from examples import ppo_reuse
+from tests.conftest import HAS_GPU, ON_GPU
+
+
+def evaluation_return(arguments, folder):
+    command = [sys.executable, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=600)
+    assert result.returncode == 0, result.stderr[-3000:]
+    label, value = result.stdout.splitlines()[-1].split(": ")
+    assert label == "evaluation return"
+    return float(value)
 
 
 @pytest.mark.parametrize(
@@ -21,26 +31,26 @@ from examples import ppo_reuse
         "ray_reuse.py --frames 1024",
     ],
 )
-def test_it_runs(command, tmp_path, pytestconfig):
-    script, *arguments = command.split()
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
+def test_it_runs(command, device, tmp_path, pytestconfig):
+    script, *arguments = *command.split(), "--device", device
     if script == "ray_reuse.py":
         pytest.importorskip("ray")
-    result = subprocess.run(
-        [sys.executable, pytestconfig.rootpath / "examples" / script, *arguments],
-        capture_output=True,
-        text=True,
-        cwd=tmp_path,
-        timeout=600,
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-    label, value = result.stdout.splitlines()[-1].split(": ")
-    assert label == "evaluation return" and math.isfinite(float(value))
+    script_path = pytestconfig.rootpath / "examples" / script
+    assert math.isfinite(evaluation_return([script_path, *arguments], tmp_path))
     assert (tmp_path / "ppo_reuse.png").exists() == (script == "ppo_reuse.py")
 
 
 def test_the_main_example_learns():
     args = ppo_reuse.parse(["--frames", "20000"])
     assert ppo_reuse.evaluate(ppo_reuse.train(args, progress=False)[0], args) > 150
+
+
+@pytest.mark.skipif(HAS_GPU, reason="it runs on the GPU")
+def test_the_main_example_runs_on_the_second_device(tmp_path, pytestconfig):
+    script = ["-m", "tests.second_device", "examples/ppo_reuse.py", "--device", "other"]
+    options = ["--frames", "1024", "--epochs", "1", "--picture", tmp_path / "curve.png"]
+    assert evaluation_return([*script, *options], pytestconfig.rootpath) >= 8
 
 
 def test_exploration_records_the_probability_of_what_it_does():

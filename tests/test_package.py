@@ -7,6 +7,7 @@ import torchrl_traj
 
 LEVELS = [
     {"_checks", "_state"},
+    {"kernels"},
     {"ring", "functional"},
     {"samplers", "windows", "transforms"},
     {"buffer", "recording"},

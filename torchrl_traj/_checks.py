@@ -4,25 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any
+
+from torch import Tensor
 
 
-def whole(name: str, value: Any, minimum: int = 1) -> int:
+def whole(name: str, value: object, minimum: int = 1) -> int:
     """Returns ``value`` as an int of at least ``minimum``."""
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise TypeError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
-    if value < minimum:
+    if (value := int(value)) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
-    return int(value)
+    return value
 
 
-def _number(name: str, value: Any) -> float:
+def _number(name: str, value: object) -> float:
+    if isinstance(value, Tensor) and value.numel() == 1:  # TorchRL's modules keep theirs so.
+        return float(value.detach())
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}.")
     return float(value)
 
 
-def unit(name: str, value: Any) -> float:
+def unit(name: str, value: object) -> float:
     """Returns ``value`` as a float in [0, 1]."""
     number = _number(name, value)
     if not 0.0 <= number <= 1.0:
@@ -30,7 +33,7 @@ def unit(name: str, value: Any) -> float:
     return number
 
 
-def nonnegative(name: str, value: Any) -> float:
+def nonnegative(name: str, value: object) -> float:
     """Returns ``value`` as a float of at least 0; infinity is allowed."""
     number = _number(name, value)
     if not number >= 0.0:
@@ -38,7 +41,7 @@ def nonnegative(name: str, value: Any) -> float:
     return number
 
 
-def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+def one_of(name: str, value: str, choices: Sequence[str]) -> str:
     """Returns ``value``, which is one of ``choices``."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")

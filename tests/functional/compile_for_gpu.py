@@ -1,16 +1,19 @@
 """Compiles the kernels for one GPU architecture, without a GPU: ``python -m ... 80``.
 
 It goes through the real launch code, so Triton specializes the arguments as it would on a card.
+Each line of output names a kernel, and counts its vector and scalar loads and stores.
 """
 
+import re
 import sys
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torchrl_traj.functional._kernels import gpu, gpu_kernels
-from torchrl_traj.functional._problem import GAE, RETRACE, RETURNS, VTRACE, pose
+from torchrl_traj.functional._problem import pose
+from torchrl_traj.kernels import GAE, RETRACE, RETURNS, VTRACE
+from torchrl_traj.kernels.gpu import _scan, _scan_kernels
 
 
 class Driver:
@@ -30,31 +33,35 @@ class CompileOnly:
 
     def __getitem__(self, grid):
         def compile_kernel(*args, **kwargs):
-            assert self.kernel.warmup(*args, grid=grid, **kwargs).asm["cubin"]
-            print(self.kernel.__name__)
+            compiled = self.kernel.warmup(*args, grid=grid, **kwargs)
+            assert compiled.asm["cubin"]
+            accesses = re.findall(r"\b(?:ld|st)\.global\S*", compiled.asm["ptx"])
+            vectors = sum(".v" in access for access in accesses)
+            print(self.kernel.__name__, vectors, len(accesses) - vectors)
 
         return compile_kernel
 
 
+def solve(kind, operands, time_dim):
+    _scan._Solver(pose(kind, operands, time_dim), operands)(operands, 1.0, 1.0)
+
+
 def main():
     triton.runtime.driver.set_active(Driver())
-    for name in ("ratio", "lanes", "tiles"):
-        setattr(gpu_kernels, name, CompileOnly(getattr(gpu_kernels, name)))
-    regimes = [
-        ((64, 8, 3), 1, torch.float64),
-        ((64, 512), 1, torch.float32),
-        ((9000, 1), 0, torch.bfloat16),
-    ]
-    for shape, time_dim, dtype in regimes:
+    for name in ("ratio", "scan"):
+        setattr(_scan_kernels, name, CompileOnly(getattr(_scan_kernels, name)))
+    for steps in (128, 100, 1000):
+        x, flag = torch.rand(4096, steps), torch.zeros(4096, steps, dtype=torch.bool)
+        solve(GAE, [x, x, x, flag, flag, None, None, 0.9, 0.9], 1)
+    _scan.ratio_solver(x, x.shape, x.dtype)(x, x, 80.0)
+    for kind, shape, time_dim, dtype in [
+        (RETURNS, (64, 8, 3), 1, torch.float64),
+        (VTRACE, (64, 511), 1, torch.float32),
+        (RETRACE, (9000, 4), 0, torch.bfloat16),
+    ]:
         x, flag = torch.rand(shape).to(dtype), torch.zeros(shape[:2], dtype=torch.bool)
-        gpu.ratio(x, x, 80.0, shape, torch.promote_types(dtype, torch.float32))
-        for kind, operands in [
-            (RETURNS, [x, x, None, flag, flag, x, flag, x, None]),
-            (GAE, [x, x, x, flag, flag, None, None, 0.9, 0.9]),
-            (VTRACE, [x, x, x, flag.float(), flag.long(), x, flag, 0.9, x]),
-            (RETRACE, [x, x, x, flag, flag, x, None, 0.9, 1.0]),
-        ]:
-            gpu.solve(pose(kind, operands, time_dim))
+        lmbda = None if kind == RETURNS else x
+        solve(kind, [x, x, x, flag.float(), flag.long(), x, flag, x, lmbda], time_dim)
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ def test_no_steps(shape, backend_device):
     ("shape", "time_dim"), [((37, 16001), 1), ((601, 1001), 0), ((3, 999, 200), 1)]
 )
 def test_threads_change_no_bit(shape, time_dim, monkeypatch):
-    monkeypatch.setattr("torchrl_traj.functional._kernels.cpu._STEPS_PER_THREAD", 1000)
+    monkeypatch.setattr("torchrl_traj.kernels.cpu._scan._STEPS_PER_THREAD", 1000)
     x = make_inputs(shape, "cpu")
     alone = run("gae", x, time_dim)
     torch.set_num_threads(2)
@@ -127,8 +127,8 @@ def test_threads_change_no_bit(shape, time_dim, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_gradients(kind, device):
-    x = make_inputs((2, 7), device, per_step=True)
+def test_gradients(kind, real_device):
+    x = make_inputs((2, 7), real_device, per_step=True)
     names = ("r", "v", "nv", "rho", "gamma", "lmbda")
     inputs = [x[name].double().requires_grad_() for name in names]
     assert torch.autograd.gradcheck(lambda *t: run(kind, x | dict(zip(names, t)), 1), inputs)

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from tests.conftest import ON_GPU
-from tests.functional.test_against_loops import KINDS, make_inputs, run
+from tests.functional.test_against_loops import KINDS, check, make_inputs, run
 from tests.world import assert_near
 from torchrl_traj import functional as F
 from torchrl_traj.functional import _dispatch
+from torchrl_traj.kernels import _backends
 
 
 @pytest.mark.parametrize(
@@ -35,27 +36,66 @@ def test_weighted_returns_need_a_value():
         run("weighted_returns", make_inputs((2, 5), "cpu") | {"v": None}, 1)
 
 
-def test_a_back_end_that_cannot_load(monkeypatch):
-    x = make_inputs((2, 5), "cpu")
-    expected = run("gae", x, 1)[0]
-    monkeypatch.setattr(_dispatch, "_loaded", {})
-    monkeypatch.setattr(_dispatch, "_warned", set())
-    monkeypatch.setitem(sys.modules, "torchrl_traj.functional._kernels.cpu", None)
+@pytest.fixture
+def no_plans(monkeypatch):
+    monkeypatch.setattr(_dispatch, "_solvers", {})
+    monkeypatch.setattr(_backends, "_broken", set())
+
+
+def test_a_back_end_that_cannot_load(monkeypatch, no_plans):
+    monkeypatch.setitem(sys.modules, "torchrl_traj.kernels.cpu._scan", None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for _ in range(2):
-            assert_near(run("gae", x, 1)[0], expected)
+        for steps in (5, 6):
+            check("gae", make_inputs((2, steps), "cpu"), 1)
     assert ["numba" in str(warning.message) for warning in caught] == [True]
     for name, error in (("numba", RuntimeError), ("jax", ValueError)):
         monkeypatch.setenv("TORCHRL_TRAJ_BACKEND", name)
         with pytest.raises(error, match=name):
-            run("gae", x, 1)
+            run("gae", make_inputs((2, 5), "cpu"), 1)
+
+
+def test_a_plan_serves_only_calls_of_its_own_signature(backend_device):
+    """One shape, with every other property changed in turn."""
+    x = make_inputs((4, 8), backend_device)
+    shifted = torch.cat([x["r"].flatten(), x["r"].flatten()])[1:33].view(4, 8)
+    for change in [
+        {},
+        {"r": shifted},
+        {"v": x["v"].T.contiguous().T},
+        {"nv": x["nv"][:, :1].expand(4, 8)},
+        {"v": torch._neg_view(x["v"])},
+        {"done": x["done"].float()},
+        {"mask": None},
+        {"gamma": 0.5, "lmbda": 1},
+        {},
+    ]:
+        for time_dim in (0, 1):
+            check("gae", x | change, time_dim)
+    assert run("gae", x | {"v": x["v"].clone().requires_grad_()}, 1)[0].requires_grad
+    with pytest.raises(ValueError, match="gamma"):
+        run("gae", x | {"gamma": 1.5}, 1)
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_long_sum_keeps_its_digits(lanes, real_device):
+    reward = torch.full((1_000_000, lanes), 0.1, device=real_device)
+    never = torch.zeros_like(reward, dtype=torch.bool)
+    total = F.returns(reward, None, None, never, never, gamma=1.0, time_dim=0)[0, 0]
+    assert total.item() == pytest.approx(100_000, rel=1e-5)
+
+
+def test_caps_may_be_tensors_as_in_torchrl():
+    one, no = torch.ones(2), torch.zeros(2, dtype=torch.bool)
+    caps = {"rho_max": torch.tensor(0.5), "c_max": torch.tensor(0.25)}
+    target = F.vtrace(one, one * 0, one * 0, no, no, rho=one, gamma=1.0, time_dim=0, **caps)[1]
+    assert target.tolist() == [0.625, 0.5]
 
 
 @pytest.mark.parametrize("per_step", [False, True])
 @pytest.mark.parametrize("grad", [False, True])
-def test_compiles_to_one_graph(per_step, grad, device):
-    x = make_inputs((3, 9), device, per_step=per_step)
+def test_compiles_to_one_graph(per_step, grad, real_device):
+    x = make_inputs((3, 9), real_device, per_step=per_step)
     x["v"].requires_grad_(grad)
 
     def everything(x):
@@ -76,8 +116,8 @@ def test_compiles_with_changing_shapes_and_discounts():
 
 
 @pytest.mark.parametrize("kind", range(4))
-def test_opcheck(kind, device):
-    x = make_inputs((9, 3), device)
+def test_opcheck(kind, real_device):
+    x = make_inputs((9, 3), real_device)
     names = ("r", "v", "nv", "done", "terminated", "rho", "mask")
     tensors = [None if name == "rho" and kind == 1 else x[name].T for name in names] + [None, None]
     arguments = (tensors, 0.9, 0.8 if kind else None, kind, 1.0, 1.0, 1, [3, 9], torch.float32)

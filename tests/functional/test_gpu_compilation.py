@@ -12,4 +12,7 @@ def test_every_kernel_compiles(architecture, pytestconfig, monkeypatch):
     command = [sys.executable, "-m", "tests.functional.compile_for_gpu", architecture]
     result = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert collections.Counter(result.stdout.split()) == {"ratio": 3, "lanes": 4, "tiles": 12}
+    kernels = [line.split() for line in result.stdout.splitlines()]
+    assert collections.Counter(name for name, *_ in kernels) == {"ratio": 1, "scan": 7}
+    # GAE over rows of 128, 100 and 1,000 steps. The rest are flags, loaded four to a word.
+    assert all(int(vectors) > 2 * int(words) for _, vectors, words in kernels[:3])

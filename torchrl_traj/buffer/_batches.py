@@ -12,7 +12,7 @@ from torchrl.data import RandomSampler, SliceSampler
 from torchrl_traj.buffer._memory import keep_mapped
 from torchrl_traj.buffer._tape import Tape
 from torchrl_traj.ring._boundary import CUT
-from torchrl_traj.ring._columns import assemble, spread
+from torchrl_traj.ring._columns import assemble, index_on, spread
 from torchrl_traj.ring._keys import INDEX, as_path, path_of
 from torchrl_traj.ring._ring import Ring
 from torchrl_traj.samplers._base import Draw, integers, require_steps
@@ -93,6 +93,7 @@ def draw_stock(
 def steps_at(tape: Tape, ring: Ring, index: Any) -> Tensor:
     """The steps at an index into ``[lanes, physical rows]``."""
     require_steps(ring)
+    index = index_on(index, ring.device)
     if isinstance(index, tuple) and len(index) == 1:
         index = index[0]
     filled, lanes = min(tape.written, ring.rows), ring.lanes

@@ -23,7 +23,7 @@ from torchrl_traj.buffer._loader import Loader, sizes
 from torchrl_traj.buffer._prefetch import Prefetch
 from torchrl_traj.buffer._tape import Tape
 from torchrl_traj.ring import _torchrl
-from torchrl_traj.ring._columns import Groups, Leaves, assemble
+from torchrl_traj.ring._columns import Groups, Leaves, assemble, home_device, index_on, moved
 from torchrl_traj.ring._intake import tensors_of
 from torchrl_traj.ring._keys import Key, Keys, as_path, handing
 from torchrl_traj.ring._ring import Ring
@@ -199,6 +199,9 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             leaves, groups = tensors_of_write(data, time_of_write(data, tape.num_envs))
         if os.getpid() != self._pid:
             _construction.check_foreign_write(self)
+        device = tape.storage.device
+        device = home_device(leaves, tape.keys) if device == "auto" else device
+        leaves = {path: moved(x, device) for path, x in leaves.items()}
         with Lock(self):
             tape.sync()
             write = admit(tape, leaves, groups, tape.waiting(), verify=not tape.written)
@@ -236,7 +239,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         """Like ``set_``, at an index into ``[T, B]``."""
         with Lock(self):
             _editing.check_editable(self._tape, [as_path(key)])
-            return super().set_at_(key, value, index)
+            device = self._tape.device
+            return super().set_at_(key, moved(value, device), index_on(index, device))
 
     def update_(self, input_dict_or_td: Any, clone: bool = False, **options: Any) -> Any:
         """Like ``set_``, for several columns."""
@@ -288,6 +292,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
                 batch = _batches.gather(tape, ring, draw, ahead, torch.stack(where, -1))
             else:
                 options = _torchrl.options(self)
+                _torchrl.lend_generator(self, tape.ring().device)
                 batch, info = _batches.draw_stock(
                     tape, self._current_ring(), ahead, batch_size, sampler, options
                 )

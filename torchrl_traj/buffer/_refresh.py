@@ -213,7 +213,7 @@ def _run_transform(
 ) -> Leaves:
     """The entries that the transform wrote, back on the ``home`` device."""
     device = job.device or device_of(job.critic, job.actor) or home
-    work = work if device == home else work.to(device)
+    work = work if work.device == device else work.to(device)
     before = {path: (x, _version(x)) for path, x in take_apart(work)[0].items()}
     behavior = {p: before[p][0].clone() for p in under(before, paths_of(keys, "action_log_prob"))}
     with handing(keys, laid_out):

@@ -1,94 +1,138 @@
-"""Chooses the back end for each call, and hides the kernels from ``torch.compile``."""
+"""Checks and plans once for each signature of a call, and hides the kernels from torch.compile."""
 
 from __future__ import annotations
 
-import importlib
-import os
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torchrl_traj._checks import one_of
-from torchrl_traj.functional._kernels import plain
-from torchrl_traj.functional._problem import RESULTS, Problem
+from torchrl_traj.functional._problem import broadcast, checked_factor, pose, result_dtype
+from torchrl_traj.kernels import (
+    RESULTS,
+    RETURNS,
+    Operand,
+    Ratio,
+    Solver,
+    backend_setting,
+    on_backend,
+    plain,
+)
 
-_VARIABLE = "TORCHRL_TRAJ_BACKEND"
-_MODULES = {"numba": "cpu", "triton": "gpu"}
-_loaded: dict[str, ModuleType | Exception] = {}
-_warned: set[str] = set()
+Plan = TypeVar("Plan")
+Result = TypeVar("Result")
+Signature = tuple[object, ...]
+
+_MOST_PLANS = 512  # Episodes of ever new lengths must not fill the memory with plans.
+_solvers: dict[Signature, Solver] = {}
+_ratios: dict[Signature, Ratio] = {}
 
 
-def solve(problem: Problem) -> Sequence[Tensor]:
-    """The results of an estimator."""
-    operands = problem.operands
-    if _needs_plain_ops(operands):
-        return plain.solve(problem)
+def solve(
+    kind: int, operands: list[Operand], time_dim: int, rho_max: float = 1.0, c_max: float = 1.0
+) -> Sequence[Tensor]:
+    """The results of an estimator. ``operands`` are in the order of ``kernels.NAMES``."""
+    gamma, lmbda = operands[7], operands[8]
+    if type(gamma) is not float or not 0.0 <= gamma <= 1.0:
+        operands[7] = checked_factor("gamma", gamma)
+    if kind != RETURNS and (type(lmbda) is not float or not 0.0 <= lmbda <= 1.0):
+        operands[8] = checked_factor("lmbda", lmbda)
     if torch.compiler.is_compiling():
-        tensors = [x if isinstance(x, Tensor) else None for x in operands]
-        gamma, lmbda = [x if isinstance(x, float) else None for x in operands[7:]]
-        kind, _, *settings = problem
-        return _scan(tensors, gamma, lmbda, kind, *settings)
-    if 0 in problem.shape:
-        return plain.solve(problem)
-    return _backend(operands[0]).solve(problem)
+        return _traced(kind, operands, time_dim, rho_max, c_max)
+    signature = _signature(operands, kind, time_dim, type(time_dim))
+    needed = _needed(kind, operands)
+    if (solver := _solvers.get(signature)) is not None:
+        return solver(needed, rho_max, c_max)
+    problem = pose(kind, operands, time_dim)
+    if not signature or 0 in problem.shape or _is_subclass(operands):
+        return plain.solve(problem, needed, rho_max, c_max)
+    return _first_call(
+        _solvers,
+        signature,
+        operands[0],
+        lambda backend: backend.solver(problem, needed),
+        lambda solver: solver(needed, rho_max, c_max),
+    )
 
 
-def ratio(
-    target: Tensor, behavior: Tensor, limit: float, shape: Sequence[int], dtype: torch.dtype
-) -> Tensor:
+def ratio(target: Tensor, behavior: Tensor, limit: float) -> Tensor:
     """``exp(clamp(target - behavior, ±limit))``."""
-    if torch.compiler.is_compiling() or _needs_plain_ops([target, behavior]) or 0 in shape:
-        return plain.ratio(target, behavior, limit, shape, dtype)
-    return _backend(target).ratio(target, behavior, limit, shape, dtype)
+    operands = [target, behavior]
+    signature = () if torch.compiler.is_compiling() else _signature(operands)
+    if signature and (known := _ratios.get(signature)) is not None:
+        return known(target, behavior, limit)
+    shape, _ = broadcast(("log_prob", "behavior_log_prob"), operands, required=(0, 1))
+    dtype = result_dtype(operands)
+    if not signature or 0 in shape or _is_subclass(operands):
+        return plain.ratio(len(shape), dtype, target, behavior, limit)
+    return _first_call(
+        _ratios,
+        signature,
+        target,
+        lambda backend: backend.ratio_solver(target, shape, dtype),
+        lambda planned: planned(target, behavior, limit),
+    )
 
 
-def _needs_plain_ops(operands: list[Any]) -> bool:
-    """Whether PyTorch must see each operation: for gradients, ``vmap`` or a tensor subclass."""
-    grad, eager = torch.is_grad_enabled(), not torch.compiler.is_compiling()
-    for operand in operands:
-        if isinstance(operand, Tensor):
-            if grad and operand.requires_grad:
-                return True
-            if eager and type(operand).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-                return True
-    return eager and (forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
+def _needed(kind: int, operands: list[Operand]) -> list[Operand]:
+    """Without rho, the value cancels out of the returns."""
+    if kind == RETURNS and operands[5] is None:
+        return [operands[0], None, *operands[2:]]
+    return operands
 
 
-def _backend(example: Tensor) -> ModuleType:
-    native = "numba" if example.is_cpu else "triton" if example.is_cuda else "torch"
-    forced = os.environ.get(_VARIABLE)
-    name = one_of(_VARIABLE, forced, ("torch", "numba", "triton")) if forced else native
-    if name == "torch":
-        return plain
-    if name not in _loaded:
-        try:
-            _loaded[name] = importlib.import_module(f"{__package__}._kernels.{_MODULES[name]}")
-        except Exception as error:  # A broken install of a compiler raises more than ImportError.
-            _loaded[name] = error
-    module = _loaded[name]
-    if isinstance(module, Exception):
-        if forced:
-            raise RuntimeError(
-                f"{_VARIABLE}={name}, but that back end cannot load ({module!r}). "
-                f"Install {name}, or unset the variable."
-            ) from module
-        if name not in _warned:
-            _warned.add(name)
-            warnings.warn(
-                f"The {name} back end cannot load ({module!r}); using slower plain PyTorch.",
-                stacklevel=4,
-            )
-        return plain
-    if name != native and not (name == "triton" and module.INTERPRETED):
-        raise RuntimeError(
-            f"{_VARIABLE}={name} cannot run on {example.device} tensors. Unset the variable."
-        )
-    return module
+def _signature(operands: Sequence[Operand], *settings: object) -> Signature:
+    """All that checks and plans depend on. Empty if PyTorch must see each operation."""
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return ()
+    parts = [backend_setting(), *settings]
+    for x in operands:
+        parts.append(type(x))
+        if isinstance(x, Tensor):
+            if x.requires_grad and torch.is_grad_enabled():
+                return ()
+            parts += x.shape, x.stride(), x.dtype, x.device, x.is_neg()
+    return tuple(parts)
+
+
+def _is_subclass(operands: Sequence[Operand]) -> bool:
+    """Whether an operand has operations of its own, so that a kernel cannot read its memory."""
+    hooks = [type(x).__torch_dispatch__ for x in operands if isinstance(x, Tensor)]
+    return any(hook is not Tensor.__torch_dispatch__ for hook in hooks)
+
+
+def _first_call(
+    plans: dict[Signature, Plan],
+    signature: Signature,
+    example: Operand,
+    make: Callable[[ModuleType], Plan],
+    run: Callable[[Plan], Result],
+) -> Result:
+    """Makes a plan and runs it. It is kept once it has worked."""
+
+    def attempt(backend: ModuleType) -> Result:
+        result = run(plan := make(backend))
+        if len(plans) >= _MOST_PLANS:
+            plans.clear()
+        plans[signature] = plan
+        return result
+
+    assert isinstance(example, Tensor)
+    return on_backend(example.device, "scan", attempt)
+
+
+def _traced(
+    kind: int, operands: list[Operand], time_dim: int, rho_max: float, c_max: float
+) -> Sequence[Tensor]:
+    problem = pose(kind, operands, time_dim)
+    tensors = [x if isinstance(x, Tensor) else None for x in operands]
+    if torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors]):
+        return plain.solve(problem, _needed(kind, operands), rho_max, c_max)
+    gamma, lmbda = [x if isinstance(x, float) else None for x in operands[7:]]
+    return _scan(tensors, gamma, lmbda, kind, rho_max, c_max, *problem[1:])
 
 
 @torch.library.custom_op("torchrl_traj::scan", mutates_args=())
@@ -104,13 +148,11 @@ def _scan(
     dtype: torch.dtype,
 ) -> list[Tensor]:
     factors = [number if t is None else t for t, number in zip(tensors[7:], (gamma, lmbda))]
-    operands: list[Any] = [*tensors[:7], *factors]
-    problem = Problem(kind, operands, rho_max, c_max, time_dim, tuple(shape), dtype)
-    backend = plain if 0 in shape else _backend(operands[0])
-    return [result.contiguous() for result in backend.solve(problem)]
+    results = solve(kind, [*tensors[:7], *factors], time_dim, rho_max, c_max)
+    return [result.contiguous() for result in results]
 
 
 @_scan.register_fake
-def _scan_shapes(tensors: list[Any], gamma: Any, lmbda: Any, kind: int, *rest: Any) -> list[Tensor]:
-    *_, shape, dtype = rest
-    return [tensors[0].new_empty(shape, dtype=dtype) for _ in range(RESULTS[kind])]
+def _scan_shapes(tensors: list[Tensor], *settings: object) -> list[Tensor]:
+    _, _, kind, *_, shape, dtype = settings
+    return [tensors[0].new_empty(shape, dtype=dtype) for _ in range(RESULTS[kind])]  # type: ignore[call-overload]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from torchrl_traj._checks import nonnegative
 from torchrl_traj.functional._dispatch import ratio, solve
-from torchrl_traj.functional._problem import GAE, RETRACE, RETURNS, VTRACE, align, pose
+from torchrl_traj.kernels import GAE, RETRACE, RETURNS, VTRACE, Operand
 
 
 def rho(log_prob: Tensor, behavior_log_prob: Tensor, *, max_log_ratio: float = 80.0) -> Tensor:
@@ -22,12 +21,7 @@ def rho(log_prob: Tensor, behavior_log_prob: Tensor, *, max_log_ratio: float = 8
         >>> rho(torch.tensor([0.5]).log(), torch.tensor([0.25]).log())
         tensor([2.])
     """
-    limit = nonnegative("max_log_ratio", max_log_ratio)
-    (target, behavior), shape, _ = align(
-        ("log_prob", "behavior_log_prob"), [log_prob, behavior_log_prob], required=(0, 1)
-    )
-    double = torch.float64 in (target.dtype, behavior.dtype)
-    return ratio(target, behavior, limit, shape, torch.float64 if double else torch.float32)
+    return ratio(log_prob, behavior_log_prob, nonnegative("max_log_ratio", max_log_ratio))
 
 
 def returns(
@@ -57,8 +51,8 @@ def returns(
     """
     if rho is not None and value is None:
         raise ValueError("returns weighted by rho need value, got None. Pass V, or drop rho.")
-    operands = [reward, value, next_value, done, terminated, rho, mask, gamma, None]
-    return solve(pose(RETURNS, operands, time_dim))[0]
+    operands: list[Operand] = [reward, value, next_value, done, terminated, rho, mask, gamma, None]
+    return solve(RETURNS, operands, time_dim)[0]
 
 
 def gae(
@@ -87,8 +81,18 @@ def gae(
         >>> gae(reward, value, next_value, done, terminated, gamma=0.5, lmbda=1.0, time_dim=0)
         (tensor([2., 2.]), tensor([4., 6.]))
     """
-    operands = [reward, value, next_value, done, terminated, None, mask, gamma, lmbda]
-    advantage, value_target = solve(pose(GAE, operands, time_dim))
+    operands: list[Operand] = [
+        reward,
+        value,
+        next_value,
+        done,
+        terminated,
+        None,
+        mask,
+        gamma,
+        lmbda,
+    ]
+    advantage, value_target = solve(GAE, operands, time_dim)
     return advantage, value_target
 
 
@@ -121,9 +125,9 @@ def vtrace(
         >>> vtrace(one, zero, one * 2, no, no, rho=one / 2, gamma=0.5, time_dim=0)
         (tensor([1.2500, 1.0000]), tensor([1.2500, 1.0000]))
     """
-    operands = [reward, value, next_value, done, terminated, rho, mask, gamma, lmbda]
+    operands: list[Operand] = [reward, value, next_value, done, terminated, rho, mask, gamma, lmbda]
     caps = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
-    advantage, value_target = solve(pose(VTRACE, operands, time_dim, *caps))
+    advantage, value_target = solve(VTRACE, operands, time_dim, *caps)
     return advantage, value_target
 
 
@@ -153,5 +157,5 @@ def retrace(
         >>> retrace(one, one, one * 2, no, no, rho=one / 2, gamma=0.5, time_dim=0)
         tensor([2.2500, 2.0000])
     """
-    operands = [reward, q, next_value, done, terminated, rho, mask, gamma, lmbda]
-    return solve(pose(RETRACE, operands, time_dim))[0]
+    operands: list[Operand] = [reward, q, next_value, done, terminated, rho, mask, gamma, lmbda]
+    return solve(RETRACE, operands, time_dim)[0]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchrl_traj.ring._columns import spread
 from torchrl_traj.ring._keys import Has, Keys, Path, locate, path_of, show
 
 # True on a step whose link to the next was cut by ``extend(..., continues=False)`` or ``+``.
@@ -46,30 +47,28 @@ def endings(flags: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     return done | terminated, terminated
 
 
-def links(done: Tensor, flags: dict[str, Tensor], dim: int = 0) -> Tensor:
-    """Whether each step is linked to the next along ``dim``. The last one never is."""
-    steps = done.shape[dim]
-    if not steps:
-        return ~done
+def stops(done: Tensor, flags: dict[str, Tensor], dim: int) -> Tensor:
+    """Whether flags other than the mask part each step from the next along ``dim``.
 
-    def here(x: Tensor) -> Tensor:
-        return x.narrow(dim, 0, steps - 1)
-
-    def after(x: Tensor) -> Tensor:
-        return x.narrow(dim, 1, steps - 1)
-
-    link = ~here(done)
-    if "mask" in flags:
-        link = link & here(flags["mask"]) & after(flags["mask"])
+    The answer for the last step means nothing. Flags of lower rank gain trailing axes.
+    """
+    causes = [flags["cut"].bool()] if "cut" in flags else []
     if "is_init" in flags:
-        link = link & ~after(flags["is_init"])
+        causes.append(flags["is_init"].bool().roll(-1, dim))
     if "traj_ids" in flags:
-        link = link & (here(flags["traj_ids"]) == after(flags["traj_ids"]))
-    if "cut" in flags:
-        link = link & ~here(flags["cut"])
-    last = list(link.shape)
-    last[dim] = 1
-    return torch.cat([link, link.new_zeros(last)], dim)
+        causes.append(flags["traj_ids"] != flags["traj_ids"].roll(-1, dim))
+    for cause in causes:
+        done = spread(done, cause).logical_or(spread(cause, done))
+    return done
+
+
+def links(done: Tensor, flags: dict[str, Tensor]) -> Tensor:
+    """Whether each of ``[T, B]`` steps is linked to the next. The last one never is."""
+    link = ~stops(done, flags, 0)
+    if "mask" in flags:
+        link &= flags["mask"] & flags["mask"].roll(-1, 0)
+    link[-1:] = False
+    return link
 
 
 def positions(like: Tensor) -> Tensor:

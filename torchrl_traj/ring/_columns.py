@@ -12,7 +12,7 @@ from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from torchrl_traj.ring._keys import Path, show
+from torchrl_traj.ring._keys import Keys, Path, path_of, show
 from torchrl_traj.ring._torchrl import unchecked_tensordict
 
 Leaves = dict[Path, Tensor]
@@ -84,7 +84,30 @@ def under(paths: Iterable[Path], prefixes: Iterable[Path]) -> list[Path]:
 
 def spread(flag: Tensor, like: Tensor) -> Tensor:
     """``flag`` with trailing axes up to the rank of ``like``."""
-    return flag.reshape(flag.shape + (1,) * (like.ndim - flag.ndim))
+    missing = like.ndim - flag.ndim
+    return flag.reshape(flag.shape + (1,) * missing) if missing > 0 else flag
+
+
+def home_device(leaves: Mapping[Path, Tensor], keys: Keys) -> torch.device:
+    """Where results for a rollout go: where its reward is or, without one, its first tensor."""
+    reward = path_of(keys, "reward")
+    candidates = [leaves.get(("next", *reward)), leaves.get(reward), *leaves.values()]
+    return next((x.device for x in candidates if x is not None), torch.device("cpu"))
+
+
+def moved(x: Tensor, device: torch.device) -> Tensor:
+    """``x`` on ``device``. The host does not wait for a copy to a card from ordinary memory."""
+    if x.device == device:
+        return x
+    # Pinned memory is read after the call has returned, by when the caller may have reused it.
+    return x.to(device, non_blocking=x.is_cpu and device.type == "cuda" and not x.is_pinned())
+
+
+def index_on(index: object, device: torch.device) -> object:
+    """An index into a tensor, with any tensors in it on ``device``."""
+    if isinstance(index, tuple):
+        return tuple(index_on(part, device) for part in index)
+    return moved(index, device) if isinstance(index, Tensor) else index
 
 
 def differs(a: Tensor, b: Tensor) -> Tensor:
@@ -111,8 +134,9 @@ def differs(a: Tensor, b: Tensor) -> Tensor:
 class Columns:
     """``[rows, lanes, ...]`` tensors, read by cell number ``row * lanes + lane``."""
 
-    def __init__(self, leaves: Leaves, groups: Groups) -> None:
-        self.leaves, self.groups = leaves, groups
+    def __init__(self, leaves: Leaves, groups: Groups, device: torch.device | None = None) -> None:
+        self.leaves = leaves if device is None else {p: moved(x, device) for p, x in leaves.items()}
+        self.groups = groups
         self._flat: Leaves = {}
         self._scalars: Leaves = {}
 

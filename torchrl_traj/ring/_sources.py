@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_traj.ring import _torchrl
-from torchrl_traj.ring._columns import Columns, Groups, Leaves, take_apart
+from torchrl_traj.ring._columns import Columns, Groups, Leaves, home_device, take_apart
 from torchrl_traj.ring._keys import DEFAULT_KEYS, Keys, overlaid
 from torchrl_traj.ring._ring import Ring
 
@@ -91,8 +91,9 @@ def leaves_ring(leaves: Leaves, groups: Groups, keys: Keys) -> Ring:
     if not leaves:
         raise ValueError("The data holds no tensors.")
     length, lanes = next(iter(leaves.values())).shape[:2]
-    columns = Columns(leaves, groups)
-    return Ring(columns, keys, _device(leaves), length, lanes, 0, length, length)
+    device = home_device(leaves, keys)
+    columns = Columns(leaves, groups, device)
+    return Ring(columns, keys, device, length, lanes, 0, length, length)
 
 
 def rollout_ring(data: TensorDictBase, time_dim: int, keys: Keys) -> tuple[Ring, Tensor]:

@@ -220,6 +220,17 @@ def set_batch_size(buffer: Any, batch_size: int | None) -> None:
     buffer._batch_size = batch_size
 
 
+def lend_generator(buffer: Any, device: torch.device) -> None:
+    """TorchRL's samplers draw on the storage's device, and need a generator of that device.
+
+    If the buffer's is elsewhere, they get one that it has seeded.
+    """
+    own = buffer._rng
+    if own is not None and own.device.type != device.type and device.type in ("cpu", "cuda"):
+        seed = int(torch.randint(1 << 62, (), generator=own, device=own.device))
+        buffer._storage._rng = buffer._sampler._rng = torch.Generator(device).manual_seed(seed)
+
+
 def name_sample(sampler: Any, data: TensorDictBase) -> TensorDictBase:
     return sampler._set_sample_names(data)
 

@@ -10,26 +10,52 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import Compose, Transform
 
-from torchrl_traj.ring._keys import Keys, Path, checked_keys, keys_in_force, paths_of, require, show
+from torchrl_traj.ring._columns import moved
+from torchrl_traj.ring._keys import (
+    Keys,
+    Path,
+    checked_keys,
+    keys_in_force,
+    path_of,
+    paths_of,
+    require,
+    show,
+)
 from torchrl_traj.ring._torchrl import unlocked
 
 
 class Entries:
-    """The tensors of a TensorDict, by their field in ``Keys``."""
+    """The tensors of a TensorDict, by their field in ``Keys``, all on one device.
 
-    def __init__(self, data: TensorDictBase, keys: Keys) -> None:
+    That is the TensorDict's device or, if it has none, the reward's.
+    """
+
+    def __init__(self, data: TensorDictBase, keys: Keys, differentiable: bool) -> None:
         if not isinstance(data, TensorDictBase):
             raise TypeError(f"Expected a TensorDict, got {type(data).__name__}.")
-        self.data, self.keys = data, keys
+        self.data, self.keys, self._differentiable = data, keys, differentiable
+        self._found: dict[Path, object] = {}
+        self._device = data.device
+        if self._device is None:
+            reward = path_of(keys, "reward")
+            for path in (reward,) if reward[0] == "next" else (("next", *reward), reward):
+                if self.has(path):
+                    self.at(path)
+                    break
 
     def has(self, path: Path) -> bool:
-        return self.data.get(path, None) is not None
+        if path not in self._found:
+            self._found[path] = self.data.get(path, None)
+        return self._found[path] is not None
 
     def at(self, path: Path) -> Tensor:
-        entry = self.data.get(path)
+        entry = self._found[path] if path in self._found else self.data.get(path)
         if not isinstance(entry, Tensor):
             raise TypeError(f"{show(path)} must be a tensor, got {type(entry).__name__}.")
-        return entry
+        if entry.requires_grad and not self._differentiable:
+            entry = entry.detach()
+        self._device = self._device or entry.device
+        return moved(entry, self._device)
 
     def __getitem__(self, field: str) -> Tensor:
         return self.at(require(self.keys, field, self.has))
@@ -67,9 +93,8 @@ class ScoreTransform(Transform):
         )
 
     def _score(self, data: TensorDictBase, in_order: bool) -> TensorDictBase:
-        entries = Entries(data, keys_in_force(self.keys))
-        with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
-            results = self._compute(entries, in_order)
+        entries = Entries(data, keys_in_force(self.keys), self.differentiable)
+        results = self._compute(entries, in_order)
         with unlocked(data):
             for field, result in zip(self._writes, results):
                 data.set(paths_of(entries.keys, field)[0], result)

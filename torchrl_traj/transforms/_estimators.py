@@ -4,20 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchrl_traj import functional
 from torchrl_traj._checks import nonnegative, unit
-from torchrl_traj.ring._boundary import endings, flag_paths, links, require_end_flags
-from torchrl_traj.ring._columns import spread
+from torchrl_traj.kernels import with_rank
+from torchrl_traj.ring._boundary import END_FLAGS, endings, flag_paths, require_end_flags, stops
 from torchrl_traj.ring._keys import STEPS_TO_NEXT, Keys, path_of, time_dim_in_force
 from torchrl_traj.ring._sources import require_time_dim
 from torchrl_traj.transforms._base import Entries, ScoreTransform, trimmed
-
-
-def _factor(name: str, factor: float | Tensor) -> float:
-    return unit(name, factor.item() if isinstance(factor, Tensor) and not factor.ndim else factor)
 
 
 class AlongTime(ScoreTransform):
@@ -43,20 +38,22 @@ class AlongTime(ScoreTransform):
         paths = flag_paths(entries.keys, entries.has)
         require_end_flags(paths, entries.keys, name)
         flags = {field: entries.at(path) for field, path in paths.items()}
-        flags = {f: x.reshape(trimmed(x.shape, data.ndim)) for f, x in flags.items()}
-        widest = max(flags.values(), key=Tensor.dim)
-        flags = {f: spread(x if f == "traj_ids" else x.bool(), widest) for f, x in flags.items()}
-        done, terminated = endings(flags)
-        if "is_init" in flags or "traj_ids" in flags or "cut" in flags:
-            done = ~links(done, flags, dim)
-        results = self._estimate(
-            inputs, done=done, terminated=terminated, mask=flags.get("mask"), time_dim=dim
-        )
+        if "done" in flags and "terminated" in flags:  # The estimators take these as they are.
+            done, terminated = flags["done"], flags["terminated"]
+        else:
+            ends = {field: flags[field].bool() for field in END_FLAGS if field in flags}
+            rank = max([flag.ndim for flag in ends.values()])
+            done, terminated = endings({field: with_rank(x, rank) for field, x in ends.items()})
+        done, mask = stops(done, flags, dim), flags.get("mask")
+        results = self._estimate(inputs, done=done, terminated=terminated, mask=mask, time_dim=dim)
 
-        value = data.get(path_of(entries.keys, "value"), None)
-        if isinstance(value, torch.Tensor) and value.numel() == results[0].numel():
-            return tuple([result.reshape(value.shape) for result in results])
-        return results
+        shape, value = results[0].shape, path_of(entries.keys, "value")
+        like = inputs.get("value", entries.at(value) if entries.has(value) else None)
+        if like is not None and like.numel() == shape.numel():
+            wanted = like.shape
+        else:  # A flag's trailing axis of size 1 adds none to the result.
+            wanted = trimmed(shape, max([x.ndim for x in inputs.values()]))
+        return results if shape == wanted else tuple([x.reshape(wanted) for x in results])
 
     def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
         raise NotImplementedError
@@ -94,7 +91,7 @@ class ReturnsTransform(AlongTime):
     ) -> None:
         self._reads = ("reward",) + ("value", "rho") * off_policy + ("next_value",) * bootstrap
         super().__init__(keys, time_dim, differentiable)
-        self.gamma = _factor("gamma", gamma)
+        self.gamma = unit("gamma", gamma)
 
     def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
         value, next_value, rho = [inputs.get(field) for field in ("value", "next_value", "rho")]
@@ -130,7 +127,7 @@ class GAETransform(AlongTime):
         differentiable: bool = False,
     ) -> None:
         super().__init__(keys, time_dim, differentiable)
-        self.gamma, self.lmbda = _factor("gamma", gamma), _factor("lmbda", lmbda)
+        self.gamma, self.lmbda = unit("gamma", gamma), unit("lmbda", lmbda)
 
     def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
         return functional.gae(**inputs, gamma=self.gamma, lmbda=self.lmbda, **boundaries)
@@ -165,7 +162,7 @@ class VTraceTransform(AlongTime):
         differentiable: bool = False,
     ) -> None:
         super().__init__(keys, time_dim, differentiable)
-        self.gamma, self.lmbda = _factor("gamma", gamma), _factor("lmbda", lmbda)
+        self.gamma, self.lmbda = unit("gamma", gamma), unit("lmbda", lmbda)
         self.rho_max, self.c_max = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
 
     def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchrl_traj import functional
 from torchrl_traj._checks import nonnegative
+from torchrl_traj.kernels import with_rank
 from torchrl_traj.ring._columns import spread, take_apart
 from torchrl_traj.ring._keys import Keys, locate, missing, path_of, paths_of
 from torchrl_traj.transforms._base import Entries, ScoreTransform, trimmed
@@ -76,8 +77,8 @@ def _joint(entries: Entries, field: str, value: Tensor | None) -> Tensor:
         entry = entries.data.get(path, None)
         if entry is None:
             raise missing(field, path)
-        is_group = isinstance(entry, TensorDictBase)
-        heads += take_apart(entry)[0].values() if is_group else [entries.at(path)]
+        inside = take_apart(entry)[0] if isinstance(entry, TensorDictBase) else [()]
+        heads += [entries.at(path + rest) for rest in inside]
     if value is None and len(heads) == 1:
         return heads[0]
 
@@ -91,5 +92,5 @@ def _joint(entries: Entries, field: str, value: Tensor | None) -> Tensor:
                 f"{field} has a head shaped {list(head.shape)}, which does not match "
                 f"{list(shapes[0])}. Give one log-probability for each value."
             )
-    widest = max(heads, key=Tensor.dim)
-    return sum([spread(head, widest) for head in heads[1:]], spread(heads[0], widest))
+    rank = max([head.ndim for head in heads])
+    return sum([with_rank(head, rank) for head in heads[1:]], with_rank(heads[0], rank))

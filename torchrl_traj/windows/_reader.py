@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_traj.ring._boundary import END_FLAGS, require_end_flags
-from torchrl_traj.ring._columns import Columns, Groups, Leaves, group_shape, spread
+from torchrl_traj.ring._columns import Columns, Groups, Leaves, group_shape, index_on, spread
 from torchrl_traj.ring._keys import STEPS_TO_NEXT, Keys, Path, require
 from torchrl_traj.ring._ring import Ring
 from torchrl_traj.ring._sources import require_time_dim, rollout_ring
@@ -147,6 +147,7 @@ def build(
     ring.mark_starts(torch.ones(ring.lanes, dtype=torch.bool, device=ring.device))
     result = data.copy()
     if index is not None:
+        index = index_on(index, torch.device("cpu"))  # It then serves entries on any device.
         result, steps = data[index].copy(), steps[index]
     if ahead is None:
         masks = [ring.flag_paths["mask"]] if "mask" in ring.flag_paths else []

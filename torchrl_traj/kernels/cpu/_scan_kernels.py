@@ -1,22 +1,22 @@
-"""The Numba kernels. ``_problem`` gives the equations.
+"""The Numba kernels of the estimators. ``_recurrence`` gives the equations.
 
 Numba compiles one version per combination of operand types, so each ``is None`` below is settled
 at compile time. The operands also tell the estimator: returns have no ``lmbda``, GAE has no
 ``rho``, and Retrace has no ``second`` result.
 
-Numba's cache watches this file alone: touch it after editing ``cpu_intrinsics``.
+Numba's cache watches this file alone: touch it after editing ``_intrinsics``.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numba
 import numpy as np
 
-from torchrl_traj.functional._kernels.cpu_intrinsics import (
+from torchrl_traj.kernels.cpu._intrinsics import (
     WIDTH,
+    inline,
+    kernel,
     opaque,
     prefetch,
     read,
@@ -44,38 +44,28 @@ class Operands(NamedTuple):
     c_max: float
     first: int
     second: int | None
-    zero: Any  # Has the type of the arrays of numbers.
+    zero: np.floating  # Has the type of the arrays of numbers.
 
 
-def _kernel(function: Callable[..., None]) -> Any:
-    try:
-        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
-    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
-        return numba.njit(nogil=True, error_model="numpy")(function)
-
-
-_inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-
-
-@_inline
+@inline
 def _flag(address: int | None, i: int, absent: int) -> bool:
     return read(address, i, np.uint8(absent)) != 0
 
 
-@_inline
+@inline
 def _open(ops: Operands, i: int) -> bool:
     """Whether step i, for its own part, links to the next."""
     return _flag(ops.mask, i, 1) & ~(_flag(ops.done, i, 0) | _flag(ops.terminated, i, 0))
 
 
-@_inline
-def _capped(ops: Operands, i: int, cap: float) -> Any:
+@inline
+def _capped(ops: Operands, i: int, cap: float) -> float:
     rho, limit = read(ops.rho, i, ops.zero), read(cap, i, ops.zero)
     return limit if rho > limit else rho
 
 
-@_inline
-def _step(ops: Operands, i: int, link: bool) -> tuple[Any, Any, Any]:
+@inline
+def _step(ops: Operands, i: int, link: bool) -> tuple[float, float, float]:
     """The one-step target, the value, and the decay of step i."""
     zero = ops.zero
     gamma, next_value = read(ops.gamma, i, zero), read(ops.next_value, i, zero)
@@ -85,8 +75,8 @@ def _step(ops: Operands, i: int, link: bool) -> tuple[Any, Any, Any]:
     return target, read(ops.value, i, zero), decay
 
 
-@_inline
-def _coefficients(ops: Operands, i: int, link: bool) -> tuple[Any, Any]:
+@inline
+def _coefficients(ops: Operands, i: int, link: bool) -> tuple[float, float]:
     target, value, a = _step(ops, i, link)
     b = target - value
     if ops.rho is not None:
@@ -97,8 +87,8 @@ def _coefficients(ops: Operands, i: int, link: bool) -> tuple[Any, Any]:
     return a, b
 
 
-@_inline
-def _emit(ops: Operands, i: int, x: Any, following: Any) -> None:
+@inline
+def _emit(ops: Operands, i: int, x: float, following: float) -> None:
     target, value, decay = _step(ops, i, False)
     first = x
     if ops.rho is not None and ops.lmbda is not None:
@@ -110,7 +100,7 @@ def _emit(ops: Operands, i: int, x: Any, following: Any) -> None:
     write(ops.second, i, x + value if real else ops.zero)
 
 
-@_inline
+@inline
 def _request(ops: Operands, i: int, itemsize: int) -> None:
     """Starts to load ``_LINE`` steps from i on."""
     prefetch(ops.done, i)
@@ -126,13 +116,13 @@ def _request(ops: Operands, i: int, itemsize: int) -> None:
         prefetch(ops.second, offset)
 
 
-@_kernel
+@kernel
 def lanes(
     ops: Operands, start: int, stop: int, steps: int, inner: int, left: int, right: int
 ) -> None:
     """Scans ``[start:stop, :, left:right]`` of time-major data, with a vector across lanes."""
     width = right - left
-    carry = np.full(width, ops.zero)
+    carry = np.zeros(width)  # In float64, or a long sum would lose each small reward's digits.
     for outer in range(start, stop):
         for t in range(steps - 1, -1, -1):
             base = opaque((outer * steps + t) * inner + left)
@@ -143,19 +133,19 @@ def lanes(
                 link = inside & _open(ops, i) & _flag(ops.mask, i + ahead, 1)
                 a, b = _coefficients(ops, i, link)
                 later = carry[lane]
-                following = later if link else ops.zero
+                following = later if link else 0.0
                 x = b + a * following
-                _emit(ops, i, x, following)
+                _emit(ops, i, read(x, i, ops.zero), read(following, i, ops.zero))
                 carry[lane] = x
 
 
-@_kernel
+@kernel
 def rows(ops: Operands, start: int, stop: int, steps: int) -> None:
     """Scans the rows that lie end to end in ``[start:stop]``, with a vector along time."""
     a = np.full(_BLOCK, ops.zero)
     x = np.full(_BLOCK + 1, ops.zero)
     links = np.full(_BLOCK, np.uint8(0))
-    carry = ops.zero
+    carry = 0.0
     for block in range((stop - start - 1) // _BLOCK, -1, -1):
         base = opaque(start + block * _BLOCK)
         size = min(_BLOCK, stop - base)

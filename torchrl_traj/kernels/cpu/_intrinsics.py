@@ -5,25 +5,45 @@ Addresses spare each call the cost of wrapping every tensor in an array.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
+import numba
 from llvmlite import ir
+from llvmlite.ir import IRBuilder as Builder
+from llvmlite.ir import Value
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.dispatcher import Dispatcher
+from numba.core.typing import Signature
 from numba.extending import intrinsic
+from numba.types import Type
 
 WIDTH = 8
 
+Values = tuple[Value, ...]
+Intrinsic = tuple[Signature, Callable[..., Value]]
 
-def _element(builder: Any, address: Any, index: Any, element_type: Any) -> Any:
+inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def kernel(function: Callable[..., object]) -> Dispatcher:
+    """``function``, compiled at first use, and cached on disk if there is a place for that."""
+    try:
+        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
+    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
+        return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+def _element(builder: Builder, address: Value, index: Value, element_type: ir.Type) -> Value:
     return builder.gep(builder.inttoptr(address, element_type.as_pointer()), [index])
 
 
 @intrinsic
-def read(typing: Any, source: Any, index: Any, absent: Any) -> Any:
+def read(typing: object, source: Type, index: Type, absent: Type) -> Intrinsic:
     """``source[index]`` of an address, a constant itself, or ``absent`` for None; in its type."""
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
         if isinstance(source, types.NoneType):
             return args[2]
         if isinstance(source, types.Float):
@@ -34,10 +54,10 @@ def read(typing: Any, source: Any, index: Any, absent: Any) -> Any:
 
 
 @intrinsic
-def write(typing: Any, target: Any, index: Any, value: Any) -> Any:
+def write(typing: object, target: Type, index: Type, value: Type) -> Intrinsic:
     """``target[index] = value`` for an address; nothing for None."""
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
         if not isinstance(target, types.NoneType):
             builder.store(args[2], _element(builder, args[0], args[1], args[2].type))
         return context.get_dummy_value()
@@ -46,10 +66,10 @@ def write(typing: Any, target: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
-def prefetch(typing: Any, source: Any, offset: Any) -> Any:
+def prefetch(typing: object, source: Type, offset: Type) -> Intrinsic:
     """Asks for the cache line ``offset`` bytes from an address. It cannot fault."""
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
         if isinstance(source, types.Integer):
             pointer = _element(builder, args[0], args[1], cgutils.int8_t)
             kind = ir.FunctionType(ir.VoidType(), [pointer.type] + [cgutils.int32_t] * 3)
@@ -61,46 +81,51 @@ def prefetch(typing: Any, source: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def opaque(typing: Any, index: Any) -> Any:
+def opaque(typing: object, index: Type) -> Intrinsic:
     """``index``, with its origin hidden from the optimizer.
 
     LLVM checks once for a whole loop nest that its arrays do not overlap, and takes the scalar path
     if the outer loop walks backwards, as ours do. This makes it check each inner loop on its own.
     """
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
         return builder.asm(ir.FunctionType(args[0].type, [args[0].type]), "", "=r,0", args, False)
 
     return types.intp(types.intp), build
 
 
 @intrinsic
-def scan_vectors(typing: Any, a: Any, x: Any, links: Any, start: Any, stop: Any, carry: Any) -> Any:
+def scan_vectors(
+    typing: object, a: Type, x: Type, links: Type, start: Type, stop: Type, carry: Type
+) -> Intrinsic:
     """Runs ``x[i] += a[i] * x[i + 1] if links[i]`` backwards over vectors ``start:stop``.
 
     Three doubling steps solve a vector on its own, so only one multiply-add per vector waits for
-    the vector after it. ``carry`` is x just past the end. Returns the first x.
+    the vector after it. ``carry`` is x just past the end. Returns the first x. Both are float64,
+    or a long sum would lose each small reward's digits.
     """
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        numbers = ir.VectorType(args[5].type, WIDTH)
-        bits = ir.VectorType(ir.IntType(carry.bitwidth), WIDTH)
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
+        numbers = ir.VectorType(context.get_value_type(x.dtype), WIDTH)
+        bits = ir.VectorType(ir.IntType(x.dtype.bitwidth), WIDTH)
         flags = ir.VectorType(ir.IntType(8), WIDTH)
 
-        def vector(position: int, index: Any, kind: Any) -> Any:
+        def vector(position: int, index: Value, kind: ir.Type) -> Value:
             array = context.make_array(signature.args[position])(context, builder, args[position])
             return builder.gep(builder.bitcast(array.data, kind.as_pointer()), [index])
 
-        def pick(source: Any, slots: list[int]) -> Any:
+        def pick(source: Value, slots: list[int]) -> Value:
             order = ir.Constant(ir.VectorType(ir.IntType(32), WIDTH), slots)
             return builder.shuffle_vector(source, source, order)
 
-        def flow(total: Any, factor: Any, later: Any, keep: Any) -> Any:
+        def flow(total: Value, factor: Value, later: Value, keep: Value) -> Value:
             product = builder.bitcast(builder.fmul(factor, later), bits)
             return builder.fadd(total, builder.bitcast(builder.and_(product, keep), numbers))
 
-        first = builder.insert_element(ir.Constant(numbers, None), args[5], cgutils.int32_t(0))
-        carried = cgutils.alloca_once_value(builder, pick(first, [0] * WIDTH))
+        def oldest(source: Value) -> Value:
+            return context.cast(builder, builder.extract_element(source, head), x.dtype, carry)
+
+        head, carried = cgutils.int32_t(0), cgutils.alloca_once_value(builder, args[5])
         with cgutils.for_range(builder, builder.sub(args[4], args[3])) as loop:
             index = builder.sub(builder.sub(args[4], loop.index), args[3].type(1))
             factor = builder.load(vector(0, index, numbers), align=1)
@@ -122,9 +147,15 @@ def scan_vectors(typing: Any, a: Any, x: Any, links: Any, start: Any, stop: Any,
                         (builder.and_(keep, pick(keep, slots)), keep),
                     )
                 ]
-            total = flow(total, factor, builder.load(carried), keep)
-            builder.store(total, vector(1, index, numbers), align=1)
-            builder.store(pick(total, [0] * WIDTH), carried)
-        return builder.extract_element(builder.load(carried), cgutils.int32_t(0))
+            exact = builder.load(carried)
+            later = context.cast(builder, exact, carry, x.dtype)
+            later = pick(
+                builder.insert_element(ir.Constant(numbers, None), later, head), [0] * WIDTH
+            )
+            builder.store(flow(total, factor, later, keep), vector(1, index, numbers), align=1)
+            whole = builder.trunc(builder.extract_element(keep, head), cgutils.bool_t)
+            passed = builder.select(whole, builder.fmul(oldest(factor), exact), exact.type(0))
+            builder.store(builder.fadd(oldest(total), passed), carried)
+        return builder.load(carried)
 
     return carry(a, x, links, types.intp, types.intp, carry), build

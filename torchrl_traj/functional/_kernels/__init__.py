@@ -1,1 +1,0 @@
-"""Back ends. Each of ``plain``, ``cpu`` and ``gpu`` offers ``solve`` and ``ratio``."""

@@ -1,0 +1,60 @@
+"""Choosing a back end, and falling back to plain PyTorch when a compiler does not work."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import TypeVar
+
+import torch
+
+from torchrl_traj._checks import one_of
+
+Result = TypeVar("Result")
+
+_VARIABLE = "TORCHRL_TRAJ_BACKEND"
+_PACKAGES = {"torch": "plain", "numba": "cpu", "triton": "gpu"}
+_NATIVE = {"cpu": "numba", "cuda": "triton"}
+_broken: set[str] = set()
+
+
+def backend_setting() -> str | None:
+    """The back end that the user has forced, if any. Cached plans depend on it."""
+    return os.environ.get(_VARIABLE)
+
+
+def on_backend(device: torch.device, job: str, prepare: Callable[[ModuleType], Result]) -> Result:
+    """``prepare(module)``, with the module that does ``job`` on the best back end for ``device``.
+
+    ``prepare`` compiles what it needs, and changes nothing. If it fails, that back end is given up
+    with one warning, and plain PyTorch serves from then on.
+    """
+    native, forced = _NATIVE.get(device.type, "torch"), backend_setting()
+    name = one_of(_VARIABLE, forced, tuple(_PACKAGES)) if forced else native
+    interpreted = name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET")
+    if name not in (native, "torch") and not interpreted:
+        raise RuntimeError(f"{_VARIABLE}={name} cannot run on {device} tensors. Unset it.")
+    if name != "torch" and (forced or name not in _broken):
+        try:
+            return prepare(_module(name, job))
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # A compiler that is broken may raise anything.
+            if forced:
+                raise RuntimeError(
+                    f"{_VARIABLE}={name}, but that back end does not work here ({error!r}). "
+                    f"Install {name}, or unset the variable."
+                ) from error
+            _broken.add(name)
+            warnings.warn(
+                f"The {name} back end does not work here ({error!r}); using slower plain PyTorch.",
+                stacklevel=2,
+            )
+    return prepare(_module("torch", job))
+
+
+def _module(name: str, job: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{_PACKAGES[name]}._{job}")
