@@ -1,0 +1,72 @@
+"""What the first release saved still opens, whole, and its calls still work."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchrl_traj
+import torchrl_traj.gym
+from tests.released import scenarios
+from torchrl_traj import Recorder
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("version_1")
+    shutil.unpack_archive(Path(__file__).with_name("version_1.zip"), folder)
+    return folder
+
+
+def assert_as_then(now, file):
+    """A batch may have gained entries since, but has lost or changed none."""
+    *then, last = torch.load(file)
+    assert now[-1] == last
+    for found, wanted in zip(now[:-1], then, strict=True):
+        torch.testing.assert_close({key: found[key] for key in wanted}, wanted, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", scenarios.BUFFERS)
+@pytest.mark.parametrize("form", ["dumps", "state_dict", "pickle"])
+def test_buffers(name, form, saved):
+    buffer, file = scenarios.empty_buffer(name, seed=9), saved / name / form
+    if form == "dumps":
+        buffer.loads(file)
+    elif form == "state_dict":
+        buffer.load_state_dict(torch.load(file, weights_only=not name.startswith("stock")))
+    else:
+        buffer = pickle.loads(file.read_bytes())
+    assert_as_then(scenarios.observe(name, buffer), saved / name / "seen")
+
+
+def test_the_other_parts(saved):
+    parts = pickle.loads((saved / "parts.pickle").read_bytes())
+    again = pickle.loads(pickle.dumps(parts))
+    for loaded in (parts, again):
+        assert_as_then(scenarios.observe_parts(loaded), saved / "parts.seen")
+
+
+def test_a_recorder(saved):
+    first, second = Recorder(2), Recorder(2)
+    first.loads(saved / "recorder")
+    second.load_state_dict(torch.load(saved / "recorder.state_dict"))
+    for recorder in (first, second):
+        data = scenarios.record(recorder, 3.0).to_tensordict()
+        assert data["observation"].tolist() == [[1, 2, 3], [-1, -2, -3]]
+        assert data["collector", "traj_ids"].tolist() == [[0, 0, 2], [1, 1, 1]]
+
+
+def test_signatures_only_gain_optional_parameters(saved):
+    for name, then in json.loads((saved / "signatures.json").read_text()).items():
+        owner, _, method = name.partition(".")
+        modules = torchrl_traj, torchrl_traj.functional, torchrl_traj.gym
+        thing = next(getattr(module, owner) for module in modules if owner in module.__all__)
+        function = getattr(thing, method or "__init__") if isinstance(thing, type) else thing
+        now = scenarios.parameters(function)
+        positional = [p for p in then if p[1] == "POSITIONAL_OR_KEYWORD"]
+        assert now[: len(positional)] == positional, name
+        assert [p for p in then if p not in now] == [], name
+        assert [p for p in now if p not in then and p[2] is None and "VAR" not in p[1]] == [], name
