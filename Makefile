@@ -18,7 +18,7 @@ demo: $(call installed,examples)
 	$(BIN)/python examples/ppo_reuse.py $(ARGS)
 
 test: $(call installed,dev)
-	$(UNDER) $(BIN)/python -m pytest $(ARGS)
+	$(UNDER) $(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(call installed,dev)
 	$(BIN)/ruff check .

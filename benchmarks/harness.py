@@ -105,9 +105,11 @@ def peak(work: Callable[[], Any]) -> int:
     return resident("VmHWM") - before
 
 
-def steps(lanes: int, length: int, device: str = "cpu", done: float = 0.005) -> TensorDict:
-    """``[lanes, length]`` steps with observations of 17 floats and actions of 6."""
-    states = torch.randn(lanes, length + 1, 17)
+def steps(
+    lanes: int, length: int, device: str = "cpu", done: float = 0.005, width: int = 17
+) -> TensorDict:
+    """``[lanes, length]`` steps with observations of ``width`` floats and actions of 6."""
+    states = torch.randn(lanes, length + 1, width)
     ended = torch.rand(lanes, length, 1) < done
     after = {
         "observation": states[:, 1:] + ended,

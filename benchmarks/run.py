@@ -14,7 +14,7 @@ import torch
 from harness import markdown
 from matplotlib.figure import Figure
 
-NAMES = ["estimators", "gpu_estimators", "training", "sampling", "windows", "scaling"]
+NAMES = ["estimators", "gpu_estimators", "buffer", "training", "sampling", "windows", "scaling"]
 
 
 def hardware(device: str) -> str:

@@ -46,6 +46,28 @@ def scoring(report: Report, device: str) -> None:
         report.at_most("refresh / one critic pass", worst, 1.15)
 
 
+def scoring_on_the_card(report: Report, device: str) -> None:
+    """A legged robot's rollout: 4096×24 steps of 48 floats, and a 512-256-128 critic."""
+    if device == "cpu":
+        return
+    data, buffer = steps(4096, 24, device, width=48), TrajectoryBuffer(4096 * 24, device=device)
+    buffer.extend(data)
+    critic = ValueOperator(MLP(48, 1, num_cells=[512, 256, 128], device=device))
+    stock = GAE(gamma=0.99, lmbda=0.95, value_network=critic, device=device, shifted=True)
+    runners = {
+        "one critic pass": partial(critic, data.copy()),
+        "refresh": partial(refresh, buffer, critic=critic, transform=GAETransform(0.99, 0.95)),
+        "stock GAE, shifted=True": partial(stock, data.copy()),
+    }
+    with torch.no_grad():
+        stock.shifted, found = False, trajectories(runners["refresh"]())["advantage"]
+        torch.testing.assert_close(found, stock(data.copy())["advantage"], atol=1e-3, rtol=1e-3)
+        stock.shifted = True
+        times = race(runners)
+    report.table("Scoring 4096×24 steps, µs", [{name: t * 1e6 for name, t in times.items()}])
+    report.at_most("refresh / one critic pass", times["refresh"] / times["one critic pass"], 1.5)
+
+
 def epochs(report: Report, device: str) -> None:
     """Ours select 65,536 of 262,144 steps anew for each epoch; stock holds only those served."""
     count, size = 64 * 1024, 256
@@ -54,16 +76,17 @@ def epochs(report: Report, device: str) -> None:
     for _ in range(4):
         data = steps(64, 1024, device).set("advantage", torch.randn(64, 1024, 1))
         buffer.extend(data, continues=False)
-    stock = TensorDictReplayBuffer(
-        storage=LazyTensorStorage(count, ndim=2, device=device),
+    stock = TensorDictReplayBuffer(  # A flat storage is TorchRL's fastest.
+        storage=LazyTensorStorage(count, device=device),
         sampler=SamplerWithoutReplacement(),
         batch_size=size,
     )
-    stock.extend(data.clone())
+    stock.extend(data.reshape(-1).clone())
+    first = buffer[0, 0]["advantage"]
     columns = [x.flatten(0, 1) for x in buffer[:].values(True, True)]
 
     def selecting_again() -> Any:
-        sampler.mark_update(None)
+        buffer.set_at_("advantage", first, (0, 0))  # An edit makes it select again.
         return buffer
 
     def bare() -> Any:
@@ -85,7 +108,7 @@ def epochs(report: Report, device: str) -> None:
     rows = [{"": name, "ms": times[name] * 1e3, "speed-up": ratios[name]} for name in times]
     report.table("An epoch of 256 minibatches of 256 steps, selection included", rows)
     for name in ("loader", "TopKAdvantageSampler"):
-        report.at_least(f"{name} epoch, speed-up over stock", ratios[name], 2)
+        report.at_most(f"{name} epoch / bare gather", times[name] / times["bare gather"], 1.25)
 
 
 def ppo_iteration(report: Report, device: str) -> None:
@@ -137,4 +160,4 @@ def ppo_iteration(report: Report, device: str) -> None:
 
 
 if __name__ == "__main__":
-    main(scoring, epochs, ppo_iteration)
+    main(scoring, scoring_on_the_card, epochs, ppo_iteration)

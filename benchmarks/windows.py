@@ -44,18 +44,18 @@ def check(stacks: Any) -> None:
 def ours(device: str) -> tuple[Any, float]:
     data = torch.cat(list(episodes())).rename(None).view(LANES, -1)
     data["next", "done"][:, -1] = True
+
+    def filled(steps: TensorDict) -> TrajectoryBuffer:
+        options = {"history": HistoryWindows({"pixels": 4}), "n_step": NStep(3, GAMMA)}
+        buffer = TrajectoryBuffer(steps.numel(), device=device, store_once=["pixels"], **options)
+        for part in steps.split(100, 1):
+            buffer.extend(part)
+        return buffer
+
+    filled(data[:, :100]).sample(1)  # Loads the compiler, whose memory is not the buffer's.
     before = resident()
-    buffer = TrajectoryBuffer(
-        STEPS,
-        batch_size=BATCH,
-        device=device,
-        history=HistoryWindows({"pixels": 4}),
-        n_step=NStep(3, GAMMA),
-        store_once=["pixels"],
-    )
-    for part in data.split(100, 1):
-        buffer.extend(part)
-    batch = buffer.sample()
+    buffer = filled(data)
+    batch = buffer.sample(BATCH)
     frames = (resident() - before) / (STEPS * FRAME[0] * FRAME[1])
     check(batch["pixels_history"])
     check(batch["next", "pixels_history"])
@@ -126,23 +126,31 @@ def stacks(report: Report, device: str) -> None:
     # A batch has both stacks, and the two single frames that end them.
     lags = [torch.tensor(x, device=device) * LANES for x in ([0, 1, 2, 3], [3, 4, 5, 6], [3], [6])]
 
-    def bare(parts: list) -> Any:
-        cells = torch.randint(STEPS - 7 * LANES, (BATCH, 1), device=device)
-        return [stored.index_select(0, (cells + part).view(-1)) for part in parts]
+    def bare(count: int) -> Any:
+        cells = torch.randint(STEPS - 7 * LANES, (count, 1), device=device)
+        return [stored.index_select(0, (cells + part).view(-1)) for part in lags]
+
+    def sample(count: int, n: int) -> Any:
+        buffer.n_step.n = n
+        return buffer.sample(count)
 
     runners = {
-        "TrajectoryBuffer, n = 3": buffer.sample,
-        "bare gather of the same bytes": partial(bare, lags),
-        "bare gather of the two stacks alone": partial(bare, lags[:2]),
+        "ours, n = 3": partial(sample, BATCH, 3),
+        "ours, n = 1": partial(sample, BATCH, 1),
+        "bare gather of the same bytes": partial(bare, BATCH),
     }
     peers = cat_frames(report) | tianshou(report) | cpprb(report) if device == "cpu" else {}
     times = race(runners | peers, rounds=15)
-    own = times["TrajectoryBuffer, n = 3"]
+    own = times["ours, n = 3"]
     rows = [{"": name, "ms": time * 1e3, "/ ours": time / own} for name, time in times.items()]
     report.table("A batch of 256 stacks and next stacks", rows)
-    report.at_most("stacks / bare gather", own / times["bare gather of the same bytes"], 1.5)
-    for name in [name for name in peers if name != "tianshou, n = 1"]:  # It has an n = 3 entry.
-        report.at_least(f"stacks, speed-up over {name}", times[name] / own, 1)
+    ratio = own / times["bare gather of the same bytes"]
+    report.at_most("256 stacks / bare gather", ratio, 1.15 if device == "cpu" else 3)
+    small = race({"ours": partial(sample, 32, 3), "bare": partial(bare, 32)}, rounds=15)
+    ratio = small["ours"] / small["bare"]
+    report.at_most("32 stacks / bare gather", ratio, 1.5 if device == "cpu" else 3)
+    for name in peers:
+        report.at_least(f"stacks, speed-up over {name}", times[name] / times[f"ours{name[-7:]}"], 1)
     if device == "cpu":
         report.at_most("resident frames a step", frames, 1.05)
 

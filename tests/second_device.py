@@ -45,6 +45,9 @@ class Elsewhere(torch.Tensor):
     def __reduce_ex__(self, protocol):
         return Elsewhere, (self.inner,)
 
+    def __deepcopy__(self, memo):
+        return self.clone()
+
     def tolist(self):
         return self.inner.tolist()
 
@@ -83,6 +86,7 @@ def ready(device):
 @functools.cache  # The device lasts as long as the library that this returns.
 def register():
     _setup_privateuseone_for_python_backend(NAME)
+    torch.serialization.add_safe_globals([Elsewhere])
     module = getattr(torch, NAME)
     module.synchronize = lambda device=None: None  # TensorDict calls it.
     module.get_rng_state, module.set_rng_state = torch.get_rng_state, torch.set_rng_state

@@ -1,3 +1,5 @@
+import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -7,13 +9,23 @@ import torchrl_traj
 
 LEVELS = [
     {"_checks", "_state"},
+    {"compat"},
+    {"schema"},
     {"kernels"},
-    {"ring", "functional"},
+    {"functional"},
+    {"timeline"},
+    {"store"},
     {"samplers", "windows", "transforms"},
+    {"scoring"},
     {"buffer", "recording"},
     {"inspection", "gym"},
     {"__init__"},
 ]
+ROOT = Path(torchrl_traj.__file__).parent
+TREES = {
+    file.relative_to(ROOT).with_suffix("").parts: ast.parse(file.read_text())
+    for file in ROOT.rglob("*.py")
+}
 
 WITHOUT_EXTRAS = """
 import sys
@@ -32,15 +44,55 @@ for use in (
 """
 
 
-def test_imports_point_one_way():
-    root = Path(torchrl_traj.__file__).parent
+def imports(tree):
+    """The package's own modules that a file imports, at any depth."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("torchrl_traj"):
+            parent = tuple(node.module.split(".")[1:])
+            for alias in node.names:
+                child = (*parent, alias.name)
+                choices = child, (*child, "__init__"), parent, (*parent, "__init__")
+                yield next(module for module in choices if module in TREES)
+
+
+def test_imports_point_one_way_and_enter_a_package_by_its_front():
     level = {name: number for number, names in enumerate(LEVELS) for name in names}
-    for file in root.rglob("*.py"):
-        own = file.relative_to(root).parts[0].removesuffix(".py")
-        for other in re.findall(
-            r"^\s*from torchrl_traj(?:\.| import )(\w+)", file.read_text(), re.M
-        ):
-            assert other == own or level[other] < level[own], f"{file.name} imports {other}"
+    for module, tree in TREES.items():
+        for other in imports(tree):
+            if other[0] != module[0]:
+                assert level[other[0]] < level[module[0]], f"{module} imports {other}"
+                assert len(other) == 1 or other[-1] == "__init__", f"{module} imports {other}"
+
+
+def test_imports_have_no_circle():
+    graph = {module: set(imports(tree)) for module, tree in TREES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
+
+
+def test_no_package_reads_the_private_attributes_of_another():
+    defined, used = {}, set()
+    for (package, *_), tree in TREES.items():
+        names = defined.setdefault(package, set())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.Name):
+                names.add(getattr(node, "name", None) or node.id)
+            elif isinstance(node, ast.Attribute) and re.match("_[a-zA-Z]", node.attr):
+                if getattr(node.value, "id", None) == "self":  # Its own, or its base class's.
+                    names.add(node.attr)
+                else:
+                    used.add((package, node.attr))
+    foreign = {
+        name for package, name in used if package != "compat" and name not in defined[package]
+    }
+    # NamedTuple's methods, PyTorch's own, and a hook of TorchRL's that we give a value.
+    pytorch = {
+        "_C",
+        "_current_level",
+        "_are_functorch_transforms_active",
+        "_cuda_getDevice",
+        "_cuda_getCurrentRawStream",
+    }
+    assert foreign - pytorch == {"_replace", "_make", "_fields"}
 
 
 def test_the_core_needs_no_extra_and_names_a_missing_one():

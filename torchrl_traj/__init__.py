@@ -3,14 +3,17 @@
 The names below, ``torchrl_traj.functional`` and ``torchrl_traj.gym`` are the public API.
 """
 
-from torchrl_traj import functional
-from torchrl_traj.buffer import TrajectoryBuffer, refresh, trajectories
+from torchrl_traj import compat, functional
+from torchrl_traj.buffer import TrajectoryBuffer, trajectories
 from torchrl_traj.inspection import describe, plot
 from torchrl_traj.recording import Recorder
-from torchrl_traj.ring._keys import Keys
 from torchrl_traj.samplers import StepSampler, TopKAdvantageSampler, TrajectorySliceSampler
+from torchrl_traj.schema import Keys
+from torchrl_traj.scoring import refresh
 from torchrl_traj.transforms import GAETransform, ReturnsTransform, RhoTransform, VTraceTransform
 from torchrl_traj.windows import HistoryWindows, NStep, Window
+
+compat.serve_released_names()
 
 __all__ = [
     "GAETransform",

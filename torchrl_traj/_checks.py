@@ -7,13 +7,19 @@ from numbers import Integral, Real
 
 from torch import Tensor
 
+# Far above real use. Larger numbers are mistakes, which would exhaust memory or time.
+MOST_STEPS = 1 << 24  # along time: n, burn_in, slice_len, a window
+MOST_BATCH = 1 << 28  # steps in a batch
 
-def whole(name: str, value: object, minimum: int = 1) -> int:
-    """Returns ``value`` as an int of at least ``minimum``."""
+
+def whole(name: str, value: object, minimum: int = 1, most: int | None = None) -> int:
+    """Returns ``value`` as an int from ``minimum`` to ``most``."""
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise TypeError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
     if (value := int(value)) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    if most is not None and value > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {value:,}. Use a smaller one.")
     return value
 
 

@@ -7,7 +7,6 @@ data folder and then renames the manifest into place, so a reader finds the old 
 from __future__ import annotations
 
 import json
-import math
 import os
 import shutil
 import uuid
@@ -22,6 +21,7 @@ from torch import Tensor
 
 MANIFEST = "manifest.json"
 _PIECE = 1 << 24  # Bytes copied at a time, so that a state larger than memory can be saved.
+_being_filled: set[str] = set()  # A signal handler may save while a save is under way.
 
 
 def check_header(state: Any, kind: str, version: int, where: str = "The state") -> None:
@@ -42,8 +42,11 @@ def save(
     """Writes ``state`` into the folder ``path``. ``extra`` may add files of its own."""
     root = Path(path)
     folder = root / f"data-{uuid.uuid4().hex}"
-    folder.mkdir(parents=True)
+    root.mkdir(parents=True, exist_ok=True)
+    _remove_unused(root)
     try:
+        _being_filled.add(folder.name)
+        folder.mkdir()
         files: dict[str, list[int]] = {}
         manifest = _encode(state, folder, files)
         if extra is not None:
@@ -58,18 +61,41 @@ def save(
         manifest["crc32"] = _manifest_crc(manifest)
         _write(folder / MANIFEST, iter([json.dumps(manifest, indent=1).encode()]))
         _sync(folder)
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    os.replace(folder / MANIFEST, root / MANIFEST)
-    _sync(root)
-    for old in root.glob("data-" + "[0-9a-f]" * 32):
-        if old != folder:
-            shutil.rmtree(old, ignore_errors=True)
+        os.replace(folder / MANIFEST, root / MANIFEST)
+        _sync(root)
+    finally:
+        _being_filled.discard(folder.name)
+        _remove_unused(root)
 
 
-def load(path: str | Path, kind: str, version: int) -> tuple[dict[str, Any], Path]:
-    """The verified state, whose tensors map the files, and the folder that holds those."""
+def _remove_unused(root: Path) -> None:
+    """Removes the data folders that the manifest does not name, those of killed saves included."""
+    folders = list(root.glob("data-" + "[0-9a-f]" * 32))
+    named = _named_folder(root)  # Read second: a save from a signal handler may come between.
+    for folder in folders:
+        if folder.name != named and folder.name not in _being_filled:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _named_folder(root: Path) -> str | None:
+    try:
+        return json.loads((root / MANIFEST).read_bytes())["folder"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+
+
+def load(path: str | Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The verified state, whose tensors map the files, and the bytes of ``extra``'s files."""
+    while True:
+        named = _named_folder(Path(path))
+        try:
+            return _load(path, kind, version)
+        except ValueError:
+            if _named_folder(Path(path)) == named:  # Otherwise a save has just replaced it.
+                raise
+
+
+def _load(path: str | Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
     file = Path(path) / MANIFEST
     if not file.is_file():
         raise FileNotFoundError(f"{path} is not a checkpoint: it has no {MANIFEST}.")
@@ -81,15 +107,24 @@ def load(path: str | Path, kind: str, version: int) -> tuple[dict[str, Any], Pat
     if manifest.pop("crc32", None) != _manifest_crc(manifest):
         raise _damaged(path, f"{MANIFEST} fails its checksum")
     folder = Path(path) / manifest.pop("folder")
-    for name, expected in manifest.pop("files").items():
-        if not (folder / name).is_file():
-            raise _damaged(path, f"{name} is missing")
-        size, crc = _measure(folder / name)
-        if size != expected[0]:
-            raise _damaged(path, f"{name} is truncated, with {size} of {expected[0]} bytes")
-        if crc != expected[1]:
+    expected, files = manifest.pop("files"), {}
+    for name in expected:  # Once it is mapped, a file outlives its removal.
+        try:
+            files[name] = _mapped(folder / name)
+        except FileNotFoundError:
+            raise _damaged(path, f"{name} is missing") from None
+    for name, (size, crc) in expected.items():
+        if len(files[name]) != size:
+            raise _damaged(path, f"{name} is truncated, with {len(files[name])} of {size} bytes")
+        if zlib.crc32(files[name].numpy().data) != crc:
             raise _damaged(path, f"{name} fails its checksum")
-    return _decode(manifest, folder), folder
+    return _decode(manifest, files), files
+
+
+def _mapped(file: Path) -> Tensor:
+    if not file.stat().st_size:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.from_numpy(np.memmap(file, mode="c"))
 
 
 def cloned(state: Any) -> Any:
@@ -120,26 +155,25 @@ def _encode(state: Any, folder: Path, files: dict[str, list[int]]) -> Any:
     raise TypeError(f"A checkpoint holds tensors and JSON values, not {type(state).__name__}.")
 
 
-def _decode(state: Any, folder: Path) -> Any:
+def _decode(state: Any, files: dict[str, Tensor]) -> Any:
     if isinstance(state, list):
-        return [_decode(value, folder) for value in state]
+        return [_decode(value, files) for value in state]
     if not isinstance(state, dict):
         return state
     if "$tensor" not in state:
-        return {name: _decode(value, folder) for name, value in state.items()}
+        return {name: _decode(value, files) for name, value in state.items()}
     dtype, shape = getattr(torch, state["dtype"]), state["shape"]
-    if not math.prod(shape):
-        return torch.empty(shape, dtype=dtype)
-    return torch.from_numpy(np.memmap(folder / state["$tensor"], mode="c")).view(dtype).view(shape)
+    data = files.pop(state["$tensor"])
+    return data.view(dtype).view(shape) if len(data) else torch.empty(shape, dtype=dtype)
 
 
-def _pieces(tensor: Tensor) -> Iterator[Any]:
+def _pieces(tensor: Tensor) -> Iterator[memoryview | bytes]:
     flat = tensor.detach().as_subclass(Tensor).contiguous().view(-1)
     for piece in flat.split(_PIECE // flat.element_size()) if len(flat) else ():
         yield piece.cpu().view(torch.uint8).numpy().data
 
 
-def _write(file: Path, pieces: Iterator[Any]) -> list[int]:
+def _write(file: Path, pieces: Iterator[memoryview | bytes]) -> list[int]:
     size = crc = 0
     with file.open("wb") as stream:
         for piece in pieces:

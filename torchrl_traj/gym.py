@@ -9,8 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from torchrl_traj._checks import missing_extra
-from torchrl_traj.recording import Recorder
-from torchrl_traj.ring._intake import check_keys
+from torchrl_traj.recording import Recorder, check_step, end_episodes, record_all
 
 try:
     from gymnasium.spaces import Tuple
@@ -68,7 +67,7 @@ class RecordTrajectories(VectorWrapper):
             lanes = np.asarray(mask, bool) | _changed(self._observation, fresh)
         self._observation = fresh
         self._ended &= ~lanes
-        self.recorder._end_episodes(lanes)
+        end_episodes(self.recorder, lanes)
         return observation, info
 
     def step(self, actions: Any, **extras: Any) -> Any:
@@ -87,9 +86,7 @@ class RecordTrajectories(VectorWrapper):
             )
         values |= extras
         # Refused before the environments move, so that no transition is lost.
-        given, known = recorder._checked(values, self.num_envs), recorder._lanes.columns
-        if known:
-            check_keys(given, known, [("next", n) for n in ("reward", "terminated", "truncated")])
+        check_step(recorder, values)
 
         result = self.env.step(_for_env(actions))
         observation, reward, terminated, truncated, info = result
@@ -101,7 +98,7 @@ class RecordTrajectories(VectorWrapper):
                 _put(values["next_observation"], lane, info["final_obs"], lane)
         real = ~self._ended if self._mode == AutoresetMode.NEXT_STEP else True
         self._ended = done
-        recorder._record(values, reward, terminated, truncated, None, real)
+        record_all(recorder, values, reward, terminated, truncated, real)
         return result
 
     def close(self, **kwargs: Any) -> None:

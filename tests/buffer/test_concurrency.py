@@ -3,14 +3,16 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
+from torchrl.envs import EnvCreator
 
 from tests.counting import HISTORY, check, make_env, score
-from tests.world import World, assert_same, make_buffer, seeded, uids
-from torchrl_traj import TopKAdvantageSampler, TrajectoryBuffer, trajectories
+from tests.world import World, assert_same, identity_critic, make_buffer, seeded, uids
+from torchrl_traj import GAETransform, TopKAdvantageSampler, TrajectoryBuffer, refresh, trajectories
 
 
 def make(**options):
@@ -135,3 +137,32 @@ def test_a_write_that_the_parent_would_never_see_is_refused():
     worker.start()
     assert "shared=True" in errors.get(timeout=60)
     worker.join()
+
+
+def collect_with(kind, creator, scored):
+    """Whatever keys the collector's dummy write had, the workers' own are taken."""
+    buffer = TrajectoryBuffer(200, history=HISTORY, store_once=["observation"])
+    options = {"frames_per_batch": 20, "total_frames": 80, "replay_buffer": buffer}
+    if scored:
+        options["postproc"] = partial(
+            refresh, critic=identity_critic(), transform=GAETransform(1.0, 0.0)
+        )
+    make = EnvCreator(make_env) if creator else make_env
+    collector = kind(make, **options) if kind is Collector else kind([make] * 2, **options)
+    for _ in collector:
+        pass
+    collector.shutdown()
+    return buffer
+
+
+@pytest.mark.parametrize("kind", [Collector, MultiSyncCollector, MultiAsyncCollector])
+@pytest.mark.parametrize(("creator", "scored"), [(True, False), (False, True)])
+def test_collectors_with_env_creator_and_postproc(kind, creator, scored):
+    previous = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    try:
+        batch = collect_with(kind, creator, scored).sample(32)
+    finally:
+        multiprocessing.set_start_method(previous, force=True)
+    assert ("advantage" in batch) == scored
+    check(batch)

@@ -52,7 +52,9 @@ def test_a_hundred_kills(tmp_path):
         time.sleep(chance.uniform(0, 3 * duration))
         child.kill()
         child.join()
-        interrupted += len(list(tmp_path.glob("data-*"))) > 1
+        folders = len(list(tmp_path.glob("data-*")))
+        assert folders <= 2
+        interrupted += folders > 1
         number = stamp_at(tmp_path)
         assert number in (saved.value, saved.value + 1)
     assert interrupted and number

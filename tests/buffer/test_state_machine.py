@@ -1,5 +1,6 @@
 """Any sequence of operations agrees with a model that keeps plain lists of steps."""
 
+import contextlib
 import copy
 import dataclasses
 import pickle
@@ -13,6 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from torchrl.data import RandomSampler
 
 from tests import reference
+from tests.store.test_processes import in_a_child
+from tests.store.test_whole_or_absent import at_line, interrupt
 from tests.world import MASK, assert_near, identity_critic, locate, make_buffer, uids, worlds
 from torchrl_traj import (
     GAETransform,
@@ -33,6 +36,7 @@ SAMPLERS = {
     "padded": lambda: TrajectorySliceSampler(2, burn_in=1, pad=True, cross_episodes=True),
     "stock": RandomSampler,
 }
+MODEL = ("lanes", "rollouts", "scores", "waiting", "has_scores")
 
 
 class Machine(RuleBasedStateMachine):
@@ -61,6 +65,7 @@ class Machine(RuleBasedStateMachine):
             store_once=["observation"] * once,
         )
         self.buffer, self.has_scores = self.make(), False
+        self.saved = None
         self.forget()
 
     def forget(self):
@@ -136,6 +141,51 @@ class Machine(RuleBasedStateMachine):
         else:
             new = pickle.loads(pickle.dumps(old)) if how == "pickle" else old.copy()
         self.buffer = new
+
+    @rule()
+    def remember(self):
+        model = {name: getattr(self, name) for name in MODEL}
+        self.saved = self.buffer.state_dict(), copy.deepcopy(model)
+
+    @precondition(lambda self: self.saved and (self.saved[0]["ring"] or not self.has_scores))
+    @rule()
+    def roll_back(self):
+        self.buffer.load_state_dict(self.saved[0])
+        self.__dict__.update(copy.deepcopy(self.saved[1]))
+
+    @precondition(lambda self: self.rollouts)
+    @rule(data=st.data(), reward=st.integers(-9, 9), flag=st.booleans())
+    def edit(self, data, reward, flag):
+        """Changes one step's reward and, unless padding or a cut follows it, its flags."""
+        lane = data.draw(st.integers(0, len(self.lanes) - 1))
+        t = data.draw(st.integers(0, len(self.lanes[0]) - 1))
+        step, following = self.lanes[lane][t], self.lanes[lane][t + 1 : t + 2]
+        rows = self.buffer.storage[:]["action"][:, lane].tolist()
+        where = rows.index(step.uid), lane
+        self.buffer.set_at_(("next", "reward"), torch.tensor(reward), where)
+        step.reward = float(reward)
+        if step.mask and not step.cut and following and following[0].mask:
+            for name in ("done", "terminated"):
+                self.buffer.set_at_(("next", name), torch.tensor(flag), where)
+            step.done = step.terminated = flag
+            if step.is_init is None:
+                following[0].start = flag
+
+    @precondition(lambda self: self.rollouts)
+    @rule(steps=st.integers(1, 3), line=st.integers(0, 150))
+    def interrupted_write(self, steps, line):
+        data, before = self.world.rollout(steps), self.buffer.write_count
+        with contextlib.suppress(KeyboardInterrupt):
+            at_line(line, interrupt, lambda: self.buffer.extend(data))
+        if self.buffer.write_count == before:
+            self.buffer.extend(data)
+        self.append(steps, True, True)
+
+    @precondition(lambda self: self.rollouts)
+    @rule(steps=st.integers(1, 3))
+    def write_from_another_process(self, steps):
+        assert in_a_child(self.buffer.share().extend, self.world.rollout(steps)) == 0
+        self.append(steps, True, True)
 
     @rule(steps=st.integers(1, 3))
     def concatenate(self, steps):

@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import reference
+from tests.conftest import HAS_GPU
 from tests.world import assert_near
 from torchrl_traj import functional as F
 
@@ -85,6 +87,8 @@ def test_any_rank_and_strides(kind, backend_device, data):
     [((1, 4200), 1), ((270, 9), 0), ((2, 1100), 1), ((150, 5), 1), ((17, 4100), 0)],
 )
 def test_across_blocks_and_chunks(kind, shape, time_dim, backend_device):
+    if shape == (17, 4100) and os.environ["TORCHRL_TRAJ_BACKEND"] == "triton" and not HAS_GPU:
+        shape = (17, 40)  # The interpreter would take a minute.
     check(kind, make_inputs(shape, backend_device, ending=0.001), time_dim, 2e-3)
 
 

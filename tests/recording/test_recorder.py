@@ -38,7 +38,7 @@ def test_it_writes_torchrls_keys_and_copies_its_input(device):
         )
         frame += 1
     data = recorder.to_tensordict()
-    assert (data.shape, data.names, data.device.type) == ((2, 2), [None, "time"], device)
+    assert (data.shape, data.names, str(data.device)) == ((2, 2), [None, "time"], device)
     assert data["observation", "arm", "angle"][0, :, 0].tolist() == [0, 1]
     assert data["next", "state_value"].shape == (2, 2, 1)
     assert (data["next", "reward"].dtype, data["next", "reward"].shape) == (

@@ -9,7 +9,7 @@ from scipy.stats import chisquare
 from tests import reference
 from tests.world import BUFFERS, MASK, World, locate, make_buffer, seeded, uids, worlds
 from torchrl_traj import HistoryWindows, NStep, TrajectoryBuffer, TrajectorySliceSampler
-from torchrl_traj.ring._ring import Ring
+from torchrl_traj.kernels import plain
 
 
 def drawn(batch):
@@ -171,7 +171,7 @@ def test_the_usual_write_and_draw_scan_nothing(kind, options, monkeypatch):
     world = World(4, ending=0.02, padding=0.01)
     buffer = make_buffer(kind, 8000, sampler=TrajectorySliceSampler(8, **options))
     buffer.extend(world.rollout(2000))
-    monkeypatch.setattr(Ring, "in_order", None)  # Every whole-ring read goes through it.
+    monkeypatch.setattr(plain, "all_windows", None)
     buffer.extend(world.rollout(2))
     assert buffer.sample(32).shape[0] == 4
 

@@ -171,3 +171,11 @@ def test_as_a_collectors_postproc_it_matches_torchrl():
     env = GymEnv("CartPole-v1")
     (data,) = Collector(env, actor, frames_per_batch=8, total_frames=8, postproc=alone)
     assert_near(data["returns"], torch.ones(8))
+
+
+def test_a_transform_compiles_to_one_graph():
+    data = World(2, is_init=True, ids=True, padding=0.1).rollout(6)
+    data["state_value"], data["next", "state_value"] = torch.randn(2, 2, 6, 1)
+    transform = GAETransform(0.9, 0.8)
+    compiled = torch.compile(transform, fullgraph=True, backend="aot_eager")
+    assert_near(compiled(data.clone())["advantage"], transform(data)["advantage"])

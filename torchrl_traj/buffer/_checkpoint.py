@@ -6,245 +6,147 @@ Loading checks everything first, so that a refused checkpoint leaves the buffer 
 from __future__ import annotations
 
 import copy
-import dataclasses
-from pathlib import Path
+import pathlib
+import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torchrl.data import ReplayBuffer
+from torchrl.data.replay_buffers import Sampler
 
-from torchrl_traj import _state
-from torchrl_traj.buffer import _stock_checkpoint
-from torchrl_traj.buffer._stock_checkpoint import restart_sampler
-from torchrl_traj.buffer._tape import Tape
-from torchrl_traj.ring import _torchrl
-from torchrl_traj.ring._intake import check_keys
-from torchrl_traj.ring._keys import paths_of, show
-from torchrl_traj.samplers._base import RingSampler
+from torchrl_traj import _state, compat
+from torchrl_traj.buffer._core import Core
+from torchrl_traj.buffer._stock_checkpoint import (
+    is_stock_folder,
+    stock_folder_ring,
+    stock_state_ring,
+)
+from torchrl_traj.samplers import RingSampler
+from torchrl_traj.store import (
+    check_settings,
+    converted,
+    mismatch,
+    restorable,
+    saved_ring,
+    saved_settings,
+    saved_writer,
+)
+from torchrl_traj.timeline import Ring
+from torchrl_traj.windows import NStep
 
-FORMAT, VERSION = "torchrl_traj.TrajectoryBuffer", 1
-
-
-def _settings(tape: Tape) -> dict[str, Any]:
-    """What must agree for stored steps to mean the same."""
-    return {
-        "history": sorted(
-            [list(s.source), list(s.out), s.length, s.offset, s.squeeze, s.repeat]
-            for s in tape.streams
-        ),
-        "store_once": sorted(map(list, tape.store_once)),
-        "keys": {
-            field.name: [list(path) for path in paths_of(tape.keys, field.name)]
-            for field in dataclasses.fields(tape.keys)
-        },
-    }
+_FORMAT, _VERSION = "torchrl_traj.TrajectoryBuffer", 1
+_N_STEP = ("n", "gamma", "incomplete")
 
 
-def _ring_state(tape: Tape) -> dict[str, Any] | None:
-    tape.sync()
-    if tape.columns is None:
-        return None
-    filled = min(tape.written, tape.rows)
-    counters = ("rows", "lanes", "written", "first", "total", "writes", "has_cuts")
-    stale = tape.ledger.stale
-    return {name: getattr(tape, name) for name in counters} | {
-        "refreshed": tape.ledger.refreshed,
-        "rollouts": torch.tensor(tape.bounds()[:-1], dtype=torch.int64) + tape.first,
-        "columns": [
-            {
-                "key": list(path),
-                "data": leaf[:filled],
-                "stale": stale[path][:filled] if path in stale else None,
-            }
-            for path, leaf in tape.columns.leaves.items()
-            if path in stale or path not in tape.optional
-        ],
-        "groups": [[list(path), list(extra)] for path, extra in tape.columns.groups.items()],
-        "marks": {name: mark[:filled] for name, mark in tape.marks.items()},
-        "continuing": tape.continuing,
-        "once": [
-            {
-                "key": list(path),
-                "slots": store.slots[: filled * tape.lanes],
-                "pool": store.pool[: store.size],
-            }
-            for path, store in tape.stores.items()
-        ],
-    }
-
-
-def capture(buffer: Any, stock_sampler: bool = True) -> dict[str, Any]:
+def capture(buffer: Core, stock_sampler: bool = True) -> dict[str, Any]:
     """The state of a locked buffer; its tensors are views of the live ones."""
-    generator, sampler, n_step = (
-        _torchrl.options(buffer)["generator"],
-        buffer.sampler,
-        buffer.n_step,
-    )
-    included = stock_sampler or isinstance(sampler, RingSampler)
+    generator, sampler, n_step = compat.options(buffer)["generator"], buffer.sampler, buffer._n_step
+    included, stats = stock_sampler or isinstance(sampler, RingSampler), buffer.stats()
     return {
-        "format": FORMAT,
-        "version": VERSION,
-        "settings": _settings(buffer._tape),
-        "ring": _ring_state(buffer._tape),
+        "format": _FORMAT,
+        "version": _VERSION,
+        "settings": saved_settings(buffer._store.settings),
+        "ring": saved_ring(buffer._store),
+        "writer": saved_writer(buffer._store),
         "batch_size": buffer.batch_size,
-        "n_step": n_step and {name: getattr(n_step, name) for name in ("n", "gamma", "incomplete")},
+        "n_step": n_step and {name: getattr(n_step, name) for name in _N_STEP},
         "generator": generator
         and {"state": generator.get_state(), "device": str(generator.device)},
         "sampler": {
             "class": type(sampler).__name__,
             "state": sampler.state_dict() if included else None,
         },
-        "writer": buffer.writer.state_dict(),
         "transform": dict(buffer.transform.state_dict()),
+        "samples": [stats["sample_calls"], stats["samples_returned"]],
     }
 
 
-def save(buffer: Any, path: str | Path) -> None:
-    def stock_sampler(folder: Path) -> None:  # Its state may be more than tensors.
+def save(buffer: Core, path: str | pathlib.Path) -> None:
+    def stock_sampler(folder: pathlib.Path) -> None:  # Its state may be more than tensors.
         if not isinstance(buffer.sampler, RingSampler):
             buffer.sampler.dumps(folder / "sampler")
 
     _state.save(path, capture(buffer, stock_sampler=False), stock_sampler)
 
 
-def load(buffer: Any, path: str | Path) -> None:
-    if not (Path(path) / _state.MANIFEST).exists() and _stock_checkpoint.is_at(Path(path)):
-        _stock_checkpoint.restore(buffer, _stock_checkpoint.read_folder(Path(path)))
-    else:
-        restore(buffer, *_state.load(path, FORMAT, VERSION))
+def load(buffer: Core, path: str | pathlib.Path) -> None:
+    path = pathlib.Path(path)
+    if not (path / _state.MANIFEST).exists() and is_stock_folder(path):
+        return _restore_stock(buffer, stock_folder_ring(path))
+    state, files = _state.load(path, _FORMAT, _VERSION)
+    with tempfile.TemporaryDirectory() as name:  # A save may remove the originals at any time.
+        folder = pathlib.Path(name)
+        for file, data in files.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(data.numpy().data)
+        restore(buffer, state, folder / "sampler")
 
 
-def restore(buffer: Any, state: Any, folder: Path | None = None) -> None:
+def restore(buffer: Core, state: Any, sampler_folder: pathlib.Path | None = None) -> None:
     """Puts ``state`` into a locked buffer."""
     if isinstance(state, dict) and "_storage" in state and "_writer" in state:
-        _stock_checkpoint.restore(buffer, _stock_checkpoint.read_state(state))
-        return
-    _state.check_header(state, FORMAT, VERSION)
-    tape = buffer._tape
-    tape.sync()
+        return _restore_stock(buffer, stock_state_ring(state))
+    _state.check_header(state, _FORMAT, _VERSION)
+    store = buffer._store
     try:
-        _check(buffer, state)
-    except (KeyError, TypeError, AttributeError) as error:
+        check_settings(store, state["settings"])
+        rest = _rest_of(buffer, state, sampler_folder)
+        ring = state["ring"] and restorable(store, state["ring"], state["writer"])
+    except (KeyError, TypeError, AttributeError, IndexError) as error:
         raise ValueError(f"The checkpoint is incomplete ({error!r}). Load another one.") from error
-
-    _restore_ring(tape, state["ring"])
-    buffer.writer.load_state_dict(state["writer"])
-    buffer.transform.load_state_dict(state["transform"])
-    if state["batch_size"] is not None:
-        _torchrl.set_batch_size(buffer, state["batch_size"])
-    if buffer.n_step is not None:
-        for name, value in (state["n_step"] or {}).items():
-            setattr(buffer.n_step, name, value)
-    if state["generator"] is not None:
-        _restore_generator(buffer, state["generator"])
-    sampler, saved = buffer.sampler, state["sampler"]
-    if saved["class"] != type(sampler).__name__:
-        restart_sampler(buffer)
-    elif saved["state"] is not None:
-        sampler.load_state_dict(saved["state"])
-        if isinstance(sampler, RingSampler):
-            sampler._loaded_ledger = None  # The tape keeps its own.
-    elif folder is not None:
-        sampler.loads(folder / "sampler")
-
-
-def _mismatch(what: str, saved: Any, live: Any) -> ValueError:
-    return ValueError(
-        f"The checkpoint does not match this buffer: its {what} is {saved}, but the buffer's is "
-        f"{live}. Build the buffer as the saved one was built."
-    )
-
-
-def _check(buffer: Any, state: dict[str, Any]) -> None:
-    tape = buffer._tape
-    missing = {"ring", "batch_size", "n_step", "generator", "sampler", "writer"} - state.keys()
-    if missing:
-        raise KeyError(*missing)
-    for name, live in _settings(tape).items():
-        saved = state["settings"][name]
-        if name == "keys":  # Only the names that differ are worth reading.
-            fields = [field for field in saved if saved[field] != live.get(field)]
-            saved, live = [{field: side.get(field) for field in fields} for side in (saved, live)]
-        if saved != live:
-            raise _mismatch(name, saved, live)
-    try:
-        if state["transform"] or buffer.transform.state_dict():
-            copy.deepcopy(buffer.transform).load_state_dict(state["transform"])
-    except RuntimeError as error:
-        raise _mismatch("transform", list(state["transform"]), buffer.transform) from error
-    if state["generator"] is not None:
-        _generator_for(state["generator"])
-    if state["ring"] is not None:
-        _check_ring(tape, state["ring"])
-
-
-def _check_ring(tape: Tape, ring: dict[str, Any]) -> None:
-    rows, lanes = ring["rows"], ring["lanes"]
-    if (tape.lanes or tape.num_envs or lanes) != lanes:
-        raise _mismatch("number of lanes", lanes, tape.lanes or tape.num_envs)
-    if -(-tape.storage.max_size // lanes) != rows:
-        raise _mismatch("capacity", rows * lanes, tape.storage.max_size)
-    shape = (min(ring["written"], rows), lanes)
-    for tensor in [column["data"] for column in ring["columns"]] + list(ring["marks"].values()):
-        if tensor.shape[:2] != shape:
-            raise TypeError(f"a column has shape {list(tensor.shape)}, not {list(shape)}")
-    if tape.columns is None:
-        return
-    saved = {tuple(c["key"]): c["data"] for c in ring["columns"]}
-    required = [tuple(c["key"]) for c in ring["columns"] if c["stale"] is None]
-    live = tape.columns.leaves
-    try:
-        check_keys([p for p in saved if p in required or p in live], live, tape.optional)
-    except ValueError as error:
-        raise ValueError(f"The checkpoint does not match this buffer. {error}") from None
-    for path in saved.keys() & live.keys():
-        found, own = [(x.dtype, list(x.shape[2:])) for x in (saved[path], live[path])]
-        if found != own:
-            raise _mismatch(show(path), found, own)
-
-
-def _restore_ring(tape: Tape, ring: dict[str, Any] | None) -> None:
-    if ring is not None and tape.columns is None:
-        required = {tuple(c["key"]): c["data"] for c in ring["columns"] if c["stale"] is None}
-        tape.allocate(required, {tuple(path): tuple(extra) for path, extra in ring["groups"]})
-    tape.clear()
     if ring is None:
-        return
-    saved: dict[Any, Any] = {tuple(column["key"]): column for column in ring["columns"]}
-    for path in tape.optional - saved.keys():
-        tape.drop_scores(path)
-    for path, column in saved.items():
-        if column["stale"] is not None and not tape.ring().columns.has(path):
-            tape.add_scores(path, column["data"])
-        _fill(tape.ring().columns.leaves[path], column["data"])
-    for name, mark in ring["marks"].items():
-        _fill(tape.marks[name], mark)
-    tape.continuing.copy_(ring["continuing"])
-    for store in ring["once"]:
-        tape.stores[tuple(store["key"])].restore(store["slots"], store["pool"])
-    for name in ("first", "total", "writes", "has_cuts"):
-        setattr(tape, name, ring[name])
-    tape.ledger.refreshed = ring["refreshed"]
-    tape.set_bounds(ring["rollouts"].tolist())
-    tape.move_head(ring["written"], 0)
-    for path, column in saved.items():
-        if column["stale"] is not None or path in tape.optional:
-            tape.ledger.track(tape.ring(), path)
-            stale = column["stale"]
-            tape.ledger.stale[path][: len(column["data"])] = False if stale is None else stale
-
-
-def _fill(column: Tensor, rows: Tensor) -> None:
-    column[: len(rows)].copy_(rows)
-
-
-def _generator_for(saved: dict[str, Any]) -> torch.Generator:
-    return torch.Generator(saved["device"]).set_state(saved["state"].cpu().clone())
-
-
-def _restore_generator(buffer: Any, saved: dict[str, Any]) -> None:
-    restored, live = _generator_for(saved), _torchrl.options(buffer)["generator"]
-    if live is not None and live.device == restored.device:
-        live.set_state(restored.get_state())
+        store.clear(also=rest)
     else:
-        buffer.set_rng(restored)
+        store.restore(ring, rest)
+
+
+def _restore_stock(buffer: Core, ring: Ring) -> None:
+    store, twin = buffer._store, converted(buffer._store, ring)
+    if (saved := saved_ring(twin)) is None:
+        store.clear(also=buffer._restart_sampler)
+    else:
+        store.restore(restorable(store, saved, {}), buffer._restart_sampler)
+
+
+def _rest_of(
+    buffer: Core, state: dict[str, Any], sampler_folder: pathlib.Path | None
+) -> Callable[[], None]:
+    """Checks the state of all but the store, and gives a function that restores it."""
+    transform, batch_size, sampler = state["transform"], state["batch_size"], state["sampler"]
+    try:
+        if transform or buffer.transform.state_dict():
+            copy.deepcopy(buffer.transform).load_state_dict(transform)
+    except RuntimeError as error:
+        raise mismatch("transform", list(transform), buffer.transform) from error
+    n_step, saved = state["n_step"] and NStep(**state["n_step"]), state["generator"]
+    generator = saved and torch.Generator(saved["device"]).set_state(saved["state"].cpu().clone())
+    calls, steps = state.get("samples", (0, 0))
+
+    def restore_sampler(target: Sampler) -> None:
+        if sampler["state"] is not None:
+            target.load_state_dict(sampler["state"])
+        elif sampler_folder is not None:
+            target.loads(sampler_folder)
+
+    alike = sampler["class"] == type(buffer.sampler).__name__
+    if alike and isinstance(buffer.sampler, RingSampler):
+        restore_sampler(copy.copy(buffer.sampler))
+
+    def restore_rest() -> None:
+        buffer.transform.load_state_dict(transform)
+        compat.set_sample_counts(buffer, calls, steps)
+        compat.set_batch_size(buffer, batch_size or buffer.batch_size)
+        for name in _N_STEP if n_step and buffer._n_step else ():
+            setattr(buffer._n_step, name, getattr(n_step, name))
+        live = compat.options(buffer)["generator"]
+        if generator is not None and live is not None and live.device == generator.device:
+            live.set_state(generator.get_state())
+        elif generator is not None:
+            ReplayBuffer.set_rng(buffer, generator)
+        if alike:
+            restore_sampler(buffer.sampler)
+        else:
+            buffer._restart_sampler()
+
+    return restore_rest

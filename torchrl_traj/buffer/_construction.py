@@ -11,15 +11,18 @@ from torchrl.data import (
     LazyMemmapStorage,
     LazyTensorStorage,
     PrioritizedSampler,
+    ReplayBuffer,
     RoundRobinWriter,
     SliceSampler,
     Storage,
     TensorStorage,
 )
+from torchrl.data.replay_buffers import Sampler
 
+from torchrl_traj import compat
 from torchrl_traj._checks import whole
-from torchrl_traj.ring import _torchrl
-from torchrl_traj.ring._keys import (
+from torchrl_traj.samplers import RingSampler, TrajectorySliceSampler, check_batch_size
+from torchrl_traj.schema import (
     DEFAULT_KEYS,
     Key,
     Keys,
@@ -31,12 +34,13 @@ from torchrl_traj.ring._keys import (
     paths_of,
     show,
 )
-from torchrl_traj.ring._sources import owner_of
-from torchrl_traj.samplers import TrajectorySliceSampler
-from torchrl_traj.samplers._base import RingSampler
+from torchrl_traj.store import Settings, owner_of
+from torchrl_traj.windows import HistoryWindows, NStep, keys_of
 
 
-def make_storage(capacity: int | None, storage: Any, device: Any) -> Any:
+def make_storage(
+    capacity: int | None, storage: TensorStorage | None, device: torch.device | str | None
+) -> TensorStorage:
     if (capacity is None) == (storage is None):
         raise ValueError("Give either capacity, in steps over all lanes, or a storage with ndim=2.")
     if storage is None:
@@ -57,10 +61,12 @@ def make_storage(capacity: int | None, storage: Any, device: Any) -> Any:
     return storage
 
 
-def settle_keys(keys: Keys | None, history: Any, n_step: Any, sampler: Any) -> Keys:
+def settle_keys(
+    keys: Keys | None, history: HistoryWindows | None, n_step: NStep | None, sampler: Sampler
+) -> Keys:
     """The names that the buffer, its windows and its n-step give; failing those, its sampler's."""
     settled = checked_keys(keys) or DEFAULT_KEYS
-    for part in filter(None, [getattr(history, "_keys", None), getattr(n_step, "keys", None)]):
+    for part in filter(None, [keys_of(history), getattr(n_step, "keys", None)]):
         for field in named(part):
             if field in named(settled) and paths_of(part, field) != paths_of(settled, field):
                 raise ValueError(
@@ -81,7 +87,7 @@ def once_keys(store_once: Key | Iterable[Key]) -> list[Path]:
     return paths
 
 
-def check_parts(buffer: Any) -> None:
+def check_parts(buffer: ReplayBuffer) -> None:
     if not isinstance(buffer.writer, RoundRobinWriter):
         raise ValueError(
             f"Time order needs a RoundRobinWriter, got {type(buffer.writer).__name__}. Leave out "
@@ -91,74 +97,99 @@ def check_parts(buffer: Any) -> None:
         raise ValueError("A TrajectoryBuffer finds time itself. Leave out dim_extend=.")
 
 
-def check_sampler(sampler: Any, n_step: Any, batch_size: int | None) -> None:
+_REFUSED = {
+    "delayed_init": "it is built at once",
+    "checkpointer": "dumps saves the write head and the rollouts too, in a format of its own",
+    "consume_after_n_samples": "removing sampled steps would break the order of time. For epochs, "
+    "use StepSampler(replacement=False)",
+}
+
+
+def check_arguments(arguments: dict[str, object]) -> None:
+    """Refuses those of TorchRL's arguments that could not take effect."""
+    for name, reason in _REFUSED.items():
+        if arguments.pop(name, None) not in (None, False):
+            raise ValueError(f"Leave out {name}= for a TrajectoryBuffer: {reason}.")
+    if arguments.get("shared") and arguments.get("prefetch"):
+        raise ValueError("A shared buffer cannot prefetch. Leave out prefetch= or shared=.")
+
+
+def check_sampler(
+    sampler: Sampler, n_step: NStep | None, batch_size: int | None, sample_unit: object
+) -> None:
+    if not isinstance(sampler, Sampler):
+        raise TypeError(f"sampler must be a Sampler, got {type(sampler).__name__}.")
     if n_step is not None and isinstance(sampler, (TrajectorySliceSampler, SliceSampler)):
         raise ValueError(
             "n_step cannot be combined with a slice sampler: slices stay one-step. Call "
             "NStep.build on the sampled slices instead."
         )
-    if isinstance(sampler, TrajectorySliceSampler) and batch_size is not None:
-        sampler._check_batch_size(batch_size)
+    if isinstance(sampler, RingSampler) and sample_unit is not None:
+        raise ValueError(
+            f"sample_unit= does not work with a {type(sampler).__name__}. For sequences use "
+            "TrajectorySliceSampler, or pass one of TorchRL's samplers."
+        )
+    if isinstance(sampler, RingSampler) and batch_size is not None:
+        check_batch_size(sampler, batch_size)
 
 
-def check_shareable(buffer: Any) -> None:
+def why_not_shareable(buffer: ReplayBuffer) -> str | None:
     storage, fault = buffer.storage, None
     if storage.device == "auto" or storage.device.type != "cpu":
         fault = f"its storage is on {storage.device}. Keep it on the CPU"
-    elif _torchrl.is_compilable(storage) or _torchrl.is_compilable(buffer.writer):
+    elif compat.is_compilable(storage) or compat.is_compilable(buffer.writer):
         fault = "compilable=True keeps its write head in one process. Leave that out"
     elif isinstance(buffer.sampler, PrioritizedSampler):
         fault = "a PrioritizedSampler keeps its priorities in one process. Use another sampler"
-    if fault:
-        raise ValueError(f"This buffer cannot be shared between processes: {fault}.")
+    elif compat.options(buffer)["prefetch"]:
+        fault = "it prefetches. Leave out prefetch="
+    return fault
 
 
-def check_foreign_write(buffer: Any) -> None:
+def check_foreign_write(buffer: ReplayBuffer) -> None:
     """Refuses a write from a forked process that the others would never see."""
     if not buffer.shared:
         raise RuntimeError(
             "This buffer was forked without being shared, so the parent would not see this write. "
             "Pass shared=True, or call share() before starting the process; or write to a copy()."
         )
-    if not buffer.storage.initialized and not _torchrl.allocates_anywhere(buffer.storage):
+    if not buffer.storage.initialized and not compat.allocates_anywhere(buffer.storage):
         raise RuntimeError(
             "This buffer was forked before its storage was allocated. Write to it once and empty() "
             "it before starting the process, or use a storage with shared_init=True."
         )
 
 
-def blueprint(buffer: Any) -> dict[str, Any]:
+def blueprint(buffer: ReplayBuffer, settings: Settings) -> dict[str, Any]:
     """Arguments for an empty buffer like this one, with which it shares nothing that changes."""
-    tape, storage, options = buffer._tape, buffer.storage, _torchrl.options(buffer)
+    storage, options = buffer.storage, compat.options(buffer)
     del options["generator"]
     sampler = copy.deepcopy(buffer.sampler)
-    _torchrl.reset_sampler(sampler)
+    compat.reset_sampler(sampler)
     return options | {
         "capacity": storage.max_size,
         "on_disk": isinstance(storage, LazyMemmapStorage),
         "device": storage.device,
         "sampler": sampler,
         "batch_size": buffer.batch_size,
-        "num_envs": tape.num_envs,
-        "max_rollouts": tape.max_rollouts,
+        "num_envs": settings.num_envs,
+        "max_rollouts": settings.max_rollouts,
         "history": buffer.history,
         "n_step": copy.copy(buffer.n_step),
-        "store_once": tape.store_once,
-        "keys": tape.keys,
+        "store_once": settings.store_once,
+        "keys": settings.keys,
         "transform": copy.deepcopy(buffer.transform),
         "priority_key": buffer.priority_key,
         "track_generations": buffer.writer.tracks_generations,
     }
 
 
-def from_blueprint(cls: type, arguments: dict[str, Any]) -> Any:
+def from_blueprint(cls: type, arguments: dict[str, Any]) -> ReplayBuffer:
     """Pickles name this function, so it keeps its name, its place and its arguments."""
     arguments = dict(arguments)
     arguments["writer"] = RoundRobinWriter(track_generations=arguments.pop("track_generations"))
     if arguments.pop("on_disk"):
         arguments["storage"] = LazyMemmapStorage(arguments.pop("capacity"), ndim=2)
-    from torchrl_traj.buffer._buffer import TrajectoryBuffer
-
-    buffer: Any = object.__new__(cls)  # A subclass may take other arguments.
-    TrajectoryBuffer.__init__(buffer, **arguments)
+    buffer: ReplayBuffer = object.__new__(cls)
+    buffer._build(**arguments)  # A subclass's constructor may take other arguments.
     return buffer

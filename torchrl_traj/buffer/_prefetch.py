@@ -3,67 +3,71 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
-from torchrl_traj.ring import _torchrl
-from torchrl_traj.samplers._base import RingSampler
+import torch
+from torch import Tensor
+from torchrl.data import ReplayBuffer
 
-_NOTHING = nullcontext()
+from torchrl_traj import compat
+from torchrl_traj.kernels import refuse_capture
+from torchrl_traj.samplers import bookmark
+from torchrl_traj.store import OwnStore
 
 
-class Prefetch:
+class Prefetcher:
     """Notes the state before each draw that is not yet served, so that draws can be taken back."""
 
-    def __init__(self, buffer: Any) -> None:
-        self._enabled = bool(_torchrl.options(buffer)["prefetch"])
-        self._before: collections.deque[tuple[Any, Any]] = collections.deque()
-        self._drawn_for: tuple[Any, ...] | None = None
-        if self._enabled:
-            _torchrl.prefetch_in_order(buffer)
+    def __init__(self) -> None:
+        self._before: collections.deque[tuple[Tensor | None, Callable[[], None]]] = (
+            collections.deque()
+        )
+        self._drawn_for: Hashable = None
+        self._stream: torch.cuda.Stream | None = None
 
-    def remember(self, buffer: Any) -> None:
-        """Called under the lock, before a draw."""
-        if self._enabled:
-            generator, sampler = _torchrl.options(buffer)["generator"], buffer.sampler
-            progress = sampler._progress() if isinstance(sampler, RingSampler) else None
-            self._before.append((generator and generator.get_state(), progress))
+    def drawing(self, buffer: ReplayBuffer) -> AbstractContextManager[object]:
+        """Surrounds a draw, under the lock. It runs on the caller's stream, whatever its thread."""
+        if compat.options(buffer)["prefetch"]:
+            generator = compat.options(buffer)["generator"]
+            self._before.append((generator and generator.get_state(), bookmark(buffer.sampler)))
+        return self.on_callers_stream()
 
-    def rewind(self, buffer: Any) -> None:
-        with _torchrl.without_prefetched(buffer):
+    def on_callers_stream(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+    def rewind(self, buffer: ReplayBuffer, store: OwnStore) -> None:
+        with compat.without_prefetched(buffer):
             if self._before:
-                state, progress = self._before[0]
+                state, resume = self._before[0]
                 self._before.clear()
-                with _torchrl.Lock(buffer):
+                with store.locked():
                     if state is not None:
-                        _torchrl.options(buffer)["generator"].set_state(state)
-                    if progress is not None:
-                        buffer.sampler._resume(progress)
-
-    def serving(self, buffer: Any, batch_size: int | None) -> AbstractContextManager[None]:
-        return self._serving(buffer, batch_size) if self._enabled else _NOTHING
+                        compat.options(buffer)["generator"].set_state(state)
+                    resume()
 
     @contextmanager
-    def _serving(self, buffer: Any, batch_size: int | None) -> Iterator[None]:
-        with _torchrl.prefetch_lock(buffer):
-            now = (
-                _torchrl.revision(buffer.storage),
-                buffer._lookahead(),
-                batch_size or buffer.batch_size,
-            )
+    def serving(self, buffer: ReplayBuffer, store: OwnStore, request: Hashable) -> Iterator[None]:
+        """Surrounds ``sample``. Batches that were drawn for another ``request`` or state go back."""
+        if not compat.options(buffer)["prefetch"]:
+            yield
+            return
+        with compat.prefetch_lock(buffer):
+            device = store.storage.device
+            on_card = device != "auto" and device.type == "cuda"
+            if on_card:
+                refuse_capture(device, "sample")
+            stream = torch.cuda.current_stream(device) if on_card else None
+            now = compat.revision(store.storage), store.now.changes, request, stream
             if now != self._drawn_for:
-                self.rewind(buffer)
-                self._drawn_for = now
+                self.rewind(buffer, store)
+                self._drawn_for, self._stream = now, stream
             try:
                 yield
             except BaseException:
-                self.rewind(buffer)
+                self.rewind(buffer, store)
                 raise
             self._before.popleft()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_enabled": False}  # TorchRL does not prefetch in a child process.
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._enabled, self._before, self._drawn_for = False, collections.deque(), None
+    def __reduce__(self) -> tuple[object, ...]:
+        return Prefetcher, ()

@@ -9,16 +9,19 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import RayReplayBuffer
 
-from torchrl_traj.buffer._loader import Loader
-from torchrl_traj.buffer._view import at_home
+from torchrl_traj.buffer._core import Core
+from torchrl_traj.buffer._epochs import Loader
+from torchrl_traj.store import at_home
 
 
-def _write_as(buffer: Any, source: str, method: str, data: TensorDictBase, options: Any) -> Tensor:
+def _write_as(
+    buffer: Core, source: str, method: str, data: TensorDictBase, options: dict[str, Any]
+) -> Tensor:
     # Every Ray collector numbers its trajectories from 0, so ids cannot tell two of them apart.
-    if buffer.__dict__.get("_last_source", source) != source:
+    if buffer._last_source not in (None, source):
         options = options | {"continues": False}
     index = getattr(buffer, method)(data, **options)
-    buffer.__dict__["_last_source"] = source
+    buffer._last_source = source
     return index
 
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
+from torchrl_traj import compat
 from torchrl_traj._checks import missing_extra, whole
-from torchrl_traj.buffer._view import View
-from torchrl_traj.inspection._subject import examine, is_empty
-from torchrl_traj.ring import _torchrl
-from torchrl_traj.ring._keys import Key, Keys, as_path, path_of, require, show
-from torchrl_traj.ring._scores import NothingToDraw, candidates
-from torchrl_traj.samplers._topk import TopKAdvantageSampler, top_steps
+from torchrl_traj.inspection._subject import Subject, examine, is_empty
+from torchrl_traj.samplers import TopKAdvantageSampler, selected_by, top_steps
+from torchrl_traj.schema import Key, Keys, as_path, path_of, require, show
+from torchrl_traj.store import NothingToDraw, View, candidates
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 class _Picture(NamedTuple):
@@ -27,13 +30,13 @@ class _Picture(NamedTuple):
 
 
 def plot(
-    data: Any,
+    data: Subject,
     key: Key | None = None,
     *,
     k: int | None = None,
-    ax: Any = None,
+    ax: Axes | None = None,
     keys: Keys | None = None,
-) -> Any:
+) -> Figure:
     """Draws lanes against time, with terminations, truncations, padding and the top-K steps.
 
     A buffer is drawn in physical order, with its write head. Needs the ``plot`` extra.
@@ -71,57 +74,57 @@ def plot(
 
 
 def _picture(view: View, key: Key | None, k: int | None) -> _Picture:
-    ring, span = view.ring, view.ring.span()
+    ring, links = view.ring, view.ring.links()
     path = path_of(ring.keys, "advantage") if key is None else as_path(key)
-    if key is None and not ring.columns.has(path):
-        path = require(ring.keys, "reward", ring.columns.has)
-    if path not in view.reader.paths:
+    if key is None and not ring.table.has(path):
+        path = require(ring.keys, "reward", ring.table.has)
+    if path not in ring.table.paths:
         raise KeyError(
-            f"The data has no {show(path)}, only {', '.join(map(show, view.reader.paths))}."
+            f"The data has no {show(path)}, only {', '.join(map(show, ring.table.paths))}."
         )
     values = torch.cat(
         [
-            view.reader.read(ring, steps, [path])[path].reshape(len(steps), -1).float().mean(1)
+            ring.read(steps, [path])[path].reshape(len(steps), -1).float().mean(1)
             for steps in torch.arange(ring.size, device=ring.device).split(4096)
         ]
     )
     layers = {
-        "padding": ~span.mask,
-        "terminated": span.terminated & span.mask,
-        "truncated": span.done & ~span.terminated & span.mask,
+        "padding": ~links.mask,
+        "terminated": links.terminated & links.mask,
+        "truncated": links.done & ~links.terminated & links.mask,
         "top-K": _selection(view, k),
     }
-    layers["unscored or NaN"] = values.isnan() & span.mask.reshape(-1)
+    layers["unscored or NaN"] = values.isnan() & links.mask.reshape(-1)
 
     def laid_out(x: torch.Tensor, fill: float) -> np.ndarray:
-        grid = torch.full((ring.rows * ring.lanes,), fill, dtype=x.dtype)
+        grid = torch.full((ring.table.rows * ring.lanes,), fill, dtype=x.dtype)
         grid[ring.cells(torch.arange(ring.size))] = x.reshape(-1).cpu()
-        return grid.view(ring.rows, ring.lanes)[: ring.oldest + ring.length].T.numpy()
+        return grid.view(ring.table.rows, ring.lanes)[: ring.head.oldest + ring.length].T.numpy()
 
-    values = values.where(span.mask.reshape(-1), float("nan"))
-    end = ring.oldest + ring.length
-    head = None if view.storage is None else end if end <= ring.rows else end - ring.rows
+    values = values.where(links.mask.reshape(-1), float("nan"))
+    end = ring.head.oldest + ring.length
+    head = None if view.store is None else end if end <= ring.table.rows else end - ring.table.rows
     arrays = {name: laid_out(x, False) for name, x in layers.items()}
     return _Picture(show(path), laid_out(values, float("nan")), arrays, head)
 
 
 def _selection(view: View, k: int | None) -> torch.Tensor:
-    ring, storage = view.ring, view.storage
+    ring, store = view.ring, view.store
     chosen = torch.zeros(ring.size, dtype=torch.bool, device=ring.device)
-    samplers = [] if storage is None else _torchrl.samplers(storage)
+    samplers = [] if store is None else compat.samplers(store.storage)
     sampler = next((s for s in samplers if isinstance(s, TopKAdvantageSampler)), None)
     try:
         if k is not None:
-            allowed = ring.usable() if storage is None else candidates(storage, ring, "skip")
+            allowed = ring.usable() if store is None else candidates(store, ring, "skip")
             chosen[top_steps(ring, allowed, k)] = True
-        elif sampler is not None and ring.columns.has(path_of(ring.keys, "advantage")):
-            chosen[sampler._select(storage, ring)] = True
+        elif store and sampler is not None and ring.table.has(path_of(ring.keys, "advantage")):
+            chosen[selected_by(sampler, store, ring)] = True
     except NothingToDraw:  # Then nothing is selected, and the unscored steps show why.
         pass
     return chosen
 
 
-def _draw(ax: Any, picture: _Picture) -> None:
+def _draw(ax: Axes, picture: _Picture) -> None:
     from matplotlib.colors import ListedColormap
     from matplotlib.patches import Patch
     from matplotlib.ticker import MaxNLocator
@@ -133,7 +136,9 @@ def _draw(ax: Any, picture: _Picture) -> None:
         limit = np.quantile(np.abs(finite), 0.99) or np.abs(finite).max()
         colours = {"cmap": "coolwarm", "vmin": -limit, "vmax": limit}
     cells: dict[str, Any] = {"aspect": "auto", "interpolation": "nearest"}
-    ax.figure.colorbar(ax.imshow(values, **colours, **cells), ax=ax, label=picture.label, pad=0.01)
+    ax.figure.colorbar(ax.imshow(values, **colours, **cells), ax=ax, pad=0.01).set_label(
+        picture.label, parse_math=False
+    )
 
     handles = []
     for name, colour in (("padding", "0.35"), ("unscored or NaN", "khaki")):

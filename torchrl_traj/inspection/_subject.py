@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from tensordict import TensorDictBase
+from torchrl.data import ReplayBuffer
 
-from torchrl_traj.buffer._view import View, at_home, is_buffer, viewing
-from torchrl_traj.recording import Recorder
-from torchrl_traj.ring._keys import DEFAULT_KEYS, STEPS_TO_NEXT, Keys, checked_keys
-from torchrl_traj.ring._sources import rollout_ring, time_dim_of
-from torchrl_traj.windows._reader import Reader
+from torchrl_traj.recording import Recorder, held_steps
+from torchrl_traj.schema import DEFAULT_KEYS, STEPS_TO_NEXT, Keys, checked_keys, time_dim_of
+from torchrl_traj.store import View, at_home, is_buffer, viewing
+from torchrl_traj.timeline import ring_of
 
 Result = TypeVar("Result")
+Subject = TensorDictBase | ReplayBuffer | Recorder
 
 
-def is_empty(data: Any) -> bool:
+def is_empty(data: Subject) -> bool:
     if isinstance(data, TensorDictBase):
         return not data.numel() or not data.batch_size.numel() or data.is_empty()
     if isinstance(data, Recorder) or is_buffer(data):
@@ -27,20 +28,22 @@ def is_empty(data: Any) -> bool:
     )
 
 
-def examine(data: Any, keys: Keys | None, look: Callable[[View], Result]) -> Result:
+def examine(data: Subject, keys: Keys | None, look: Callable[[View], Result]) -> Result:
     """``look`` at data that is not empty, where it lives."""
     if is_buffer(data):
         return at_home(data, _examine_buffer, keys, look)
     with torch.no_grad():
-        steps = data._held() if isinstance(data, Recorder) else data
+        steps = held_steps(data) if isinstance(data, Recorder) else data
         dim = time_dim_of(steps)
         # Shuffled steps and n-step transitions do not follow each other: each is its own lane.
         if dim is None or STEPS_TO_NEXT[0] in steps:
             steps, dim = steps.reshape(-1).unsqueeze(1), 1
-        ring = rollout_ring(steps.detach(), dim, checked_keys(keys) or DEFAULT_KEYS)[0]
-        return look(View(None, ring, Reader(ring.columns), None))
+        ring = ring_of(steps.detach(), dim, checked_keys(keys) or DEFAULT_KEYS)[0]
+        return look(View(ring))
 
 
-def _examine_buffer(buffer: Any, keys: Keys | None, look: Callable[[View], Result]) -> Result:
+def _examine_buffer(
+    buffer: ReplayBuffer, keys: Keys | None, look: Callable[[View], Result]
+) -> Result:
     with viewing(buffer, keys, "This") as view:
         return look(view)

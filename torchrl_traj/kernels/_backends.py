@@ -56,5 +56,29 @@ def on_backend(device: torch.device, job: str, prepare: Callable[[ModuleType], R
     return prepare(_module("torch", job))
 
 
+def capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded on this thread's stream."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def _module(name: str, job: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{_PACKAGES[name]}._{job}")
+
+
+def is_bare_memory(x: object) -> bool:
+    """False for a tensor whose operations PyTorch must see, so that no kernel may read it."""
+    if not isinstance(x, torch.Tensor):
+        return True
+    wrapped = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not (
+        wrapped or x.requires_grad or x.is_meta or torch._C._are_functorch_transforms_active()
+    )
+
+
+def refuse_capture(device: torch.device, who: str) -> None:
+    """The host chooses the rows that a kernel reads and writes, and a graph would freeze them."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"{who} cannot be captured in a CUDA graph, which would not follow the write head. "
+            "Call it outside the graph, and copy the batch into the graph's inputs."
+        )

@@ -44,7 +44,7 @@ class Problem(NamedTuple):
 
 def with_rank(tensor: Tensor, rank: int) -> Tensor:
     """``tensor`` with trailing axes of size 1, up to ``rank``."""
-    return tensor if tensor.ndim == rank else tensor[(...,) + (None,) * (rank - tensor.ndim)]
+    return tensor if tensor.ndim >= rank else tensor[(...,) + (None,) * (rank - tensor.ndim)]
 
 
 class Dense:

@@ -1,5 +1,12 @@
 """Recording trajectories from a hand-written loop."""
 
-from torchrl_traj.recording._recorder import Recorder
+from torchrl_traj.recording._recorder import (
+    Recorder,
+    check_step,
+    end_episodes,
+    held_steps,
+    pending_steps,
+    record_all,
+)
 
-__all__ = ["Recorder"]
+__all__ = ["Recorder", "check_step", "end_episodes", "held_steps", "pending_steps", "record_all"]

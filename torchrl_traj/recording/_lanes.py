@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj.ring._columns import Leaves, spread
-from torchrl_traj.ring._keys import Path
+from torchrl_traj.kernels import with_rank
+from torchrl_traj.schema import Leaves, Path
 
 
 class Lanes:
@@ -44,7 +42,7 @@ class Lanes:
                 for path, x in self.columns.items():
                     self.columns[path] = torch.cat([x, x.new_zeros(more, *x.shape[1:])])
 
-    def push(self, leaves: Leaves, lanes: np.ndarray | None, **notes: Any) -> None:
+    def push(self, leaves: Leaves, lanes: np.ndarray | None, **notes: np.ndarray | bool) -> None:
         """Appends one step to ``lanes``, or to all."""
         top = int(self.counts.max())
         self.reserve(top + 1)
@@ -76,7 +74,9 @@ class Lanes:
         leaves = {path: column[:rows] for path, column in self.columns.items()}
         if counts.min() < rows:
             held = self.on_device(np.arange(rows)[:, None] < counts)
-            leaves = {p: x.where(spread(held, x), x.new_zeros(())) for p, x in leaves.items()}
+            leaves = {
+                p: x.where(with_rank(held, x.ndim), x.new_zeros(())) for p, x in leaves.items()
+            }
         for path in {entry[0] for entry in self.graphs} if graphs else ():
             _, at, lanes, values = zip(*[entry for entry in self.graphs if entry[0] == path])
             where = tuple(self.on_device(np.concatenate(part)) for part in (at, lanes))

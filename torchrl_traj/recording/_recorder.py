@@ -11,8 +11,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
-from torchrl_traj import _state
+from torchrl_traj import _state, compat
 from torchrl_traj._checks import whole
+from torchrl_traj.kernels import plain
 from torchrl_traj.recording._lanes import Lanes
 from torchrl_traj.recording._step import (
     DONE,
@@ -23,11 +24,15 @@ from torchrl_traj.recording._step import (
     lanes_of,
     outcomes_of,
 )
-from torchrl_traj.ring._boundary import endings, episode_starts
-from torchrl_traj.ring._columns import Leaves, assemble
-from torchrl_traj.ring._intake import check_fits, check_keys, tensors_of
-from torchrl_traj.ring._keys import DEFAULT_KEYS, path_of
-from torchrl_traj.ring._torchrl import ray_actor
+from torchrl_traj.schema import (
+    DEFAULT_KEYS,
+    Leaves,
+    assemble,
+    check_fits,
+    check_keys,
+    path_of,
+    tensors_of,
+)
 
 _FORMAT, _VERSION = "torchrl_traj.Recorder", 1
 _MASK, _IS_INIT, _IDS = [path_of(DEFAULT_KEYS, field) for field in ("mask", "is_init", "traj_ids")]
@@ -56,7 +61,9 @@ class Recorder:
                 [ True, False]])
     """
 
-    def __init__(self, num_envs: int, buffer: Any = None, *, flush_every: int = 32) -> None:
+    def __init__(
+        self, num_envs: int, buffer: ReplayBuffer | None = None, *, flush_every: int = 32
+    ) -> None:
         self.num_envs = whole("num_envs", num_envs)
         self.flush_every = whole("flush_every", flush_every)
         if buffer is not None and not hasattr(buffer, "extend"):
@@ -76,14 +83,14 @@ class Recorder:
     def append(
         self,
         *,
-        observation: Any,
-        action: Any,
-        reward: Any,
-        next_observation: Any,
-        terminated: Any,
-        truncated: Any = None,
-        env_ids: Any = None,
-        **extras: Any,
+        observation: object,
+        action: object,
+        reward: object,
+        next_observation: object,
+        terminated: object,
+        truncated: object = None,
+        env_ids: object = None,
+        **extras: object,
     ) -> None:
         """Records a copy of one step. A step that is refused leaves the recorder as it was.
 
@@ -106,7 +113,7 @@ class Recorder:
         }
         self._record(values | extras, reward, terminated, truncated, lanes)
 
-    def _checked(self, values: dict[str, Any], count: int) -> Leaves:
+    def _checked(self, values: dict[str, object], count: int) -> Leaves:
         """``values`` as tensors that fit their columns, as far as those exist."""
         columns = self._lanes.columns
         leaves = entries_of(values, columns, count)
@@ -117,10 +124,10 @@ class Recorder:
 
     def _record(
         self,
-        values: dict[str, Any],
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
+        values: dict[str, object],
+        reward: object,
+        terminated: object,
+        truncated: object,
         lanes: np.ndarray | None,
         real: np.ndarray | bool = True,
     ) -> None:
@@ -142,11 +149,7 @@ class Recorder:
         self._restart[at] &= np.logical_not(real)
         self._flush_if_due()
 
-    def _end_episodes(self, lanes: np.ndarray | slice) -> None:
-        """The environments of ``lanes`` were reset."""
-        self._restart[lanes] = True
-
-    def set_rewards(self, env_id: int, rewards: Any) -> None:
+    def set_rewards(self, env_id: int, rewards: object) -> None:
         """Gives all the pending steps of one lane their ``rewards``, oldest first."""
         store, lane = self._lanes, int(lanes_of([whole("env_id", env_id, 0)], self.num_envs)[0])
         rows = np.flatnonzero(store.note("pending", store.counts)[:, lane])
@@ -176,13 +179,13 @@ class Recorder:
     def _episode_marks(self, counts: np.ndarray) -> tuple[Leaves, Tensor, Tensor]:
         """The derived entries of the first ``counts`` steps, then the state after them."""
         store, rows = self._lanes, int(counts.max())
-        done, _ = endings(
+        done, _ = plain.endings(
             {path[-1]: store.columns[path][:rows] for path in (TERMINATED, TRUNCATED)}
         )
         mask, restart = [store.on_device(store.note(name, counts)) for name in ("real", "restart")]
         done = done & mask.unsqueeze(-1)
-        start, waiting = episode_starts(done.squeeze(-1), mask, self._waiting.to(store.device))
-        start |= restart
+        start, waiting = plain.awaiting(done.squeeze(-1), mask, self._waiting.to(store.device))
+        start = start & mask | restart
         episodes = start.cumsum(0) + self._episodes.to(store.device)
         ids = (episodes - 1) * self.num_envs + torch.arange(self.num_envs, device=store.device)
         marks = {DONE: done, _MASK: mask, _IS_INIT: start.unsqueeze(-1), _IDS: ids.where(mask, -1)}
@@ -250,7 +253,7 @@ class Recorder:
 
     def _write(self, counts: np.ndarray) -> None:
         """Moves the first ``counts`` steps of each lane, in pieces that the buffer can take."""
-        local = isinstance(self.buffer, ReplayBuffer) and ray_actor(self.buffer) is None
+        local = isinstance(self.buffer, ReplayBuffer) and compat.ray_actor(self.buffer) is None
         most = max(self.buffer.storage.max_size // self.num_envs, 1) if local else self.flush_every
         while counts.any():
             piece = counts.clip(max=most)
@@ -278,7 +281,7 @@ class Recorder:
         counts = self._lanes.counts
         if counts.any():
             self._discard(counts, *self._episode_marks(counts)[1:])
-        self._end_episodes(slice(None))
+        end_episodes(self, slice(None))
         self._in_rollout = False
 
     def __add__(self, other: Recorder) -> Recorder:
@@ -352,10 +355,43 @@ class Recorder:
         """Loads what ``dumps`` saved."""
         self.load_state_dict(_state.load(path, _FORMAT, _VERSION)[0])
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         arguments = {"flush_every": self.flush_every, "state": self.state_dict()}
         return type(self), (self.num_envs, self.buffer), arguments
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.flush_every = state["flush_every"]
         self.load_state_dict(state["state"])
+
+
+def held_steps(recorder: Recorder) -> TensorDictBase:
+    """Every step held, pending or not, perhaps as views."""
+    return recorder._held()
+
+
+def pending_steps(recorder: Recorder) -> int:
+    return int(recorder._lanes.note("pending", recorder._lanes.counts).sum())
+
+
+def end_episodes(recorder: Recorder, lanes: np.ndarray | slice) -> None:
+    """The environments of ``lanes`` were reset."""
+    recorder._restart[lanes] = True
+
+
+def check_step(recorder: Recorder, values: dict[str, object]) -> None:
+    """Raises if ``record_all`` would refuse these values."""
+    given, known = recorder._checked(values, recorder.num_envs), recorder._lanes.columns
+    if known:
+        check_keys(given, known, [REWARD, TERMINATED, TRUNCATED])
+
+
+def record_all(
+    recorder: Recorder,
+    values: dict[str, object],
+    reward: object,
+    terminated: object,
+    truncated: object,
+    real: np.ndarray | bool,
+) -> None:
+    """Records a step of every lane, masked where it is not ``real``."""
+    recorder._record(values, reward, terminated, truncated, None, real)

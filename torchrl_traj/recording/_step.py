@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj.ring._columns import Leaves
-from torchrl_traj.ring._intake import tensors_of
-from torchrl_traj.ring._keys import DEFAULT_KEYS, Path, path_of, show
+from torchrl_traj.schema import DEFAULT_KEYS, Leaves, Path, path_of, show, tensors_of
 
 REWARD, DONE, TERMINATED, TRUNCATED = [
     path_of(DEFAULT_KEYS, field) for field in ("reward", "done", "terminated", "truncated")
@@ -27,7 +24,7 @@ _RESERVED = {
 }
 
 
-def lanes_of(env_ids: Any, num_envs: int) -> np.ndarray:
+def lanes_of(env_ids: object, num_envs: int) -> np.ndarray:
     ids = np.asarray(env_ids.cpu() if isinstance(env_ids, Tensor) else env_ids)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise ValueError(f"env_ids must be a list of integers, got {env_ids!r}.")
@@ -39,7 +36,7 @@ def lanes_of(env_ids: Any, num_envs: int) -> np.ndarray:
     return ids.astype(np.int64)
 
 
-def entries_of(values: Mapping[str, Any], known: Mapping[Path, Tensor], count: int) -> Leaves:
+def entries_of(values: Mapping[str, object], known: Mapping[Path, Tensor], count: int) -> Leaves:
     """Named values as ``[count, ...]`` tensors; ``next_x`` goes to ``("next", "x")``."""
     for name in _RESERVED.intersection(values):
         raise ValueError(f"The extra {name!r} clashes with what the recorder writes. Rename it.")
@@ -57,7 +54,7 @@ def entries_of(values: Mapping[str, Any], known: Mapping[Path, Tensor], count: i
     return leaves
 
 
-def outcomes_of(reward: Any, terminated: Any, truncated: Any, count: int) -> Leaves:
+def outcomes_of(reward: object, terminated: object, truncated: object, count: int) -> Leaves:
     """A float32 reward, unless it is None, and bool flags, all with a trailing axis."""
     if terminated is None:
         raise TypeError("terminated must be given, with one flag for each environment.")

@@ -1,7 +1,33 @@
 """Samplers that know where episodes end and where the write head is."""
 
+from torchrl_traj.samplers._base import (
+    RingSampler,
+    bookmark,
+    check_batch_size,
+    draw_from,
+    is_ours,
+    require_steps,
+)
+from torchrl_traj.samplers._epochs import Selection, select, shuffled, steps_among, surviving
 from torchrl_traj.samplers._slices import TrajectorySliceSampler
 from torchrl_traj.samplers._steps import StepSampler
-from torchrl_traj.samplers._topk import TopKAdvantageSampler
+from torchrl_traj.samplers._topk import TopKAdvantageSampler, selected_by, top_steps
 
-__all__ = ["StepSampler", "TopKAdvantageSampler", "TrajectorySliceSampler"]
+__all__ = [
+    "RingSampler",
+    "Selection",
+    "StepSampler",
+    "TopKAdvantageSampler",
+    "TrajectorySliceSampler",
+    "bookmark",
+    "check_batch_size",
+    "draw_from",
+    "is_ours",
+    "require_steps",
+    "select",
+    "selected_by",
+    "shuffled",
+    "steps_among",
+    "surviving",
+    "top_steps",
+]

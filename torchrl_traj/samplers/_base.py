@@ -2,124 +2,139 @@
 
 from __future__ import annotations
 
+import functools
+import pathlib
 import threading
 from abc import ABCMeta, abstractmethod
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.data import TensorStorage
 from torchrl.data.replay_buffers import Sampler
 
-from torchrl_traj import _state
-from torchrl_traj._checks import whole
-from torchrl_traj.ring import _torchrl
-from torchrl_traj.ring._columns import Leaves, take_apart
-from torchrl_traj.ring._keys import Keys, checked_keys
-from torchrl_traj.ring._ring import Ring
-from torchrl_traj.ring._scores import Ledger, NothingToDraw
-from torchrl_traj.ring._sources import storage_ring
+from torchrl_traj import _state, compat
+from torchrl_traj._checks import MOST_BATCH, whole
+from torchrl_traj.kernels import Slicing, plain, refuse_capture
+from torchrl_traj.schema import Keys, checked_keys, take_apart
+from torchrl_traj.store import NothingToDraw, ScoreCarrier, Store, store_of
+from torchrl_traj.timeline import Draw, Ring, slice_entries
 
 _FORMAT, _VERSION = "torchrl_traj.Sampler", 1
+Progress = dict[str, Any] | None
 
 # A stock buffer gathers between ``sample`` and ``_set_sample_names``, in one thread.
 _in_flight = threading.local()
 
 
-class Draw(NamedTuple):
-    steps: Tensor
-    # For slices: takes the gathered leaves, and gives those to add or replace.
-    finish: Callable[[Leaves], Leaves] | None = None
-
-
 class _OwnArguments(type(Sampler)):  # type: ignore[misc]
     """TorchRL's metaclass would take ``replacement=`` for itself."""
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: object, **kwargs: object) -> object:
         return ABCMeta.__call__(cls, *args, **kwargs)
 
 
-class RingSampler(Sampler, metaclass=_OwnArguments):
-    """Subclasses draw steps from a ring; this speaks TorchRL's protocol for them."""
+class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
+    """Subclasses draw steps from a ring; this speaks TorchRL's protocol for them.
+
+    An option that is added later needs a class attribute as its default, for old pickles.
+    """
+
+    _scanned: tuple[Hashable, plain.Windows] | None = None
 
     def __init__(self, keys: Keys | None) -> None:
         self.keys = checked_keys(keys)
-        self._ledger: Ledger | None = None
-        self._loaded_ledger: dict[str, Any] | None = None  # Waits here until a storage is known.
         self._empty()
 
     @abstractmethod
-    def _draw(self, storage: Any, ring: Ring, batch_size: int) -> Draw: ...
+    def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw: ...
 
     @abstractmethod
-    def _probe(self, storage: Any, ring: Ring, batch_size: int) -> None:
+    def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
         """Raises ``NothingToDraw`` if ``_draw`` would, and leaves the generator alone."""
 
     @abstractmethod
-    def _settings(self) -> dict[str, Any]: ...
+    def _settings(self) -> dict[str, object]: ...
 
-    def _draw_checked(self, storage: Any, batch_size: int) -> tuple[Ring, Draw]:
-        ring = storage_ring(storage, self.keys)
-        require_steps(ring)
-        return ring, self._draw(storage, ring, whole("batch_size", batch_size))
+    def _check_batch_size(self, batch_size: int) -> None:
+        """Raises if no batch could have this size."""
 
-    def sample(self, storage: Any, batch_size: int) -> tuple[Any, dict[str, Any]]:
+    def _windows(
+        self, store: Store, ring: Ring, slicing: Slicing, count: int, rng: torch.Generator | None
+    ) -> Tensor:
+        """``count`` uniform windows. Where few are valid, one scan serves until the next change."""
+        windows = ring.table.drawer.draw(ring.head, slicing, count, rng)
+        if windows is not None:
+            return windows
+        now = store.stamp(), ring.head.horizon, ring.keys, slicing
+        if self._scanned is None or self._scanned[0] != now:
+            self._scanned = now, plain.all_windows(ring.table.rule, ring.head, slicing)
+        found = self._scanned[1]
+        if not found.longest:
+            raise no_usable_step(ring)
+        if not len(found.anchors):
+            raise NothingToDraw(
+                f"No window of slice_len={slicing.length} steps fits: the longest run of linked "
+                f"steps has {found.longest}. Use a shorter slice_len, pad=True or "
+                "cross_episodes=True, or write more steps."
+            )
+        return found.draw(slicing.length, count, rng)
+
+    def sample(self, storage: TensorStorage, batch_size: int) -> tuple[Any, dict[str, Any]]:
         """Storage coordinates of one batch, as TorchRL's buffers ask for them."""
-        ring, draw = self._draw_checked(storage, batch_size)
-        _in_flight.finish = draw.finish
-        cells = ring.cells(draw.steps)
-        return cells if storage.ndim == 1 else ring.coordinates(cells), {}
+        store = store_of(storage)
+        with store.locked():
+            ring, (steps, roles) = draw_from(self, store, batch_size)
+            if (roles is not None or storage.ndim == 2) and compat.asked_by_ensemble():
+                raise TypeError(
+                    "A ReplayBufferEnsemble reads storages itself, so it cannot serve [B, T] "
+                    "storages or slices. Sample each buffer, and join the batches with torch.cat."
+                )
+            _in_flight.slices = None if roles is None else (ring.keys, roles)
+            return ring.cells(steps) if storage.ndim == 1 else ring.index(steps).unbind(-1), {}
 
-    def can_sample(self, storage: Any, batch_size: int) -> bool:
+    def can_sample(self, storage: TensorStorage, batch_size: int) -> bool:
         """Whether there is a batch to draw now."""
+        store = store_of(storage)
         try:
-            ring = storage_ring(storage, self.keys)
-            require_steps(ring)
-            self._probe(storage, ring, batch_size)
+            with store.locked():
+                ring = store.ring(self.keys)
+                require_steps(ring)
+                self._probe(store, ring, batch_size)
         except NothingToDraw:
             return False
         return True
 
     def _set_sample_names(self, data: TensorDictBase) -> TensorDictBase:
-        finish, _in_flight.finish = getattr(_in_flight, "finish", None), None
-        if finish is not None:
-            with _torchrl.unlocked(data):
-                for path, leaf in finish(take_apart(data)[0]).items():
-                    data.set(path, leaf)
+        slices, _in_flight.slices = getattr(_in_flight, "slices", None), None
+        if slices is not None:
+            with data.unlock_() if data.is_locked else nullcontext():
+                compat.set_entries(data, slice_entries(take_apart(data)[0], *slices).items())
                 data.names = [None, "time"]
         return data
 
-    def mark_update(self, index: Any, *, storage: Any = None) -> None:
-        """Called by TorchRL after a write."""
-        if self._loaded_ledger is not None and storage is not None:
-            Ledger.of(storage)
-
-    def _storage_changed(self) -> None:
-        """Called after a ``refresh``."""
-
     def _empty(self) -> None:
-        self._storage_changed()
+        self._scanned = None
 
-    def _progress(self) -> dict[str, Any] | None:
+    def _progress(self) -> Progress:
         """How far the sampler has come. Its tensors are never changed in place."""
         return None
 
-    def _resume(self, progress: dict[str, Any] | None) -> None:
+    def _resume(self, progress: Progress) -> None:
         self._empty()
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch under way and, for a stock buffer, which steps are unscored."""
-        ledger = self._loaded_ledger
-        if ledger is None and self._ledger is not None:
-            ledger = self._ledger.state_dict()
         return {
             "format": _FORMAT,
             "version": _VERSION,
             "sampler": repr(self),
             "progress": self._progress(),
-            "ledger": ledger,
+            "ledger": self._saved_scores(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -129,21 +144,51 @@ class RingSampler(Sampler, metaclass=_OwnArguments):
             return
         _state.check_header(state_dict, _FORMAT, _VERSION)
         state = _state.cloned(state_dict)
-        self._resume(state["progress"] if state["sampler"] == repr(self) else None)
-        self._loaded_ledger = state["ledger"] or {"seen": 0, "refreshed": 0, "columns": []}
+        alike = state["sampler"].partition("(")[0] == type(self).__name__
+        self._resume(state["progress"] if alike else None)
+        self._load_scores(state["ledger"])
 
-    def dumps(self, path: str | Path) -> None:
+    def dumps(self, path: str | pathlib.Path) -> None:
         """Saves ``state_dict`` into a folder."""
         _state.save(path, self.state_dict())
 
-    def loads(self, path: str | Path) -> None:
+    def loads(self, path: str | pathlib.Path) -> None:
         """Loads what ``dumps`` saved."""
-        ours = (Path(path) / _state.MANIFEST).exists()
+        ours = (pathlib.Path(path) / _state.MANIFEST).exists()
         self.load_state_dict(_state.load(path, _FORMAT, _VERSION)[0] if ours else {})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_scanned": None}
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
         return f"{type(self).__name__}({settings})"
+
+
+@functools.cache
+def is_ours(kind: type) -> bool:
+    """``issubclass`` of an abstract class is too slow to ask on every call."""
+    return issubclass(kind, RingSampler)
+
+
+def draw_from(sampler: RingSampler, store: Store, batch_size: int) -> tuple[Ring, Draw]:
+    """One batch's steps from a locked store, and the ring that they are steps of."""
+    ring = store.ring(sampler.keys)
+    if type(batch_size) is not int or not 0 < batch_size <= MOST_BATCH or not ring.size:
+        batch_size = whole("batch_size", batch_size, most=MOST_BATCH)
+        require_steps(ring)
+    refuse_capture(ring.device, "sample")
+    return ring, sampler._draw(store, ring, batch_size)
+
+
+def check_batch_size(sampler: RingSampler, batch_size: int) -> None:
+    sampler._check_batch_size(batch_size)
+
+
+def bookmark(sampler: Sampler) -> Callable[[], None]:
+    """A function that takes one of our samplers back to where it is now."""
+    progress = sampler._progress() if isinstance(sampler, RingSampler) else None
+    return (lambda: None) if progress is None else partial(sampler._resume, progress)
 
 
 def require_steps(ring: Ring) -> None:
@@ -152,48 +197,11 @@ def require_steps(ring: Ring) -> None:
 
 
 def no_usable_step(ring: Ring) -> NothingToDraw:
-    causes = ["masked"]
-    if ring.reach:
-        causes.append(f"without the {ring.reach} earlier steps that their history windows need")
-    if ring.horizon > 1:
-        causes.append(f"without the {ring.horizon} steps that incomplete='drop' needs")
+    causes, head = ["masked"], ring.head
+    if head.reach:
+        causes.append(f"without the {head.reach} earlier steps that their history windows need")
+    if head.horizon > 1:
+        causes.append(f"without the {head.horizon} steps that incomplete='drop' needs")
     return NothingToDraw(
         f"Cannot sample: all {ring.size} steps are {', or '.join(causes)}. Write more steps."
     )
-
-
-def fingerprint(storage: Any, ring: Ring) -> tuple[int, ...]:
-    """Changes whenever a result that was derived from the ring may have."""
-    return id(storage), _torchrl.revision(storage), ring.horizon
-
-
-def integers(high: int, count: int, rng: torch.Generator | None, device: torch.device) -> Tensor:
-    source = device if rng is None else rng.device
-    return torch.randint(high, (count,), generator=rng, device=source).to(
-        device, non_blocking=device.type != "cpu"
-    )
-
-
-def shuffled(steps: Tensor, rng: torch.Generator | None) -> Tensor:
-    source = steps.device if rng is None else rng.device
-    order = torch.randperm(len(steps), generator=rng, device=source)
-    return steps.index_select(0, order.to(steps.device, non_blocking=not steps.is_cpu))
-
-
-def by_rejection(
-    count: int, budget: int, propose: Callable[[int], Tensor], exact: Callable[[int], Tensor]
-) -> Tensor:
-    """``count`` uniform draws, at a cost that does not depend on the ring in the usual case.
-
-    ``propose(n)`` gives the accepted ones among n uniform proposals. After three growing rounds,
-    or at ``budget`` proposals, ``exact`` draws the rest from a scan of the ring.
-    """
-    parts = []
-    for proposals in (count + count // 2 + 8, 8 * count + 64, 64 * count + 512):
-        if not count or proposals > budget:
-            break
-        parts.append(propose(proposals)[:count])
-        count -= len(parts[-1])
-    if count:
-        parts.append(exact(count))
-    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,66 +1,111 @@
-"""Serving a selection of steps in shuffled epochs."""
+"""Epochs: a selection of steps, served once each in a new order. Samplers and ``loader`` share it."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchrl_traj.ring._ring import Ring
-from torchrl_traj.ring._scores import NothingToDraw
-from torchrl_traj.samplers._base import Draw, RingSampler, fingerprint, shuffled
+from torchrl_traj.kernels import Head
+from torchrl_traj.samplers._base import Progress, RingSampler, no_usable_step
+from torchrl_traj.schema import Path, moved
+from torchrl_traj.store import NothingToDraw, Store
+from torchrl_traj.timeline import Draw, Ring
+
+
+class Selection(NamedTuple):
+    """Steps that were chosen at one moment."""
+
+    stamp: Hashable  # While this is the store's, choosing again would give the same steps.
+    steps: Tensor  # in ascending order
+    head: Head  # of the ring that they are steps of
+
+
+def select(
+    store: Store,
+    ring: Ring,
+    reads: Iterable[Path],
+    choose: Callable[[], Tensor],
+    known: Selection | None,
+) -> Selection:
+    """The ``known`` selection, or a new one if the steps or the columns that it ``reads`` changed."""
+    stamp = store.stamp(reads), ring.head.horizon
+    return known if known and known.stamp == stamp else Selection(stamp, choose(), ring.head)
+
+
+def shuffled(steps: Tensor, rng: torch.Generator | None) -> Tensor:
+    source = steps.device if rng is None else rng.device
+    order = torch.randperm(len(steps), generator=rng, device=source)
+    return steps.index_select(0, moved(order, steps.device))
+
+
+def surviving(selection: Selection, steps: Tensor, ring: Ring) -> Tensor:
+    """Those of a selection's ``steps`` that are still usable, by their numbers in a later ring."""
+    then, now = selection.head, ring.head
+    if then == now:
+        return steps
+    steps = steps + (then.serial - now.serial) * ring.lanes
+    return steps[(steps >= 0) & ring.usable(steps.clamp(min=0))]
+
+
+def steps_among(ring: Ring, allowed: Tensor | None) -> Tensor:
+    """The steps at which ``allowed`` holds, or all. Raises if there are none."""
+    steps = ring.grid().view(-1) if allowed is None else allowed.nonzero().view(-1)
+    if not len(steps):
+        raise no_usable_step(ring)
+    return steps
 
 
 class EpochSampler(RingSampler):
-    """Selects once per change of the buffer, and serves each selected step once an epoch."""
+    """Serves each selected step once an epoch. A write, a refresh or a new selection ends it."""
 
     drop_last = False
     ran_out = False
+    _selection: Selection | None = None
+    _refreshes = 0
 
     @abstractmethod
-    def _select(self, storage: Any, ring: Ring) -> Tensor:
+    def _select(self, store: Store, ring: Ring) -> Tensor:
         """The steps to serve, in ascending order."""
 
-    def _storage_changed(self) -> None:
-        self._selected_at: tuple[int, ...] | None = None
-        self._selected: Tensor | None = None
-        self._rest: Tensor | None = None  # of the epoch under way
-        self._written = 0
-        self._remaining_batches = RingSampler._remaining_batches
+    def _reads(self, store: Store, ring: Ring) -> list[Path]:
+        """The columns, other than flags, on which ``_select`` depends."""
+        return []
 
     def _empty(self) -> None:
-        self._storage_changed()
-        self.ran_out = False
+        super()._empty()
+        self._selection, self.ran_out = None, False
+        self._selected: Tensor | None = None
+        self._rest: Tensor | None = None  # of the epoch under way
+        self._written = self._refreshes = 0  # the store's counts when it began
+        self._remaining_batches = RingSampler._remaining_batches
 
-    def mark_update(self, index: Any, *, storage: Any = None) -> None:
-        """Called by TorchRL after a write."""
-        super().mark_update(index, storage=storage)
-        self._storage_changed()
-
-    def _probe(self, storage: Any, ring: Ring, batch_size: int) -> None:
-        now = fingerprint(storage, ring)
-        if now != self._selected_at:
-            selected = self._select(storage, ring)
-            # A revision means nothing across a save and load, so the outcome is compared.
-            resumed = (
-                self._selected_at is None
-                and self._selected is not None
-                and self._written == ring.written
-                and torch.equal(self._selected.to(ring.device), selected)
+    def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
+        choose = partial(self._select, store, ring)
+        selection = select(store, ring, self._reads(store, ring), choose, self._selection)
+        if selection is not self._selection:
+            # A stamp means nothing across a save and a load, so the outcome is compared.
+            counts = ring.written, store.refreshes()[0]
+            goes_on = (
+                self._selected is not None
+                and (self._written, self._refreshes) == counts
+                and torch.equal(self._selected.to(ring.device), selection.steps)
             )
-            self._rest = self._rest.to(ring.device) if resumed and self._rest is not None else None
-            self._selected, self._selected_at, self._written = selected, now, ring.written
-        assert self._selected is not None
-        if self.drop_last and len(self._selected) < batch_size:
+            self._rest = self._rest.to(ring.device) if goes_on and self._rest is not None else None
+            self._selected, (self._written, self._refreshes) = selection.steps, counts
+            self._selection = selection
+        if self.drop_last and len(selection.steps) < batch_size:
             raise NothingToDraw(
-                f"{len(self._selected)} steps are selected, too few for a batch of {batch_size} "
+                f"{len(selection.steps)} steps are selected, too few for a batch of {batch_size} "
                 "with drop_last=True. Use a smaller batch, select more, or pass drop_last=False."
             )
 
-    def _draw(self, storage: Any, ring: Ring, batch_size: int) -> Draw:
-        self._probe(storage, ring, batch_size)
+    def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
+        self._probe(store, ring, batch_size)
         assert self._selected is not None
         smallest = batch_size if self.drop_last else 1
         if self._rest is None or self._rest.shape[0] < smallest:
@@ -70,19 +115,21 @@ class EpochSampler(RingSampler):
         self.ran_out = not self._remaining_batches
         return Draw(steps)
 
-    def _progress(self) -> dict[str, Any] | None:
+    def _progress(self) -> Progress:
         return {
             "selected": self._selected,
             "rest": self._rest,
             "written": self._written,
+            "refreshes": self._refreshes,
             "ran_out": self.ran_out,
         }
 
-    def _resume(self, progress: dict[str, Any] | None) -> None:
+    def _resume(self, progress: Progress) -> None:
         self._empty()
         if progress is not None:
             self._selected, self._rest = progress["selected"], progress["rest"]
-            self._written, self.ran_out = progress["written"], progress["ran_out"]
+            self._written, self._refreshes = progress["written"], progress.get("refreshes", 0)
+            self.ran_out = progress["ran_out"]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_selected_at": None}
+        return super().__getstate__() | {"_selection": None}

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+import torch
 from torch import Tensor
 
-from torchrl_traj.ring._keys import Keys
-from torchrl_traj.ring._ring import Ring
-from torchrl_traj.samplers._base import Draw, by_rejection, integers, no_usable_step
-from torchrl_traj.samplers._epochs import EpochSampler
+from torchrl_traj.kernels import Slicing, integers
+from torchrl_traj.samplers._epochs import EpochSampler, steps_among
+from torchrl_traj.schema import Keys
+from torchrl_traj.store import Store
+from torchrl_traj.timeline import Draw, Ring
+
+_STEPS = Slicing()
 
 
 class StepSampler(EpochSampler):
@@ -19,7 +21,7 @@ class StepSampler(EpochSampler):
     n-step return can be rebuilt.
 
     Args:
-        replacement: if False, serve each step once an epoch; a change starts a new epoch.
+        replacement: if False, serve each step once an epoch; a write or a refresh starts a new one.
         keys: entry names; by default the ``TrajectoryBuffer``'s.
 
     Example:
@@ -33,32 +35,26 @@ class StepSampler(EpochSampler):
         super().__init__(keys)
         self.replacement = bool(replacement)
 
-    def _settings(self) -> dict[str, Any]:
+    @property
+    def requires_shared_state(self) -> bool:
+        """For TorchRL: whether workers with a copy each would serve an epoch several times."""
+        return not self.replacement
+
+    def _settings(self) -> dict[str, object]:
         return {"replacement": self.replacement}
 
-    def _select(self, storage: Any, ring: Ring) -> Tensor:
-        steps = ring.usable().nonzero().view(-1)
-        if not len(steps):
-            raise no_usable_step(ring)
-        return steps
+    def _select(self, store: Store, ring: Ring) -> Tensor:
+        return steps_among(ring, None if ring.all_usable else ring.usable())
 
-    def _probe(self, storage: Any, ring: Ring, batch_size: int) -> None:
-        if not (self.replacement and ring.all_usable):
-            super()._probe(storage, ring, batch_size)
-
-    def _draw(self, storage: Any, ring: Ring, batch_size: int) -> Draw:
+    def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
         if not self.replacement:
-            return super()._draw(storage, ring, batch_size)
+            super()._probe(store, ring, batch_size)
+        elif not ring.all_usable:
+            self._windows(store, ring, _STEPS, 1, torch.Generator())
+
+    def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
+        if not self.replacement:
+            return super()._draw(store, ring, batch_size)
         if ring.all_usable:
             return Draw(integers(ring.size, batch_size, self._rng, ring.device))
-
-        def propose(count: int) -> Tensor:
-            steps = integers(ring.size, count, self._rng, ring.device)
-            return steps[ring.usable(steps)]
-
-        def exact(count: int) -> Tensor:
-            self._probe(storage, ring, batch_size)
-            assert self._selected is not None
-            return self._selected[integers(len(self._selected), count, self._rng, ring.device)]
-
-        return Draw(by_rejection(batch_size, ring.size, propose, exact))
+        return Draw(self._windows(store, ring, _STEPS, batch_size, self._rng))

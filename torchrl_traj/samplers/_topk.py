@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchrl_traj._checks import one_of, unit, whole
-from torchrl_traj.ring._keys import Keys, require, show
-from torchrl_traj.ring._ring import Ring
-from torchrl_traj.ring._scores import UNSCORED_POLICIES, candidates
 from torchrl_traj.samplers._base import no_usable_step
 from torchrl_traj.samplers._epochs import EpochSampler
+from torchrl_traj.schema import Keys, Path, path_of, require, show
+from torchrl_traj.store import UNSCORED_POLICIES, Store, candidates
+from torchrl_traj.timeline import Ring
 
 
 class TopKAdvantageSampler(EpochSampler):
@@ -23,7 +22,7 @@ class TopKAdvantageSampler(EpochSampler):
 
     Each epoch serves every selected step once, newly shuffled, and no batch spans two epochs.
     ``for batch in buffer`` finishes the current epoch, and ``buffer.sample()`` runs on into the
-    next. Any change to the buffer selects anew and starts an epoch. Ties go to the newer step.
+    next. A write or a refresh selects anew and starts an epoch. Ties go to the newer step.
 
     Args:
         k: how many steps to select, capped at what is stored.
@@ -62,27 +61,36 @@ class TopKAdvantageSampler(EpochSampler):
         self.signed, self.drop_last = bool(signed), bool(drop_last)
         self.unscored = one_of("unscored", unscored, UNSCORED_POLICIES)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         names = ("k", "fraction", "signed", "drop_last", "unscored")
         return {name: getattr(self, name) for name in names}
 
-    def _select(self, storage: Any, ring: Ring) -> Tensor:
-        allowed = candidates(storage, ring, self.unscored)
+    def _reads(self, store: Store, ring: Ring) -> list[Path]:
+        return [path_of(ring.keys, "advantage")]
+
+    def _select(self, store: Store, ring: Ring) -> Tensor:
+        allowed = candidates(store, ring, self.unscored)
         if self.k is not None:
             return top_steps(ring, allowed, self.k, self.signed)
         # As the ratio that was meant: in floats, 0.07 * 100 rounds up to 8.
         share = Fraction(self.fraction or 0).limit_denominator(10**9)
-        return top_steps(ring, allowed, max(math.ceil(share * int(allowed.sum())), 1), self.signed)
+        count = ring.size if allowed is None else int(allowed.sum())
+        return top_steps(ring, allowed, max(math.ceil(share * count), 1), self.signed)
 
 
-def top_steps(ring: Ring, allowed: Tensor, k: int, signed: bool = False) -> Tensor:
-    """The ``k`` best of the ``allowed`` steps, in ascending order."""
-    path = require(ring.keys, "advantage", ring.columns.has)
-    score = ring.in_order(ring.columns.leaves[path]).detach().reshape(ring.size, -1)
+def selected_by(sampler: TopKAdvantageSampler, store: Store, ring: Ring) -> Tensor:
+    """The steps that the sampler would serve now."""
+    return sampler._select(store, ring)
+
+
+def top_steps(ring: Ring, allowed: Tensor | None, k: int, signed: bool = False) -> Tensor:
+    """The ``k`` best of the ``allowed`` steps, or of all, in ascending order."""
+    path = require(ring.keys, "advantage", ring.table.has)
+    score = ring.in_order(ring.table.leaves[path]).detach().reshape(ring.size, -1)
     score = score if score.dtype is torch.float64 else score.float()
     score = score if signed else score.abs()
     score = score.mean(1) if score.shape[1] > 1 else score.squeeze(1)
-    steps = None if allowed.all() else allowed.nonzero().view(-1)
+    steps = None if allowed is None else allowed.nonzero().view(-1)
     if steps is not None:
         score = score.index_select(0, steps)
     if not len(score):

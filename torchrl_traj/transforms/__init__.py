@@ -1,6 +1,21 @@
 """TorchRL transforms over the estimators: TensorDict keys in, ``functional`` out."""
 
-from torchrl_traj.transforms._estimators import GAETransform, ReturnsTransform, VTraceTransform
+from torchrl_traj.transforms._base import ScoreTransform, fields_read, parts_of
+from torchrl_traj.transforms._estimators import (
+    AlongTime,
+    GAETransform,
+    ReturnsTransform,
+    VTraceTransform,
+)
 from torchrl_traj.transforms._rho import RhoTransform
 
-__all__ = ["GAETransform", "ReturnsTransform", "RhoTransform", "VTraceTransform"]
+__all__ = [
+    "AlongTime",
+    "GAETransform",
+    "ReturnsTransform",
+    "RhoTransform",
+    "ScoreTransform",
+    "VTraceTransform",
+    "fields_read",
+    "parts_of",
+]

@@ -10,18 +10,18 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import Compose, Transform
 
-from torchrl_traj.ring._columns import moved
-from torchrl_traj.ring._keys import (
+from torchrl_traj import compat
+from torchrl_traj.schema import (
     Keys,
     Path,
     checked_keys,
     keys_in_force,
+    moved,
     path_of,
     paths_of,
     require,
     show,
 )
-from torchrl_traj.ring._torchrl import unlocked
 
 
 class Entries:
@@ -45,7 +45,7 @@ class Entries:
 
     def has(self, path: Path) -> bool:
         if path not in self._found:
-            self._found[path] = self.data.get(path, None)
+            self._found[path] = compat.entry_at(self.data, path)
         return self._found[path] is not None
 
     def at(self, path: Path) -> Tensor:
@@ -95,9 +95,7 @@ class ScoreTransform(Transform):
     def _score(self, data: TensorDictBase, in_order: bool) -> TensorDictBase:
         entries = Entries(data, keys_in_force(self.keys), self.differentiable)
         results = self._compute(entries, in_order)
-        with unlocked(data):
-            for field, result in zip(self._writes, results):
-                data.set(paths_of(entries.keys, field)[0], result)
+        compat.set_entries(data, zip([path_of(entries.keys, f) for f in self._writes], results))
         return data
 
     def _compute(self, entries: Entries, in_order: bool) -> tuple[Tensor, ...]:
@@ -107,7 +105,11 @@ class ScoreTransform(Transform):
         return f"{type(self).__name__}(in_keys={self.in_keys}, out_keys={self.out_keys})"
 
 
-def parts_of(transform: Any) -> Iterator[Any]:
+def fields_read(transform: ScoreTransform) -> tuple[str, ...]:
+    return transform._reads
+
+
+def parts_of(transform: Transform) -> Iterator[Transform]:
     """The transforms inside any ``Compose``, in order."""
     if isinstance(transform, Compose):
         for part in transform:

@@ -8,10 +8,17 @@ from torch import Tensor
 
 from torchrl_traj import functional
 from torchrl_traj._checks import nonnegative, unit
-from torchrl_traj.kernels import with_rank
-from torchrl_traj.ring._boundary import END_FLAGS, endings, flag_paths, require_end_flags, stops
-from torchrl_traj.ring._keys import STEPS_TO_NEXT, Keys, path_of, time_dim_in_force
-from torchrl_traj.ring._sources import require_time_dim
+from torchrl_traj.kernels import plain, with_rank
+from torchrl_traj.schema import (
+    END_FLAGS,
+    STEPS_TO_NEXT,
+    Keys,
+    flag_paths,
+    path_of,
+    require_end_flags,
+    require_time_dim,
+    time_dim_in_force,
+)
 from torchrl_traj.transforms._base import Entries, ScoreTransform, trimmed
 
 
@@ -43,8 +50,10 @@ class AlongTime(ScoreTransform):
         else:
             ends = {field: flags[field].bool() for field in END_FLAGS if field in flags}
             rank = max([flag.ndim for flag in ends.values()])
-            done, terminated = endings({field: with_rank(x, rank) for field, x in ends.items()})
-        done, mask = stops(done, flags, dim), flags.get("mask")
+            done, terminated = plain.endings(
+                {field: with_rank(x, rank) for field, x in ends.items()}
+            )
+        done, mask = plain.stops(done, flags, dim), flags.get("mask")
         results = self._estimate(inputs, done=done, terminated=terminated, mask=mask, time_dim=dim)
 
         shape, value = results[0].shape, path_of(entries.keys, "value")
@@ -55,7 +64,7 @@ class AlongTime(ScoreTransform):
             wanted = trimmed(shape, max([x.ndim for x in inputs.values()]))
         return results if shape == wanted else tuple([x.reshape(wanted) for x in results])
 
-    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
 
@@ -93,7 +102,7 @@ class ReturnsTransform(AlongTime):
         super().__init__(keys, time_dim, differentiable)
         self.gamma = unit("gamma", gamma)
 
-    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
         value, next_value, rho = [inputs.get(field) for field in ("value", "next_value", "rho")]
         return (
             functional.returns(
@@ -129,7 +138,7 @@ class GAETransform(AlongTime):
         super().__init__(keys, time_dim, differentiable)
         self.gamma, self.lmbda = unit("gamma", gamma), unit("lmbda", lmbda)
 
-    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
         return functional.gae(**inputs, gamma=self.gamma, lmbda=self.lmbda, **boundaries)
 
 
@@ -165,7 +174,7 @@ class VTraceTransform(AlongTime):
         self.gamma, self.lmbda = unit("gamma", gamma), unit("lmbda", lmbda)
         self.rho_max, self.c_max = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
 
-    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
         return functional.vtrace(
             **inputs,
             gamma=self.gamma,

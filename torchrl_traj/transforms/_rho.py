@@ -8,8 +8,7 @@ from torch import Tensor
 from torchrl_traj import functional
 from torchrl_traj._checks import nonnegative
 from torchrl_traj.kernels import with_rank
-from torchrl_traj.ring._columns import spread, take_apart
-from torchrl_traj.ring._keys import Keys, locate, missing, path_of, paths_of
+from torchrl_traj.schema import Keys, locate, missing, path_of, paths_of, take_apart
 from torchrl_traj.transforms._base import Entries, ScoreTransform, trimmed
 
 
@@ -63,11 +62,11 @@ class RhoTransform(ScoreTransform):
             target.reshape(behavior.shape), behavior, max_log_ratio=self.max_log_ratio
         )
         if value is not None:
-            rho = spread(rho, value).expand_as(value).contiguous()
+            rho = with_rank(rho, value.ndim).expand_as(value).contiguous()
         mask = locate(entries.keys, "mask", entries.has)
         if mask is not None:
             real = entries.at(mask).bool()
-            rho = rho.where(spread(real.reshape(trimmed(real.shape, rank)), rho), 0.0)
+            rho = rho.where(with_rank(real.reshape(trimmed(real.shape, rank)), rho.ndim), 0.0)
         return (rho,)
 
 

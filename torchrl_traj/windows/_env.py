@@ -10,9 +10,9 @@ from tensordict import TensorDictBase
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import Transform
 
-from torchrl_traj.ring._keys import Path, as_path, show
+from torchrl_traj.schema import Path, as_path, show
+from torchrl_traj.timeline import Stream, per_tensor
 from torchrl_traj.windows._online import Tail
-from torchrl_traj.windows._streams import Stream, per_tensor
 
 
 class HistoryTransform(Transform):

@@ -8,11 +8,12 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from torchrl_traj._checks import one_of
-from torchrl_traj.ring._keys import DEFAULT_KEYS, Key, Keys, as_path, checked_keys, paths_of, show
+from torchrl_traj.schema import DEFAULT_KEYS, Key, Keys, as_path, checked_keys, paths_of, show
+from torchrl_traj.timeline import Stream
+from torchrl_traj.windows._build import build
 from torchrl_traj.windows._env import HistoryTransform
 from torchrl_traj.windows._online import Stacker
-from torchrl_traj.windows._reader import build
-from torchrl_traj.windows._streams import Stream, Window
+from torchrl_traj.windows._window import Window
 
 
 class HistoryWindows:
@@ -69,10 +70,6 @@ class HistoryWindows:
         repeat = self._pad == "repeat" and not window.offset
         return Stream(source, out, window.length, window.offset, window.squeeze, repeat, late)
 
-    def _under(self, keys: Keys) -> HistoryWindows:
-        """These windows, with a buffer's keys unless they have their own."""
-        return HistoryWindows(self._given, self._pad, keys=self._keys or keys)
-
     @property
     def max_reach(self) -> int:
         """How many steps back the windows look: the greatest ``offset + length - 1``."""
@@ -97,7 +94,7 @@ class HistoryWindows:
         """
         return Stacker(self._streams, num_envs)
 
-    def build(self, data: TensorDictBase, index: Any = None) -> TensorDictBase:
+    def build(self, data: TensorDictBase, index: object = None) -> TensorDictBase:
         """A ``[B, T]`` rollout, or ``data[index]``, with windows. ``data`` is left as it is.
 
         A step whose windows reach past a missing link, other than its episode's start, has its
@@ -107,5 +104,23 @@ class HistoryWindows:
             return data.copy() if index is None else data[index]
         return build(data, index, self._keys or DEFAULT_KEYS, "HistoryWindows.build", self._streams)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in self.__dict__.items() if name != "_streams"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        HistoryWindows.__init__(self, state["_given"], state["_pad"], keys=state["_keys"])
+
     def __repr__(self) -> str:
         return f"HistoryWindows({self._given!r}, pad={self._pad!r})"
+
+
+def keys_of(history: HistoryWindows | None) -> Keys | None:
+    return None if history is None else history._keys
+
+
+def streams_of(history: HistoryWindows | None, keys: Keys) -> tuple[Stream, ...]:
+    """The streams of ``history``, under a buffer's keys unless it has its own."""
+    if history is None:
+        return ()
+    return HistoryWindows(history._given, history._pad, keys=history._keys or keys)._streams

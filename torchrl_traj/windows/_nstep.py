@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tensordict import TensorDictBase
 
-from torchrl_traj._checks import one_of, unit, whole
-from torchrl_traj.ring._keys import DEFAULT_KEYS, Keys, checked_keys
-from torchrl_traj.windows._reader import Lookahead, build
+from torchrl_traj._checks import MOST_STEPS, one_of, unit, whole
+from torchrl_traj.schema import DEFAULT_KEYS, Keys, checked_keys
+from torchrl_traj.timeline import ONE_STEP, Lookahead
+from torchrl_traj.windows._build import build
 
-_CHECKS = {
-    "n": lambda n: whole("n", n),
+_CHECKS: dict[str, Callable[[Any], object]] = {
+    "n": lambda n: whole("n", n, most=MOST_STEPS),
     "gamma": lambda gamma: unit("gamma", gamma),
     "incomplete": lambda mode: one_of("incomplete", mode, ("shorten", "drop")),
     "keys": checked_keys,
@@ -43,18 +45,28 @@ class NStep:
     ) -> None:
         self.n, self.gamma, self.incomplete, self.keys = n, gamma, incomplete, keys
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, _CHECKS[name](value) if name in _CHECKS else value)
 
-    def _lookahead(self) -> Lookahead:
-        return Lookahead(self.n, self.gamma, self.incomplete == "drop")
-
-    def build(self, data: TensorDictBase, index: Any = None) -> TensorDictBase:
+    def build(self, data: TensorDictBase, index: object = None) -> TensorDictBase:
         """The n-step transitions of a ``[B, T]`` rollout, or of ``data[index]``.
 
         ``endpoint_index`` is the endpoint's time index. Dropped steps have their mask False.
         """
-        return build(data, index, self.keys or DEFAULT_KEYS, "NStep.build", (), self._lookahead())
+        return build(data, index, self.keys or DEFAULT_KEYS, "NStep.build", (), lookahead(self))
 
     def __repr__(self) -> str:
         return f"NStep(n={self.n}, gamma={self.gamma}, incomplete={self.incomplete!r})"
+
+
+def lookahead(n_step: NStep | None) -> Lookahead:
+    return (
+        ONE_STEP
+        if n_step is None
+        else Lookahead(n_step.n, n_step.gamma, n_step.incomplete == "drop")
+    )
+
+
+def horizon(n_step: NStep | None) -> int:
+    """How many steps, from itself on, a step needs to be drawn."""
+    return n_step.n if n_step is not None and n_step.incomplete == "drop" else 0

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_traj._checks import whole
-from torchrl_traj.ring._columns import Groups, assemble, group_shape, spread, take_apart, under
-from torchrl_traj.ring._intake import check_fits, tensors_of
-from torchrl_traj.ring._keys import Path, show
-from torchrl_traj.windows._streams import Stream, per_tensor
+from torchrl_traj.kernels import with_rank
+from torchrl_traj.schema import (
+    Groups,
+    Key,
+    Path,
+    assemble,
+    check_fits,
+    group_shape,
+    show,
+    take_apart,
+    tensors_of,
+    under,
+)
+from torchrl_traj.timeline import Stream, per_tensor
 
 
 class Tail:
@@ -33,7 +42,7 @@ class Tail:
         """Appends ``entry``, or zeros, to every lane or to ``only`` some."""
         old, axis = self.entries, self.batch_dims
         new = torch.cat([old.narrow(axis, 1, old.shape[axis] - 1), self._slot(entry)], axis)
-        self.entries = new if only is None else new.where(spread(only, new), old)
+        self.entries = new if only is None else new.where(with_rank(only, new.ndim), old)
 
     def restart(self, lanes: Tensor, entry: Tensor | None) -> None:
         """Makes ``entry`` the first of an episode in ``lanes``."""
@@ -44,7 +53,7 @@ class Tail:
         else:
             new = torch.zeros_like(old)
             new.narrow(axis, -1, 1).copy_(slot)
-        self.entries = new.where(spread(lanes.to(old.device), new), old)
+        self.entries = new.where(with_rank(lanes.to(old.device), new.ndim), old)
 
     def window(self) -> Tensor:
         entries = self.entries.narrow(self.batch_dims, 0, self.stream.length).clone()
@@ -65,7 +74,7 @@ class Stacker:
         self._groups: Groups = {}
         self._fresh: Tensor | None = torch.ones(self._lanes, dtype=torch.bool)
 
-    def reset(self, mask: Any = None) -> None:
+    def reset(self, mask: object = None) -> None:
         """The next ``push`` starts an episode in the lanes of a ``[num_envs]`` mask, or in all."""
         lanes = torch.ones(self._lanes) if mask is None else torch.as_tensor(mask)
         if lanes.numel() != self._lanes:
@@ -76,7 +85,7 @@ class Stacker:
         lanes = lanes.reshape(-1) != 0
         self._fresh = lanes if self._fresh is None else lanes | self._fresh.to(lanes.device)
 
-    def push(self, streams: Mapping[Any, Any]) -> TensorDictBase:
+    def push(self, streams: Mapping[Key, object]) -> TensorDictBase:
         """Takes what is known just before acting, and returns the ``[num_envs]`` windows.
 
         Give each stream's newest ``[num_envs, ...]`` value: the present observation, and the

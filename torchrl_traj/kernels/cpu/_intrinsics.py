@@ -24,7 +24,10 @@ WIDTH = 8
 Values = tuple[Value, ...]
 Intrinsic = tuple[Signature, Callable[..., Value]]
 
-inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inline = numba.njit(
+    forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
 
 
 def kernel(function: Callable[..., object]) -> Dispatcher:
@@ -33,6 +36,12 @@ def kernel(function: Callable[..., object]) -> Dispatcher:
         return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
         return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+def compiled(function: Dispatcher, *numbers: Type) -> Callable[..., int]:
+    """A kernel's one compiled form. It takes ``numbers`` first, and integers for the rest."""
+    integers = function.py_func.__code__.co_argcount - len(numbers)
+    return function.compile((*numbers, *[types.intp] * integers))
 
 
 def _element(builder: Builder, address: Value, index: Value, element_type: ir.Type) -> Value:
@@ -78,6 +87,18 @@ def prefetch(typing: object, source: Type, offset: Type) -> Intrinsic:
         return context.get_dummy_value()
 
     return types.none(source, types.intp), build
+
+
+@intrinsic
+def move(typing: object, target: Type, source: Type, size: Type) -> Intrinsic:
+    """Copies ``size`` bytes between two addresses."""
+
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
+        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2]]
+        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+        return context.get_dummy_value()
+
+    return types.none(types.intp, types.intp, types.intp), build
 
 
 @intrinsic

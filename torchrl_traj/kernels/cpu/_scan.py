@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numba
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from torchrl_traj.kernels._recurrence import FLAGS, RESULTS, Dense, Operand, Problem
 from torchrl_traj.kernels.cpu import _scan_kernels
+from torchrl_traj.kernels.cpu._threads import in_threads, shares
 from torchrl_traj.kernels.plain import _scan as plain
 
 # PyTorch's vectorized exp is faster than the scalar one that Numba calls.
@@ -78,39 +78,14 @@ class _Solver:
                 kernel(ops, 0, outer, steps, inner, 0, inner)
         elif inner == 1:
             # Splits fall on whole vectors, so rounding does not depend on the number of threads.
-            parts = _split(outer, threads, _scan_kernels.WIDTH)
-            _in_threads(kernel, [(ops, lo * steps, hi * steps, steps) for lo, hi in parts])
+            parts = shares(outer, threads, _scan_kernels.WIDTH)
+            in_threads(kernel, [(ops, lo * steps, hi * steps, steps) for lo, hi in parts])
         elif outer >= threads:
-            parts = _split(outer, threads, 1)
-            _in_threads(kernel, [(ops, *part, steps, inner, 0, inner) for part in parts])
+            parts = shares(outer, threads, 1)
+            in_threads(kernel, [(ops, *part, steps, inner, 0, inner) for part in parts])
         else:
-            parts = _split(inner, threads, 256)
-            _in_threads(kernel, [(ops, 0, outer, steps, inner, *part) for part in parts])
+            parts = shares(inner, threads, 256)
+            in_threads(kernel, [(ops, 0, outer, steps, inner, *part) for part in parts])
 
 
 solver = _Solver
-
-
-def _split(total: int, parts: int, multiple: int) -> list[tuple[int, int]]:
-    size = -(-total // (parts * multiple)) * multiple
-    return [(start, min(start + size, total)) for start in range(0, total, size)]
-
-
-def _in_threads(kernel: Callable[..., None], calls: list[tuple[object, ...]]) -> None:
-    """Runs the calls side by side. No pool outlives them, so forks and other callers are safe."""
-    errors: list[BaseException] = []
-
-    def work(arguments: tuple[object, ...]) -> None:
-        try:
-            kernel(*arguments)
-        except BaseException as error:
-            errors.append(error)
-
-    helpers = [threading.Thread(target=work, args=(call,)) for call in calls[1:]]
-    for helper in helpers:
-        helper.start()
-    work(calls[0])
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors[0]

@@ -11,6 +11,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from torchrl_traj.kernels import plain
+from torchrl_traj.kernels._backends import capturing
 from torchrl_traj.kernels._recurrence import (
     RESULTS,
     VTRACE,
@@ -21,7 +22,7 @@ from torchrl_traj.kernels._recurrence import (
     Solver,
 )
 from torchrl_traj.kernels.gpu import _scan_kernels
-from torchrl_traj.kernels.gpu._launch import Launch, capturing
+from torchrl_traj.kernels.gpu._launch import Launch
 
 _RATIO_BLOCK = 1024
 
@@ -66,14 +67,14 @@ class _Solver:
         tile = tiling(lanes, steps, inner == 1)
         tiles = cdiv(steps, tile.steps)
         tiles_per_chunk = cdiv(tiles, tile.chunks)
-        grid = cdiv(lanes, tile.lanes), cdiv(tiles, tiles_per_chunk)
+        self._grid = grid = cdiv(lanes, tile.lanes), cdiv(tiles, tiles_per_chunk)
         aligned = not (steps if inner == 1 else inner) % 4
         fixed = (lanes, steps, inner, tiles_per_chunk, problem.kind, layout, aligned)
         shape = (dense.size >= 1 << 30, tile.lanes, tile.steps // 4, tiles_per_chunk > 1)
 
         def launch(summarize: bool, chunks: int) -> Launch:
             constants = (*fixed, *shape, summarize, chunks)
-            return Launch(_scan_kernels.scan, grid, dense.device, constants, tile.warps)
+            return Launch(_scan_kernels.scan, dense.device, constants, tile.warps)
 
         self._summaries = lanes * grid[1] * 2 if grid[1] > 1 else 0
         self._launches = [launch(True, 1)] if self._summaries else []
@@ -94,7 +95,7 @@ class _Solver:
         second = torch.empty_like(first) if self._two else None
         tensors += first, second, first.new_empty(self._summaries) if self._summaries else None
         for launch in self._launches:
-            launch(tensors, gamma, lmbda, rho_max, c_max)
+            launch(self._grid, tensors, gamma, lmbda, rho_max, c_max)
         return [first] if second is None else [first, second]
 
 
@@ -102,12 +103,12 @@ def ratio_solver(example: Tensor, shape: Sequence[int], dtype: torch.dtype) -> R
     """A function that gives the importance ratio, laid out like ``example``."""
     dense = Dense(example, shape)
     grid = cdiv(dense.size, _RATIO_BLOCK), 1
-    launch = Launch(_scan_kernels.ratio, grid, dense.device, (dense.size, _RATIO_BLOCK))
+    launch = Launch(_scan_kernels.ratio, dense.device, (dense.size, _RATIO_BLOCK))
 
     def ratio(target: Tensor, behavior: Tensor, limit: float) -> Tensor:
         inputs = [x if dense.holds(x) else dense.copy(x, x.dtype) for x in (target, behavior)]
         result = dense.empty(dtype)
-        launch([*inputs, result], limit)
+        launch(grid, [*inputs, result], limit)
         return result
 
     return ratio

@@ -1,5 +1,50 @@
 """Plain PyTorch: the reference for the other back ends, and the fallback on any device."""
 
-from torchrl_traj.kernels.plain._scan import ratio, solve
+from torchrl_traj.kernels.plain._draw import Drawer, Windows, all_windows
+from torchrl_traj.kernels.plain._read import (
+    Reader,
+    coordinates,
+    discounted,
+    indexable,
+    with_finite_padding,
+)
+from torchrl_traj.kernels.plain._rule import (
+    Links,
+    awaiting,
+    cells_of,
+    endings,
+    linked_behind,
+    links,
+    links_and_usable,
+    positions,
+    stops,
+)
+from torchrl_traj.kernels.plain._scan import ratio, ratio_solver, solve
+from torchrl_traj.kernels.plain._write import Writer, fill_rows, mark_starts, waiting_after
 
-__all__ = ["ratio", "solve"]
+__all__ = [
+    "Drawer",
+    "Links",
+    "Reader",
+    "Windows",
+    "Writer",
+    "all_windows",
+    "awaiting",
+    "cells_of",
+    "coordinates",
+    "discounted",
+    "endings",
+    "fill_rows",
+    "indexable",
+    "linked_behind",
+    "links",
+    "links_and_usable",
+    "mark_starts",
+    "positions",
+    "ratio",
+    "ratio_solver",
+    "solve",
+    "stops",
+    "waiting_after",
+    "with_finite_padding",
+]

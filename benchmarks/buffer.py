@@ -1,0 +1,135 @@
+"""``add`` and ``sample`` beside bare indexing of each column, and beside Stable-Baselines3."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from harness import Report, main, race, steps
+from tensordict import TensorDict
+
+from torchrl_traj import NStep, TrajectoryBuffer, TrajectorySliceSampler
+
+SLICES, LENGTH = 64, 32
+
+
+def full(size: int, data: TensorDict, **options: Any) -> TrajectoryBuffer:
+    buffer = TrajectoryBuffer(size, device=data.device, **options)
+    for _ in range(size // data.numel() + 9):
+        buffer.extend(data, continues=False)
+    return buffer
+
+
+def bare_gather(buffer: TrajectoryBuffer, count: int, length: int = 1) -> Callable[[], Any]:
+    """Draws cells, blind to episodes, and takes each column there."""
+    stored = buffer.storage[:]
+    columns = [x.flatten(0, 1) for x in stored.values(True, True)]
+    lanes, device = stored.shape[1], stored.device
+    offsets, high = torch.arange(length, device=device) * lanes, stored.numel() - length * lanes
+
+    def gather() -> Any:
+        cells = torch.randint(high, (count,), device=device)
+        if length > 1:
+            cells = (cells.unsqueeze(1) + offsets).view(-1)
+        return [x.index_select(0, cells) for x in columns]
+
+    return gather
+
+
+def check(buffer: TrajectoryBuffer, batch: TensorDict) -> None:
+    stored = buffer.storage[:]
+    ends = batch.get("endpoint_index", batch["index"])
+    assert torch.equal(batch["observation"], stored["observation"][batch["index"].unbind(-1)])
+    assert torch.equal(batch["next", "observation"], stored["next", "observation"][ends.unbind(-1)])
+
+
+def sampling(report: Report, device: str) -> None:
+    """On a card: 4,096 lanes, 2M steps and observations of 48 floats, in batches of 32,768."""
+    on_card = device != "cpu"
+    lanes, size, count = (4096, 1 << 21, 32_768) if on_card else (64, 1 << 20, 256)
+    data, rows = steps(lanes, (1 << 18) // lanes, device, width=48 if on_card else 17), []
+    for name, options, shape, target in [
+        (f"sample({count})", {}, (count, 1), 1.4),
+        ("the same, 3-step", {"n_step": NStep(3, 0.99)}, (count, 1), 1.7),
+        ("64 slices of 32", {"sampler": TrajectorySliceSampler(LENGTH)}, (SLICES, LENGTH), 1.4),
+        (
+            "the same, padded",
+            {"sampler": TrajectorySliceSampler(LENGTH, pad=True)},
+            (SLICES, LENGTH),
+            1.4,
+        ),
+    ]:
+        buffer = full(size, data, batch_size=shape[0] * shape[1], **options)
+        check(buffer, buffer.sample())
+        times = race({"ours": buffer.sample, "bare": bare_gather(buffer, *shape)}, rounds=31)
+        ratio = times["ours"] / times["bare"]
+        rows.append(
+            {"": name, "µs": times["ours"] * 1e6, "bare, µs": times["bare"] * 1e6, "ratio": ratio}
+        )
+        report.at_most(f"{name} / index_select", ratio, 1.2 if on_card else target)
+    report.table(f"Draws from {size >> 20}M steps in {lanes} lanes", rows)
+
+
+def adding(report: Report, device: str) -> None:
+    lanes = 64 if device == "cpu" else 4096
+    data = steps(lanes, 64, device, width=17 if device == "cpu" else 48)
+    buffer, step = full(1 << 20, data), data[:, 0].clone()
+    row, lane = buffer.add(step).unbind(-1)
+    assert torch.equal(buffer.storage[:]["action"][row, lane], step["action"])
+    stored = buffer.storage[:].clone()
+    pairs, rows = (
+        [(stored[key], x) for key, x in step.items(True, True)],
+        itertools.cycle(range(len(stored))),
+    )
+
+    def bare() -> None:
+        row = next(rows)
+        for column, x in pairs:
+            column[row].copy_(x)
+
+    times = race({"ours": partial(buffer.add, step), "bare": bare}, rounds=31)
+    report.table(f"add of {lanes} lanes, µs", [{name: time * 1e6 for name, time in times.items()}])
+    report.at_most("add / copy_", times["ours"] / times["bare"], 2.5 if device == "cpu" else 1.2)
+
+
+def against_stable_baselines(report: Report, device: str) -> None:
+    """Each side gets the step in its own form, and gives 256 transitions as tensors."""
+    if device != "cpu" or (peer := report.peer("stable_baselines3.common.buffers")) is None:
+        return
+    from gymnasium.spaces import Box
+
+    size, data, rows = 1 << 20, steps(1, 1 << 16), []
+    step, spaces = data[:, 0].clone(), [Box(-np.inf, np.inf, (width,)) for width in (17, 6)]
+    keys = ["observation", ("next", "observation"), "action", ("next", "reward"), ("next", "done")]
+    arrays = [step[key].numpy() for key in keys]
+    arrays[3:] = [x[:, 0] for x in arrays[3:]]
+    for n in (1, 3):
+        ours = full(size, data, n_step=NStep(n, 0.99) if n > 1 else None)
+        kind = partial(peer.NStepReplayBuffer, n_steps=n) if n > 1 else peer.ReplayBuffer
+        theirs = kind(size, *spaces, device="cpu")
+        for name, key in zip(
+            ("observations", "next_observations", "actions", "rewards", "dones"), keys
+        ):
+            column = getattr(theirs, name)
+            column[:] = ours.storage[:][key].numpy().reshape(column.shape)
+        theirs.full = True
+        check(ours, ours.sample(256))
+        assert theirs.sample(256).observations.shape == (256, 17)
+        runners = {
+            "ours": lambda ours=ours: (ours.add(step), ours.sample(256)),
+            "theirs": lambda theirs=theirs: (theirs.add(*arrays, [{}]), theirs.sample(256)),
+        }
+        times = race(runners, rounds=31)
+        rows.append({"n": n} | {f"{name}, µs": time * 1e6 for name, time in times.items()})
+        report.at_most(
+            f"add + sample / Stable-Baselines3, n = {n}", times["ours"] / times["theirs"], 0.667
+        )
+    report.table("add plus sample(256), one lane, beside Stable-Baselines3", rows)
+
+
+if __name__ == "__main__":
+    main(sampling, adding, against_stable_baselines)

@@ -1,0 +1,318 @@
+"""Each back end writes, draws and reads as the plain loops of the reference say."""
+
+import collections
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import chisquare
+from tensordict import TensorDict
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests import reference
+from tests.conftest import ON_GPU
+from tests.world import MASK, World, assert_same, locate, seeded, uids, worlds
+from torchrl_traj import (
+    HistoryWindows,
+    NStep,
+    StepSampler,
+    TrajectoryBuffer,
+    TrajectorySliceSampler,
+    Window,
+    trajectories,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
+HISTORY = HistoryWindows({"observation": 3, "action": Window(2, offset=1)}, pad="repeat")
+
+
+def interpreted():
+    return os.environ["TORCHRL_TRAJ_BACKEND"] == "triton" and not torch.cuda.is_available()
+
+
+def examples(count):
+    """A tenth of them in Triton's interpreter, which is slow."""
+    return settings(max_examples=count // 10 if interpreted() else count)
+
+
+def filled(world, rows, device, **options):
+    """A wrapped ring with a cut in it, and the model of what it holds."""
+    buffer = TrajectoryBuffer(rows * len(world.lanes), device=device, generator=seeded(), **options)
+    for number, steps in enumerate((3, 1, rows - 1, 1, 2)):
+        for lane in world.lanes if number == 3 else ():
+            lane[-1].cut = True
+        buffer.extend(world.rollout(steps), continues=number != 3)
+    for step in (step for lane in world.lanes for step in lane if step.is_init is not None):
+        step.start = step.is_init
+    return buffer, world.held(rows)
+
+
+def test_steps_with_windows_and_n_step_returns(backend_device):
+    @examples(40)
+    @given(worlds(), st.integers(5, 9), st.sampled_from(["shorten", "drop"]))
+    def check(world, rows, mode):
+        options = {"history": HISTORY, "n_step": NStep(3, 0.5, mode), "store_once": ["observation"]}
+        buffer, lanes = filled(world, rows, backend_device, **options)
+        places, horizon = locate(lanes), 3 * (mode == "drop")
+        held = trajectories(buffer).cpu()
+        assert uids(held["next"]) == [[step.next_uid for step in lane] for lane in lanes]
+        assert set(uids(held[held[MASK]])) == {
+            u for u, at in places.items() if reference.usable(*at, 2)
+        }
+        valid = {uid for uid, at in places.items() if reference.usable(*at, 2, horizon)}
+        assert buffer.can_sample(1) == bool(valid)
+        for step in buffer.sample(12).cpu().unbind(0) if valid else ():
+            lane, t = places[uids(step)]
+            reward, end = reference.n_step(lane, t, 3, 0.5)
+            assert uids(step) in valid and step[MASK]
+            assert (step["next", "reward"], step["steps_to_next_obs"]) == (reward, end - t + 1)
+            assert uids(step["next"]) == lane[end].next_uid
+            assert step["next", "terminated"] == lane[end].terminated
+            assert step["action_history"].tolist() == reference.window(lane, t, 2, 1, False)
+            after = step["next", "observation_history"].flatten().tolist()
+            assert after == reference.window(lane, end, 3, 0, True, following=True)
+
+    check()
+
+
+def drawn(batch):
+    rows = zip(uids(batch), batch["burn_in_mask"].tolist(), batch[MASK].tolist())
+    return [tuple(tuple(u for u, on in zip(row, x) if on) for x in masks) for row, *masks in rows]
+
+
+def test_slices(backend_device):
+    @examples(60)
+    @given(
+        worlds(), st.integers(1, 3), st.integers(0, 2), st.booleans(), st.booleans(), st.booleans()
+    )
+    def check(world, length, burn_in, pad, cross, history):
+        sampler = TrajectorySliceSampler(length, burn_in=burn_in, pad=pad, cross_episodes=cross)
+        options = {"sampler": sampler, "history": HISTORY if history else None}
+        buffer, lanes = filled(world, 9, backend_device, **options)
+        rule = length, burn_in, pad, cross, 2 * history
+        valid = {found for lane in lanes for found in reference.slices(lane, *rule)}
+        assert buffer.can_sample(length) == bool(valid)
+        if valid:
+            batch, places = buffer.sample(4 * length).cpu(), locate(lanes)
+            assert set(drawn(batch)) <= valid
+            for row in batch.unbind(0):
+                real = row[MASK] | row["burn_in_mask"]
+                first, *rest = [places[uid] for uid in uids(row[real])]
+                starts = [True] + [not reference.linked(lane, t - 1) for lane, t in rest]
+                assert row["is_init"][real, 0].tolist() == starts
+                assert not row["is_init"][~real].any()
+
+    check()
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_draws_are_uniform(length, backend_device):
+    sampler = StepSampler() if length == 1 else TrajectorySliceSampler(3, pad=True)
+    buffer, lanes = filled(World(2, padding=0.2), 6, backend_device, sampler=sampler)
+    count = 60 if interpreted() and length > 1 else 600
+    batch = buffer.sample(count * length).cpu()
+    seen = collections.Counter([((), (u,)) for u in uids(batch)] if length == 1 else drawn(batch))
+    wanted = collections.Counter(
+        x for lane in lanes for x in reference.slices(lane, length, pad=True)
+    )
+    assert seen.keys() <= wanted.keys()
+    share = count / wanted.total()
+    assert chisquare([seen[x] for x in wanted], [share * n for n in wanted.values()]).pvalue > 1e-3
+
+
+def test_a_draw_ends_and_is_right_when_one_step_in_thousands_is_valid(backend_device):
+    data = TensorDict(x=torch.arange(20_000).view(2, -1), batch_size=[2, 10_000])
+    data[MASK] = data["x"] == 12_345
+    buffer = TrajectoryBuffer(20_000, device=backend_device)
+    buffer.extend(data)
+    assert buffer.sample(3)["x"].tolist() == [12_345] * 3
+
+
+DTYPES = "bool uint8 uint16 uint32 uint64 int16 int64 float16 bfloat16 float64 complex64".split()
+
+
+def test_every_dtype_and_layout(backend_device):
+    data = World(3, ending=0).rollout(8)
+    for name in DTYPES:
+        x = torch.randint(2, (9, 3, 5)).to(getattr(torch, name)).transpose(0, 1)
+        data[name], data["next", name] = x[:, :-1, 1:4], x[:, 1:, ::2]
+    data["nothing"], data["complex64"] = torch.zeros(3, 8, 0), (data["complex64"] * 1j).conj()
+    history = HistoryWindows(dict.fromkeys(DTYPES, 2))
+    buffer = TrajectoryBuffer(24, device=backend_device, history=history, store_once=DTYPES)
+    buffer.extend(data[:, :5].to(backend_device))
+    for step in data[:, 5:].to(backend_device).unbind(1):
+        buffer.add(step)
+    held = trajectories(buffer).cpu()
+    assert_same(held.select(*data.keys(True, True)), data)
+    for name in DTYPES:
+        assert held[f"{name}_history"][:, 1:, 0].tolist() == data[name][:, :-1].tolist()
+        assert held["next", f"{name}_history"][:, :, 1].tolist() == data["next", name].tolist()
+
+
+def test_a_pool_that_a_kernel_fills_grows_and_turns(backend_device):
+    world, buffer = (
+        World(2, ending=0.1),
+        TrajectoryBuffer(80, device=backend_device, store_once=["observation"]),
+    )
+    for number in range(70):
+        world.ending = 0.9 if 20 < number < 60 else 0.1
+        buffer.add(world.rollout(1)[:, 0].to(backend_device))
+    assert uids(trajectories(buffer)["next"]) == [[s.next_uid for s in x] for x in world.held(40)]
+
+
+class Counted(TorchDispatchMode):
+    """PyTorch's own operations, other than allocations and views."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if not operation.is_view and "empty" not in operation.__name__:
+            self.operations.append(operation.__name__)
+        return operation(*args, **(kwargs or {}))
+
+
+SETUPS = {
+    "steps": lambda: {},
+    "n_step": lambda: {"n_step": NStep(3, 0.9)},
+    "stacks": lambda: {"history": HISTORY, "n_step": NStep(3, 0.9), "store_once": ["observation"]},
+    "slices": lambda: {"sampler": TrajectorySliceSampler(4, burn_in=2, pad=True)},
+}
+
+
+def steady(setup, device):
+    world, buffer = World(2, ending=0.05), TrajectoryBuffer(400, device=device, **SETUPS[setup]())
+    buffer.extend(world.rollout(100).to(device))
+    steps = [step.contiguous().to(device) for step in world.rollout(14).unbind(1)]
+    for step in steps[:10]:
+        buffer.add(step)
+    buffer.sample(8)
+    return buffer, steps[10:]
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_a_steady_call_takes_a_few_launches_and_no_wait(setup, monkeypatch):
+    from torchrl_traj.kernels.gpu._launch import Launch
+
+    monkeypatch.setenv("TORCHRL_TRAJ_BACKEND", "triton")
+    buffer, steps = steady(setup, "cuda" if torch.cuda.is_available() else "cpu")
+    launches, launch = [], Launch.__call__
+    monkeypatch.setattr(Launch, "__call__", lambda *a: (launches.append(a[0]), launch(*a)))
+    for call in [lambda: buffer.add(steps.pop(0)), lambda: buffer.sample(8)] * 4:
+        launches.clear()
+        with Counted() as counted:
+            call()
+        assert 1 <= len(launches) <= 6 - len(counted.operations), counted.operations
+        assert not [name for name in counted.operations if "scalar" in name or "nonzero" in name]
+
+
+def on_gpu(test):
+    return ON_GPU[0](ON_GPU[1](test))
+
+
+@on_gpu
+@pytest.mark.parametrize("setup", SETUPS)
+def test_a_steady_call_never_waits_for_the_card(setup):
+    buffer, steps = steady(setup, "cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        batches = [(buffer.add(step), buffer.sample(8))[1] for step in steps]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(batch["observation"].is_cuda for batch in batches)
+
+
+@on_gpu
+def test_capture_is_refused():
+    buffer, steps = steady("steps", "cuda")
+    for call in (lambda: buffer.sample(8), lambda: buffer.add(steps[0])):
+        with (
+            pytest.raises(RuntimeError, match="outside the graph"),
+            torch.cuda.graph(torch.cuda.CUDAGraph()),
+        ):
+            call()
+
+
+@on_gpu
+def test_pinned_and_prefetched_batches():
+    pinned = TrajectoryBuffer(100, pin_memory=True)
+    ahead = TrajectoryBuffer(100, device="cuda", prefetch=2, batch_size=64)
+    world = World(2)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for buffer, data in zip((pinned, ahead), [world.rollout(20)] * 2):
+            buffer.extend(data)
+        assert all(x.is_pinned() for x in pinned.sample(4).values(True, True))
+        for _ in range(5):
+            batch = ahead.sample()
+            assert batch["action"].tolist() == uids(batch)
+
+
+def test_a_compiled_function_that_writes_and_draws_is_right():
+    world, buffer = World(2), TrajectoryBuffer(8, n_step=NStep(2, 0.5))
+
+    @torch.compile(backend="eager")
+    def step(data):
+        buffer.extend(data)
+        return buffer.sample(16)["action"] * 2
+
+    for _ in range(3):
+        served = set(step(world.rollout(4)).tolist())
+        assert served <= {2 * step.uid for lane in world.held(4) for step in lane}
+
+
+def test_a_kernel_that_fails_its_own_check_is_not_used(monkeypatch):
+    from torchrl_traj.kernels.gpu import _read, _trust
+
+    class Wrong(_read.Reader):
+        def __call__(self, *arguments):
+            return [x.flip(0) for x in super().__call__(*arguments)]
+
+    monkeypatch.setattr(_trust, "_passed", set())
+    with pytest.raises(RuntimeError, match="wrong results"):
+        _trust.trusted(
+            Wrong, "read", torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+        )
+
+
+WITHOUT_JIT = """
+import warnings, torch
+from tests.world import World, uids
+from torchrl_traj import NStep, TrajectoryBuffer, functional
+with warnings.catch_warnings(record=True) as seen:
+    warnings.simplefilter("always")
+    buffer = TrajectoryBuffer(20, n_step=NStep(2, 0.5))
+    buffer.extend(World(2, padding=0.1).rollout(6))
+    batch, flags = buffer.sample(4), torch.zeros(3, dtype=torch.bool)
+    total = functional.returns(torch.ones(3), None, None, flags, flags, gamma=1.0, time_dim=0)
+assert batch["action"].tolist() == uids(batch) and total.tolist() == [3, 2, 1]
+print(sum("slower plain PyTorch" in str(warning.message) for warning in seen))
+"""
+
+
+@pytest.mark.parametrize("fault", ["no compiler", "empty cache index"])
+def test_a_back_end_that_cannot_load_falls_back_with_one_warning(fault, tmp_path, pytestconfig):
+    environment, code = os.environ | {"NUMBA_DISABLE_JIT": "1"}, WITHOUT_JIT
+    if fault == "empty cache index":
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        code = (
+            """
+import pathlib
+from torchrl_traj.kernels.cpu._write import _write
+index = pathlib.Path(_write._cache._cache_file._index_path)
+index.parent.mkdir(parents=True, exist_ok=True)
+index.touch()"""
+            + code
+        )
+    result = subprocess.run(
+        [sys.executable, "-c", code],
+        capture_output=True,
+        text=True,
+        env=environment,
+        cwd=pytestconfig.rootpath,
+    )
+    assert result.stdout.split()[-1:] == ["1"], result.stderr[-3000:]

@@ -1,0 +1,55 @@
+"""Drawing with one of TorchRL's samplers, which knows nothing of masks, cuts or ``max_rollouts``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import RandomSampler, SliceSampler
+
+from torchrl_traj import compat
+from torchrl_traj._checks import MOST_BATCH, whole
+from torchrl_traj.buffer._core import Core
+from torchrl_traj.kernels import integers, plain, refuse_capture, with_rank
+from torchrl_traj.samplers import require_steps
+from torchrl_traj.schema import CUT_KEY, INDEX, as_path
+from torchrl_traj.timeline import Draw
+
+
+def draw_stock(buffer: Core, batch_size: int) -> tuple[TensorDictBase, dict[Any, Any]]:
+    """A batch from a locked buffer, with what should not have been drawn masked; and its info."""
+    store, sampler, options = buffer._store, buffer.sampler, compat.options(buffer)
+    ring, batch_size = store.ring(), whole("batch_size", batch_size, most=MOST_BATCH)
+    require_steps(ring)
+    refuse_capture(ring.device, "sample")
+    compat.lend_generator(buffer, ring.device)
+    info: dict[Any, Any] = {}
+    if type(sampler) is RandomSampler and ring.length < min(store.now.written, ring.table.rows):
+        index = ring.index(
+            integers(ring.size, batch_size, options["generator"], ring.device)
+        ).unbind(-1)
+    else:
+        index, info = sampler.sample(store.storage, batch_size)
+    if options["sample_unit"] is not None:
+        index, info = options["sample_unit"].expand(index, info, store.storage)
+    parts = index if isinstance(index, tuple) else index.unbind(-1)
+    row, lane = [torch.as_tensor(part, device=ring.device).long() for part in parts]
+    steps = ring.steps(row, lane)
+
+    # Without max_rollouts, rows that are not held remain only after an interrupted write.
+    dropped = store.settings.max_rollouts or ring.length < min(store.now.written, ring.table.rows)
+    checks = bool(dropped or not ring.all_usable or buffer._n_step or ring.table.windows)
+    data = buffer._gather(ring, Draw(steps), checks)
+    data.set(INDEX, torch.stack([row, lane], -1))
+    if store.now.has_cuts and isinstance(sampler, SliceSampler):
+        data.set(
+            CUT_KEY,
+            plain.links(ring.table.rule, ring.head, steps.view(-1), 0, 1).cut[0].view(steps.shape),
+        )  # type: ignore[index]
+    for key, value in info.items():
+        value = torch.as_tensor(value, device=ring.device)
+        if checks and as_path(key) == ring.table.mask_path:
+            value = value & with_rank(ring.usable(steps), value.ndim)
+        data.set(key, value.expand(data.shape) if not value.ndim else value)
+    return compat.name_sample(sampler, data), info | {"index": (row, lane)}

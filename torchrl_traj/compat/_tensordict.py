@@ -1,0 +1,53 @@
+"""Shortcuts past TensorDict's checks, which cost more than gathering a minibatch does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+
+def unchecked_tensordict(
+    entries: dict[str, object], batch: torch.Size, device: torch.device | None, names: object
+) -> TensorDictBase:
+    return TensorDict._new_unsafe(entries, batch, device=device, names=names, nested=False)
+
+
+def children(node: TensorDictBase) -> Iterable[tuple[str, Any]]:
+    """``node.items()``."""
+    return node._tensordict.items() if type(node) is TensorDict else node.items()
+
+
+def entry_at(data: TensorDictBase, path: tuple[str, ...]) -> Any:
+    """``data.get(path, None)``."""
+    node: Any = data
+    for name in path:
+        if type(node) is not TensorDict:
+            return None if node is None else data.get(path, None)
+        node = node._tensordict.get(name)
+    return node
+
+
+def dim_names(data: TensorDictBase) -> Sequence[str | None]:
+    """``data.names``, or nothing if no dim has a name."""
+    return data._td_dim_names or () if type(data) is TensorDict else data.names
+
+
+def set_entries(data: TensorDictBase, entries: Iterable[tuple[tuple[str, ...], Tensor]]) -> None:
+    """Sets tensors that have the batch shape, even if ``data`` is locked."""
+    if data.is_locked:
+        with data.unlock_():
+            return set_entries(data, entries)
+    for path, x in entries:
+        if type(data) is TensorDict and len(path) == 1 and data.device in (None, x.device):
+            data._tensordict[path[0]] = x
+        else:
+            data.set(path, x)
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """A number that moves when this process changes the tensor in place."""
+    return 0 if tensor.is_inference() else tensor._version

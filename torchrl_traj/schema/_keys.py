@@ -1,0 +1,171 @@
+"""The names of a trajectory's entries, and how they are looked up."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+Key = str | tuple[str, ...]
+Path = tuple[str, ...]
+Has = Callable[[Path], bool]
+
+INDEX: Path = ("index",)  # TorchRL's note of where a step was stored
+STEPS_TO_NEXT: Path = ("steps_to_next_obs",)  # marks n-step transitions
+ENDPOINT: Path = ("endpoint_index",)  # where an n-step transition ends
+BURN_IN_MASK: Path = ("burn_in_mask",)
+
+_HEADS = ("action", "action_log_prob", "target_log_prob")
+_OUTCOMES = ("reward", "done", "terminated", "truncated")
+
+
+# A default is told from the same name given by the user by its type, which survives
+# dataclasses.replace and pickling.
+class _DefaultName(str):
+    pass
+
+
+class _DefaultPath(tuple):
+    pass
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Keys:
+    """Immutable names of the entries that this package reads and writes.
+
+    Any name may be nested. An input that you name must exist, even if its default is optional.
+    ``reward`` and the end flags are also found if you leave out the leading ``"next"``, as in
+    TorchRL's ``set_keys``. ``terminated`` and ``truncated`` default to the group of ``done``, and
+    ``next_value`` to ``("next", value)``. ``action`` and the log-probabilities may be lists, with
+    one key per action head.
+
+    Example:
+        >>> Keys(reward=("next", "agents", "reward"), value=("agents", "state_value"))
+        Keys(reward=('next', 'agents', 'reward'), value=('agents', 'state_value'))
+    """
+
+    reward: Key = _DefaultPath(("next", "reward"))
+    done: Key = _DefaultPath(("next", "done"))
+    terminated: Key = _DefaultPath(("next", "terminated"))
+    truncated: Key = _DefaultPath(("next", "truncated"))
+    traj_ids: Key = _DefaultPath(("collector", "traj_ids"))
+    is_init: Key = _DefaultName("is_init")
+    mask: Key = _DefaultPath(("collector", "mask"))
+    action: Key | list[Key] = _DefaultName("action")
+    action_log_prob: Key | list[Key] = _DefaultName("action_log_prob")
+    target_log_prob: Key | list[Key] = _DefaultName("target_log_prob")
+    value: Key = _DefaultName("state_value")
+    next_value: Key = _DefaultPath(("next", "state_value"))
+    rho: Key = _DefaultName("rho")
+    returns: Key = _DefaultName("returns")
+    advantage: Key = _DefaultName("advantage")
+    value_target: Key = _DefaultName("value_target")
+
+    def __post_init__(self) -> None:
+        paths, named = {}, []
+        for field in dataclasses.fields(self):
+            key = getattr(self, field.name)
+            if not isinstance(key, (_DefaultName, _DefaultPath)):
+                named.append(field.name)
+            if isinstance(key, list) and not (key and field.name in _HEADS):
+                raise TypeError(f"Keys({field.name}={key!r}): give one key, a string or a tuple.")
+            paths[field.name] = tuple(map(as_path, key if isinstance(key, list) else [key]))
+        if "next_value" not in named:
+            paths["next_value"] = (("next", *paths["value"][0]),)
+        if set(paths["action_log_prob"]) & set(paths["target_log_prob"]):
+            raise ValueError("action_log_prob is never overwritten: name target_log_prob apart.")
+        self.__dict__.update(_paths=paths, _named=tuple(named))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {field: getattr(self, field) for field in named(self)}
+
+    def __setstate__(self, state: dict[str, Key]) -> None:
+        # The first release saved every field, and what it had derived from them.
+        Keys.__init__(self, **{field: key for field, key in state.items() if field[0] != "_"})
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.__dict__["_paths"].values()))
+
+    def __repr__(self) -> str:
+        return f"Keys({', '.join(f'{n}={getattr(self, n)!r}' for n in named(self))})"
+
+
+def as_path(key: object) -> Path:
+    """A key as a flat tuple of strings."""
+    if isinstance(key, str):
+        return ("".join(key),)
+    if isinstance(key, tuple) and key:
+        return tuple(part for item in key for part in as_path(item))
+    raise TypeError(f"A key is a string or a tuple of strings, got {key!r}.")
+
+
+def show(path: Path) -> str:
+    """A key as users write it."""
+    return repr(path[0] if len(path) == 1 else path)
+
+
+def named(keys: Keys) -> tuple[str, ...]:
+    """The fields that the user gave."""
+    return keys._named  # type: ignore[attr-defined]
+
+
+def paths_of(keys: Keys, field: str) -> tuple[Path, ...]:
+    return keys._paths[field]  # type: ignore[attr-defined]
+
+
+def path_of(keys: Keys, field: str) -> Path:
+    return paths_of(keys, field)[0]
+
+
+def locate(keys: Keys, field: str, has: Has) -> Path | None:
+    """Where the data holds an optional entry. Raises if the user named it and it is not there."""
+    path = path_of(keys, field)
+    if field in named(keys):
+        # TorchRL keeps flags at the root too, where they are always False: "next" goes first.
+        if field in _OUTCOMES and path[0] != "next" and has(("next", *path)):
+            return ("next", *path)
+        if not has(path):
+            raise missing(field, path)
+    elif field in ("terminated", "truncated") and "done" in named(keys):
+        sibling = (*require(keys, "done", has)[:-1], field)
+        if has(sibling):
+            return sibling
+    return path if has(path) else None
+
+
+def require(keys: Keys, field: str, has: Has) -> Path:
+    """Where the data holds an entry that must be there."""
+    path = locate(keys, field, has)
+    if path is None:
+        raise missing(field, path_of(keys, field))
+    return path
+
+
+_CURES = {
+    "value": "Write it with refresh(data, critic=...)",
+    "next_value": "Write it with refresh(data, critic=...)",
+    "target_log_prob": "Write it with refresh(data, actor=...)",
+    "action_log_prob": "Collect with an actor that has return_log_prob=True",
+    "rho": "Run RhoTransform first",
+    "advantage": "Write it with refresh(buffer, critic=..., transform=GAETransform(...))",
+}
+
+
+def missing(field: str, path: Path) -> KeyError:
+    cure = _CURES.get(field, "Add it")
+    return KeyError(f"The data has no {show(path)}. {cure}, or name it with Keys({field}=...).")
+
+
+DEFAULT_KEYS = Keys()
+
+
+def checked_keys(keys: Keys | None) -> Keys | None:
+    if keys is not None and not isinstance(keys, Keys):
+        raise TypeError(f"keys must be a Keys(...), got {type(keys).__name__}.")
+    return keys
+
+
+def overlaid(base: Keys, own: Keys | None) -> Keys:
+    """``base``, but for the fields that ``own`` names."""
+    if own is None or own is base or not named(base):
+        return own or base
+    return dataclasses.replace(base, **{field: getattr(own, field) for field in named(own)})

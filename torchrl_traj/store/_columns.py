@@ -1,0 +1,132 @@
+"""The arrays of one ``Layout``, and the making of new layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrl.data import LazyMemmapStorage, TensorStorage
+
+from torchrl_traj import compat
+from torchrl_traj.schema import Groups, Leaves, Path, assemble, home_device, take_apart
+from torchrl_traj.store._arrays import Arrays, new_name
+from torchrl_traj.store._memory import check_room
+from torchrl_traj.store._pool import PoolKeeper
+from torchrl_traj.store._store import blank
+from torchrl_traj.store._values import Column, Counters, Layout, PoolLayout, Settings, layout_number
+from torchrl_traj.store._write import Write, WritePlan, check_size, signature
+from torchrl_traj.timeline import Table
+
+_VERSION_SLOTS = 512
+
+
+class Columns:
+    """Finds the arrays that a layout names, and makes TorchRL's storage show the same columns."""
+
+    @torch.inference_mode(False)
+    def __init__(
+        self, layout: Layout, arrays: Arrays, storage: TensorStorage, settings: Settings
+    ) -> None:
+        self.layout, rows, lanes = layout, layout.rows, layout.lanes
+        shown = take_apart(compat.contents(storage))[0]
+        device = next(iter(shown.values())).device
+        leaves = {}
+        for path, (name, shape, dtype, _, borrowed) in layout.columns.items():
+            x = shown[path] if borrowed else arrays.get(name, (rows, lanes, *shape), dtype, device)
+            if shown.get(path) is not x:
+                compat.set_column(storage, path, x)
+            leaves[path] = x if type(x) is Tensor else x.as_subclass(Tensor)
+        for path in shown.keys() - leaves.keys():
+            compat.set_column(storage, path, None)
+        storage.max_size = rows * lanes
+
+        self.pools = {
+            path: PoolKeeper(arrays, pool, leaves[path[1:]]) for path, pool in layout.pools.items()
+        }
+        marks = arrays.bare("ring.marks", [rows * lanes], torch.uint8, device)
+        pools = {path: keeper.pool for path, keeper in self.pools.items()}
+        self.table = Table(leaves, layout.groups, settings.keys, settings.streams, pools, marks)
+        self.stale = {
+            path: arrays.bare(f"{column.name}.stale", [rows], torch.bool)
+            for path, column in layout.columns.items()
+            if column.score
+        }
+        self._stale_rows = {path: x.numpy() for path, x in self.stale.items()}
+        # The row numbers at which rollouts begin, by their own number. One slot is always free.
+        self.begins = arrays.bare("ring.begins", [rows + 1], torch.int64).numpy()
+        # How often each column was edited. Columns that share a slot only cause needless work.
+        self.versions = arrays.bare("ring.versions", [_VERSION_SLOTS], torch.int64).numpy().data
+        self.slot = {path: number % _VERSION_SLOTS for number, path in enumerate(leaves)}
+        self._plans: dict[Hashable, WritePlan] = {}
+        self._movable = [x for x in leaves.values() if x.is_cpu]
+        self._addresses = [x.data_ptr() for x in self._movable]
+
+    def have_moved(self) -> bool:
+        """``share_memory_`` moves a tensor, and kernels hold addresses."""
+        return [x.data_ptr() for x in self._movable] != self._addresses
+
+    def plan(self, write: Write, settings: Settings) -> WritePlan:
+        kind = signature(write)
+        if (plan := self._plans.get(kind)) is None:
+            check_size(write, settings, self.layout.rows * self.layout.lanes, self.layout.lanes)
+            if len(self._plans) >= 64:  # Writes of ever new lengths must not fill the memory.
+                self._plans.clear()
+            plan = self._plans[kind] = WritePlan(write, self.table, self.stale)
+        return plan
+
+    def mark_stale(self, row: int, steps: int, omitted: Collection[Path]) -> None:
+        for path, stale in self._stale_rows.items():
+            stale[row : row + steps] = stale[: max(row + steps - len(stale), 0)] = path in omitted
+
+    def bounds(self, now: Counters, newest: int | None = None) -> list[int]:
+        """The times at which the held rollouts, or the ``newest`` few, begin; then the length."""
+        if now.written == now.first:
+            return [0]
+        count = min(now.rollouts, self.layout.rows, newest or now.rollouts)
+        begins = self.begins[np.arange(now.rollouts - count, now.rollouts) % len(self.begins)]
+        oldest = max(int(np.searchsorted(begins, now.first, side="right")) - 1, 0)
+        return [*(begins[oldest:] - now.first).clip(min=0).tolist(), now.written - now.first]
+
+
+def first_layout(
+    storage: TensorStorage,
+    settings: Settings,
+    likes: Leaves,
+    groups: Groups,
+    scores: Collection[Path],
+) -> Layout:
+    """Columns like the ``[T, lanes, ...]`` tensors. TorchRL allocates them, if it has not yet."""
+    pooled = settings.pooled(likes)
+    likes = {path: x for path, x in likes.items() if path not in pooled}
+    if compat.contents(storage) is None:
+        device = home_device(likes, settings.keys) if storage.device == "auto" else storage.device
+        row = {p: torch.zeros(x.shape[1:], dtype=x.dtype, device=device) for p, x in likes.items()}
+        lanes = len(next(iter(row.values())))
+        if not (isinstance(storage, LazyMemmapStorage) or compat.allocates_anywhere(storage)):
+            check_room(storage.max_size, sum(x.nbytes for x in row.values()) // lanes, device)
+        with torch.inference_mode(False):
+            compat.allocate(storage, assemble(row, groups, [lanes], device))
+    contents = compat.contents(storage)
+    shown, columns = take_apart(contents)[0], {}
+    for path, x in likes.items():
+        found = shown.get(path)
+        borrowed = found is not None and (found.dtype, found.shape[2:]) == (x.dtype, x.shape[2:])
+        columns[path] = Column(new_name(), tuple(x.shape[2:]), x.dtype, path in scores, borrowed)
+    pools = {path: PoolLayout(new_name(), new_name(), 1) for path in pooled}
+    rows, lanes = contents.shape
+    return Layout(layout_number(), rows, lanes, columns, groups, pools)
+
+
+def score_column(
+    arrays: Arrays, layout: Layout, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Column:
+    """A new column whose rows are all stale. No layout has it yet."""
+    column = Column(new_name(), tuple(shape), dtype, score=True, borrowed=False)
+    if dtype.is_floating_point:
+        arrays.bare(column.name, (layout.rows, layout.lanes, *shape), dtype, device).fill_(
+            blank(dtype)
+        )
+    arrays.bare(f"{column.name}.stale", [layout.rows], torch.bool).fill_(True)
+    return column

@@ -1,0 +1,180 @@
+"""The store of a ``TrajectoryBuffer``. Nothing else changes its state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.context import get_spawning_popen
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_traj import compat
+from torchrl_traj.kernels import plain
+from torchrl_traj.schema import INDEX, Leaves, Path, flag_paths
+from torchrl_traj.store._append import Appending
+from torchrl_traj.store._columns import Columns, score_column
+from torchrl_traj.store._published import JOURNAL, head_of
+from torchrl_traj.store._sharing import Sharing
+from torchrl_traj.store._stock import StockStore
+from torchrl_traj.store._store import Change, fill, fitted
+from torchrl_traj.store._values import Counters, Layout, Put
+from torchrl_traj.timeline import Ring
+
+
+class OwnStore(Appending):
+    """There are four changes: ``append``, ``put``, ``clear`` and ``restore``.
+
+    Each prepares all that can fail, and takes effect when it publishes new ``Counters``. The last
+    three overwrite what is held, so they run through ``_whole``.
+    """
+
+    def put(self, values: Leaves, cells: Tensor | None = None, refreshing: bool = False) -> None:
+        ring, columns, now = self.ring(), self.columns, self.now
+        assert columns is not None
+        values, layout, rank = (
+            fitted(values, ring, cells),
+            columns.layout,
+            2 if cells is None else 1,
+        )
+        new = {
+            path: score_column(self.arrays, layout, x.shape[rank:], x.dtype, ring.device)
+            for path, x in values.items()
+            if path not in layout.columns
+        }
+        layout = layout.successor(columns=layout.columns | new) if new else layout
+        flags = flag_paths(ring.keys, layout.columns.__contains__) | ring.table.flag_paths
+        edited = any(path in values for path in (*flags.values(), *ring.table.flag_paths.values()))
+        after = now._replace(changes=now.changes + 1, edits=now.edits + edited)
+        if refreshing:
+            after = after._replace(refreshes=now.refreshes + 1, refreshed=now.total)
+        put = Put(layout, values, cells, after)
+        if self._sharing is not None:
+            self._sharing.save(JOURNAL, put)
+        self._whole(partial(self._apply, put))
+
+    def _apply(self, put: Put) -> None:
+        layout, values, cells, after = put
+        if self._sharing is not None:
+            self._sharing.publish(self._sharing.counters()._replace(journal=1))
+        columns = self.columns
+        if columns is None or columns.layout.number != layout.number or columns.have_moved():
+            columns = self._bind(layout)
+        table, head = columns.table, head_of(after, columns.table)
+        for path, x in values.items():
+            columns.versions[columns.slot[path]] = after.changes
+            fill(table.leaves[path], head.oldest, x, cells)
+            if cells is None and path in columns.stale:
+                plain.fill_rows(
+                    columns.stale[path], head.oldest, torch.zeros(head.length, device="cpu")
+                )
+        if head.length and table.rule.marks_starts and values.keys() & table.flag_paths.values():
+            plain.mark_starts(table.rule, head, None)
+        self._publish_with(layout, after)
+        self.move_cursors()
+
+    def clear(self, keep_write_count: bool = False, also: Change = lambda: None) -> None:
+        """Forgets every step. ``also`` is the caller's part of the same change."""
+        columns, now = self.current(), self.now
+        after = self._emptied()._replace(write_count=now.write_count * keep_write_count)
+        if now.primed or (now.writes == 1 and not now.generation):
+            after = after._replace(primed=1)
+
+        def change() -> None:
+            if columns is not None and self.writer.tracks_generations:
+                generations = self._generations(columns.layout)
+                generations[generations >= 0] += 1
+            self._publish(after)
+            self.move_cursors()
+            also()
+
+        self._whole(change)
+
+    def _emptied(self) -> Counters:
+        now = self.now
+        return Counters(
+            changes=now.changes + 1, total=now.total, generation=now.generation + 1,
+            edits=now.edits + 1, refreshes=now.refreshes, refreshed=now.refreshed, layout=now.layout,
+        )  # fmt: skip
+
+    def restore(self, saved: Restored, also: Change) -> None:
+        """Replaces everything. A process that is killed meanwhile leaves the store empty."""
+        empty = self._emptied()
+        after = saved.counters._replace(
+            changes=empty.changes + 1, generation=empty.generation, edits=empty.edits
+        )
+
+        def change() -> None:
+            if self._sharing is not None:
+                self._sharing.publish(empty)
+            columns = self._bind(saved.layout)
+            for array, rows in saved.contents(columns):
+                array[: len(rows)].copy_(rows)
+            if self.writer.tracks_generations:
+                self._generations(saved.layout).copy_(saved.generations)
+            self._publish_with(saved.layout, after)
+            self.move_cursors()
+            self._warned = False
+            also()
+
+        self._whole(change)
+
+    def take_over(self, ring: Ring, stale: dict[Path, Tensor]) -> None:
+        """Makes the steps that the storage holds already its first rollout."""
+        columns = self.allocate(
+            {path: x for path, x in ring.table.leaves.items() if path != INDEX},
+            ring.table.groups,
+            stale,
+        )
+        for path in stale.keys() & columns.stale.keys():
+            columns.stale[path].copy_(stale[path])
+        if ring.length:
+            first, length = ring.head.oldest, ring.length
+            columns.begins[0] = first
+            counts = {"written": first + length, "total": length, "write_count": length}
+            self._publish(self.now._replace(first=first, rollouts=1, changes=1, **counts))
+            self.move_cursors()
+
+    # Other processes
+
+    def share(self) -> None:
+        """Moves everything to where processes that start afterwards can reach it."""
+        columns = self.current()
+        arrays = self.arrays.in_files()
+        sharing = Sharing(arrays)
+        if columns is not None:
+            sharing.save(f"layout-{columns.layout.number}", columns.layout)
+        sharing.publish(self.now)
+
+        def change() -> None:
+            self.arrays, self._sharing = arrays, sharing
+            if columns is not None:
+                self._bind(columns.layout)
+            compat.share_storage(self.storage, self.writer)
+
+        self._whole(change)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        """A child process gets this very store. Any other copy of the storage is a stock one."""
+        if get_spawning_popen() is None:
+            return (
+                object.__new__,
+                (StockStore,),
+                {"storage": self.storage, "seen": 0, "refreshed": 0},
+            )
+        shared = ("storage", "writer", "settings", "_horizon", "arrays", "_sharing")
+        return (
+            object.__new__,
+            (OwnStore,),
+            {name: getattr(self, name) for name in shared} | {"stale": {}},
+        )
+
+
+class Restored(NamedTuple):
+    """A prepared ``restore``."""
+
+    layout: Layout
+    counters: Counters
+    generations: Tensor
+    contents: Callable[[Columns], list[tuple[Tensor, Tensor]]]  # arrays, and what each begins with

@@ -1,0 +1,164 @@
+"""What samplers, ``refresh`` and the rest may ask of stored steps, whichever buffer holds them."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+from torchrl.data import TensorStorage
+
+from torchrl_traj.kernels import plain
+from torchrl_traj.schema import Keys, Leaves, Path, moved, path_of, show, under
+from torchrl_traj.timeline import Ring
+
+UNSCORED_POLICIES = ("raise", "skip")
+Change = Callable[[], None]
+
+
+class NothingToDraw(RuntimeError):
+    """There is no batch to serve now, though there may be after a write or a ``refresh``."""
+
+
+class Store(ABC):
+    """The state of one storage. Call every method inside ``locked()``.
+
+    A *score* column is one that ``refresh`` made. Writes may leave it out, and its rows are then
+    *stale*: they read NaN, or 0, until they are scored.
+    """
+
+    storage: TensorStorage
+    stale: dict[Path, Tensor]  # for each score column, bool by physical row, on the CPU
+    _unfinished: Change | None = None
+
+    @abstractmethod
+    def locked(self) -> AbstractContextManager[object]:
+        """Keeps other threads and processes out. A thread may enter it again."""
+
+    @abstractmethod
+    def ring(self, keys: Keys | None = None, one_step: bool = False) -> Ring:
+        """The steps held now. ``one_step`` ignores what n-step returns need of a step."""
+
+    @abstractmethod
+    def put(self, values: Leaves, cells: Tensor | None = None, refreshing: bool = False) -> None:
+        """Overwrites entries at 1-D ``cells``, or as ``[length, lanes, ...]`` at all steps.
+
+        An entry that is not stored yet becomes a score column. ``values`` share no memory with
+        the store.
+        """
+
+    @abstractmethod
+    def stamp(self, paths: Iterable[Path] = ()) -> Hashable:
+        """Changes when the steps held, their flags, or one of these columns may have."""
+
+    @abstractmethod
+    def refreshes(self) -> tuple[int, int]:
+        """How many refreshes there were, and how many rows had been written by the last."""
+
+    def _whole(self, change: Change) -> None:
+        """Runs ``change`` to its end, even if it is interrupted.
+
+        It must only assign what was prepared, so that running it again does no harm. A signal
+        handler that reads the store meanwhile runs it first, through ``_finish``.
+        """
+        try:
+            self._unfinished = change
+            change()
+            self._unfinished = None
+        except BaseException:
+            self._finish()
+            raise
+
+    def _finish(self) -> None:
+        if (change := self._unfinished) is not None:
+            try:
+                change()
+            except Exception:  # No interruption, then, but a fault that would recur for ever.
+                self._unfinished = None
+                raise
+            self._unfinished = None
+
+    def unscored(self, ring: Ring, training: bool = True) -> Tensor | None:
+        """By step, whether it lacks scores; None if no step does.
+
+        Ranking needs only a fresh advantage or, if none is stored, every score column. Training
+        also needs the other score columns of the rows that were written after the last refresh.
+        """
+        table, advantage, result = ring.table, path_of(ring.keys, "advantage"), None
+        recent = ring.written - self.refreshes()[1] if training else 0
+        for path, stale in self.stale.items():
+            decisive = path == advantage or not table.has(advantage)
+            if not table.has(path) or not (decisive or recent):
+                continue
+            rows = ring.in_order(stale).clone()
+            if not decisive:
+                rows[: max(ring.length - recent, 0)] = False
+            if rows.any():
+                steps = moved(rows, ring.device).unsqueeze(1).expand(-1, ring.lanes).reshape(-1)
+                if table.like(path).is_floating_point():  # Values that were set by hand count.
+                    steps = steps & ring.column(path).isnan().reshape(ring.size, -1).any(1)
+                result = steps if result is None else result | steps
+        return result
+
+
+def candidates(
+    store: Store, ring: Ring, unscored: str, within: Tensor | None = None, training: bool = False
+) -> Tensor | None:
+    """By step, whether it is usable, ``within`` and scored; None if every step is."""
+    stale = store.unscored(ring, training)
+    if stale is None and ring.all_usable:
+        return within
+    usable = ring.usable() if within is None else ring.usable() & within
+    if stale is None:
+        return usable
+    count = int((stale & usable).sum())
+    if count and unscored == "raise":
+        raise NothingToDraw(
+            f"{count} steps are unscored: they were written after the last refresh. Call "
+            'refresh(buffer, ...) first, or leave them out with unscored="skip".'
+        )
+    if count and count == int(usable.sum()):
+        raise NothingToDraw(f"All {count} steps are unscored. Call refresh(buffer, ...) first.")
+    return usable & ~stale
+
+
+def blank(dtype: torch.dtype) -> float:
+    """What a stale entry reads."""
+    return float("nan") if dtype.is_floating_point else 0
+
+
+def fitted(values: Leaves, ring: Ring, cells: Tensor | None) -> Leaves:
+    """The values of a ``put`` on the store's device, in their columns' dtypes and shapes."""
+    table, result = ring.table, {}
+    batch = (ring.length, ring.lanes) if cells is None else cells.shape
+    for path, x in values.items():
+        if path in table.windows or path in table.pools or ("next", *path) in table.pools:
+            raise ValueError(
+                f"{show(path)} is rebuilt by history or store_once, so it cannot be edited in "
+                "place. Leave it out, or write it under another key."
+            )
+        x = moved(x.detach(), ring.device)
+        if table.has(path):
+            like = table.like(path)
+            if math.prod(like.shape[2:]) != math.prod(x.shape[len(batch) :]):
+                raise ValueError(
+                    f"The new {show(path)} has shape {list(x.shape[len(batch) :])} a step, but the "
+                    f"stored one has {list(like.shape[2:])}. Name another key for it."
+                )
+            x = x.to(like.dtype).reshape(*batch, *like.shape[2:])
+        elif clash := under(table.paths, [path]) + [p for p in table.paths if under([path], [p])]:
+            raise ValueError(f"{show(path)} clashes with the stored {show(clash[0])}. Rename it.")
+        result[path] = x
+    return result
+
+
+def fill(column: Tensor, oldest: int, x: Tensor, cells: Tensor | None) -> None:
+    """Stores one of the values of a ``put``."""
+    if cells is None:
+        plain.fill_rows(column, oldest, x)
+    else:
+        lanes = column.shape[1]
+        plain.indexable(column)[cells // lanes, cells % lanes] = plain.indexable(x)

@@ -1,0 +1,110 @@
+"""Filling a store from other rings: ``a + b``, and data that TorchRL's own buffers wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from itertools import pairwise
+
+import torch
+from torchrl.data import LazyMemmapStorage, LazyTensorStorage, RoundRobinWriter
+
+from torchrl_traj import compat
+from torchrl_traj.kernels import plain
+from torchrl_traj.schema import CUT_KEY, Path, paths_of
+from torchrl_traj.store._own import OwnStore
+from torchrl_traj.store._saved import cuts_of
+from torchrl_traj.store._store import Store
+from torchrl_traj.store._write import Write, check_first, check_size
+from torchrl_traj.timeline import Ring
+
+_BYTES_AT_ONCE = 1 << 26
+_SCORES = ("value", "next_value", "target_log_prob", "rho", "returns", "advantage", "value_target")
+
+
+def _append_ring(
+    store: OwnStore,
+    ring: Ring,
+    bounds: list[int],
+    paths: Collection[Path],
+    scores: Collection[Path],
+    whole: bool,
+) -> None:
+    """Writes the rollouts of ``ring``, unlinked from what the store holds.
+
+    Args:
+        bounds: the times at which its rollouts begin, then its length.
+        paths: the columns to take, of which later writes need not supply the ``scores``.
+        whole: whether its oldest step is the first that its lanes ever had.
+    """
+    table, lanes = ring.table, ring.lanes
+    row_bytes = sum(table.like(path)[0].nbytes for path in paths)
+    most = min(max(_BYTES_AT_ONCE // row_bytes, 1), -(-store.storage.max_size // lanes))
+    cuts = None if table.marks is None else cuts_of(ring)
+    known = ring.links().start if table.rule.marks_starts else None
+    for begin, end in pairwise(bounds):
+        for start in range(begin, end, most):
+            stop = min(start + most, end)
+            shape = torch.Size([stop - start, lanes])
+            leaves = {
+                p: ring.column(p, start * lanes, stop * lanes).unflatten(0, shape) for p in paths
+            }
+            if cuts is not None and cuts[start:stop].any():
+                leaves[CUT_KEY] = cuts[start:stop]
+            starts = known[start:stop] if known is not None else None if start else whole
+            write = Write(leaves, table.groups, shape, 0)
+            store.append(write, start > 0, start == begin, starts, scores)
+
+
+def concatenate(store: OwnStore, sources: list[OwnStore]) -> None:
+    """Fills a new store with the rollouts of ``sources``, one after the other."""
+    sources = [source for source in sources if source.ring().size]
+    made = {path for source in sources for path in source.stale}
+    kept = {path for path in made if all(source.ring().table.has(path) for source in sources)}
+    for source in sources:
+        ring = source.ring()
+        paths = [path for path in ring.table.stored if path in kept or path not in source.stale]
+        _append_ring(store, ring, source.bounds(), paths, kept, whole=not source.now.first)
+        target = store.ring()
+        count = min(ring.length, target.length)
+        row = (target.head.oldest + target.length - count) % target.table.rows
+        for path in kept & source.stale.keys():
+            plain.fill_rows(store.stale[path], row, ring.in_order(source.stale[path])[-count:])
+
+
+def converted(store: OwnStore, ring: Ring) -> OwnStore:
+    """A store like ``store`` that holds the steps of a stock buffer's checkpoint, as one rollout."""
+    capacity, columns = store.storage.max_size, store.current()
+    if ring.length > -(-capacity // ring.lanes):
+        raise ValueError(
+            f"The TorchRL checkpoint holds {ring.size} steps, but capacity is {capacity}. Build "
+            "the buffer with at least that capacity."
+        )
+    # Which columns refresh made is not recorded, so later writes may leave any of these out.
+    scores = {path for field in _SCORES for path in paths_of(store.settings.keys, field)}
+    if columns is not None:
+        scores -= columns.table.leaves.keys() - columns.stale.keys()
+    kind = LazyMemmapStorage if isinstance(store.storage, LazyMemmapStorage) else LazyTensorStorage
+    twin = OwnStore(kind(capacity, ndim=2), RoundRobinWriter(), store.settings)
+    whole = ring.length < ring.table.rows  # A full ring may have lost its beginning.
+    _append_ring(twin, ring, [0, ring.length], ring.table.stored, scores, whole)
+    return twin
+
+
+def take_over(store: OwnStore, stock: Store, ring: Ring) -> None:
+    """Makes a new store the owner of its storage, and of the steps that ``stock`` held there."""
+    storage, settings = store.storage, store.settings
+    if ring.table.leaves:
+        if settings.streams or settings.store_once:
+            raise ValueError(
+                "history and store_once need a storage that is not allocated yet. Pass a new one, "
+                "and fill it with extend(trajectories(old_buffer))."
+            )
+        write = Write(ring.table.leaves, {}, torch.Size([ring.table.rows, ring.lanes]), 0)
+        check_size(write, settings, ring.table.rows * ring.lanes, None)
+        check_first(ring.table, settings)
+        for path, x in ring.table.leaves.items():
+            if not x.is_contiguous():
+                compat.set_column(storage, path, x.contiguous())
+        store.take_over(ring, stock.stale)
+    entities = compat.attached(storage)
+    entities[:] = [store, *(entity for entity in entities if entity is not stock)]

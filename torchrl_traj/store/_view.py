@@ -1,0 +1,71 @@
+"""One way to reach any buffer's store: ours or stock, in this process or in a Ray actor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple, TypeVar
+
+from torchrl.data import ReplayBuffer, TensorStorage
+
+from torchrl_traj import compat
+from torchrl_traj.schema import CUT_KEY, Keys, Leaves, checked_keys
+from torchrl_traj.store._own import OwnStore
+from torchrl_traj.store._saved import cuts_of
+from torchrl_traj.store._stock import store_of
+from torchrl_traj.store._store import NothingToDraw, Store
+from torchrl_traj.timeline import Ring, put_mask
+
+Result = TypeVar("Result")
+
+
+def is_buffer(data: object) -> bool:
+    return isinstance(data, ReplayBuffer) or compat.ray_actor(data) is not None
+
+
+def at_home(buffer: ReplayBuffer, function: Callable[..., Result], *args: object) -> Result:
+    """``function(buffer, *args)``, run in the Ray actor if one hosts the buffer."""
+    actor = compat.ray_actor(buffer)
+    if actor is None:
+        return function(buffer, *args)
+    import ray
+
+    return ray.get(actor.__ray_call__.remote(function, *args))
+
+
+class View(NamedTuple):
+    """One-step contents: a buffer's, or a rollout's, which has no store."""
+
+    ring: Ring
+    store: Store | None = None
+
+    def annotate(self, leaves: Leaves) -> None:
+        """Adds to ``[length, lanes, ...]`` entries what the rule needs beside the stored flags."""
+        ring = self.ring
+        if ring.table.windows:
+            put_mask(leaves, ring.table.mask_path, ring.usable().view(ring.length, ring.lanes))
+        if isinstance(self.store, OwnStore) and self.store.now.has_cuts:
+            cuts = cuts_of(ring)
+            leaves |= {CUT_KEY: cuts} if cuts.any() else {}
+
+
+@contextmanager
+def viewing(
+    buffer: ReplayBuffer, keys: Keys | None, who: str, attach: bool = False
+) -> Iterator[View]:
+    """Locks a local buffer that holds steps. ``attach`` if scores are to be stored."""
+    with compat.stock_lock(buffer) if owner_of(buffer.storage) is None else nullcontext():
+        store = store_of(buffer.storage, attach)
+        with store.locked():
+            keys = checked_keys(keys)
+            if keys is None and not isinstance(store, OwnStore):
+                keys = getattr(buffer.sampler, "keys", None)
+            ring = store.ring(keys if isinstance(keys, Keys) else None, one_step=True)
+            if not ring.size:
+                raise NothingToDraw(f"{who} got an empty buffer. Write to it first, with extend.")
+            yield View(ring, store)
+
+
+def owner_of(storage: TensorStorage) -> OwnStore | None:
+    """The store of the ``TrajectoryBuffer`` that writes ``storage``, if one does."""
+    return next((e for e in compat.attached(storage) if isinstance(e, OwnStore)), None)

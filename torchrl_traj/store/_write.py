@@ -1,0 +1,255 @@
+"""A write, and what it must satisfy. Nothing here changes the store."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from torchrl_traj.kernels import Copy, Keeper, Writer, is_bare_memory, on_backend, plain
+from torchrl_traj.schema import (
+    CUT_KEY,
+    INDEX,
+    STEPS_TO_NEXT,
+    Groups,
+    Leaves,
+    Path,
+    check_fits,
+    check_keys,
+    differs,
+    locate,
+    moved,
+    require_end_flags,
+    show,
+    take_apart,
+    time_dim_of,
+    time_major,
+    under,
+)
+from torchrl_traj.store._store import blank
+from torchrl_traj.store._values import Settings
+from torchrl_traj.timeline import Ring, Table, rollout_ring
+
+_CHECKED_AT_ONCE = 1024
+
+
+class Write(NamedTuple):
+    """Tensors that share leading ``batch`` dims, as the caller laid them out."""
+
+    leaves: Leaves
+    groups: Groups
+    batch: torch.Size
+    time_dim: int | None  # None is a single step.
+
+    @property
+    def steps(self) -> int:
+        return 1 if self.time_dim is None else self.batch[self.time_dim]
+
+    @property
+    def lanes(self) -> int:
+        return self.batch.numel() // self.steps
+
+    def grid(self, path: Path) -> Tensor:
+        """An entry as ``[steps, lanes, ...]``."""
+        x = self.leaves[path].detach()
+        if self.time_dim is None:
+            return x.reshape(1, self.lanes, *x.shape[len(self.batch) :])
+        return time_major(x, self.batch, self.time_dim)
+
+    def ring(self, settings: Settings, waiting: Tensor | bool = True) -> Ring:
+        leaves = {path: self.grid(path) for path in self.leaves}
+        return rollout_ring(leaves, self.groups, settings.keys, settings.streams, waiting)
+
+
+def time_of_write(data: TensorDictBase, num_envs: int | None) -> int:
+    dim = time_dim_of(data)
+    if dim is not None:
+        return dim
+    if data.ndim == 1 and num_envs == 1:
+        return 0
+    raise ValueError(
+        f"extend got data of shape {list(data.shape)}, but needs [B, T]. For one step of each "
+        "environment use add. For the steps of one environment, name the dim with "
+        'data.refine_names("time"), or build the buffer with num_envs=1.'
+    )
+
+
+def write_of(data: TensorDictBase, time_dim: int | None) -> Write:
+    if type(data) is not TensorDict:
+        if not isinstance(data, TensorDictBase):
+            raise TypeError(f"A TrajectoryBuffer stores TensorDicts, got {type(data).__name__}.")
+        _check_lazy_keys(data)
+    try:
+        leaves, groups, others = take_apart(data)
+    except RuntimeError as error:
+        raise ValueError(f"The entries of this lazy stack differ in shape: {error}") from error
+    if others:
+        names = ", ".join(map(show, others))
+        raise TypeError(
+            f"A TrajectoryBuffer stores tensors, but {names} is a non-tensor entry. Encode it as "
+            f"numbers, or leave it out with data.exclude({names})."
+        )
+    leaves.pop(INDEX, None)  # Sampling writes it, and stock buffers leave it in their input.
+    batch = data.batch_size
+    if not batch.numel() or not leaves:
+        raise ValueError(f"A write needs at least one step and one tensor, got {list(batch)}.")
+    for path, x in leaves.items():
+        if x.layout is not torch.strided or x.is_meta or x.is_nested or x.is_quantized:
+            raise TypeError(
+                f"A TrajectoryBuffer stores dense tensors that hold values, but {show(path)} is "
+                "sparse, nested, quantized or on the meta device. Convert it, or leave it out."
+            )
+    return Write(leaves, groups, batch, time_dim)
+
+
+def _check_lazy_keys(data: TensorDictBase) -> None:
+    """A lazy stack hides the keys that only some of its members have."""
+    members = getattr(data, "tensordicts", None)
+    if members:
+        keys = [set(member.keys(True, True)) for member in members]
+        uneven = set.union(*keys) - set.intersection(*keys)
+        if uneven:
+            raise ValueError(
+                f"Only some steps of this lazy stack have {', '.join(sorted(map(repr, uneven)))}. "
+                "Give every step the same keys, or exclude these."
+            )
+
+
+def check_size(write: Write, settings: Settings, capacity: int, known_lanes: int | None) -> None:
+    steps, lanes, expected = write.steps, write.lanes, known_lanes or settings.num_envs
+    if expected and lanes != expected:
+        raise ValueError(
+            f"The write has {lanes} lanes, but this buffer holds {expected}. Pass data shaped "
+            f"[{expected}, T]; if yours is [T, {expected}], transpose it."
+        )
+    rows, reach = -(-capacity // lanes), settings.reach
+    if steps > rows:
+        raise ValueError(
+            f"The write has {steps * lanes} steps ({lanes} lanes of {steps}), but capacity is "
+            f"{capacity}. Raise capacity, or write fewer steps at a time."
+        )
+    if rows <= reach:
+        raise ValueError(
+            f"capacity={capacity} holds {rows} steps for each of {lanes} lanes, but the history "
+            f"windows reach {reach} steps back. Raise capacity to at least {(reach + 1) * lanes}."
+        )
+
+
+def check_first(table: Table, settings: Settings) -> None:
+    """The columns of a first write must be enough for what the buffer was built to do."""
+    flags, keys = table.flag_paths, settings.keys
+    locate(keys, "reward", table.has)
+    if settings.streams and "is_init" not in flags:
+        require_end_flags(flags, keys, "history")
+    if settings.looks_ahead:
+        require_end_flags(flags, keys, "n_step")
+        if table.has(STEPS_TO_NEXT):
+            raise ValueError("n_step needs one-step transitions, but got 'steps_to_next_obs'.")
+    for key in settings.store_once:
+        for path in under(table.stored, [key]) or [key]:
+            twin = ("next", *path)
+            if absent := [p for p in (path, twin) if p not in table.stored]:
+                raise KeyError(
+                    f"store_once names {show(key)}, but the data has no {show(absent[0])}."
+                )
+            if twin in flags.values() or path in flags.values():
+                raise ValueError(f"store_once is for observations, but {show(twin)} is a flag.")
+            here, there = [
+                (list(table.like(p).shape[2:]), table.like(p).dtype) for p in (path, twin)
+            ]
+            if here != there:
+                raise ValueError(
+                    f"store_once needs {show(path)} and {show(twin)} alike, got {here} and "
+                    f"{there}. Convert one of them."
+                )
+
+
+def check_windows(ring: Ring) -> None:
+    """The windows that the policy saw must be the ones that will be rebuilt."""
+    table = ring.table
+    written = [path for path in table.windows if table.has(path)]
+    for steps in ring.usable().nonzero().view(-1).split(_CHECKED_AT_ONCE) if written else ():
+        for path, rebuilt in ring.read(steps, written).items():
+            seen = plain.indexable(table.leaves[path])[steps // ring.lanes, steps % ring.lanes]
+            dtype = table.leaves[path].dtype
+            if seen.shape != rebuilt.shape or dtype != rebuilt.dtype:
+                fault = (
+                    f"is {dtype} {list(seen.shape[1:])}, but would be rebuilt as "
+                    f"{rebuilt.dtype} {list(rebuilt.shape[1:])}"
+                )
+            elif (wrong := differs(seen, rebuilt)).any():
+                fault = f"differs from the rebuilt window at {int(wrong.sum())} steps"
+            else:
+                continue
+            raise ValueError(
+                f"{show(path)} {fault}. Use one HistoryWindows for the environment and the buffer, "
+                "put its transform after those that change its streams, and keep is_init."
+            )
+
+
+def signature(write: Write) -> Hashable:
+    """All that a ``WritePlan`` depends on."""
+    kinds = [
+        (type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in write.leaves.values()
+    ]
+    return write.batch, write.time_dim, *write.leaves, *kinds
+
+
+class WritePlan:
+    """Checks the keys, shapes and dtypes of one kind of write, and plans its copies."""
+
+    def __init__(self, write: Write, table: Table, scores: Collection[Path]) -> None:
+        given = [path for path in write.leaves if path not in table.windows and path != CUT_KEY]
+        check_keys(given, table.stored, scores)
+        self._table, self.steps = table, write.steps
+        self._copied = [path for path in given if path not in table.pools]
+        self._converted: list[Path] = []
+        self.copies: dict[Path, Copy] = {}
+        for path in given:
+            x, like = write.grid(path), table.like(path)
+            check_fits(path, x, like, 2, 2)
+            strides = x.stride()[:2]
+            if not _readable(x, like) or x.data_ptr() != write.leaves[path].data_ptr():
+                self._converted.append(path)
+                strides = like[0].numel(), like[0, 0].numel()
+            self.copies[path] = Copy(
+                table.flat(path[1:] if path in table.pools else path), *strides
+            )
+        self.omitted = [path for path in scores if path not in given]
+        self._blanks = [
+            torch.full_like(x[0], blank(x.dtype)) for x in map(table.flat, self.omitted)
+        ]
+        copies = [self.copies[path] for path in self._copied]
+        copies += [Copy(table.flat(path), 0, 0) for path in self.omitted]
+        self.writer: Writer = on_backend(
+            table.device, "write", lambda backend: backend.writer(table.rule, copies)
+        )
+        self.keeper = self.writer if isinstance(self.writer, Keeper) else None
+
+    def readable(self, write: Write) -> Leaves:
+        """The tensors of a write, with copies in place of those that a kernel cannot read."""
+        if not self._converted:
+            return write.leaves
+        leaves, device = dict(write.leaves), self._table.device
+        for path in self._converted:
+            x = write.grid(path)
+            dense = torch.empty(x.shape, dtype=self._table.like(path).dtype, device=x.device)
+            leaves[path] = moved(dense.copy_(x), device)
+        return leaves
+
+    def sources(self, readable: Leaves) -> list[Tensor]:
+        return [readable[path] for path in self._copied] + self._blanks
+
+    def grid(self, write: Write, readable: Leaves, path: Path) -> Tensor:
+        """One of the ``readable`` tensors as ``[steps, lanes, ...]``."""
+        return readable[path] if path in self._converted else write.grid(path)
+
+
+def _readable(x: Tensor, like: Tensor) -> bool:
+    """Whether each step's entry of ``x`` lies in memory as it will in the column ``like``."""
+    alike = x.dtype is like.dtype and x.device == like.device and (x.is_cpu or x.is_cuda)
+    lazy = x.is_neg() or x.is_complex()  # Its memory may hold the negative, or the conjugate.
+    return alike and not lazy and is_bare_memory(x) and x[0, 0].is_contiguous()

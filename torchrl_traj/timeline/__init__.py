@@ -1,0 +1,25 @@
+"""Time order over a ring of steps, and the plan that reads them. Internal."""
+
+from torchrl_traj.timeline._continuity import jump_before, jumps, observation_paths
+from torchrl_traj.timeline._plan import ONE_STEP, Draw, Lookahead, Request, put_mask, slice_entries
+from torchrl_traj.timeline._ring import Ring, ring_of, rollout_ring
+from torchrl_traj.timeline._streams import Stream, per_tensor
+from torchrl_traj.timeline._table import Table
+
+__all__ = [
+    "Draw",
+    "Lookahead",
+    "ONE_STEP",
+    "Request",
+    "Ring",
+    "Stream",
+    "Table",
+    "jump_before",
+    "jumps",
+    "observation_paths",
+    "per_tensor",
+    "put_mask",
+    "ring_of",
+    "rollout_ring",
+    "slice_entries",
+]

@@ -1,0 +1,278 @@
+"""The read plan: how steps become a batch. Every read of steps goes through one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_traj.kernels import (
+    BURN_IN,
+    END_PLACE,
+    FIRST,
+    LEARNING,
+    OPENS,
+    PLACE,
+    TAKEN,
+    VALID,
+    WARMING,
+    Head,
+    Note,
+    Reader,
+    Reading,
+    Take,
+    is_bare_memory,
+    on_backend,
+    plain,
+    with_rank,
+)
+from torchrl_traj.schema import (
+    BURN_IN_MASK,
+    END_FLAGS,
+    ENDPOINT,
+    INDEX,
+    STEPS_TO_NEXT,
+    Assembly,
+    Keys,
+    Leaves,
+    Path,
+    assemble,
+    group_shape,
+    path_of,
+    require,
+    require_end_flags,
+)
+from torchrl_traj.timeline._streams import Stream
+from torchrl_traj.timeline._table import Table
+
+_VALID: Path = ("", "valid")  # Results that only serve to finish others have keys like these.
+_TAKEN: Path = ("", "taken")
+
+
+class Lookahead(NamedTuple):
+    """An ``NStep`` at one moment."""
+
+    n: int = 1
+    gamma: float = 1.0
+    drop: bool = False
+
+    @property
+    def horizon(self) -> int:
+        return self.n if self.drop else 0
+
+
+ONE_STEP = Lookahead()
+
+
+class Draw(NamedTuple):
+    """What a sampler gives."""
+
+    steps: Tensor  # of any shape
+    roles: Tensor | None = None  # for slices: the bits LEARNING, BURN_IN and OPENS of each slot
+
+
+class Request(NamedTuple):
+    """What a read is to give."""
+
+    paths: tuple[Path, ...] | None = None  # None is every entry.
+    n_step: bool = False
+    masks: bool = False  # Adds a mask, if none is stored.
+    checks: bool = False  # Steps may be unusable. The mask is False for those.
+    sliced: bool = False
+    indexed: bool = False  # Adds ``index``.
+
+
+class Plan:
+    """Made once for a table and a request. A kernel walks from each step, then gathers."""
+
+    def __init__(self, table: Table, request: Request) -> None:
+        self._table, self._request = table, request
+        self._takes: dict[Path, Take] = {}
+        self._notes: dict[Path, Note] = {}
+        self._finishers: list[
+            Callable[[Leaves, Head], None]
+        ] = []  # for the rare cases that kernels omit
+        self._reward = self._odd_reward = None
+        paths = table.paths if request.paths is None else request.paths
+        self._walks_back = request.checks or any(path in table.windows for path in paths)
+        ending = self._plan_n_step() if request.n_step else ()
+        for path in paths:
+            if path not in (self._reward, self._odd_reward):
+                self._plan_entry(path, path in ending)
+        if request.masks or request.checks or request.sliced:
+            self._plan_mask()
+        if request.sliced:
+            for path, note in slice_notes(table.keys, self._shape).items():
+                self._note(path, note)
+        if request.indexed:
+            self._note(INDEX, Note((2,), PLACE))
+
+        self._paths = [*self._takes, *self._notes, *filter(None, [self._reward])]
+        self._assembly = Assembly(self._paths, table.groups)
+        reward = None if self._reward is None else table.flat(self._reward)
+        takes, notes = list(self._takes.values()), list(self._notes.values())
+        self._reader = _reader(
+            Reading(table.rule, takes, notes, reward, request.checks, request.sliced)
+        )
+
+    def _shape(self, path: Path) -> tuple[int, ...] | None:
+        return tuple(self._table.like(path).shape[2:]) if self._table.has(path) else None
+
+    def _note(self, path: Path, note: Note) -> None:
+        self._takes.pop(path, None)
+        self._notes[path] = note
+
+    def _plan_n_step(self) -> set[Path]:
+        """Plans the sum, and returns the entries that come from the endpoint."""
+        table = self._table
+        require_end_flags(table.flag_paths, table.keys, "NStep")
+        if STEPS_TO_NEXT in table.stored:
+            raise ValueError("NStep needs one-step transitions, but got 'steps_to_next_obs'.")
+        reward = require(table.keys, "reward", table.has)
+        if table.like(reward).dtype in (torch.float32, torch.float64):
+            self._reward = reward
+        else:
+            self._odd_reward, self._notes[_TAKEN] = reward, Note((), TAKEN)
+        self._notes[STEPS_TO_NEXT] = Note(self._shape(reward) or (), TAKEN)
+        self._notes[ENDPOINT] = Note((2,), END_PLACE)
+        flags = {table.flag_paths[field] for field in END_FLAGS if field in table.flag_paths}
+        return flags | {path for path in table.paths if path[0] == "next"}
+
+    def _plan_entry(self, path: Path, at_end: bool) -> None:
+        table, shape = self._table, self._shape(path) or ()
+        if path in table.windows:
+            self._plan_window(path, table.windows[path], at_end)
+        elif path in table.pools:
+            pool = table.pools[path]
+            self._takes[path] = Take(shape, table.flat(path[1:]), 1, 1, at_end, following=pool)
+        elif path not in self._notes:
+            self._takes[path] = Take(shape, table.flat(path), at_end=at_end)
+
+    def _plan_window(self, path: Path, stream: Stream, at_end: bool) -> None:
+        table, source, length = self._table, stream.source, stream.length
+        entry, first = table.like(source).shape[2:], -stream.reach + (path != stream.out)
+        group, squeezed = (
+            len(group_shape(table.groups, source[:-1])),
+            stream.squeeze and length == 1,
+        )
+        following = None
+        if path != stream.out and not stream.offset:
+            following = table.pools.get(stream.next_source) or table.flat(stream.next_source)
+        if source in table.pools:  # A window of cell numbers, which a second read then fills.
+            column = torch.arange(1, table.rows * table.lanes + 1, device=table.device)
+            self._finishers.append(partial(_fill_from_pool, Plan(table, Request((source,))), path))
+            shape: tuple[int, ...] = (length,)
+        else:
+            column, shape = table.flat(source), (length, *entry)
+        if isinstance(following, Tensor) and _kind(following) != _kind(column):
+            self._takes[("", *path)] = Take(tuple(following.shape[1:]), following, at_end=at_end)
+            self._finishers.append(partial(_set_newest, path, len(shape)))
+            following = column
+        elif squeezed and source not in table.pools:
+            shape, squeezed, group = shape[1:], False, 0
+        if group or squeezed:
+            self._finishers.append(partial(_lay_window_out, path, stream, 1 + len(entry), group))
+        self._takes[path] = Take(shape, column, first, length, at_end, stream.repeat, following)
+
+    def _plan_mask(self) -> None:
+        table, path = self._table, self._table.mask_path
+        if not table.has(path):
+            self._notes[path] = Note((), VALID)
+        elif self._request.checks or self._request.sliced:
+            gated = table.like(path).dtype is torch.bool
+            self._takes[path] = Take(self._shape(path) or (), table.flat(path), gated=gated)
+            if not gated:
+                self._notes[_VALID] = Note((), VALID)
+                self._finishers.append(lambda leaves, _: put_mask(leaves, path, leaves.pop(_VALID)))
+
+    def leaves(
+        self, head: Head, draw: Draw, ahead: Lookahead = ONE_STEP, pin: bool = False
+    ) -> Leaves:
+        leaves = dict(zip(self._paths, self._results(head, draw, ahead, pin)))
+        if self._odd_reward is not None:
+            reward, steps = self._table.flat(self._odd_reward), draw.steps
+            total = plain.discounted(
+                self._table.rule, head, reward, steps.reshape(-1), leaves.pop(_TAKEN).view(-1),
+                ahead.n, ahead.gamma,
+            )  # fmt: skip
+            leaves[self._odd_reward] = total.view(steps.shape + reward.shape[1:])
+        for finish in self._finishers:
+            finish(leaves, head)
+        return leaves
+
+    def batch(self, head: Head, draw: Draw, ahead: Lookahead, pin: bool) -> TensorDictBase:
+        table, shape, timed = self._table, draw.steps.shape, self._request.sliced
+        if self._finishers or self._odd_reward:
+            leaves = self.leaves(head, draw, ahead, pin)
+            return assemble(leaves, table.groups, shape, table.device, timed)
+        return self._assembly(self._results(head, draw, ahead, pin), shape, table.device, timed)
+
+    def _results(self, head: Head, draw: Draw, ahead: Lookahead, pin: bool) -> list[Tensor]:
+        if head.reach and not self._walks_back:
+            head = head._replace(reach=0)
+        return self._reader(head, draw.steps.contiguous(), draw.roles, ahead.n, ahead.gamma, pin)
+
+
+def _reader(reading: Reading) -> Reader:
+    """Compiled kernels read memory itself, so they cannot serve gradients or wrapped tensors."""
+    tensors = [reading.reward, *reading.rule.flags.values()]
+    tensors += [x for take in reading.takes for x in (take.column, take.following)]  # type: ignore[misc]
+    if reading.rule.rows * reading.rule.lanes and all(map(is_bare_memory, tensors)):
+        return on_backend(reading.rule.device, "read", lambda backend: backend.reader(reading))
+    return plain.Reader(reading)
+
+
+def slice_notes(keys: Keys, shape_of: Callable[[Path], Sequence[int] | None]) -> dict[Path, Note]:
+    """The entries that a slice has beside its mask, given the shapes of the stored ones."""
+    is_init = path_of(keys, "is_init")
+    shape = shape_of(is_init)
+    return {
+        is_init: Note((1,) if shape is None else tuple(shape), FIRST),
+        BURN_IN_MASK: Note((), WARMING),
+    }
+
+
+def put_mask(leaves: Leaves, path: Path, valid: Tensor) -> None:
+    """Clears the mask among ``leaves`` where ``valid`` is False, or adds it."""
+    stored = leaves.get(path)
+    leaves[path] = valid if stored is None else stored.bool() & with_rank(valid, stored.ndim)
+
+
+def _kind(column: Tensor) -> tuple[torch.dtype, torch.Size]:
+    return column.dtype, column.shape[1:]
+
+
+def _set_newest(path: Path, rank: int, leaves: Leaves, _: Head) -> None:
+    """Ends a window with a next entry that is stored in another dtype or shape."""
+    newest = leaves[path].select(-rank, -1)
+    newest.copy_(leaves.pop(("", *path)).reshape(newest.shape))
+
+
+def _fill_from_pool(plan: Plan, path: Path, leaves: Leaves, head: Head) -> None:
+    """Replaces 1 + a cell's number by its entry, and 0 by zeros."""
+    table, numbers = plan._table, leaves[path]
+    steps = (numbers - 1 - head.oldest * table.lanes) % (table.rows * table.lanes)
+    (entries,) = plan.leaves(head, Draw(steps * (numbers > 0))).values()
+    plain.indexable(entries).masked_fill_(with_rank(numbers == 0, entries.ndim), 0)
+    leaves[path] = entries
+
+
+def _lay_window_out(
+    path: Path, stream: Stream, rank: int, group: int, leaves: Leaves, _: Head
+) -> None:
+    leaves[path] = stream.shaped(leaves[path], leaves[path].ndim - rank, group)
+
+
+def slice_entries(leaves: Leaves, keys: Keys, roles: Tensor) -> Leaves:
+    """What to add or replace in slices that a stock buffer has gathered, as a ``Plan`` would."""
+    changes = {path: plain.with_finite_padding(x, roles) for path, x in leaves.items()}
+    put_mask(changes, path_of(keys, "mask"), (roles & LEARNING).bool())
+    notes = slice_notes(keys, lambda path: leaves[path].shape[2:] if path in leaves else None)
+    for path, (shape, offset) in notes.items():
+        flag = (roles & (OPENS if offset == FIRST else BURN_IN)).bool()
+        changes[path] = with_rank(flag, 2 + len(shape)).repeat(1, 1, *shape)
+    return {path: x for path, x in changes.items() if x is not leaves.get(path)}

@@ -1,0 +1,130 @@
+"""The columns of a ring, and all that can be worked out from their names and shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.kernels import Drawer, Pool, Rule, on_backend
+from torchrl_traj.schema import (
+    DEFAULT_KEYS,
+    END_FLAGS,
+    Groups,
+    Keys,
+    Leaves,
+    Path,
+    flag_paths,
+    group_shape,
+    locate,
+    named,
+    overlaid,
+    path_of,
+    show,
+)
+from torchrl_traj.timeline._streams import Stream, per_tensor
+
+Kernel = TypeVar("Kernel")
+
+
+class Table:
+    """``[rows, lanes, ...]`` tensors on one device, and the entries that are rebuilt from them.
+
+    Args:
+        streams: history windows. They are rebuilt, whether or not ``leaves`` has them.
+        pools: by its key under "next", what stands in for each ``store_once`` column.
+        marks: one byte a cell, with the bits CUT, SEVERED and START.
+    """
+
+    def __init__(
+        self,
+        leaves: Leaves,
+        groups: Groups,
+        keys: Keys,
+        streams: Sequence[Stream] = (),
+        pools: Mapping[Path, Pool] | None = None,
+        marks: Tensor | None = None,
+    ) -> None:
+        self.leaves, self.groups, self.keys = leaves, dict(groups), keys
+        self.pools, self.marks = pools or {}, marks
+        example = next(iter(leaves.values())) if leaves else torch.empty(1, 1, device="cpu")
+        self.rows, self.lanes, self.device = *example.shape[:2], example.device
+        self.streams = per_tensor(streams, [*leaves, *self.pools], "the data")
+        self.reach = max((stream.reach for stream in streams), default=0)
+        self.windows: dict[Path, Stream] = {}
+        for stream in self.streams:
+            self.windows[stream.out] = stream
+            if stream.offset or self.has(stream.next_source):
+                self.windows[stream.next_out] = stream
+            if len(stream.out) > 1:
+                extra = group_shape(groups, stream.source[:-1])
+                self.groups.setdefault(stream.out[:-1], extra)
+                self.groups.setdefault(stream.next_out[:-1], extra)
+        self.stored = [path for path in (*leaves, *self.pools) if path not in self.windows]
+        self.paths = self.stored + list(self.windows)
+        self._flat: Leaves = {}
+        self._derived: dict[Hashable, object] = {}
+
+    def has(self, path: Path) -> bool:
+        """Whether an entry is stored, in a column or in a pool."""
+        return path in self.leaves or path in self.pools
+
+    def like(self, path: Path) -> Tensor:
+        """A ``[rows, lanes, ...]`` tensor with a stored entry's shape and dtype."""
+        return self.leaves[path[1:] if path in self.pools else path]
+
+    def flat(self, path: Path) -> Tensor:
+        """A column as contiguous ``[cells, ...]``."""
+        if path not in self._flat:
+            if path not in self.leaves:
+                raise KeyError(f"{show(path)} is not stored.")
+            column = self.leaves[path].flatten(0, 1).contiguous()
+            self._flat[path] = column.resolve_conj().resolve_neg()
+        return self._flat[path]
+
+    def derived(self, name: Hashable, make: Callable[[], Kernel]) -> Kernel:
+        """``make()``, which is kept under ``name`` for as long as the table is."""
+        if (found := self._derived.get(name)) is None:
+            found = self._derived[name] = make()
+        return found  # type: ignore[return-value]
+
+    def under_keys(self, keys: Keys | None) -> Table:
+        """The same columns, for a reader that has names of its own."""
+        if keys is None or keys is self.keys:
+            return self
+        rest = overlaid(self.keys, keys), self.streams, self.pools, self.marks
+        return self.derived((keys, named(keys)), lambda: Table(self.leaves, self.groups, *rest))
+
+    @cached_property
+    def flag_paths(self) -> dict[str, Path]:
+        """The environment's flags, even if the keys name per-agent ones."""
+        paths = flag_paths(self.keys, self.has)
+        ends = [paths[field] for field in END_FLAGS if field in paths]
+        if any(math.prod(self.like(path).shape[2:]) > 1 for path in ends):
+            shared = {
+                field: path
+                for field in END_FLAGS
+                if (path := locate(DEFAULT_KEYS, field, self.has))
+            }
+            if shared:
+                paths = {f: path for f, path in paths.items() if path not in ends} | shared
+        return paths
+
+    @cached_property
+    def mask_path(self) -> Path:
+        return self.flag_paths.get("mask", path_of(self.keys, "mask"))
+
+    @cached_property
+    def rule(self) -> Rule:
+        flags = {field: self.flat(path).detach() for field, path in self.flag_paths.items()}
+        flags = {field: x.view(len(x), math.prod(x.shape[1:])) for field, x in flags.items()}
+        starts = bool(self.streams) and self.marks is not None and "is_init" not in flags
+        return Rule(self.rows, self.lanes, self.device, flags, self.marks, starts)
+
+    @cached_property
+    def drawer(self) -> Drawer:
+        return on_backend(self.device, "draw", lambda backend: backend.drawer(self.rule))

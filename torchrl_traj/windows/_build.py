@@ -1,0 +1,41 @@
+"""Windows and n-step returns for a rollout, as a buffer would add them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_traj import compat
+from torchrl_traj.schema import ENDPOINT, Keys, index_on, require_end_flags, require_time_dim
+from torchrl_traj.timeline import ONE_STEP, Draw, Lookahead, Request, Stream, ring_of
+
+
+@torch.compiler.disable
+def build(
+    data: TensorDictBase,
+    index: object,
+    keys: Keys,
+    who: str,
+    streams: Sequence[Stream],
+    ahead: Lookahead | None = None,
+) -> TensorDictBase:
+    """A rollout, or its steps at ``index``, with what a buffer would add to them."""
+    ring, steps = ring_of(data, require_time_dim(data, who), keys, streams)
+    table, result = ring.table, data.copy()
+    if "is_init" not in table.flag_paths:
+        require_end_flags(table.flag_paths, keys, who)
+    if index is not None:
+        index = index_on(index, torch.device("cpu"))  # It then serves entries on any device.
+        result, steps = data[index].copy(), steps[index]  # type: ignore[index]
+    if ahead is None:
+        request, ahead = Request(tuple(table.windows), checks=True), ONE_STEP
+    else:
+        request = Request(n_step=True, checks=True)
+    head = ring.head._replace(horizon=ahead.horizon)
+    leaves = ring.plan(request).leaves(head, Draw(steps), ahead)
+    if request.n_step:
+        leaves[ENDPOINT] = leaves[ENDPOINT][..., 0].contiguous()
+    compat.set_entries(result, leaves.items())
+    return result
