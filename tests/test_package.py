@@ -76,6 +76,8 @@ def test_no_package_reads_the_private_attributes_of_another():
         for node in ast.walk(tree):
             if isinstance(node, ast.FunctionDef | ast.Name):
                 names.add(getattr(node, "name", None) or node.id)
+            elif isinstance(node, ast.keyword):  # as in self.__dict__.update(_name=...)
+                names.add(node.arg)
             elif isinstance(node, ast.Attribute) and re.match("_[a-zA-Z]", node.attr):
                 if getattr(node.value, "id", None) == "self":  # Its own, or its base class's.
                     names.add(node.attr)

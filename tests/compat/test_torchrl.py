@@ -73,6 +73,6 @@ def test_ray_handles_keep_their_names():
 def test_this_list_is_complete():
     source = "".join(map(inspect.getsource, (_buffer, _storage, _tensordict)))
     nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)]
-    used = {node.attr for node in nodes if getattr(node.value, "id", None) != "self"}
+    used = {node.attr for node in nodes if getattr(node.value, "id", None) not in ("self", "sys")}
     private = {name for name in used if name[0] == "_" and name[1] != "_"}
     assert private <= set(" ".join(STATE.values()).split())

@@ -132,7 +132,8 @@ def test_a_draw_ends_and_is_right_when_one_step_in_thousands_is_valid(backend_de
     assert buffer.sample(3)["x"].tolist() == [12_345] * 3
 
 
-DTYPES = "bool uint8 uint16 uint32 uint64 int16 int64 float16 bfloat16 float64 complex64".split()
+DTYPES = ["bool", "uint8", "uint16", "uint32", "uint64", "int16", "int64"]
+DTYPES += ["float16", "bfloat16", "float64", "complex64"]
 
 
 def test_every_dtype_and_layout(backend_device):

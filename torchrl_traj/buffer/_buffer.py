@@ -227,7 +227,7 @@ class TrajectoryBuffer(Editing, Copying, Inherited):
             check_foreign_write(self)
         with store.locked():
             index = store.append(write, continues, new_rollout)
-            if len(compat.attached(store.storage)) > 2 or not is_ours(type(sampler)):
+            if len(compat.attached(store.storage)) > 2 or not is_ours(sampler):
                 self._announce(index)
                 priority = as_path(self.priority_key)
                 if (
@@ -266,7 +266,7 @@ class TrajectoryBuffer(Editing, Copying, Inherited):
         store, sampler = self._store, compat.parts(self)[0]
         size = compat.direct_batch_size(self, batch_size)
         simple = not (waiting or return_info or include_info is False or self._tracks_generations)
-        if size is not None and simple and is_ours(type(sampler)):
+        if size is not None and simple and is_ours(sampler):
             with store.locked():
                 ring, draw = draw_from(sampler, store, size)
                 batch = self._gather(ring, draw)

@@ -133,9 +133,10 @@ def _shuffle(buffer: Core, epoch: _Epoch) -> Tensor:
         return shuffled(epoch.selection.steps, compat.options(buffer)["generator"])[: epoch.served]
 
 
-@torch.compiler.disable
 def _serve(buffer: Core, steps: Tensor, epoch: _Epoch) -> TensorDictBase | None:
     """The batch of those ``steps`` that no write has displaced since the epoch was planned."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_serve)(buffer, steps, epoch)
     store = buffer._store
     with store.locked():
         ring = store.ring()
@@ -143,7 +144,7 @@ def _serve(buffer: Core, steps: Tensor, epoch: _Epoch) -> TensorDictBase | None:
         if store.now.generation != epoch.generation:
             return None
         steps = surviving(epoch.selection, steps, ring)
-        if not len(steps):
+        if not steps.numel():
             return None
         batch = buffer._gather(ring, Draw(steps))
     return buffer._deliver(batch)

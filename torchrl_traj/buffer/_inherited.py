@@ -95,7 +95,7 @@ class Inherited(Core):
         return _as_stock(self._transformed(trajectories(self), False)).query(predicate, **options)
 
     def export(self, exporter: object, /, **options: Any) -> object:
-        """TorchRL's ``export``, of a copy of the steps that are held, lane by lane in time order."""
+        """TorchRL's ``export``, of a copy of the held steps, lane by lane in time order."""
         stock = _as_stock(trajectories(self).reshape(-1)) if len(self) else ReplayBuffer()
         return stock.export(exporter, **options)
 

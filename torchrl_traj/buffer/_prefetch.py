@@ -48,7 +48,7 @@ class Prefetcher:
 
     @contextmanager
     def serving(self, buffer: ReplayBuffer, store: OwnStore, request: Hashable) -> Iterator[None]:
-        """Surrounds ``sample``. Batches that were drawn for another ``request`` or state go back."""
+        """Surrounds ``sample``. Batches drawn for another ``request`` or state go back."""
         if not compat.options(buffer)["prefetch"]:
             yield
             return

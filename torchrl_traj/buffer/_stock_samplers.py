@@ -1,4 +1,4 @@
-"""Drawing with one of TorchRL's samplers, which knows nothing of masks, cuts or ``max_rollouts``."""
+"""Drawing with TorchRL's samplers, which know nothing of masks, cuts or ``max_rollouts``."""
 
 from __future__ import annotations
 
@@ -43,10 +43,9 @@ def draw_stock(buffer: Core, batch_size: int) -> tuple[TensorDictBase, dict[Any,
     data = buffer._gather(ring, Draw(steps), checks)
     data.set(INDEX, torch.stack([row, lane], -1))
     if store.now.has_cuts and isinstance(sampler, SliceSampler):
-        data.set(
-            CUT_KEY,
-            plain.links(ring.table.rule, ring.head, steps.view(-1), 0, 1).cut[0].view(steps.shape),
-        )  # type: ignore[index]
+        cut = plain.links(ring.table.rule, ring.head, steps.view(-1), 0, 1).cut
+        assert cut is not None
+        data.set(CUT_KEY, cut[0].view(steps.shape))
     for key, value in info.items():
         value = torch.as_tensor(value, device=ring.device)
         if checks and as_path(key) == ring.table.mask_path:

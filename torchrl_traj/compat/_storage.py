@@ -152,7 +152,7 @@ def set_column(storage: TensorStorage, path: tuple[str, ...], column: Tensor | N
     data, storage._storage_keys = storage._storage, None
     with data.unlock_() if data.is_locked else nullcontext():
         if column is None:
-            del data[path]
+            data.pop(path, None)
         else:
             data.set(path, column)
 

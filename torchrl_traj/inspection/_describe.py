@@ -54,10 +54,9 @@ def _lines(view: View) -> list[str]:
         f"{ring.lanes} lanes x {ring.length} steps: {real} unmasked, {ring.size - real} masked"
     ]
     if view.store is not None:
-        head = (ring.head.oldest + ring.length) % ring.table.rows
-        lines.append(
-            f"ring: capacity {ring.table.rows * ring.lanes}, write head at row {head} of {ring.table.rows}"
-        )
+        rows = ring.table.rows
+        head = (ring.head.oldest + ring.length) % rows
+        lines.append(f"ring: capacity {rows * ring.lanes}, write head at row {head} of {rows}")
     lines += _table(view)
     if not ring.table.has(STEPS_TO_NEXT):  # Those count an episode's end several times.
         lines += _episodes(ring, links)

@@ -70,7 +70,7 @@ def plot(
         height = min(1.9 + 0.22 * len(picture.values), 8)
         ax = pyplot.subplots(figsize=(10, height), layout="constrained")[1]
     _draw(ax, picture)
-    return ax.figure
+    return ax.figure  # type: ignore[return-value]
 
 
 def _picture(view: View, key: Key | None, k: int | None) -> _Picture:
@@ -140,7 +140,7 @@ def _draw(ax: Axes, picture: _Picture) -> None:
         picture.label, parse_math=False
     )
 
-    handles = []
+    handles: list[object] = []
     for name, colour in (("padding", "0.35"), ("unscored or NaN", "khaki")):
         if layers[name].any():
             ax.imshow(
@@ -155,7 +155,11 @@ def _draw(ax: Axes, picture: _Picture) -> None:
     ):
         lanes, columns = np.nonzero(layers[name])
         if len(lanes):
-            style = {"markersize": size * scale, "markerfacecolor": fill, "markeredgewidth": 0.7}
+            style: dict[str, Any] = {
+                "markersize": size * scale,
+                "markerfacecolor": fill,
+                "markeredgewidth": 0.7,
+            }
             handles += ax.plot(columns, lanes, marker, color="black", label=name, **style)
     if picture.head is not None:
         line = ax.axvline(

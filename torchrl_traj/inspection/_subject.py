@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -15,7 +15,7 @@ from torchrl_traj.store import View, at_home, is_buffer, viewing
 from torchrl_traj.timeline import ring_of
 
 Result = TypeVar("Result")
-Subject = TensorDictBase | ReplayBuffer | Recorder
+Subject: TypeAlias = TensorDictBase | ReplayBuffer | Recorder
 
 
 def is_empty(data: Subject) -> bool:

@@ -24,12 +24,12 @@ _EXPONENTS = {
 
 
 class Take(NamedTuple):
-    """One result of a read: a column at ``count`` consecutive times around each step."""
+    """One result of a read: a column at some consecutive ``times`` around each step."""
 
     shape: tuple[int, ...]  # of the result, for each step
     column: Tensor  # [cells, ...]
     first: int = 0  # the first time, relative to the step
-    count: int = 1
+    times: int = 1
     at_end: bool = False  # Times are relative to the step's n-step endpoint.
     repeat: bool = False  # Times before its segment read the segment's first entry, not zeros.
     following: Tensor | Pool | None = None  # where the step's next entry, time +1, comes from

@@ -253,6 +253,7 @@ class Recorder:
 
     def _write(self, counts: np.ndarray) -> None:
         """Moves the first ``counts`` steps of each lane, in pieces that the buffer can take."""
+        assert self.buffer is not None
         local = isinstance(self.buffer, ReplayBuffer) and compat.ray_actor(self.buffer) is None
         most = max(self.buffer.storage.max_size // self.num_envs, 1) if local else self.flush_every
         while counts.any():
@@ -262,6 +263,7 @@ class Recorder:
 
     def _write_piece(self, counts: np.ndarray) -> None:
         buffer = self.buffer
+        assert buffer is not None
         marks, *after = self._episode_marks(counts)
         data = self._export(self._lanes.read(counts, graphs=False) | marks)
         if hasattr(type(buffer), "loader"):

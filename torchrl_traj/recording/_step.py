@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj.schema import DEFAULT_KEYS, Leaves, Path, path_of, show, tensors_of
+from torchrl_traj.schema import DEFAULT_KEYS, Key, Leaves, Path, path_of, show, tensors_of
 
 REWARD, DONE, TERMINATED, TRUNCATED = [
     path_of(DEFAULT_KEYS, field) for field in ("reward", "done", "terminated", "truncated")
@@ -40,7 +40,7 @@ def entries_of(values: Mapping[str, object], known: Mapping[Path, Tensor], count
     """Named values as ``[count, ...]`` tensors; ``next_x`` goes to ``("next", "x")``."""
     for name in _RESERVED.intersection(values):
         raise ValueError(f"The extra {name!r} clashes with what the recorder writes. Rename it.")
-    keyed = {
+    keyed: dict[Key, object] = {
         ("next", name[5:]) if name.startswith("next_") else name: value
         for name, value in values.items()
     }

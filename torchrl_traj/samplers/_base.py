@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import pathlib
 import threading
 from abc import ABCMeta, abstractmethod
@@ -165,10 +164,9 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         return f"{type(self).__name__}({settings})"
 
 
-@functools.cache
-def is_ours(kind: type) -> bool:
-    """``issubclass`` of an abstract class is too slow to ask on every call."""
-    return issubclass(kind, RingSampler)
+def is_ours(sampler: Sampler) -> bool:
+    """``isinstance`` of an abstract class is too slow to ask on every call."""
+    return RingSampler in type(sampler).__mro__
 
 
 def draw_from(sampler: RingSampler, store: Store, batch_size: int) -> tuple[Ring, Draw]:

@@ -1,4 +1,4 @@
-"""Epochs: a selection of steps, served once each in a new order. Samplers and ``loader`` share it."""
+"""Epochs, for samplers and ``loader``: selected steps, served once each in a new order."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def select(
     choose: Callable[[], Tensor],
     known: Selection | None,
 ) -> Selection:
-    """The ``known`` selection, or a new one if the steps or the columns that it ``reads`` changed."""
+    """``known``, or a new one if the steps or the columns it ``reads`` changed."""
     stamp = store.stamp(reads), ring.head.horizon
     return known if known and known.stamp == stamp else Selection(stamp, choose(), ring.head)
 

@@ -121,7 +121,8 @@ def refresh(
 
 def _on_cpu(module: TensorDictModuleBase | None) -> TensorDictModuleBase | None:
     device = device_of(module)
-    return module if device is None or device.type == "cpu" else copy.deepcopy(module).cpu()
+    there = module is None or device is None or device.type == "cpu"
+    return module if there else copy.deepcopy(module).cpu()  # type: ignore[union-attr]
 
 
 def _refresh_rollout(data: TensorDictBase, job: _Job) -> None:
@@ -223,6 +224,7 @@ def _run_transform(
     work = work if work.device == device else work.to(device)
     before = {path: (x, compat.tensor_version(x)) for path, x in take_apart(work)[0].items()}
     behavior = {p: before[p][0].clone() for p in under(before, paths_of(keys, "action_log_prob"))}
+    assert job.transform is not None
     with handing(keys, laid_out):
         result = job.transform(work)
     result = work if result is None else result

@@ -61,7 +61,7 @@ def check_modules(actor: TensorDictModuleBase, critic: TensorDictModuleBase) -> 
 def _evaluating(module: object) -> Iterator[None]:
     modes = [(m, m.training) for m in module.modules()] if isinstance(module, nn.Module) else []
     try:
-        if modes:
+        if isinstance(module, nn.Module):
             module.eval()
         with set_recurrent_mode(False):  # Each step comes with its own stored state.
             yield
@@ -148,7 +148,7 @@ class Scorer:
         return inputs
 
     def _read(self, inputs: Inputs, steps: Tensor | None, start: int, stop: int) -> Leaves:
-        """The inputs at ``steps[start:stop]``, or at the steps ``start:stop`` and perhaps as views."""
+        """The inputs at ``steps[start:stop]``, or at the steps ``start:stop``; perhaps views."""
         ring, paths = self.ring, [path for path in inputs.values() if path is not None]
         if steps is None:
             found = {path: ring.column(path, start, stop) for path in paths}

@@ -60,7 +60,7 @@ class Arrays:
             return array if type(array) is Tensor else array.as_subclass(Tensor)
 
     def keep(self, owners: Collection[str], delete: bool) -> None:
-        """Forgets the arrays whose names, up to a dot, are not ``owners``; perhaps their files too."""
+        """Forgets the arrays, and perhaps files, whose names up to a dot are not ``owners``."""
         self._arrays = {n: x for n, x in self._arrays.items() if n.partition(".")[0] in owners}
         for file in self.folder.iterdir() if delete and self.folder else ():
             if file.name.partition(".")[0] not in owners:

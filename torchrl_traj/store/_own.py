@@ -95,7 +95,8 @@ class OwnStore(Appending):
         now = self.now
         return Counters(
             changes=now.changes + 1, total=now.total, generation=now.generation + 1,
-            edits=now.edits + 1, refreshes=now.refreshes, refreshed=now.refreshed, layout=now.layout,
+            edits=now.edits + 1, refreshes=now.refreshes, refreshed=now.refreshed,
+            layout=now.layout,
         )  # fmt: skip
 
     def restore(self, saved: Restored, also: Change) -> None:

@@ -54,7 +54,7 @@ class PoolKeeper:
         room = self.pool.capacity - (steps * self.pool.lanes + self._taken[1] - self._floor(head))
         if self._asked is not None and (room < 0 or self._asked[1].ready()):
             (most, later), self._asked = self._asked, None
-            (count,) = later.get()
+            count = int(later.get())
             self._taken[0], self._taken[1] = count, count + self._taken[1] - most
             return self.has_room(head, steps)
         if self._asked is None and room < _SPARE_ROWS * 2 // 3 * self.pool.lanes:
@@ -89,7 +89,7 @@ class PoolKeeper:
         return Kept(torch.cat(positions), torch.cat(entries))
 
     def resized_for(self, head: Head, count: int, on_card: bool) -> PoolLayout:
-        """The layout of a pool with this one's entries that suits ``count`` more; perhaps its own."""
+        """A layout with this pool's entries and room for ``count`` more; perhaps its own."""
         if self._taken[0] != self._taken[1]:
             self._taken[0] = self._taken[1] = int(self._counter)
             self._asked = None
@@ -129,7 +129,7 @@ class PoolKeeper:
         self._floors[: max(row + steps - len(self._floors), 0)] = floor
 
     def saved(self, ring: Ring, filled: int) -> tuple[Tensor, Tensor]:
-        """In the checkpoint's form: by cell, 1 + an index into a list of entries, or 0; that list."""
+        """As saved: by cell, 1 + an index into a list of entries, or 0; and that list."""
         pool, lanes = self.pool, ring.lanes
         slots = torch.zeros(filled * lanes, dtype=torch.int32, device=ring.device)
         if not ring.size:

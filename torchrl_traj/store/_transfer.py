@@ -72,7 +72,7 @@ def concatenate(store: OwnStore, sources: list[OwnStore]) -> None:
 
 
 def converted(store: OwnStore, ring: Ring) -> OwnStore:
-    """A store like ``store`` that holds the steps of a stock buffer's checkpoint, as one rollout."""
+    """A store like ``store`` with the steps of a stock buffer's checkpoint, as one rollout."""
     capacity, columns = store.storage.max_size, store.current()
     if ring.length > -(-capacity // ring.lanes):
         raise ValueError(

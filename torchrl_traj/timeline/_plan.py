@@ -93,10 +93,10 @@ class Plan:
         self._table, self._request = table, request
         self._takes: dict[Path, Take] = {}
         self._notes: dict[Path, Note] = {}
-        self._finishers: list[
-            Callable[[Leaves, Head], None]
-        ] = []  # for the rare cases that kernels omit
-        self._reward = self._odd_reward = None
+        # These complete the rare results that kernels cannot give whole.
+        self._finishers: list[Callable[[Leaves, Head], None]] = []
+        self._reward: Path | None = None
+        self._odd_reward: Path | None = None  # one in a dtype that kernels cannot sum
         paths = table.paths if request.paths is None else request.paths
         self._walks_back = request.checks or any(path in table.windows for path in paths)
         ending = self._plan_n_step() if request.n_step else ()

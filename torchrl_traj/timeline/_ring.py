@@ -100,7 +100,7 @@ class Ring:
         return plain.links(self.table.rule, self.head)
 
     def usable(self, steps: Tensor | None = None) -> Tensor:
-        """Which of ``steps``, by default of all, are held, unmasked, and have their past and future."""
+        """Which of ``steps``, or of all, are held, unmasked, and have their past and future."""
         if self.all_usable:
             if steps is None:
                 return torch.ones(self.size, dtype=torch.bool, device=self.device)

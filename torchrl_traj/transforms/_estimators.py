@@ -64,7 +64,7 @@ class AlongTime(ScoreTransform):
             wanted = trimmed(shape, max([x.ndim for x in inputs.values()]))
         return results if shape == wanted else tuple([x.reshape(wanted) for x in results])
 
-    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
 
@@ -102,7 +102,7 @@ class ReturnsTransform(AlongTime):
         super().__init__(keys, time_dim, differentiable)
         self.gamma = unit("gamma", gamma)
 
-    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
         value, next_value, rho = [inputs.get(field) for field in ("value", "next_value", "rho")]
         return (
             functional.returns(
@@ -138,8 +138,8 @@ class GAETransform(AlongTime):
         super().__init__(keys, time_dim, differentiable)
         self.gamma, self.lmbda = unit("gamma", gamma), unit("lmbda", lmbda)
 
-    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
-        return functional.gae(**inputs, gamma=self.gamma, lmbda=self.lmbda, **boundaries)
+    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
+        return functional.gae(**inputs, **boundaries, gamma=self.gamma, lmbda=self.lmbda)
 
 
 class VTraceTransform(AlongTime):
@@ -174,12 +174,12 @@ class VTraceTransform(AlongTime):
         self.gamma, self.lmbda = unit("gamma", gamma), unit("lmbda", lmbda)
         self.rho_max, self.c_max = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
 
-    def _estimate(self, inputs: dict[str, Tensor], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
         return functional.vtrace(
             **inputs,
+            **boundaries,
             gamma=self.gamma,
             lmbda=self.lmbda,
             rho_max=self.rho_max,
             c_max=self.c_max,
-            **boundaries,
         )

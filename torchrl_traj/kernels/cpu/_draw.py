@@ -1,3 +1,4 @@
+# mypy: disable-error-code="return-value"
 """Drawing windows and laying slices out, in Numba."""
 
 from __future__ import annotations

@@ -39,6 +39,7 @@ from torchrl_traj.kernels.cpu._threads import in_threads, shares
 
 _CACHED_BYTES = 1 << 16  # Results of a block of steps, whose sources then stay in the cache.
 _BYTES_PER_THREAD = 1 << 22
+_AHEAD = 24  # Entries that are being loaded while one is copied.
 
 
 @inline
@@ -86,18 +87,17 @@ def _source(ring: Ring, record: int, notes: int, slot: int, parity: int) -> int:
 @helper
 def _gather(ring: Ring, record: int, notes: int, steps: int, target: int, parity: int) -> None:
     """Fills one result for a block of steps."""
-    size, count, exponent, unit = (
-        number(record, 1),
-        number(record, 3),
-        number(record, 10),
-        number(record, 11),
-    )
-    note, stride = number(record, 12), 8 * NOTE_WORDS
-    if note < 0 and count == 1 and not (number(record, 2) | number(record, 6) | exponent):
-        column, row = number(record, 0), 2 * number(record, 4)  # One entry, with nothing to decide.
-        for i in range(-8, steps):
-            if i + 8 < steps:
-                later = notes + (i + 8) * stride
+    size, count, note = number(record, 1), number(record, 3), number(record, 12)
+    stride = 8 * NOTE_WORDS
+    if note >= 0:
+        for i in range(steps):
+            for slot in range(count):
+                copy_entry(target + (i * count + slot) * size, notes + i * stride + note, size)
+    elif count == 1 and not (number(record, 2) | number(record, 6)):  # There is nothing to decide.
+        column, row = number(record, 0), 2 * number(record, 4)
+        for i in range(-_AHEAD, steps):
+            if i + _AHEAD < steps:
+                later = notes + (i + _AHEAD) * stride
                 at = (number(later, row) * ring.lanes + number(later, 1)) * size
                 prefetch(column, at)
                 prefetch(column, at + min(size, 128) - 1)
@@ -105,24 +105,26 @@ def _gather(ring: Ring, record: int, notes: int, steps: int, target: int, parity
                 own = notes + i * stride
                 at = (number(own, row) * ring.lanes + number(own, 1)) * size
                 copy_entry(target + i * size, column + at, size)
-        return
+    else:
+        for i in range(steps):
+            own = notes + i * stride
+            if i + _AHEAD < steps:
+                later = _source(ring, record, own + _AHEAD * stride, count - 1, parity)
+                prefetch(later, 0)
+                prefetch(later, min(size, 128) - 1)
+            for slot in range(count):
+                at = target + (i * count + slot) * size
+                source = _source(ring, record, own, slot, parity)
+                if source:
+                    copy_entry(at, source, size)
+                else:
+                    _clear(at, size)
+    exponent, unit = number(record, 10), number(record, 11)
     for i in range(steps):
-        own = notes + i * stride
-        if note < 0 and i + 8 < steps:
-            later = _source(ring, record, own + 8 * stride, count - 1, parity)
-            prefetch(later, 0)
-            prefetch(later, min(size, 128) - 1)
-        for slot in range(count):
-            at = target + (i * count + slot) * size
-            source = own + note if note >= 0 else _source(ring, record, own, slot, parity)
-            if source:
-                copy_entry(at, source, size)
-            else:
-                _clear(at, size)
-            if exponent and word(own + PADDING, 1):
-                for element in range(at, at + size, unit):
-                    if word(element, unit) & exponent == exponent:
-                        _clear(element, unit)
+        if exponent and word(notes + i * stride + PADDING, 1):
+            for element in range(target + i * count * size, target + (i + 1) * count * size, unit):
+                if word(element, unit) & exponent == exponent:  # NaN or infinity
+                    _clear(element, unit)
 
 
 @inline

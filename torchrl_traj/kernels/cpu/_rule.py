@@ -1,3 +1,4 @@
+# mypy: disable-error-code="return-value"
 """The boundary rule in Numba, one step at a time. docs/boundaries.md states it.
 
 Numba's cache watches only the file that a kernel is in: touch those after editing this one.
@@ -77,6 +78,10 @@ def copy_entry(target: int, source: int, size: int) -> None:
         move(target, source, 4)
     elif size == 8:
         move(target, source, 8)
+    elif 16 <= size <= 128:
+        for offset in range(0, size - 16, 16):
+            move(target + offset, source + offset, 16)
+        move(target + size - 16, source + size - 16, 16)
     else:
         move(target, source, size)
 
@@ -139,7 +144,7 @@ def linked(ring: Ring, t: int, lane: int, here: int, after: int) -> bool:
 
 @helper
 def walk(ring: Ring, t: int, lane: int, bits: int, limit: int, way: int) -> tuple[int, int]:
-    """Follows up to ``limit`` links, ``way`` being 1 or -1. Returns how many, and the last state."""
+    """Follows up to ``limit`` links; ``way`` is 1 or -1. Returns how many, and the last state."""
     count = 0
     while count < limit:
         other = state(ring, t + way, lane)

@@ -64,7 +64,7 @@ class _Solver:
         # next call where it would hand two back to the system, and NumPy asks for huge pages. The
         # gap keeps the two results in different cache sets when the size is a power of two.
         gap = 272
-        block = np.empty((self._count, dense.size + gap), self._zero.dtype)
+        block = np.empty((self._count, dense.size + gap), np.asarray(self._zero).dtype)
         return [torch.from_numpy(row).as_strided(dense.shape, dense.strides) for row in block]
 
     def _run(self, ops: tuple[object, ...]) -> None:

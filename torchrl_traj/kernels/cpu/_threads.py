@@ -12,7 +12,7 @@ def shares(total: int, parts: int, multiple: int) -> list[tuple[int, int]]:
     return [(start, min(start + size, total)) for start in range(0, total, size)]
 
 
-def in_threads(kernel: Callable[..., None], calls: list[tuple[object, ...]]) -> None:
+def in_threads(kernel: Callable[..., object], calls: list[tuple[object, ...]]) -> None:
     """Runs the calls side by side. No pool outlives them, so forks and other callers are safe."""
     errors: list[BaseException] = []
 

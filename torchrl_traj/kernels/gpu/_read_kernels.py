@@ -32,7 +32,7 @@ def note(
     steps: Int, roles: Int, count: Int, notes: Int, total: Int,
     checks: Int, reward: Int, width: Int, wide: Int, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Walks from each step, sums its rewards, and writes the words whose offsets ``_jobs`` names."""
+    """Walks from each step, sums its rewards, and writes the words that ``_jobs`` names."""
     ring = open_ring(table, oldest, held, reach, horizon)
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = i < count

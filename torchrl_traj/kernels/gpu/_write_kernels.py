@@ -85,7 +85,7 @@ def keep(
 ):  # fmt: skip
     """Each block puts one step's next entry into the pool, unless the following step has it.
 
-    Time 0 is the row ``before`` the write, whose entries wait in half ``parity`` of the pool's front.
+    Time 0 is the row ``before`` the write, whose entries wait in half ``parity`` of the front.
     """
     ring = open_ring(table, before, steps + 1, 0, 0)
     block = tl.program_id(0).to(tl.int64)

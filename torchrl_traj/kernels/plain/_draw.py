@@ -63,7 +63,7 @@ class Drawer:
         """Proposes in three growing rounds, while that costs less than a scan."""
         size, parts = head.length * self._rule.lanes, []
         for proposals in (count + count // 2 + 8, 8 * count + 64, 64 * count + 512):
-            if proposals * slicing.length > size:
+            if proposals * (slicing.length + head.reach + head.horizon) > size:
                 break
             parts.append(self._accepted(head, slicing, proposals, rng)[:count])
             count -= len(parts[-1])

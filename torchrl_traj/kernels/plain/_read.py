@@ -95,10 +95,10 @@ class Reader:
     def _take(self, head: Head, take: Take, steps: Tensor, depth: Tensor) -> Tensor:
         """``depth`` counts the linked steps behind each one, at least as far as the take looks."""
         rule, column = self._reading.rule, indexable(take.column)
-        if (take.first, take.count) == (0, 1):
+        if (take.first, take.times) == (0, 1):
             x = column.index_select(0, cells_of(rule, head, steps))
             return x if column is take.column else x.view(take.column.dtype)
-        lags = torch.arange(take.first, take.first + take.count, device=steps.device)
+        lags = torch.arange(take.first, take.first + take.times, device=steps.device)
         depth = depth.unsqueeze(1)
         sources = steps.unsqueeze(1) + lags.maximum(-depth) * rule.lanes
         x = column[cells_of(rule, head, sources) % len(column)]
