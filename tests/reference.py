@@ -46,20 +46,36 @@ class Step:
     traj_id: int | None = None
     start: bool = False  # an episode's first step, as far as the stored data can tell
     cut: bool = False
+    agent_done: bool = False
 
 
-def linked(lane, t):
+def linked(lane, t, over_done=False):
     if t < 0 or t + 1 >= len(lane):
         return False
     here, after = lane[t], lane[t + 1]
-    ends = here.done or here.terminated or here.cut or after.is_init
-    return here.mask and after.mask and not ends and here.traj_id == after.traj_id
+    ends = ((here.done or here.terminated) and not over_done) or here.cut or after.is_init
+    renumbered = (here.done or here.agent_done) and here.next_uid == after.uid
+    return here.mask and after.mask and not ends and (here.traj_id == after.traj_id or renumbered)
 
 
 def first_of_segment(lane, t):
     while linked(lane, t - 1):
         t -= 1
     return t
+
+
+def first_seen(lane, t):
+    """How far back a window may look."""
+    while linked(lane, t - 1, over_done=lane[t].is_init is not None):
+        t -= 1
+    return t
+
+
+def begins_episode(lane, t, intact):
+    if lane[t].is_init is not None:
+        return lane[t].is_init
+    before = [step for step in lane[:t] if step.mask]
+    return before[-1].done or before[-1].terminated if before else intact
 
 
 def endpoint(lane, t, n):
@@ -70,7 +86,7 @@ def endpoint(lane, t, n):
 
 
 def usable(lane, t, reach=0, horizon=0):
-    first, end = first_of_segment(lane, t), endpoint(lane, t, horizon)
+    first, end = first_seen(lane, t), endpoint(lane, t, horizon)
     has_past = t - first >= reach or lane[first].start
     has_future = end - t + 1 >= horizon or lane[end].terminated
     return lane[t].mask and has_past and has_future
@@ -82,7 +98,7 @@ def n_step(lane, t, n, gamma):
 
 
 def window(lane, t, length, offset, repeat, field="uid", following=False):
-    first = first_of_segment(lane, t)
+    first = first_seen(lane, t)
     entries = [getattr(step, field) for step in lane[first : t + 1]]
     if following:
         entries.append(lane[t].next_uid)

@@ -28,8 +28,18 @@ class World:
     """Lanes of random episodes. Observations are unique, so they identify their steps."""
 
     def __init__(
-        self, lanes, seed=0, ending=0.2, padding=0.0, is_init=False, ids=False, strays=0.0
+        self,
+        lanes,
+        seed=0,
+        ending=0.2,
+        padding=0.0,
+        is_init=False,
+        ids=False,
+        strays=0.0,
+        partial=0.0,
     ):
+        """``partial`` is the chance that one agent ends, or a life is lost, with no reset."""
+        self.partial = partial
         self.random, self.uids = random.Random(seed), itertools.count(1)
         self.ending, self.padding, self.strays = ending, padding, strays
         self.is_init, self.ids = is_init, ids
@@ -57,6 +67,10 @@ class World:
             start=self.fresh[lane],
         )
         self.fresh[lane], self.upcoming[lane] = done, step.next_uid
+        if self.partial and chance() < self.partial:
+            step.agent_done, self.episode[lane] = True, next(self.uids)  # as a collector does
+            if self.is_init:
+                self.fresh[lane] = done = False
         if done:
             self.upcoming[lane] = self.episode[lane] = next(self.uids)
         return step
@@ -79,6 +93,9 @@ class World:
             (("next", "terminated"), "terminated", torch.bool),
         ] + [("is_init", "is_init", torch.bool)] * self.is_init:
             data[key] = column(field, dtype).unsqueeze(-1)
+        if self.partial:
+            ended = column("agent_done", torch.bool)
+            data["next", "agents", "done"] = torch.stack([ended & False, ended], -1)
         if self.ids:
             data[IDS] = column("traj_id", torch.long)
         if self.padding:
@@ -99,6 +116,7 @@ def worlds(draw, max_lanes=3):
         is_init=draw(st.booleans()),
         ids=draw(st.booleans()),
         strays=draw(st.sampled_from([0.0, 0.1])),
+        partial=draw(st.sampled_from([0.0, 0.0, 0.3])),
     )
 
 

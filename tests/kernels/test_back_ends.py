@@ -104,7 +104,12 @@ def test_slices(backend_device):
                 first, *rest = [places[uid] for uid in uids(row[real])]
                 starts = [True] + [not reference.linked(lane, t - 1) for lane, t in rest]
                 assert row["is_init"][real, 0].tolist() == starts
-                assert not row["is_init"][~real].any()
+                assert not (row["is_init"] | row["episode_start"])[~real].any()
+                begins = [
+                    lane[t].start if history else reference.begins_episode(lane, t, False)
+                    for lane, t in (first, *rest)
+                ]
+                assert row["episode_start"][real, 0].tolist() == begins
 
     check()
 

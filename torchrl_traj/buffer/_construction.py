@@ -68,7 +68,8 @@ def settle_keys(
     settled = checked_keys(keys) or DEFAULT_KEYS
     for part in filter(None, [keys_of(history), getattr(n_step, "keys", None)]):
         for field in named(part):
-            if field in named(settled) and paths_of(part, field) != paths_of(settled, field):
+            names = [getattr(x, field) and paths_of(x, field) for x in (part, settled)]
+            if field in named(settled) and names[0] != names[1]:
                 raise ValueError(
                     f"{field} is named both {getattr(settled, field)!r} and "
                     f"{getattr(part, field)!r}. A buffer, its history and its n_step must agree."

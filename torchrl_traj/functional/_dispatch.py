@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torchrl_traj._checks import hard_flag
 from torchrl_traj.functional._problem import broadcast, checked_factor, pose, result_dtype
 from torchrl_traj.kernels import (
+    FLAGS,
+    NAMES,
     RESULTS,
     RETURNS,
     Operand,
@@ -26,6 +29,7 @@ Plan = TypeVar("Plan")
 Result = TypeVar("Result")
 Signature = tuple[object, ...]
 
+_transformed = torch._C._are_functorch_transforms_active  # as under vmap
 _MOST_PLANS = 512  # Episodes of ever new lengths must not fill the memory with plans.
 _solvers: dict[Signature, Solver] = {}
 _ratios: dict[Signature, Ratio] = {}
@@ -44,6 +48,9 @@ def solve(
         return _traced(kind, operands, time_dim, rho_max, c_max)
     signature = _signature(operands, kind, time_dim, type(time_dim))
     needed = _needed(kind, operands)
+    for at in FLAGS:
+        if getattr(operands[at], "dtype", torch.bool) is not torch.bool and not _transformed():
+            hard_flag(NAMES[at], operands[at])
     if (solver := _solvers.get(signature)) is not None:
         return solver(needed, rho_max, c_max)
     problem = pose(kind, operands, time_dim)
@@ -86,7 +93,7 @@ def _needed(kind: int, operands: list[Operand]) -> list[Operand]:
 
 def _signature(operands: Sequence[Operand], *settings: object) -> Signature:
     """All that checks and plans depend on. Empty if PyTorch must see each operation."""
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if forward_ad._current_level >= 0 or _transformed():
         return ()
     parts = [backend_setting(), *settings]
     for x in operands:

@@ -11,7 +11,7 @@ from torchrl_traj import functional
 from torchrl_traj.inspection._subject import Subject, examine, is_empty
 from torchrl_traj.kernels import plain
 from torchrl_traj.recording import Recorder, pending_steps
-from torchrl_traj.schema import STEPS_TO_NEXT, Keys, Path, locate, path_of, show
+from torchrl_traj.schema import STEPS_TO_NEXT, Keys, Path, locate, path_of, paths_of, show
 from torchrl_traj.store import View
 from torchrl_traj.timeline import Ring, jumps, observation_paths
 
@@ -74,6 +74,13 @@ def _lines(view: View) -> list[str]:
         )
         if effective < _COLLAPSED * len(rho):
             warnings.append("rho's effective sample size has collapsed; keep fewer rollouts")
+    for path in filter(ring.table.has, paths_of(ring.keys, "action_log_prob")):
+        zero = (ring.column(path) == 0).reshape(ring.size, -1).all(1) & links.mask.reshape(-1)
+        if count := int(zero.sum()):
+            warnings.append(
+                f"{show(path)} is exactly 0 at {count} steps, so rho is wrong there unless the "
+                "action was certain; a collector's init_random_frames leaves it so"
+            )
     warnings += _faults(view, links)
     return lines + [f"warning: {warning}" for warning in warnings]
 
@@ -108,10 +115,7 @@ def _episodes(ring: Ring, links: plain.Links) -> Iterator[str]:
     reward = locate(ring.keys, "reward", ring.table.has)
     if reward is None:
         return
-    start = links.start
-    if start is None or ("is_init" not in ring.table.flag_paths and not ring.head.reach):
-        intact = torch.full_like(ended[0], ring.written <= ring.length)
-        start, _ = plain.awaiting(links.done, links.mask, intact)
+    start = plain.episode_starts(ring.table.rule, ring.head)
     first = (plain.positions(ended) - plain.linked_behind(links.link)).expand_as(ended)
     complete = ended & start.gather(0, first)
     if complete.any():

@@ -7,9 +7,11 @@ from torchrl_traj.kernels._backends import (
     refuse_capture,
 )
 from torchrl_traj.kernels._jobs import (
+    BEGINNING,
     END_PLACE,
     FIRST,
     PLACE,
+    ROLE_NOTED,
     TAKEN,
     VALID,
     WARMING,
@@ -24,6 +26,7 @@ from torchrl_traj.kernels._jobs import (
 )
 from torchrl_traj.kernels._later import Later
 from torchrl_traj.kernels._recurrence import (
+    FLAGS,
     GAE,
     NAMES,
     RESULTS,
@@ -51,12 +54,14 @@ from torchrl_traj.kernels._ring import (
 )
 
 __all__ = [
+    "BEGINNING",
     "BURN_IN",
     "CUT",
     "Copy",
     "Drawer",
     "END_PLACE",
     "FIRST",
+    "FLAGS",
     "GAE",
     "Head",
     "Keeper",
@@ -72,6 +77,7 @@ __all__ = [
     "RESULTS",
     "RETRACE",
     "RETURNS",
+    "ROLE_NOTED",
     "Ratio",
     "Reader",
     "Reading",

@@ -6,6 +6,7 @@ time 0 the oldest row that is held, so the next step of a lane is ``step + lanes
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,10 +19,11 @@ START = 4  # If it is unmasked, the step begins an episode.
 DONE, TERMINATED, NOT_TERMINAL, MASKED, INIT = 8, 16, 32, 64, 128
 
 # The bits of a slot's role in a slice. Padding has none.
-LEARNING, BURN_IN, OPENS = 1, 2, 4
+LEARNING, BURN_IN, OPENS, BEGINS = 1, 2, 4, 8  # It opens a slice or a segment; begins an episode.
 
-# Compiled kernels get a Rule as a table of integers: a header, then a record for each flag.
-RULE_HEADER, FLAG_RECORD = 8, 6
+# Compiled kernels get a Rule as a table of integers: a header, a record for each flag, and then
+# one for each of its ``ends`` and ``twins``.
+RULE_HEADER, FLAG_RECORD, PAIR_RECORD = 11, 6, 3
 
 
 class Head(NamedTuple):
@@ -34,6 +36,7 @@ class Head(NamedTuple):
     parity: int = 0  # which half of a Pool's front holds the newest row's entries
     serial: int = 0  # the lasting number of the oldest row
     edits: int = 0  # moves when flags of steps that stay held may have changed
+    intact: bool = True  # Time 0 is the first row that the lanes ever had.
 
 
 class Rule(NamedTuple):
@@ -45,6 +48,10 @@ class Rule(NamedTuple):
     flags: dict[str, Tensor]  # [cells, agents], by their field in Keys, or "cut"
     marks: Tensor | None  # uint8 [cells]
     marks_starts: bool  # whether the marks have START
+    # A new id after a step is no missing link if one of ``ends`` is set there, and each of
+    # ``twins`` holds in its first column what its second has a step later, or 0 if that is None.
+    ends: Sequence[Tensor] = ()
+    twins: Sequence[tuple[Tensor, Tensor | None]] = ()
 
     def table(self) -> list[int]:
         """A flag's record says: if all its entries are nonzero, or all zero, set these bits."""
@@ -55,7 +62,8 @@ class Rule(NamedTuple):
             "terminated": DONE | TERMINATED,
             "truncated": NOT_TERMINAL if infers else DONE,
             "mask": MASKED,
-            "is_init": INIT | START,
+            "is_init": INIT if "episode_start" in flags else INIT | START,
+            "episode_start": START,
             "cut": CUT,
         }
         records: list[int] = []
@@ -65,12 +73,18 @@ class Rule(NamedTuple):
                 significant = (1 << 8 * size - 1) - 1 if x.is_floating_point() else -1  # -0.0 is 0
                 records += x.data_ptr(), size, x.shape[1], significant, field != "mask", bits[field]
         ids = flags.get("traj_ids")
+        pairs = [
+            (x.data_ptr(), 0 if y is None else y.data_ptr(), x[0].nbytes)
+            for x, y in (*[(end, None) for end in self.ends], *self.twins)
+        ]
         return [
             *(self.rows, self.lanes, len(records) // FLAG_RECORD),
             0 if self.marks is None else self.marks.data_ptr(),
             *((0, 0, 0) if ids is None else (ids.data_ptr(), ids.element_size(), ids[0].nbytes)),
-            self.marks_starts or "is_init" in flags,
+            *(self.marks_starts or "is_init" in flags, "is_init" in flags),
+            *(len(self.ends), len(self.twins)),
             *records,
+            *[number for pair in pairs for number in pair],
         ]
 
 

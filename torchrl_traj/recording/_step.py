@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchrl_traj._checks import hard_flag
 from torchrl_traj.schema import DEFAULT_KEYS, Key, Leaves, Path, path_of, show, tensors_of
 
 REWARD, DONE, TERMINATED, TRUNCATED = [
@@ -68,6 +69,8 @@ def outcomes_of(reward: object, terminated: object, truncated: object, count: in
         if len(path) > 1 or (path != ("reward",) and leaf.numel() != count):
             raise ValueError(f"{path[0]} must have one entry for each of {count} environments.")
         leaf = leaf.detach() if leaf.requires_grad else leaf
+        if path != ("reward",):
+            hard_flag(path[0], leaf)
         leaf = leaf.float() if path == ("reward",) else leaf.bool()
         outcomes["next", path[0]] = leaf if leaf.shape[1:][-1:] == (1,) else leaf.unsqueeze(-1)
     return outcomes

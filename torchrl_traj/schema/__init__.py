@@ -12,12 +12,20 @@ from torchrl_traj.schema._columns import (
 )
 from torchrl_traj.schema._devices import home_device, index_on, moved
 from torchrl_traj.schema._fits import check_fits, check_keys, tensors_of
-from torchrl_traj.schema._flags import CUT_KEY, END_FLAGS, flag_paths, require_end_flags
+from torchrl_traj.schema._flags import (
+    CUT_KEY,
+    END_FLAGS,
+    flag_paths,
+    observations,
+    renumbering,
+    require_end_flags,
+)
 from torchrl_traj.schema._handing import handing, keys_in_force, time_dim_in_force
 from torchrl_traj.schema._keys import (
     BURN_IN_MASK,
     DEFAULT_KEYS,
     ENDPOINT,
+    EPISODE_START,
     INDEX,
     STEPS_TO_NEXT,
     Key,
@@ -43,6 +51,7 @@ __all__ = [
     "DEFAULT_KEYS",
     "ENDPOINT",
     "END_FLAGS",
+    "EPISODE_START",
     "Groups",
     "INDEX",
     "Key",
@@ -66,9 +75,11 @@ __all__ = [
     "missing",
     "moved",
     "named",
+    "observations",
     "overlaid",
     "path_of",
     "paths_of",
+    "renumbering",
     "require",
     "require_end_flags",
     "require_time_dim",

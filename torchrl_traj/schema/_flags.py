@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from torchrl_traj.schema._keys import Has, Keys, Path, locate, path_of, show
+import math
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from torchrl_traj.schema._keys import EPISODE_START, Has, Keys, Path, locate, path_of, show
 
 # True on a step whose link to the next was cut by ``extend(..., continues=False)`` or ``+``.
 CUT_KEY: Path = ("collector", "cut")
 
 # TorchRL's AsyncBatchedCollector interleaves its environments, and tells them apart by this alone.
 _ENV_INDEX: Path = ("env_index",)
+
+_NOT_OBSERVED = {"reward", "done", "terminated", "truncated", "is_init", "policy_version"}
 
 END_FLAGS = ("done", "terminated", "truncated")
 FLAG_FIELDS = (*END_FLAGS, "mask", "is_init", "traj_ids")
@@ -19,10 +26,43 @@ def flag_paths(keys: Keys, has: Has) -> dict[str, Path]:
     found = {field: locate(keys, field, has) for field in FLAG_FIELDS}
     if found["done"] and found["terminated"]:
         found["truncated"] = None
-    if found["traj_ids"] is None and has(_ENV_INDEX):
+    if found["is_init"] and has(EPISODE_START):
+        found["episode_start"] = EPISODE_START
+    if found["traj_ids"] is None and keys.traj_ids is not None and has(_ENV_INDEX):
         found["traj_ids"] = _ENV_INDEX
     found["cut"] = CUT_KEY if has(CUT_KEY) else None
     return {field: path for field, path in found.items() if path is not None}
+
+
+def observations(likes: Mapping[Path, Tensor], keys: Keys) -> list[Path]:
+    """The entries that have a twin under "next"; those named like observations, if any are."""
+    twins = [
+        path
+        for path, x in likes.items()
+        if ("next", *path) in likes
+        and path[-1] not in _NOT_OBSERVED
+        and path != path_of(keys, "value")
+        and x.shape == likes[("next", *path)].shape
+    ]
+    named = [path for path in twins if any([part.startswith(("obs", "pixels")) for part in path])]
+    return named or twins
+
+
+def renumbering(
+    likes: Mapping[Path, Tensor], keys: Keys, batch_dims: int, always: bool = False
+) -> tuple[list[Path], list[Path]]:
+    """The entries that tell a new trajectory id from a new trajectory: end flags, and observations.
+
+    TorchRL's collector gives a new id after any end flag, one agent's too. The environment went on
+    if the next observations are the following step's. Unless ``always``, only data with flags for
+    each agent needs these.
+    """
+    ends = [path for path in likes if path[0] == "next" and path[-1] in END_FLAGS]
+    agents = [len(p) > 2 or math.prod(likes[p].shape[batch_dims:]) > 1 for p in ends]
+    if not (any(agents) or (always and ends)):
+        return [], []
+    seen = observations(likes, keys)
+    return ends, [path for path in seen if likes[path].dtype is likes[("next", *path)].dtype]
 
 
 def require_end_flags(fields: dict[str, Path], keys: Keys, who: str) -> None:

@@ -13,8 +13,10 @@ INDEX: Path = ("index",)  # TorchRL's note of where a step was stored
 STEPS_TO_NEXT: Path = ("steps_to_next_obs",)  # marks n-step transitions
 ENDPOINT: Path = ("endpoint_index",)  # where an n-step transition ends
 BURN_IN_MASK: Path = ("burn_in_mask",)
+EPISODE_START: Path = ("episode_start",)  # in slices, whose is_init also marks their own start
 
 _HEADS = ("action", "action_log_prob", "target_log_prob")
+_IGNORABLE = ("traj_ids", "is_init", "mask")
 _OUTCOMES = ("reward", "done", "terminated", "truncated")
 
 
@@ -36,7 +38,7 @@ class Keys:
     ``reward`` and the end flags are also found if you leave out the leading ``"next"``, as in
     TorchRL's ``set_keys``. ``terminated`` and ``truncated`` default to the group of ``done``, and
     ``next_value`` to ``("next", value)``. ``action`` and the log-probabilities may be lists, with
-    one key per action head.
+    one key per action head. None for ``traj_ids``, ``is_init`` or ``mask`` ignores that entry.
 
     Example:
         >>> Keys(reward=("next", "agents", "reward"), value=("agents", "state_value"))
@@ -47,9 +49,9 @@ class Keys:
     done: Key = _DefaultPath(("next", "done"))
     terminated: Key = _DefaultPath(("next", "terminated"))
     truncated: Key = _DefaultPath(("next", "truncated"))
-    traj_ids: Key = _DefaultPath(("collector", "traj_ids"))
-    is_init: Key = _DefaultName("is_init")
-    mask: Key = _DefaultPath(("collector", "mask"))
+    traj_ids: Key | None = _DefaultPath(("collector", "traj_ids"))
+    is_init: Key | None = _DefaultName("is_init")
+    mask: Key | None = _DefaultPath(("collector", "mask"))
     action: Key | list[Key] = _DefaultName("action")
     action_log_prob: Key | list[Key] = _DefaultName("action_log_prob")
     target_log_prob: Key | list[Key] = _DefaultName("target_log_prob")
@@ -66,6 +68,8 @@ class Keys:
             key = getattr(self, field.name)
             if not isinstance(key, (_DefaultName, _DefaultPath)):
                 named.append(field.name)
+            if key is None and field.name in _IGNORABLE:
+                key = field.default  # Where reads put their own mask or is_init.
             if isinstance(key, list) and not (key and field.name in _HEADS):
                 raise TypeError(f"Keys({field.name}={key!r}): give one key, a string or a tuple.")
             paths[field.name] = tuple(map(as_path, key if isinstance(key, list) else [key]))
@@ -120,6 +124,8 @@ def locate(keys: Keys, field: str, has: Has) -> Path | None:
     """Where the data holds an optional entry. Raises if the user named it and it is not there."""
     path = path_of(keys, field)
     if field in named(keys):
+        if getattr(keys, field) is None:
+            return None
         # TorchRL keeps flags at the root too, where they are always False: "next" goes first.
         if field in _OUTCOMES and path[0] != "next" and has(("next", *path)):
             return ("next", *path)

@@ -113,6 +113,8 @@ class Appending(Published):
             first, now.changes + 1, begin + steps, now.total + steps, now.write_count + steps,
             rollouts, now.writes + 1, 1 - now.parity, has_cuts, 0, *now[10:],
         )  # fmt: skip
+        if starts is False and not begin:
+            after = after._replace(headless=1)
         try:
             self._publish(after)
             self.move_cursors()

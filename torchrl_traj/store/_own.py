@@ -45,7 +45,7 @@ class OwnStore(Appending):
         }
         layout = layout.successor(columns=layout.columns | new) if new else layout
         flags = flag_paths(ring.keys, layout.columns.__contains__) | ring.table.flag_paths
-        edited = any(path in values for path in (*flags.values(), *ring.table.flag_paths.values()))
+        edited = any(path in values for path in (*flags.values(), *ring.table.rule_paths))
         after = now._replace(changes=now.changes + 1, edits=now.edits + edited)
         if refreshing:
             after = after._replace(refreshes=now.refreshes + 1, refreshed=now.total)

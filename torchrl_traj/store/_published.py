@@ -182,4 +182,5 @@ class Published(Store):
 def head_of(now: Counters, table: Table, horizon: int = 0) -> Head:
     length = now.written - now.first
     oldest = now.first % table.rows
-    return Head(oldest, length, table.reach, horizon, now.parity, now.total - length, now.edits)
+    counts = now.parity, now.total - length, now.edits
+    return Head(oldest, length, table.reach, horizon, *counts, not (now.first or now.headless))

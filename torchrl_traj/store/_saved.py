@@ -27,7 +27,8 @@ def saved_settings(settings: Settings) -> dict[str, Any]:
         ),
         "store_once": sorted(map(list, settings.store_once)),
         "keys": {
-            field.name: [list(path) for path in paths_of(settings.keys, field.name)]
+            field.name: getattr(settings.keys, field.name)
+            and [list(path) for path in paths_of(settings.keys, field.name)]
             for field in dataclasses.fields(settings.keys)
         },
     }
@@ -50,7 +51,16 @@ def saved_ring(store: OwnStore) -> dict[str, Any] | None:
         continuing = ~plain.waiting_after(table.rule, (now.written - 1) % table.rows) | (
             not ring.length
         )
-    counters = ("written", "first", "total", "writes", "has_cuts", "refreshed", "refreshes")
+    counters: tuple[str, ...] = (
+        "written",
+        "first",
+        "total",
+        "writes",
+        "has_cuts",
+        "refreshed",
+        "refreshes",
+    )
+    counters += ("headless",)
     return {name: getattr(now, name) for name in counters} | {
         "rows": table.rows,
         "lanes": table.lanes,
@@ -136,6 +146,7 @@ def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) ->
         rollouts=len(ring["rollouts"]),
         write_count=int(writer.get("_write_count", ring["total"])),
         refreshes=int(ring.get("refreshes", 0)),
+        headless=int(ring.get("headless", 0)),
         **{name: int(ring[name]) for name in names},
     )
     marks, once = (

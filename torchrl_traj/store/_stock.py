@@ -11,8 +11,9 @@ from torch import Tensor
 from torchrl.data import TensorStorage
 
 from torchrl_traj import compat
+from torchrl_traj._checks import hard_flag
 from torchrl_traj.kernels import Head
-from torchrl_traj.schema import DEFAULT_KEYS, Keys, Leaves, Path, take_apart
+from torchrl_traj.schema import DEFAULT_KEYS, END_FLAGS, Keys, Leaves, Path, take_apart
 from torchrl_traj.store._store import Store, blank, fill, fitted
 from torchrl_traj.timeline import Ring, Table
 
@@ -32,6 +33,7 @@ class StockStore(Store):
         self._prints: dict[Path, Tensor] = {}  # int64 by physical row
         self._versions: dict[Path, tuple[int, int]] = {}  # the tensor's and the storage's
         self._seen = 0  # how many rows had been written when these were last right
+        self._checked = 0  # the same, when the end flags were last checked
         self._refreshes = 0, 0
         self._table: tuple[Hashable, Table] | None = None
 
@@ -47,6 +49,12 @@ class StockStore(Store):
     def ring(self, keys: Keys | None = None, one_step: bool = False) -> Ring:
         self._finish()
         ring = self._ring(keys)
+        if ring.size and ring.written != self._checked:
+            new = ring.written - self._checked if ring.written > self._checked else ring.length
+            for field in ring.table.flag_paths.keys() & END_FLAGS:
+                for _, rows in ring.runs(max(ring.length - new, 0)):
+                    hard_flag(field, ring.table.leaves[ring.table.flag_paths[field]][rows])
+            self._checked = ring.written
         if self.stale and ring.written != self._seen:
             self._catch_up(ring)
         return ring
@@ -69,7 +77,8 @@ class StockStore(Store):
         length = min(-(-len(storage) // table.lanes), table.rows)
         row, written = compat.write_head(storage, table.rows)
         oldest, edits = row if length == table.rows else 0, compat.revision(storage)
-        return Ring(table, Head(oldest, length, serial=written - length, edits=edits))
+        serial = written - length
+        return Ring(table, Head(oldest, length, serial=serial, edits=edits, intact=serial <= 0))
 
     def put(self, values: Leaves, cells: Tensor | None = None, refreshing: bool = False) -> None:
         before = self.ring()

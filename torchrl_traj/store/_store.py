@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torchrl.data import TensorStorage
 
+from torchrl_traj._checks import hard_flag
 from torchrl_traj.kernels import plain
-from torchrl_traj.schema import Keys, Leaves, Path, moved, path_of, show, under
+from torchrl_traj.schema import END_FLAGS, Keys, Leaves, Path, moved, path_of, show, under
 from torchrl_traj.timeline import Ring
 
 UNSCORED_POLICIES = ("raise", "skip")
@@ -141,6 +142,8 @@ def fitted(values: Leaves, ring: Ring, cells: Tensor | None) -> Leaves:
                 "place. Leave it out, or write it under another key."
             )
         x = moved(x.detach(), ring.device)
+        if path in [table.flag_paths.get(field) for field in (*END_FLAGS, "mask")]:
+            hard_flag(show(path), x)
         if table.has(path):
             like = table.like(path)
             if math.prod(like.shape[2:]) != math.prod(x.shape[len(batch) :]):

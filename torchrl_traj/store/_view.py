@@ -43,6 +43,8 @@ class View(NamedTuple):
         """Adds to ``[length, lanes, ...]`` entries what the rule needs beside the stored flags."""
         ring = self.ring
         if ring.table.windows:
+            if ring.keys.mask is None:
+                leaves.pop(ring.table.mask_path, None)
             put_mask(leaves, ring.table.mask_path, ring.usable().view(ring.length, ring.lanes))
         if isinstance(self.store, OwnStore) and self.store.now.has_cuts:
             cuts = cuts_of(ring)

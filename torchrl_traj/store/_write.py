@@ -9,9 +9,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from torchrl_traj._checks import hard_flag
 from torchrl_traj.kernels import Copy, Keeper, Writer, is_bare_memory, on_backend, plain
 from torchrl_traj.schema import (
     CUT_KEY,
+    END_FLAGS,
     INDEX,
     STEPS_TO_NEXT,
     Groups,
@@ -218,6 +220,8 @@ class WritePlan:
             self.copies[path] = Copy(
                 table.flat(path[1:] if path in table.pools else path), *strides
             )
+        flags = [table.flag_paths.get(field) for field in (*END_FLAGS, "mask")]
+        self._float_flags = [p for p in given if p in flags and write.leaves[p].is_floating_point()]
         self.omitted = [path for path in scores if path not in given]
         self._blanks = [
             torch.full_like(x[0], blank(x.dtype)) for x in map(table.flat, self.omitted)
@@ -231,6 +235,8 @@ class WritePlan:
 
     def readable(self, write: Write) -> Leaves:
         """The tensors of a write, with copies in place of those that a kernel cannot read."""
+        for path in self._float_flags:
+            hard_flag(show(path), write.leaves[path])
         if not self._converted:
             return write.leaves
         leaves, device = dict(write.leaves), self._table.device

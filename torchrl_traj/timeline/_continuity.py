@@ -6,25 +6,12 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels import plain
-from torchrl_traj.schema import Path, differs, path_of
+from torchrl_traj.schema import Path, differs, observations
 from torchrl_traj.timeline._ring import Ring
-
-_NOT_OBSERVED = {"reward", "done", "terminated", "truncated", "is_init", "policy_version"}
 
 
 def observation_paths(ring: Ring) -> list[Path]:
-    """The entries that have a twin under "next"; those named like observations, if any are."""
-    table = ring.table
-    twins = [
-        path
-        for path in table.stored
-        if table.has(("next", *path))
-        and path[-1] not in _NOT_OBSERVED
-        and path != path_of(ring.keys, "value")
-        and table.like(path).shape == table.like(("next", *path)).shape
-    ]
-    named = [path for path in twins if any(part.startswith(("obs", "pixels")) for part in path)]
-    return named or twins
+    return observations({path: ring.table.like(path) for path in ring.table.stored}, ring.keys)
 
 
 def jumps(ring: Ring, path: Path, start: int, stop: int) -> Tensor:

@@ -11,12 +11,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_traj.kernels import (
-    BURN_IN,
+    BEGINNING,
     END_PLACE,
     FIRST,
     LEARNING,
-    OPENS,
     PLACE,
+    ROLE_NOTED,
     TAKEN,
     VALID,
     WARMING,
@@ -34,6 +34,7 @@ from torchrl_traj.schema import (
     BURN_IN_MASK,
     END_FLAGS,
     ENDPOINT,
+    EPISODE_START,
     INDEX,
     STEPS_TO_NEXT,
     Assembly,
@@ -180,8 +181,8 @@ class Plan:
 
     def _plan_mask(self) -> None:
         table, path = self._table, self._table.mask_path
-        if not table.has(path):
-            self._notes[path] = Note((), VALID)
+        if "mask" not in table.flag_paths:
+            self._note(path, Note((), VALID))
         elif self._request.checks or self._request.sliced:
             gated = table.like(path).dtype is torch.bool
             self._takes[path] = Take(self._shape(path) or (), table.flat(path), gated=gated)
@@ -219,7 +220,8 @@ class Plan:
 
 def _reader(reading: Reading) -> Reader:
     """Compiled kernels read memory itself, so they cannot serve gradients or wrapped tensors."""
-    tensors = [reading.reward, *reading.rule.flags.values()]
+    tensors = [reading.reward, *reading.rule.flags.values(), *reading.rule.ends]
+    tensors += [x for pair in reading.rule.twins for x in pair]
     tensors += [x for take in reading.takes for x in (take.column, take.following)]  # type: ignore[misc]
     if reading.rule.rows * reading.rule.lanes and all(map(is_bare_memory, tensors)):
         return on_backend(reading.rule.device, "read", lambda backend: backend.reader(reading))
@@ -229,9 +231,11 @@ def _reader(reading: Reading) -> Reader:
 def slice_notes(keys: Keys, shape_of: Callable[[Path], Sequence[int] | None]) -> dict[Path, Note]:
     """The entries that a slice has beside its mask, given the shapes of the stored ones."""
     is_init = path_of(keys, "is_init")
-    shape = shape_of(is_init)
+    stored = shape_of(is_init)
+    shape = (1,) if stored is None else tuple(stored)
     return {
-        is_init: Note((1,) if shape is None else tuple(shape), FIRST),
+        is_init: Note(shape, FIRST),
+        EPISODE_START: Note(shape, BEGINNING),
         BURN_IN_MASK: Note((), WARMING),
     }
 
@@ -270,9 +274,11 @@ def _lay_window_out(
 def slice_entries(leaves: Leaves, keys: Keys, roles: Tensor) -> Leaves:
     """What to add or replace in slices that a stock buffer has gathered, as a ``Plan`` would."""
     changes = {path: plain.with_finite_padding(x, roles) for path, x in leaves.items()}
+    if keys.mask is None:
+        changes.pop(path_of(keys, "mask"), None)
     put_mask(changes, path_of(keys, "mask"), (roles & LEARNING).bool())
     notes = slice_notes(keys, lambda path: leaves[path].shape[2:] if path in leaves else None)
     for path, (shape, offset) in notes.items():
-        flag = (roles & (OPENS if offset == FIRST else BURN_IN)).bool()
+        flag = (roles & ROLE_NOTED[offset]).bool()
         changes[path] = with_rank(flag, 2 + len(shape)).repeat(1, 1, *shape)
     return {path: x for path, x in changes.items() if x is not leaves.get(path)}

@@ -9,8 +9,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchrl_traj._checks import hard_flag
 from torchrl_traj.kernels import Head, plain
 from torchrl_traj.schema import (
+    END_FLAGS,
     Groups,
     Keys,
     Leaves,
@@ -133,6 +135,8 @@ def rollout_ring(
     table = Table(
         {p: moved(x, device) for p, x in leaves.items()}, groups, keys, streams, None, marks
     )
+    for field in (*END_FLAGS, "mask"):
+        hard_flag(field, table.leaves.get(table.flag_paths.get(field, ())))
     head = Head(0, length, table.reach)
     if streams and length and table.rule.marks_starts:
         plain.mark_starts(table.rule, head, torch.as_tensor(waiting).to(device).expand(lanes))

@@ -24,6 +24,7 @@ from torchrl_traj.schema import (
     named,
     overlaid,
     path_of,
+    renumbering,
     show,
 )
 from torchrl_traj.timeline._streams import Stream, per_tensor
@@ -119,11 +120,36 @@ class Table:
         return self.flag_paths.get("mask", path_of(self.keys, "mask"))
 
     @cached_property
+    def renumbering(self) -> tuple[list[Path], list[Path]]:
+        """See ``schema.renumbering``. Windows need it too, to look back over a lost life."""
+        if "traj_ids" not in self.flag_paths:
+            return [], []
+        likes = {path: self.like(path) for path in self.stored}
+        return renumbering(likes, self.keys, 2, self.reach > 0 and "is_init" in self.flag_paths)
+
+    @cached_property
+    def rule_paths(self) -> list[Path]:
+        """Every entry on which a link may depend."""
+        ends, seen = self.renumbering
+        return [*self.flag_paths.values(), *ends, *seen, *[("next", *path) for path in seen]]
+
+    @cached_property
     def rule(self) -> Rule:
-        flags = {field: self.flat(path).detach() for field, path in self.flag_paths.items()}
-        flags = {field: x.view(len(x), math.prod(x.shape[1:])) for field, x in flags.items()}
+        def rows(path: Path) -> Tensor:
+            x = self.flat(path).detach()
+            return x.view(len(x), math.prod(x.shape[1:]))
+
+        flags = {field: rows(path) for field, path in self.flag_paths.items()}
         starts = bool(self.streams) and self.marks is not None and "is_init" not in flags
-        return Rule(self.rows, self.lanes, self.device, flags, self.marks, starts)
+        ends, seen = self.renumbering
+        twins = [
+            (self.pools[twin].slots.unsqueeze(1), None)
+            if (twin := ("next", *path)) in self.pools
+            else (rows(twin), rows(path))
+            for path in seen
+        ]
+        ending = [rows(path) for path in ends]
+        return Rule(self.rows, self.lanes, self.device, flags, self.marks, starts, ending, twins)
 
     @cached_property
     def drawer(self) -> Drawer:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torchrl_traj import functional
-from torchrl_traj._checks import nonnegative, unit
+from torchrl_traj import compat, functional
+from torchrl_traj._checks import hard_flag, nonnegative, unit
 from torchrl_traj.kernels import plain, with_rank
 from torchrl_traj.schema import (
     END_FLAGS,
     STEPS_TO_NEXT,
     Keys,
     flag_paths,
+    moved,
     path_of,
+    renumbering,
     require_end_flags,
     require_time_dim,
+    take_apart,
     time_dim_in_force,
 )
 from torchrl_traj.transforms._base import Entries, ScoreTransform, trimmed
@@ -45,14 +50,20 @@ class AlongTime(ScoreTransform):
         paths = flag_paths(entries.keys, entries.has)
         require_end_flags(paths, entries.keys, name)
         flags = {field: entries.at(path) for field, path in paths.items()}
+        if "traj_ids" in flags and (renumbered := _renumbered(entries, flags, dim)) is not None:
+            flags["renumbered"] = renumbered
         if "done" in flags and "terminated" in flags:  # The estimators take these as they are.
             done, terminated = flags["done"], flags["terminated"]
         else:
+            for field in END_FLAGS if not torch.compiler.is_compiling() else ():
+                hard_flag(field, flags.get(field))
             ends = {field: flags[field].bool() for field in END_FLAGS if field in flags}
             rank = max([flag.ndim for flag in ends.values()])
             done, terminated = plain.endings(
                 {field: with_rank(x, rank) for field, x in ends.items()}
             )
+        if done.is_floating_point() and not torch.compiler.is_compiling():
+            hard_flag("done", done)
         done, mask = plain.stops(done, flags, dim), flags.get("mask")
         results = self._estimate(inputs, done=done, terminated=terminated, mask=mask, time_dim=dim)
 
@@ -66,6 +77,30 @@ class AlongTime(ScoreTransform):
 
     def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
         raise NotImplementedError
+
+
+def _renumbered(entries: Entries, flags: dict[str, Tensor], dim: int) -> Tensor | None:
+    """Where a new id is no missing link, as ``schema.renumbering`` says; None with one agent."""
+    data, after = entries.data, compat.entry_at(entries.data, ("next",))
+    grouped = after is not None and not all(
+        [isinstance(x, Tensor) for _, x in compat.children(after)]
+    )
+    if not grouped and all([x.numel() <= data.batch_size.numel() for x in flags.values()]):
+        return None
+    likes = take_apart(data)[0]
+    ends, seen = renumbering(likes, entries.keys, data.ndim)
+    if not ends:
+        return None
+
+    def by_step(x: Tensor) -> Tensor:
+        return x.detach().reshape(*data.batch_size, math.prod(x.shape[data.ndim :]))
+
+    result = torch.stack([by_step(entries.at(path)).bool().any(-1) for path in ends]).any(0)
+    for path in seen:
+        told, found = by_step(likes[("next", *path)]), by_step(likes[path]).roll(-1, dim)
+        same = (told == found) | (told.isnan() & found.isnan())
+        result = result & moved(same.all(-1), result.device)
+    return result
 
 
 class ReturnsTransform(AlongTime):

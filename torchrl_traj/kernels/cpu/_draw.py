@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels._ring import (
+    BEGINS,
     BURN_IN,
+    DONE,
     LEARNING,
     MASKED,
     OPENS,
@@ -20,6 +22,7 @@ from torchrl_traj.kernels._ring import (
 from torchrl_traj.kernels.cpu._intrinsics import compiled, inline, kernel, write
 from torchrl_traj.kernels.cpu._rule import (
     Ring,
+    begins_episode,
     linked,
     number,
     onward,
@@ -101,7 +104,7 @@ def _draw(
 
 @kernel
 def _lay_out(
-    table: int, oldest: int, held: int, reach: int,
+    table: int, oldest: int, held: int, reach: int, intact: int,
     length: int, burn_in: int, cross: int, windows: int, count: int, steps: int, roles: int,
 ) -> int:  # fmt: skip
     ring = open_ring(table, oldest, held, reach, 0)
@@ -120,8 +123,8 @@ def _lay_out(
                 real = later >= 0 and slot < length - overhang
                 role = 0
                 if real:
-                    same = later == t + 1 and linked(ring, t, lane, bits, after)
-                    t, bits, role = later, after, LEARNING if same else LEARNING | OPENS
+                    # Only a done step leads on without a link, and then to an episode's start.
+                    t, bits, role = later, after, LEARNING | (OPENS | BEGINS if bits & DONE else 0)
             write(steps, base + slot, t * ring.lanes + lane)
             write(roles, base + slot, np.uint8(role))
 
@@ -136,7 +139,8 @@ def _lay_out(
                     t, bits = t - 1, earlier
             write(steps, base - slot, t * ring.lanes + lane)
             write(roles, base - slot, np.uint8(BURN_IN if real else 0))
-        write(roles, base - (first - t), np.uint8((BURN_IN if t < first else LEARNING) | OPENS))
+        role = OPENS | (BEGINS if begins_episode(ring, t, lane, bits, intact) else 0)
+        write(roles, base - (first - t), np.uint8(role | (BURN_IN if t < first else LEARNING)))
     return count
 
 
@@ -162,7 +166,7 @@ class Drawer:
         steps = windows.new_empty(count, burn_in + length)
         roles = torch.empty_like(steps, dtype=torch.uint8)
         self._lay_out(
-            self._table.data_ptr(), *head[:3], length, burn_in, cross,
+            self._table.data_ptr(), *head[:3], head.intact, length, burn_in, cross,
             windows.data_ptr(), count, steps.data_ptr(), roles.data_ptr(),
         )  # fmt: skip
         return steps, roles

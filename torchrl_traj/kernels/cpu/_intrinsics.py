@@ -5,7 +5,9 @@ Addresses spare each call the cost of wrapping every tensor in an array.
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 
 import numba
 from llvmlite import ir
@@ -20,6 +22,9 @@ from numba.extending import intrinsic
 from numba.types import Type
 
 WIDTH = 8
+# Numba's cache watches only the file that a kernel is in, and kernels are also made of these.
+_SHARED = ("_intrinsics.py", "_rule.py", "../_ring.py", "../_jobs.py")
+_SHARED_CODE = zlib.crc32(b"".join((Path(__file__).parent / name).read_bytes() for name in _SHARED))
 
 Values = tuple[Value, ...]
 Intrinsic = tuple[Signature, Callable[..., Value]]
@@ -32,6 +37,7 @@ inline = numba.njit(
 
 def kernel(function: Callable[..., object]) -> Dispatcher:
     """``function``, compiled at first use, and cached on disk if there is a place for that."""
+    function.__qualname__ += f"_{_SHARED_CODE:x}"  # Numba names the cache's files after this.
     try:
         return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels._jobs import NOTE_WORDS, PADDING, TAKE_RECORD, VALID, Reading, Results
-from torchrl_traj.kernels._ring import BURN_IN, LEARNING, OPENS, Head
+from torchrl_traj.kernels._ring import BEGINS, BURN_IN, LEARNING, OPENS, Head
 from torchrl_traj.kernels.cpu._intrinsics import (
     compiled,
     helper,
@@ -56,6 +56,7 @@ def _note(ring: Ring, step: int, role: int, n: int, checks: int, notes: int) -> 
         if checks:
             valid = held and complete(ring, bits, behind, oldest, ahead, newest)
     flags = valid | (role & BURN_IN != 0) << 8 | (role & OPENS != 0) << 16 | (role == 0) << 24
+    flags |= (role & BEGINS != 0) << 32
     words = row_at(ring, t), lane, row_at(ring, t + ahead), lane, ahead + 1, behind, t, flags
     for index in range(NOTE_WORDS):
         write(notes, index, words[index])

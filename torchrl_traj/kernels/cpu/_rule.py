@@ -1,8 +1,5 @@
 # mypy: disable-error-code="return-value"
-"""The boundary rule in Numba, one step at a time. docs/boundaries.md states it.
-
-Numba's cache watches only the file that a kernel is in: touch those after editing this one.
-"""
+"""The boundary rule in Numba, one step at a time. docs/boundaries.md states it."""
 
 from __future__ import annotations
 
@@ -17,6 +14,7 @@ from torchrl_traj.kernels._ring import (
     INIT,
     MASKED,
     NOT_TERMINAL,
+    PAIR_RECORD,
     RULE_HEADER,
     SEVERED,
     START,
@@ -36,6 +34,9 @@ class Ring(NamedTuple):
     id_size: int
     id_stride: int
     knows_starts: int
+    has_init: int
+    ends: int
+    twins: int
     records: int
     oldest: int
     length: int
@@ -48,6 +49,7 @@ def open_ring(table: int, oldest: int, length: int, reach: int, horizon: int) ->
     return Ring(
         number(table, 0), number(table, 1), number(table, 2), number(table, 3),
         number(table, 4), number(table, 5), number(table, 6), number(table, 7),
+        number(table, 8), number(table, 9), number(table, 10),
         table + 8 * RULE_HEADER, oldest, length, reach, horizon,
     )  # fmt: skip
 
@@ -131,28 +133,64 @@ def terminal(bits: int) -> bool:
     return bits & (TERMINATED | NOT_TERMINAL) == TERMINATED
 
 
+@helper
+def renumbered(ring: Ring, cell: int, later: int) -> bool:
+    """Whether the environment went on from a cell to the next, though its id changed."""
+    ended = False
+    for pair in range(ring.ends + ring.twins):
+        record = ring.records + 8 * (FLAG_RECORD * ring.flags + PAIR_RECORD * pair)
+        told, found, size = number(record, 0), number(record, 1), number(record, 2)
+        differs = False
+        for byte in range(size if ended or pair < ring.ends else 0):
+            other = word(found + later * size + byte, 1) if found else 0
+            differs |= word(told + cell * size + byte, 1) != other
+        ended = ended or differs if pair < ring.ends else ended and not differs
+    return ended
+
+
 @inline
-def linked(ring: Ring, t: int, lane: int, here: int, after: int) -> bool:
-    """Whether step t, whose state is ``here``, is linked to t+1, whose state is ``after``."""
-    if here & (MASKED | DONE | CUT) or after & (MASKED | INIT | SEVERED):
+def goes_on(ring: Ring, t: int, lane: int, here: int, after: int, stops: int) -> bool:
+    """Whether step t+1, whose state is ``after``, continues t, whose state is ``here``."""
+    if here & (MASKED | CUT | stops) or after & (MASKED | INIT | SEVERED):
         return False
     if not ring.ids:
         return True
-    own = word(ring.ids + cell_at(ring, t, lane) * ring.id_stride, ring.id_size)
-    return own == word(ring.ids + cell_at(ring, t + 1, lane) * ring.id_stride, ring.id_size)
+    cell, later = cell_at(ring, t, lane), cell_at(ring, t + 1, lane)
+    own = word(ring.ids + cell * ring.id_stride, ring.id_size)
+    same = own == word(ring.ids + later * ring.id_stride, ring.id_size)
+    return same or (ring.ends > 0 and renumbered(ring, cell, later))
+
+
+@inline
+def linked(ring: Ring, t: int, lane: int, here: int, after: int) -> bool:
+    return goes_on(ring, t, lane, here, after, DONE)
 
 
 @helper
 def walk(ring: Ring, t: int, lane: int, bits: int, limit: int, way: int) -> tuple[int, int]:
-    """Follows up to ``limit`` links; ``way`` is 1 or -1. Returns how many, and the last state."""
-    count = 0
+    """Follows up to ``limit`` links; ``way`` is 1 or -1. Returns how many, and the last state.
+
+    Backwards it sees as windows do: over a done step too, if ``is_init`` says that no reset came.
+    """
+    count, stops = 0, 0 if way < 0 and ring.has_init else DONE
     while count < limit:
         other = state(ring, t + way, lane)
         here, after = (bits, other) if way > 0 else (other, bits)
-        if not linked(ring, min(t, t + way), lane, here, after):
+        if not goes_on(ring, min(t, t + way), lane, here, after, stops):
             break
         t, bits, count = t + way, other, count + 1
     return count, bits
+
+
+@helper
+def begins_episode(ring: Ring, t: int, lane: int, bits: int, intact: int) -> bool:
+    if ring.knows_starts:
+        return bits & START != 0
+    for before in range(t - 1, -1, -1):
+        earlier = state(ring, before, lane)
+        if not earlier & MASKED:
+            return earlier & DONE != 0
+    return intact != 0
 
 
 @inline

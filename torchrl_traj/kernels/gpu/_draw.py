@@ -71,8 +71,9 @@ class Drawer:
         steps = windows.new_empty(count, burn_in + length)
         roles = torch.empty_like(steps, dtype=torch.uint8)
         self._lay_out(
-            (-(-count // 32), 1), (), self._table.data_ptr(), *head[:3], length, burn_in,
-            int(cross), windows.data_ptr(), count, steps.data_ptr(), roles.data_ptr(),
+            (-(-count // 32), 1), (), self._table.data_ptr(), *head[:3], int(head.intact),
+            length, burn_in, int(cross), windows.data_ptr(), count,
+            steps.data_ptr(), roles.data_ptr(),
         )  # fmt: skip
         return steps, roles
 

@@ -8,6 +8,7 @@ from triton.language import int64 as Int
 from torchrl_traj.kernels import _ring
 from torchrl_traj.kernels.gpu._rule import (
     MASKED,
+    begins_episode,
     kernel,
     linked,
     number,
@@ -21,6 +22,7 @@ from torchrl_traj.kernels.gpu._rule import (
 )
 
 LEARNING, BURN_IN, OPENS = map(tl.constexpr, (_ring.LEARNING, _ring.BURN_IN, _ring.OPENS))
+BEGINS = tl.constexpr(_ring.BEGINS)
 LARGEST = tl.constexpr((1 << 63) - 1)
 
 
@@ -88,8 +90,9 @@ def draw(
 
 @kernel
 def lay_out(
-    table: Int, oldest: Int, held: Int, reach: Int, length: Int, burn_in: Int, cross: Int,
-    windows: Int, count: Int, steps: Int, roles: Int, BLOCK: tl.constexpr,
+    table: Int, oldest: Int, held: Int, reach: Int, intact: Int,
+    length: Int, burn_in: Int, cross: Int, windows: Int, count: Int, steps: Int, roles: Int,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     ring = open_ring(table, oldest, held, reach, 0)
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -105,7 +108,7 @@ def lay_out(
         real, later, bits, crossed = onward(ring, t, lane, bits, cross, real)
         real = real & (slot < length - window % length)
         t = tl.where(real, later, t)
-        role = tl.where(real, tl.where(crossed, LEARNING | OPENS, LEARNING), 0)
+        role = tl.where(real, tl.where(crossed, LEARNING | OPENS | BEGINS, LEARNING), 0)
         tl.store(step_at + slot, t * ring[2] + lane, mask=inside)
         tl.store(role_at + slot, role.to(tl.uint8), mask=inside)
 
@@ -114,7 +117,9 @@ def lay_out(
     for slot in range(burn_in + 1):
         earlier = state(ring, t - 1, lane, real & truth(slot < burn_in))
         goes_on = usable(ring, t - 1, lane, earlier, linked(ring, t - 1, lane, earlier, bits))
-        role = tl.where(slot == 0, LEARNING, BURN_IN) | tl.where(goes_on, 0, OPENS)
+        begins = begins_episode(ring, t, lane, bits, intact, real & ~goes_on)
+        role = tl.where(goes_on, 0, tl.where(begins, OPENS | BEGINS, OPENS))
+        role = role | tl.where(slot == 0, LEARNING, BURN_IN)
         tl.store(step_at - slot, t * ring[2] + lane, mask=inside)
         tl.store(role_at - slot, tl.where(real, role, 0).to(tl.uint8), mask=inside)
         t, bits, real = tl.where(goes_on, t - 1, t), earlier, goes_on

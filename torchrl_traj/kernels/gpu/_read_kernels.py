@@ -23,6 +23,7 @@ from torchrl_traj.kernels.gpu._rule import (
 
 ADDRESSES = 20  # Results that one launch of ``gather`` fills.
 LEARNING, BURN_IN, OPENS = map(tl.constexpr, (_ring.LEARNING, _ring.BURN_IN, _ring.OPENS))
+BEGINS = tl.constexpr(_ring.BEGINS)
 NOTE_WORDS, TAKE_RECORD = map(tl.constexpr, (_jobs.NOTE_WORDS, _jobs.TAKE_RECORD))
 
 
@@ -49,6 +50,7 @@ def note(
             valid = is_held & complete(ring, bits, behind, first, ahead, last)
     flags = valid.to(Int) | ((role & BURN_IN) != 0).to(Int) << 8
     flags |= ((role & OPENS) != 0).to(Int) << 16 | (role == 0).to(Int) << 24
+    flags |= ((role & BEGINS) != 0).to(Int) << 32
     words = row_at(ring, t), lane, row_at(ring, t + ahead), lane, ahead + 1, behind, t, flags
     for index in tl.static_range(NOTE_WORDS):
         tl.store(pointer(notes, Int) + i * NOTE_WORDS + index, words[index], mask=inside)

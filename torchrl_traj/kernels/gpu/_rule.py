@@ -15,6 +15,7 @@ CUT, SEVERED, START = map(tl.constexpr, (_ring.CUT, _ring.SEVERED, _ring.START))
 DONE, MASKED, INIT = map(tl.constexpr, (_ring.DONE, _ring.MASKED, _ring.INIT))
 TERMINATED, NOT_TERMINAL = map(tl.constexpr, (_ring.TERMINATED, _ring.NOT_TERMINAL))
 RULE_HEADER, FLAG_RECORD = map(tl.constexpr, (_ring.RULE_HEADER, _ring.FLAG_RECORD))
+PAIR_RECORD = tl.constexpr(_ring.PAIR_RECORD)
 
 
 def kernel(function):
@@ -124,19 +125,46 @@ def terminal(bits):
 
 
 @triton.jit
-def linked(ring, t, lane, here, after):
-    """Whether step t, whose state is ``here``, is linked to t+1, whose state is ``after``."""
-    link = ((here & (MASKED | DONE | CUT)) == 0) & ((after & (MASKED | INIT | SEVERED)) == 0)
+def renumbered(ring, cell, later, on):
+    """Whether the environment went on from each cell to the next, though its id changed."""
+    ends, ended = number(ring[0], 9), on & ~on
+    for pair in range(ends + number(ring[0], 10)):
+        record = ring[0] + 8 * (RULE_HEADER + FLAG_RECORD * number(ring[0], 2) + PAIR_RECORD * pair)
+        told, found, size = number(record, 0), number(record, 1), number(record, 2)
+        unit, differs = widest_word(told | found | size), on & ~on
+        for offset in range(0, size, unit):
+            other = word(found + later * size + offset, unit, on & truth(found != 0))
+            differs = differs | (word(told + cell * size + offset, unit, on) != other)
+        ended = tl.where(truth(pair < ends), ended | differs, ended & ~differs)
+    return ended
+
+
+@triton.jit
+def goes_on(ring, t, lane, here, after, stops):
+    """Whether step t+1, whose state is ``after``, continues t, whose state is ``here``."""
+    link = ((here & (MASKED | CUT | stops)) == 0) & ((after & (MASKED | INIT | SEVERED)) == 0)
     ids, size, stride = number(ring[0], 4), number(ring[0], 5), number(ring[0], 6)
     if ids != 0:
-        own = word(ids + cell_at(ring, t, lane) * stride, size, link)
-        link = link & (own == word(ids + cell_at(ring, t + 1, lane) * stride, size, link))
+        cell, later = cell_at(ring, t, lane), cell_at(ring, t + 1, lane)
+        changed = word(ids + cell * stride, size, link) != word(ids + later * stride, size, link)
+        link = link & ~changed
+        if number(ring[0], 9) != 0:  # noqa: SIM102  Triton evaluates both sides of an "and".
+            if some(changed):
+                link = link | renumbered(ring, cell, later, changed)
     return link
 
 
 @triton.jit
+def linked(ring, t, lane, here, after):
+    return goes_on(ring, t, lane, here, after, DONE)
+
+
+@triton.jit
 def walk(ring, t, lane, bits, limit, on, WAY: tl.constexpr):
-    """Follows up to ``limit`` links, WAY being 1 or -1. Returns how many, and the last state."""
+    """Follows up to ``limit`` links, WAY being 1 or -1. Returns how many, and the last state.
+
+    Backwards it sees as windows do: over a done step too, if ``is_init`` says that no reset came.
+    """
     count = tl.zeros_like(t)
     on = on & (count < limit)
     while some(on):
@@ -145,10 +173,24 @@ def walk(ring, t, lane, bits, limit, on, WAY: tl.constexpr):
         if WAY > 0:
             on = linked(ring, at, lane, bits, other)
         else:
-            on = linked(ring, at - 1, lane, other, bits)
+            on = goes_on(ring, at - 1, lane, other, bits, (1 - number(ring[0], 8)) * DONE)
         bits, count = tl.where(on, other, bits), count + on.to(tl.int64)
         on = on & (count < limit)
     return count, bits
+
+
+@triton.jit
+def begins_episode(ring, t, lane, bits, intact, on):
+    begins = (bits & START) != 0
+    if number(ring[0], 7) == 0:
+        begins = on & truth(intact != 0)
+        on = on & (t > 0)
+        while some(on):
+            t = t - 1
+            earlier = state(ring, t, lane, on)
+            begins = tl.where((earlier & MASKED) == 0, (earlier & DONE) != 0, begins)
+            on = on & ((earlier & MASKED) != 0) & (t > 0)
+    return begins
 
 
 @triton.jit

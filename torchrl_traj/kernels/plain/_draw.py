@@ -7,8 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._ring import BURN_IN, LEARNING, OPENS, Head, Rule, Slicing, integers
+from torchrl_traj.kernels._ring import (
+    BEGINS,
+    BURN_IN,
+    LEARNING,
+    OPENS,
+    Head,
+    Rule,
+    Slicing,
+    integers,
+)
 from torchrl_traj.kernels.plain._rule import (
+    episode_starts,
     latest,
     linked_ahead,
     links_and_usable,
@@ -139,8 +149,10 @@ class Drawer:
             real, starts = torch.cat([idle, real]), torch.cat([idle, starts])
         present = real | warming
         opens = present & (starts | ~shifted(present, False))
-        roles = (real * LEARNING + warming * BURN_IN + opens * OPENS).to(torch.uint8)
-        return (anchors + offsets * self._rule.lanes).T.contiguous(), roles.T.contiguous()
+        steps = anchors + offsets * self._rule.lanes
+        begins = opens & episode_starts(self._rule, head, steps.view(-1)).view(steps.shape)
+        roles = real * LEARNING + warming * BURN_IN + opens * OPENS + begins * BEGINS
+        return steps.T.contiguous(), roles.T.to(torch.uint8).contiguous()
 
 
 drawer = Drawer

@@ -5,9 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._jobs import END_PLACE, FIRST, PLACE, TAKEN, WARMING, Reading, Take
+from torchrl_traj.kernels._jobs import (
+    END_PLACE,
+    PLACE,
+    ROLE_NOTED,
+    TAKEN,
+    Reading,
+    Take,
+)
 from torchrl_traj.kernels._recurrence import with_rank
-from torchrl_traj.kernels._ring import BURN_IN, LEARNING, OPENS, Head, Pool, Rule
+from torchrl_traj.kernels._ring import LEARNING, Head, Pool, Rule
 from torchrl_traj.kernels.plain._rule import cells_of, links, run_length
 
 # PyTorch cannot index or fill these, but can their signed twins.
@@ -84,8 +91,8 @@ class Reader:
                 results.append(coordinates(rule, cells_of(rule, head, where)))
                 continue
             x = ahead + 1 if offset == TAKEN else valid
-            if roles is not None and offset in (WARMING, FIRST):
-                x = (roles & (BURN_IN if offset == WARMING else OPENS)).bool()
+            if roles is not None and offset in ROLE_NOTED:
+                x = (roles & ROLE_NOTED[offset]).bool()
             results.append(with_rank(x, 1 + len(shape)).repeat(1, *shape))
         if reading.reward is not None:
             results.append(discounted(rule, head, reading.reward, steps, ahead + 1, n, gamma))

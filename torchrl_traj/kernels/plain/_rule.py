@@ -34,7 +34,10 @@ def stops(done: Tensor, flags: dict[str, Tensor], dim: int) -> Tensor:
     if "is_init" in flags:
         causes.append(flags["is_init"].bool().roll(-1, dim))
     if "traj_ids" in flags:
-        causes.append(flags["traj_ids"] != flags["traj_ids"].roll(-1, dim))
+        changes = flags["traj_ids"] != flags["traj_ids"].roll(-1, dim)
+        if "renumbered" in flags:
+            changes = changes & ~with_rank(flags["renumbered"], changes.ndim)
+        causes.append(changes)
     for cause in causes:
         rank = max(done.ndim, cause.ndim)
         done = with_rank(done, rank).logical_or(with_rank(cause, rank))
@@ -90,6 +93,7 @@ class Links(NamedTuple):
     done: Tensor
     terminated: Tensor
     link: Tensor  # to the next step
+    goes_on: Tensor  # ``link``, or a done step that no reset followed: windows look back over it
     start: Tensor | None  # the first step of an episode, where that is known
     cut: Tensor | None
 
@@ -98,7 +102,7 @@ class Links(NamedTuple):
         valid, now = self.mask, positions(self.mask)
         if reach:
             assert self.start is not None
-            depth = linked_behind(self.link)
+            depth = linked_behind(self.goes_on)
             valid = valid & ((depth >= reach) | self.start.gather(0, now - depth))
         if horizon > 1:
             rest = linked_ahead(self.link)
@@ -117,6 +121,23 @@ class Links(NamedTuple):
                 crossing &= shifted(latest(self.cut), -1) < before
             joined |= crossing
         return joined & usable
+
+
+def episode_starts(rule: Rule, head: Head, steps: Tensor | None = None) -> Tensor:
+    """Whether each of 1-D unmasked ``steps``, or of all, is the first of its episode."""
+    before = 1
+    while True:
+        found = links(rule, head, steps, before)
+        start = found.start
+        if start is None:
+            first = torch.full_like(found.mask[0], head.intact)
+            start = awaiting(found.done, found.mask, first)[0]
+        if steps is None:
+            return start
+        hidden = ~found.mask[:-1].any(0) & (steps >= (before + 1) * rule.lanes)  # by padding
+        if found.start is not None or "mask" not in rule.flags or not hidden.any():
+            return start[-1]
+        before *= 4
 
 
 def cells_of(rule: Rule, head: Head, steps: Tensor) -> Tensor:
@@ -152,7 +173,7 @@ def links(
 
     flags = {field: _one_a_step(field, read(column)) for field, column in rule.flags.items()}
     mask = flags["mask"] & inside if "mask" in flags else inside
-    start = flags.get("is_init")
+    start = flags.get("episode_start", flags.get("is_init"))
     if rule.marks is not None:
         marks = read(rule.marks)
         severed = ((marks & SEVERED).bool() & inside).roll(-1, 0)
@@ -163,9 +184,38 @@ def links(
         done, terminated = endings(flags)
     else:
         done = terminated = torch.zeros_like(mask)
-    link = ~stops(done, flags, 0) & mask & mask.roll(-1, 0)
-    link[-1:] = False
-    return Links(mask, done, terminated, link, start, flags.get("cut"))
+    if rule.ends:
+        every = torch.arange(mask.numel(), device=rule.device).view(mask.shape)
+        flags["renumbered"] = renumbered(
+            rule, cells_of(rule, head, every if steps is None else held)
+        )
+    goes_on = ~stops(~mask, flags, 0) & mask.roll(-1, 0)
+    goes_on[-1:] = False
+    link = goes_on & ~done
+    goes_on = goes_on if "is_init" in flags else link
+    return Links(mask, done, terminated, link, goes_on, start, flags.get("cut"))
+
+
+def ended_any(rule: Rule, cells: Tensor) -> Tensor:
+    """Whether the id changes after each of ``cells``, while one of the rule's ``ends`` is set."""
+    ids = rule.flags["traj_ids"][:, 0]
+    changes = ids[cells] != ids[(cells + rule.lanes) % len(ids)]
+    return changes & torch.stack([x[cells].bool().any(-1) for x in rule.ends]).any(0)
+
+
+def renumbered(rule: Rule, cells: Tensor) -> Tensor:
+    """Whether the environment went on after each of ``cells``, though its id changed."""
+    result = ended_any(rule, cells)
+    most = max((1 << 24) // max([x[0].nbytes for x, _ in rule.twins] + [1]), 1)
+    for at in result.view(-1).nonzero().view(-1).split(most) if rule.twins else ():
+        here = cells.reshape(-1)[at]
+        later = (here + rule.lanes) % (rule.rows * rule.lanes)
+        for told, found in rule.twins:
+            x = told.view(torch.uint8)[here]
+            result.view(-1)[at] &= (
+                x == (0 if found is None else found.view(torch.uint8)[later])
+            ).all(1)
+    return result
 
 
 def _one_a_step(field: str, x: Tensor) -> Tensor:
@@ -191,7 +241,7 @@ def links_and_usable(
 
 
 def run_length(rule: Rule, head: Head, steps: Tensor, limit: int, forwards: bool) -> Tensor:
-    """How many links hold in a row from each of 1-D ``steps``, up to ``limit``.
+    """How far each of 1-D ``steps`` sees, up to ``limit``: along links, or back as windows do.
 
     It looks a few steps at a time, so that its cost follows the links that it finds.
     """
@@ -199,8 +249,9 @@ def run_length(rule: Rule, head: Head, steps: Tensor, limit: int, forwards: bool
     while walked < limit:
         width = min(limit - walked, 16)
         origin = steps[going] + (walked if forwards else -walked) * rule.lanes
-        link = links(rule, head, origin, *((0, width) if forwards else (width, 0))).link[:-1]
-        total[going] += (link if forwards else link.flip(0)).cumprod(0).sum(0)
+        found = links(rule, head, origin, *((0, width) if forwards else (width, 0)))
+        link = found.link[:-1] if forwards else found.goes_on[:-1].flip(0)
+        total[going] += link.cumprod(0).sum(0)
         walked += width
         if walked < limit and not len(going := (total == walked).nonzero().view(-1)):  # type: ignore[assignment]
             break
