@@ -301,6 +301,9 @@ class TrajectoryBuffer(Editing, Copying, Inherited):
         reuse: str = "topk",
         drop_last: bool = True,
         unscored: str = "raise",
+        slice_len: int | None = None,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
     ) -> Loader:
         """A re-iterable of ``[batch_size]`` minibatches with a ``len``; each pass is a new epoch.
 
@@ -314,6 +317,10 @@ class TrajectoryBuffer(Editing, Copying, Inherited):
                 "random" K distinct steps drawn anew each epoch, and "none" the newest rollouts.
             drop_last: leave out an epoch's last batch if it is short.
             unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
+            slice_len: cut segments into pieces of so many steps, the last one padded, and serve
+                them as ``TrajectorySliceSampler`` would. "topk" and "random" then choose pieces.
+            burn_in: steps before each piece, from its segment.
+            cross_episodes: let pieces run on over episode ends.
 
         Example:
             >>> buffer = TrajectoryBuffer(1000)
@@ -328,6 +335,9 @@ class TrajectoryBuffer(Editing, Copying, Inherited):
             reuse=reuse,
             drop_last=drop_last,
             unscored=unscored,
+            slice_len=slice_len,
+            burn_in=burn_in,
+            cross_episodes=cross_episodes,
         )
 
     @classmethod

@@ -11,6 +11,7 @@ from torchrl.data import TensorDictReplayBuffer
 
 from torchrl_traj import compat
 from torchrl_traj.buffer._prefetch import Prefetcher
+from torchrl_traj.buffer._stock_transforms import transformed
 from torchrl_traj.samplers import RingSampler
 from torchrl_traj.schema import handing
 from torchrl_traj.store import OwnStore, head_of
@@ -62,7 +63,7 @@ class Core(TensorDictReplayBuffer):
         with handing(self._store.settings.keys):
             for part in parts_of(self.transform):
                 if along_time or not isinstance(part, AlongTime):
-                    batch = part(batch)
+                    batch = transformed(part, batch, self._store.settings.keys)
         return batch
 
     def _announce(self, index: Tensor) -> None:

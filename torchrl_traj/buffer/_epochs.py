@@ -13,9 +13,14 @@ from torchrl.data import ReplayBuffer
 from torchrl_traj import compat
 from torchrl_traj._checks import MOST_BATCH, one_of, whole
 from torchrl_traj.buffer._core import Core
-from torchrl_traj.kernels import refuse_capture
+from torchrl_traj.kernels import Slicing, refuse_capture
 from torchrl_traj.samplers import (
     Selection,
+    TrajectorySliceSampler,
+    check_batch_size,
+    checked_slicing,
+    cut,
+    enough,
     require_steps,
     select,
     shuffled,
@@ -32,11 +37,12 @@ class _Wanted(NamedTuple):
     num_rollouts: int
     reuse: str
     unscored: str
+    slicing: Slicing | None = None
 
 
 class _Epoch(NamedTuple):
     selection: Selection
-    served: int  # how many of the selected steps an epoch serves
+    steps: int  # how many an epoch serves
     generation: int  # the store's, which moves when it is cleared or loaded
 
 
@@ -44,6 +50,9 @@ class Loader:
     """Made by :meth:`TrajectoryBuffer.loader`. The buffer keeps no state for it."""
 
     _epoch: _Epoch | None = None
+    # Random slices differ in number, so an epoch of them is drawn as soon as its length is asked.
+    _drawn: tuple[_Epoch, Tensor] | None = None
+    _under_way: int | None = None  # the length of such an epoch
 
     def __init__(
         self,
@@ -54,47 +63,82 @@ class Loader:
         reuse: str = "topk",
         drop_last: bool = True,
         unscored: str = "raise",
+        slice_len: int | None = None,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
     ) -> None:
         self._buffer, self._drop_last = buffer, drop_last
         self._batch_size = (
             None if batch_size is None else whole("batch_size", batch_size, most=MOST_BATCH)
         )
+        slicing = None
+        if slice_len is not None:
+            like = TrajectorySliceSampler(slice_len, burn_in=burn_in)
+            check_batch_size(like, self._batch_size or 0)
+            slicing = Slicing(like.slice_len, like.burn_in, True, bool(cross_episodes))
+        elif burn_in or cross_episodes:
+            raise ValueError("burn_in and cross_episodes describe slices. Pass slice_len too.")
         self._request = _Wanted(
             whole("num_rollouts", num_rollouts),
             one_of("reuse", reuse, ("topk", "random", "none")),
             one_of("unscored", unscored, UNSCORED_POLICIES),
+            slicing,
         )
-        if newest := at_home(buffer, _newest_size, self._request.num_rollouts):
+        if not slicing and (newest := at_home(buffer, _newest_size, self._request.num_rollouts)):
             self._batches(newest)
 
     def _batches(self, count: int) -> int:
+        """How many batches there are in ``count`` steps, or slices."""
         if self._batch_size is None:
             return 1
-        if self._drop_last and count < self._batch_size:
+        if self._drop_last and count < self._rows:
             raise ValueError(
-                f"batch_size={self._batch_size} leaves the epoch empty: it has {count} steps, and "
-                "drop_last=True. Use a smaller batch, more rollouts, or drop_last=False."
+                f"batch_size={self._batch_size} leaves the epoch empty: it has {count} "
+                f"{'slices' if self._request.slicing else 'steps'}, and drop_last=True. Use a "
+                "smaller batch, more rollouts, or drop_last=False."
             )
-        return count // self._batch_size if self._drop_last else -(-count // self._batch_size)
+        return count // self._rows if self._drop_last else -(-count // self._rows)
+
+    @property
+    def _rows(self) -> int:
+        slicing = self._request.slicing
+        return (self._batch_size or 0) // (slicing.length if slicing else 1)
+
+    def _planned(self) -> _Epoch:
+        self._epoch = at_home(self._buffer, _plan_epoch, self._request, self._epoch)
+        return self._epoch
+
+    def _order(self, epoch: _Epoch) -> Tensor:
+        if self._drawn is None or self._drawn[0].selection.stamp != epoch.selection.stamp:
+            self._drawn = epoch, at_home(self._buffer, _shuffle, epoch, self._request)
+        return self._drawn[1]
 
     def __len__(self) -> int:
-        self._epoch = at_home(self._buffer, _plan_epoch, self._request, self._epoch)
-        return self._batches(self._epoch.served)
+        if self._under_way is not None:
+            return self._under_way
+        epoch = self._planned()
+        if not self._request.slicing:
+            return self._batches(epoch.steps)
+        random = self._request.reuse == "random"
+        return self._batches(len(self._order(epoch) if random else epoch.selection.steps))
 
     def __iter__(self) -> Iterator[TensorDictBase]:
-        batches, epoch = len(self), self._epoch
-        assert epoch is not None
-        steps = at_home(self._buffer, _shuffle, epoch)
+        epoch, slicing = self._planned(), self._request.slicing
+        order, self._drawn = self._order(epoch), None
+        batches = self._batches(len(order))
         moment = epoch._replace(selection=epoch.selection._replace(steps=torch.empty(0)))
-        for chosen in steps.split(self._batch_size or epoch.served)[:batches]:
-            batch = at_home(self._buffer, _serve, chosen, moment)
-            if batch is not None:
-                yield batch
+        try:
+            self._under_way = batches if slicing and self._request.reuse == "random" else None
+            for chosen in order.split(self._rows or len(order))[:batches]:
+                batch = at_home(self._buffer, _serve, chosen, moment, slicing)
+                if batch is not None:
+                    yield batch
+        finally:
+            self._under_way = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {
-            name: x for name, x in self.__dict__.items() if name not in ("_epoch", "_selection")
-        }
+        passing = ("_epoch", "_selection", "_drawn", "_under_way")
+        return {name: x for name, x in self.__dict__.items() if name not in passing}
 
 
 def _newest_size(buffer: Core, num_rollouts: int) -> int:
@@ -106,7 +150,7 @@ def _newest_size(buffer: Core, num_rollouts: int) -> int:
 def _plan_epoch(buffer: Core, wanted: _Wanted, known: _Epoch | None) -> _Epoch:
     store = buffer._store
     with store.locked():
-        ring, count = store.ring(), 0
+        ring, count = store.ring(one_step=wanted.slicing is not None), 0
         require_steps(ring)
 
         def choose() -> Tensor:
@@ -117,6 +161,12 @@ def _plan_epoch(buffer: Core, wanted: _Wanted, known: _Epoch | None) -> _Epoch:
             allowed = candidates(store, ring, wanted.unscored, within, training=True)
             if not count:
                 raise NothingToDraw("The newest rollouts are all padding. Raise num_rollouts.")
+            if (slicing := wanted.slicing) is not None:
+                pieces, topk = (
+                    cut(ring, allowed, checked_slicing(ring, slicing)),
+                    wanted.reuse == "topk",
+                )
+                return pieces.best(ring, count, slicing.length) if topk else pieces.windows
             if wanted.reuse == "topk":
                 return top_steps(ring, allowed, count)
             return steps_among(ring, allowed)
@@ -125,26 +175,37 @@ def _plan_epoch(buffer: Core, wanted: _Wanted, known: _Epoch | None) -> _Epoch:
         selection = select(store, ring, reads, choose, known and known.selection)
         if known is not None and selection is known.selection:
             return known
-        return _Epoch(selection, min(count, len(selection.steps)), store.now.generation)
+        count = count if wanted.slicing else min(count, len(selection.steps))
+        return _Epoch(selection, count, store.now.generation)
 
 
-def _shuffle(buffer: Core, epoch: _Epoch) -> Tensor:
+def _shuffle(buffer: Core, epoch: _Epoch, wanted: _Wanted) -> Tensor:
     with buffer._at_rest():
-        return shuffled(epoch.selection.steps, compat.options(buffer)["generator"])[: epoch.served]
+        order = shuffled(epoch.selection.steps, compat.options(buffer)["generator"])
+    if wanted.slicing is None:
+        return order[: epoch.steps]
+    return enough(order, epoch.steps, wanted.slicing.length) if wanted.reuse == "random" else order
 
 
-def _serve(buffer: Core, steps: Tensor, epoch: _Epoch) -> TensorDictBase | None:
-    """The batch of those ``steps`` that no write has displaced since the epoch was planned."""
+def _serve(
+    buffer: Core, chosen: Tensor, epoch: _Epoch, slicing: Slicing | None
+) -> TensorDictBase | None:
+    """The batch of those steps or windows that no write has displaced since the epoch's plan."""
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(_serve)(buffer, steps, epoch)
+        return torch.compiler.disable(_serve)(buffer, chosen, epoch, slicing)
     store = buffer._store
     with store.locked():
-        ring = store.ring()
+        ring = store.ring(one_step=slicing is not None)
         refuse_capture(ring.device, "A loader")
         if store.now.generation != epoch.generation:
             return None
-        steps = surviving(epoch.selection, steps, ring)
-        if not steps.numel():
+        chosen = surviving(epoch.selection, chosen, ring, slicing.length if slicing else 1)
+        if not chosen.numel():
             return None
-        batch = buffer._gather(ring, Draw(steps))
+        draw = (
+            Draw(*ring.table.drawer.lay_out(ring.head, slicing, chosen))
+            if slicing
+            else Draw(chosen)
+        )
+        batch = buffer._gather(ring, draw)
     return buffer._deliver(batch)

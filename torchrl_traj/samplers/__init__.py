@@ -9,7 +9,8 @@ from torchrl_traj.samplers._base import (
     require_steps,
 )
 from torchrl_traj.samplers._epochs import Selection, select, shuffled, steps_among, surviving
-from torchrl_traj.samplers._slices import TrajectorySliceSampler
+from torchrl_traj.samplers._pieces import cut, enough
+from torchrl_traj.samplers._slices import TrajectorySliceSampler, checked_slicing
 from torchrl_traj.samplers._steps import StepSampler
 from torchrl_traj.samplers._topk import TopKAdvantageSampler, selected_by, top_steps
 
@@ -21,7 +22,10 @@ __all__ = [
     "TrajectorySliceSampler",
     "bookmark",
     "check_batch_size",
+    "checked_slicing",
+    "cut",
     "draw_from",
+    "enough",
     "is_ours",
     "require_steps",
     "select",

@@ -85,10 +85,15 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
 
     def sample(self, storage: TensorStorage, batch_size: int) -> tuple[Any, dict[str, Any]]:
         """Storage coordinates of one batch, as TorchRL's buffers ask for them."""
+        return self._coordinates(storage, batch_size, compat.asked_by_ensemble())
+
+    def _coordinates(
+        self, storage: TensorStorage, batch_size: int, for_ensemble: bool
+    ) -> tuple[Any, dict[str, Any]]:
         store = store_of(storage)
         with store.locked():
             ring, (steps, roles) = draw_from(self, store, batch_size)
-            if (roles is not None or storage.ndim == 2) and compat.asked_by_ensemble():
+            if for_ensemble and (roles is not None or storage.ndim == 2):
                 raise TypeError(
                     "A ReplayBufferEnsemble reads storages itself, so it cannot serve [B, T] "
                     "storages or slices. Sample each buffer, and join the batches with torch.cat."

@@ -21,7 +21,7 @@ class Selection(NamedTuple):
     """Steps that were chosen at one moment."""
 
     stamp: Hashable  # While this is the store's, choosing again would give the same steps.
-    steps: Tensor  # in ascending order
+    steps: Tensor  # in ascending order; or windows
     head: Head  # of the ring that they are steps of
 
 
@@ -43,13 +43,13 @@ def shuffled(steps: Tensor, rng: torch.Generator | None) -> Tensor:
     return steps.index_select(0, moved(order, steps.device))
 
 
-def surviving(selection: Selection, steps: Tensor, ring: Ring) -> Tensor:
-    """Those of a selection's ``steps`` that are still usable, by their numbers in a later ring."""
+def surviving(selection: Selection, steps: Tensor, ring: Ring, length: int = 1) -> Tensor:
+    """Those of a selection's steps, or windows, that are usable in a later ring, by its numbers."""
     then, now = selection.head, ring.head
     if then == now:
         return steps
-    steps = steps + (then.serial - now.serial) * ring.lanes
-    return steps[(steps >= 0) & ring.usable(steps.clamp(min=0))]
+    steps = steps + (then.serial - now.serial) * ring.lanes * length
+    return steps[(steps >= 0) & ring.usable(steps.clamp(min=0) // length)]
 
 
 def steps_among(ring: Ring, allowed: Tensor | None) -> Tensor:

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Iterable
+from typing import Any
 
+import torch
+from torchrl.data import TensorStorage
+from torchrl.envs.transforms import ActionChunkTransform, BurnInTransform
+
+from torchrl_traj import compat
 from torchrl_traj._checks import MOST_BATCH, MOST_STEPS, whole
 from torchrl_traj.kernels import Slicing
 from torchrl_traj.samplers._base import RingSampler
@@ -16,7 +22,8 @@ class TrajectorySliceSampler(RingSampler):
     """Draws ``[batch_size // slice_len, burn_in + slice_len]`` steps, uniformly over windows.
 
     The last dim is named "time". The mask is True on real learning steps, ``burn_in_mask`` on real
-    burn-in steps, and ``is_init`` on each slice's first real step and on episode starts inside it.
+    burn-in steps, ``is_init`` on each slice's first real step and on episode starts inside it, and
+    ``episode_start`` on episode starts alone.
     Padding repeats a real step, with any NaN or infinity set to 0.
 
     Args:
@@ -64,11 +71,25 @@ class TrajectorySliceSampler(RingSampler):
         if (slots := batch_size // self.slice_len * (self.burn_in + self.slice_len)) > MOST_BATCH:
             whole("A batch with its burn_in", slots, most=MOST_BATCH)
 
+    def sample(self, storage: TensorStorage, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        """Storage coordinates of one batch, as TorchRL's buffers ask for them."""
+        for buffer in compat.attached(storage):
+            if getattr(buffer, "sampler", None) is self:
+                self._check_transforms(buffer.transform.modules())
+        return self._coordinates(storage, batch_size, compat.asked_by_ensemble())
+
+    def _check_transforms(self, parts: Iterable[object]) -> None:
+        for part in parts:
+            warms = isinstance(part, BurnInTransform) and (self.burn_in or self.cross_episodes)
+            if warms or (isinstance(part, ActionChunkTransform) and self.pad):
+                raise ValueError(
+                    f"{type(part).__name__} would take the padding of these slices for steps. "
+                    "Use a TrajectoryBuffer, which mends that."
+                )
+
     def _slicing(self, ring: Ring) -> Slicing:
-        flags = ring.table.flag_paths
-        if "done" not in flags and not flags.keys() & {"traj_ids", "is_init"}:
-            require_end_flags(flags, ring.keys, "TrajectorySliceSampler")
-        return Slicing(self.slice_len, self.burn_in, self.pad, self.cross_episodes)
+        slicing = Slicing(self.slice_len, self.burn_in, self.pad, self.cross_episodes)
+        return checked_slicing(ring, slicing)
 
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
         self._windows(store, ring, self._slicing(ring), 1, torch.Generator())
@@ -78,3 +99,11 @@ class TrajectorySliceSampler(RingSampler):
         slicing = self._slicing(ring)
         windows = self._windows(store, ring, slicing, batch_size // self.slice_len, self._rng)
         return Draw(*ring.table.drawer.lay_out(ring.head, slicing, windows))
+
+
+def checked_slicing(ring: Ring, slicing: Slicing) -> Slicing:
+    """``slicing``, if the data tells where its episodes end."""
+    flags = ring.table.flag_paths
+    if "done" not in flags and not flags.keys() & {"traj_ids", "is_init"}:
+        require_end_flags(flags, ring.keys, "A draw of slices")
+    return slicing

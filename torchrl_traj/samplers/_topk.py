@@ -83,14 +83,13 @@ def selected_by(sampler: TopKAdvantageSampler, store: Store, ring: Ring) -> Tens
     return sampler._select(store, ring)
 
 
-def top_steps(ring: Ring, allowed: Tensor | None, k: int, signed: bool = False) -> Tensor:
-    """The ``k`` best of the ``allowed`` steps, or of all, in ascending order."""
+def ranking(ring: Ring, steps: Tensor | None, signed: bool = False) -> Tensor:
+    """The mean |advantage|, or advantage, of each of ``steps``, or of all. Raises on NaN."""
     path = require(ring.keys, "advantage", ring.table.has)
     score = ring.in_order(ring.table.leaves[path]).detach().reshape(ring.size, -1)
     score = score if score.dtype is torch.float64 else score.float()
     score = score if signed else score.abs()
     score = score.mean(1) if score.shape[1] > 1 else score.squeeze(1)
-    steps = None if allowed is None else allowed.nonzero().view(-1)
     if steps is not None:
         score = score.index_select(0, steps)
     if not len(score):
@@ -100,7 +99,13 @@ def top_steps(ring: Ring, allowed: Tensor | None, k: int, signed: bool = False) 
             f"{show(path)} is NaN at {int(score.isnan().sum())} steps that could be selected. "
             "Check the rewards and the critic's values, then call refresh with the critic again."
         )
+    return score
 
+
+def top_steps(ring: Ring, allowed: Tensor | None, k: int, signed: bool = False) -> Tensor:
+    """The ``k`` best of the ``allowed`` steps, or of all, in ascending order."""
+    steps = None if allowed is None else allowed.nonzero().view(-1)
+    score = ranking(ring, steps, signed)
     rank = max(len(score) - k, 0)
     if score.is_cpu:  # NumPy selects several times faster than torch.kthvalue.
         threshold = torch.from_numpy(np.partition(score.numpy(), rank)[rank : rank + 1])

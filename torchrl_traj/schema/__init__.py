@@ -11,7 +11,7 @@ from torchrl_traj.schema._columns import (
     under,
 )
 from torchrl_traj.schema._devices import home_device, index_on, moved
-from torchrl_traj.schema._fits import check_fits, check_keys, tensors_of
+from torchrl_traj.schema._fits import check_dtype, check_fits, check_keys, tensors_of
 from torchrl_traj.schema._flags import (
     CUT_KEY,
     END_FLAGS,
@@ -27,6 +27,8 @@ from torchrl_traj.schema._keys import (
     ENDPOINT,
     EPISODE_START,
     INDEX,
+    MARKS,
+    SCORE_FIELDS,
     STEPS_TO_NEXT,
     Key,
     Keys,
@@ -57,10 +59,13 @@ __all__ = [
     "Key",
     "Keys",
     "Leaves",
+    "MARKS",
     "Path",
+    "SCORE_FIELDS",
     "STEPS_TO_NEXT",
     "as_path",
     "assemble",
+    "check_dtype",
     "check_fits",
     "check_keys",
     "checked_keys",

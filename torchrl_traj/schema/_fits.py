@@ -72,6 +72,10 @@ def check_fits(path: Path, new: Tensor, old: Tensor, new_dims: int, old_dims: in
             f"{show(path)} has shape {list(new.shape[new_dims:])} a step, but earlier steps have "
             f"{list(old.shape[old_dims:])}. Reshape it to match them."
         )
+    check_dtype(path, new, old)
+
+
+def check_dtype(path: Path, new: Tensor, old: Tensor) -> None:
     if new.dtype is not old.dtype and not _lossless(new.dtype, old.dtype):
         raise ValueError(
             f"{show(path)} is {new.dtype}, but earlier steps are {old.dtype}, which cannot hold it "

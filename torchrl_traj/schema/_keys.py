@@ -14,7 +14,17 @@ STEPS_TO_NEXT: Path = ("steps_to_next_obs",)  # marks n-step transitions
 ENDPOINT: Path = ("endpoint_index",)  # where an n-step transition ends
 BURN_IN_MASK: Path = ("burn_in_mask",)
 EPISODE_START: Path = ("episode_start",)  # in slices, whose is_init also marks their own start
+MARKS = "rewritten"  # the group in which refresh notes what it has rewritten
 
+SCORE_FIELDS = (
+    "value",
+    "next_value",
+    "target_log_prob",
+    "rho",
+    "returns",
+    "advantage",
+    "value_target",
+)
 _HEADS = ("action", "action_log_prob", "target_log_prob")
 _IGNORABLE = ("traj_ids", "is_init", "mask")
 _OUTCOMES = ("reward", "done", "terminated", "truncated")

@@ -4,41 +4,45 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
 from torchrl.data import ReplayBuffer
 from torchrl.envs import Transform
 
 from torchrl_traj import compat
 from torchrl_traj._checks import whole
+from torchrl_traj.kernels import with_rank
 from torchrl_traj.schema import (
     DEFAULT_KEYS,
     STEPS_TO_NEXT,
     Keys,
     Leaves,
     Path,
-    as_path,
     assemble,
+    check_dtype,
     checked_keys,
-    differs,
-    flag_paths,
-    handing,
-    overlaid,
-    paths_of,
-    show,
+    require_time_dim,
     take_apart,
     time_dim_of,
-    under,
 )
-from torchrl_traj.scoring._steps import Scorer, check_modules, device_of
+from torchrl_traj.scoring._model import check_modules, device_of
+from torchrl_traj.scoring._scores import Scores, score, value_heads
+from torchrl_traj.scoring._source import Source, read_transforms, warn_of_read_transforms
+from torchrl_traj.scoring._transform import (
+    in_time_order,
+    run_transform,
+    score_outputs,
+    transform_inputs,
+)
 from torchrl_traj.store import View, at_home, is_buffer, owner_of, viewing
-from torchrl_traj.timeline import Ring, rollout_ring
-from torchrl_traj.transforms import ScoreTransform, fields_read, parts_of
+from torchrl_traj.timeline import Ring, put_mask, rollout_ring
 
 Data = TypeVar("Data")
 
@@ -50,11 +54,24 @@ class _Job(NamedTuple):
     chunk_size: int
     device: torch.device | None
     keys: Keys | None
+    sequences: bool | None
+    buffer_transforms: bool | None
 
-    def scores(self, ring: Ring) -> Leaves:
-        scorer = Scorer(ring, self.chunk_size)
-        scores = {} if self.critic is None else scorer.values(self.critic)
-        return scores if self.actor is None else scores | scorer.log_probs(self.actor)
+    def scores(self, source: Source, period: Callable[[], int | None]) -> Scores:
+        heads = value_heads(self.critic, self.transform, source.ring.keys)
+        return score(
+            source, self.actor, self.critic, heads, self.sequences, self.chunk_size, period
+        )
+
+    def transformed(
+        self, work: TensorDictBase, ring: Ring, fresh: Collection[Path], laid_out: bool
+    ) -> Leaves:
+        """What the transform wrote, on the ring's device."""
+        assert self.transform is not None
+        device = self.device or device_of(self.critic, self.actor) or ring.device
+        work = work if work.device == device else work.to(device)
+        written = run_transform(self.transform, work, ring.keys, fresh, laid_out)
+        return {path: x.to(ring.device) for path, x in written.items()}
 
 
 @torch.compiler.disable
@@ -67,13 +84,15 @@ def refresh(
     chunk_size: int = 65_536,
     device: torch.device | str | None = None,
     keys: Keys | None = None,
+    sequences: bool | None = None,
+    buffer_transforms: bool | None = None,
 ) -> Data:
     """Scores every step with the current model, then runs ``transform`` over them in time order.
 
     It writes ``state_value`` and ``("next", "state_value")`` from the critic, ``target_log_prob``
     of the stored action from the actor, and whatever the transform writes. Modules run without
-    gradients, in eval mode, on their stored recurrent state. Masked steps get 0. Nothing is stored
-    unless all of it succeeds. A buffer is locked meanwhile, and its own transforms do not run.
+    gradients, in eval mode. Masked steps get 0. Nothing is stored unless all of it succeeds, and a
+    buffer is locked meanwhile.
 
     Args:
         data: a rollout TensorDict, or any TorchRL replay buffer over a tensor storage.
@@ -85,6 +104,11 @@ def refresh(
         chunk_size: the most steps that a module sees at once.
         device: where the transform runs; by default where the modules are.
         keys: entry names; by default the ``TrajectoryBuffer``'s.
+        sequences: True runs the modules along each segment, in TorchRL's recurrent mode, and
+            replaces the stored recurrent states. False scores each step from its stored state.
+            None is True for a transformer, or if a recurrent module never ran while acting.
+        buffer_transforms: whether the modules and ``transform`` get the steps as the buffer's own
+            transforms show them. None is False, with a warning if that makes a difference.
 
     Returns:
         ``data``, updated in place.
@@ -104,7 +128,11 @@ def refresh(
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must be callable, got {type(transform).__name__}. Use Compose.")
     where = None if device is None else torch.device(device)
-    job = _Job(actor, critic, transform, whole("chunk_size", chunk_size), where, checked_keys(keys))
+    for name, value in (("sequences", sequences), ("buffer_transforms", buffer_transforms)):
+        if value is not None and not isinstance(value, bool):
+            raise TypeError(f"{name} must be True, False or None, got {value!r}.")
+    size, keys = whole("chunk_size", chunk_size), checked_keys(keys)
+    job = _Job(actor, critic, transform, size, where, keys, sequences, buffer_transforms)
     if isinstance(data, TensorDictBase):
         with torch.no_grad():
             _refresh_rollout(data, job)
@@ -136,21 +164,29 @@ def _refresh_rollout(data: TensorDictBase, job: _Job) -> None:
     lined = lined.transpose(dim, last) if dim != last else lined
     flat = {p: x.flatten(0, last).unsqueeze(1) for p, x in take_apart(lined)[0].items()}
     ring = rollout_ring(flat, groups, keys)
-    written = {}
-    for path, x in job.scores(ring).items():
-        x = x.view(lined.shape + x.shape[1:]).transpose(dim, last)
+
+    def period() -> int:
+        _require_one_step(ring)
+        return batch[require_time_dim(data, "refresh(sequences=True)")]
+
+    scores, written = job.scores(Source(ring), period), {}
+    if scores.unscored is not None:
+        raise ValueError(
+            f"{int(scores.unscored.sum())} steps belong to episodes that began before this data, "
+            "and a TransformerModule needs them from their start. Collect whole episodes, or "
+            "refresh a buffer, which leaves such steps unscored."
+        )
+    for path, x in scores.leaves.items():
+        x = _widened(x).reshape(lined.shape + x.shape[1:]).transpose(dim, last)
         written[path] = x if batch else x[0]
     if job.transform is not None:
         work = data.copy()
-        for path, x in written.items():
-            work.set(path, x)
-        leaves |= written
-        needed = _transform_inputs(
-            job.transform, {p: x.shape[len(batch) :] for p, x in leaves.items()}, keys
-        )
-        if len(needed) < len(leaves):
-            work = work.select(*needed)
-        written |= _run_transform(job, work, keys, ring.device, laid_out=False)
+        compat.set_entries(work, written.items())
+        shapes = {path: x.shape[len(batch) :] for path, x in (leaves | written).items()}
+        needed = {*transform_inputs(job.transform, shapes, keys), *ring.table.rule_paths}
+        work = work.select(*needed) if len(needed) < len(shapes) else work
+        results = job.transformed(work, ring, written, laid_out=False)
+        written |= {path: x if path in leaves else _widened(x) for path, x in results.items()}
     compat.set_entries(data, written.items())
 
 
@@ -162,83 +198,57 @@ def _refresh_buffer(buffer: ReplayBuffer, job: _Job) -> None:
         nullcontext() if ours else compat.without_prefetched(buffer),  # Ours takes its own back.
         viewing(buffer, job.keys, "refresh", attach=True) as view,
     ):
-        ring = view.ring
-        written = {
-            p: x.unflatten(0, (ring.length, ring.lanes)) for p, x in job.scores(ring).items()
-        }
+        ring, table = view.ring, view.ring.table
+        source = Source(ring, read_transforms(buffer, ring.keys) if job.buffer_transforms else ())
+        scores, grid = (
+            job.scores(source, partial(_require_one_step, ring)),
+            (ring.length, ring.lanes),
+        )
+        if job.buffer_transforms is None and compat.has_transforms(buffer.transform):
+            warn_of_read_transforms(buffer, ring, scores.read)
+        written = {path: x.unflatten(0, grid) for path, x in scores.leaves.items()}
+        written = {path: x if table.has(path) else _widened(x) for path, x in written.items()}
+        unscored = None if scores.unscored is None else scores.unscored.view(grid)
         if job.transform is not None:
-            results = _run_transform(
-                job, _in_time_order(view, written, job), ring.keys, ring.device, laid_out=True
-            )
-            written |= {path: x.transpose(0, 1) for path, x in results.items()}
+            leaves = in_time_order(view, source, written, job.transform)
+            if unscored is not None:
+                put_mask(leaves, table.mask_path, ~unscored)
+            leaves = {path: x.transpose(0, 1) for path, x in leaves.items()}
+            work = assemble(leaves, source.groups, grid[::-1], ring.device, timed=True)
+            results = job.transformed(work, ring, {*written, *source.changed}, laid_out=True)
+            unstored = source.changed - written.keys() - score_outputs(job.transform, ring.keys)
+            written |= {p: x.transpose(0, 1) for p, x in results.items() if p not in unstored}
         assert view.store is not None
-        view.store.put(written, refreshing=True)
+        view.store.put(_fitting(written, view, job, unscored), refreshing=True, unscored=unscored)
     compat.wake_waiters(buffer)
 
 
-def _in_time_order(view: View, scores: Leaves, job: _Job) -> TensorDictBase:
-    """What the transform reads, as ``[B, T]`` views of time-major copies."""
-    ring, table = view.ring, view.ring.table
-    shapes: dict[Path, torch.Size | None] = {p: table.like(p).shape[2:] for p in table.stored}
-    shapes |= dict.fromkeys(table.windows) | {path: x.shape[2:] for path, x in scores.items()}
-    needed = _transform_inputs(job.transform, shapes, ring.keys)
-    leaves = {path: scores[path] for path in needed if path in scores}
-    for path in needed:
-        if path in table.leaves and path not in scores:
-            leaves[path] = torch.cat([table.leaves[path][rows] for _, rows in ring.runs()])
-    if rebuilt := [path for path in needed if path not in leaves]:
-        leaves |= ring.read(ring.grid(), rebuilt)
-    view.annotate(leaves)
-    leaves = {path: x.transpose(0, 1) for path, x in leaves.items()}
-    return assemble(leaves, table.groups, (ring.lanes, ring.length), ring.device, timed=True)
-
-
-def _transform_inputs(
-    transform: Transform | None, shapes: Mapping[Path, torch.Size | None], keys: Keys
-) -> list[Path]:
-    """Which entries a transform gets, given their shapes a step (None for windows)."""
-    wanted = [STEPS_TO_NEXT]
-    for part in parts_of(transform):
-        if isinstance(part, ScoreTransform):
-            names = overlaid(keys, part.keys)
-            read = [
-                path for field in (*fields_read(part), "value") for path in paths_of(names, field)
-            ]
-            wanted += flag_paths(names, shapes.__contains__).values()
-        elif getattr(part, "in_keys", None):
-            read = [as_path(key) for key in part.in_keys]
-            wanted += [
-                p for p, shape in shapes.items() if shape is not None and math.prod(shape) == 1
-            ]
+def _fitting(written: Leaves, view: View, job: _Job, unscored: Tensor | None) -> Leaves:
+    """The results as they are to be stored. Raises if a column cannot hold one exactly."""
+    assert view.store is not None
+    table, keys, result = view.ring.table, view.ring.keys, {}
+    heads = value_heads(job.critic, job.transform, keys)
+    scores = {*heads, *heads.values(), *view.store.stale, *score_outputs(job.transform, keys)}
+    for path, x in written.items():
+        if table.has(path):
+            check_dtype(path, x, table.like(path))
         else:
-            return list(shapes)
-        wanted += read + [("next", *path) for path in read]
-    return under(shapes, wanted)
+            x = _widened(x)
+        if (
+            unscored is not None
+            and x.is_floating_point()
+            and (path in scores or not table.has(path))
+        ):
+            x = x.masked_fill(with_rank(unscored, x.ndim), math.nan)
+        result[path] = x
+    return result
 
 
-def _run_transform(
-    job: _Job, work: TensorDictBase, keys: Keys, home: torch.device, laid_out: bool
-) -> Leaves:
-    """The entries that the transform wrote, back on the ``home`` device."""
-    device = job.device or device_of(job.critic, job.actor) or home
-    work = work if work.device == device else work.to(device)
-    before = {path: (x, compat.tensor_version(x)) for path, x in take_apart(work)[0].items()}
-    behavior = {p: before[p][0].clone() for p in under(before, paths_of(keys, "action_log_prob"))}
-    assert job.transform is not None
-    with handing(keys, laid_out):
-        result = job.transform(work)
-    result = work if result is None else result
-    if not isinstance(result, TensorDictBase) or result.batch_size != work.batch_size:
-        found = list(result.shape) if hasattr(result, "shape") else type(result).__name__
-        raise ValueError(f"transform must return a TensorDict of {list(work.shape)}, got {found}.")
-    written = {
-        path: x.detach().to(home)
-        for path, x in take_apart(result)[0].items()
-        if path not in before
-        or x is not before[path][0]
-        or compat.tensor_version(x) != before[path][1]
-    }
-    for path, kept in behavior.items():
-        if differs(written.pop(path, kept).reshape(1, -1).to(kept), kept.reshape(1, -1)):
-            raise ValueError(f"The transform changed {show(path)}, which refresh never overwrites.")
-    return written
+def _widened(x: Tensor) -> Tensor:
+    """Half precision, as under autocast, would lose most of an advantage's digits."""
+    return x.float() if x.is_floating_point() and x.element_size() < 4 else x
+
+
+def _require_one_step(ring: Ring) -> None:
+    if ring.table.has(STEPS_TO_NEXT):
+        raise ValueError("Sequences need one-step transitions, but got 'steps_to_next_obs'.")

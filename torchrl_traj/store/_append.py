@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import CUT, SEVERED, START, plain, refuse_capture
-from torchrl_traj.schema import CUT_KEY, Groups, Leaves, Path, moved, show
+from torchrl_traj.schema import CUT_KEY, MARKS, Groups, Leaves, Path, moved, show, under
 from torchrl_traj.store._columns import Columns, first_layout
 from torchrl_traj.store._pool import Kept
 from torchrl_traj.store._published import Published, head_of
@@ -48,7 +48,7 @@ class Appending(Published):
         likes = {p: ring.table.leaves[p] for p in ring.table.stored if p != CUT_KEY}
         if columns is not None and set(likes) == set(columns.table.stored):
             return columns
-        return self.allocate(likes, write.groups, scores)
+        return self.allocate(likes, write.groups, [*scores, *under(likes, [(MARKS,)])])
 
     def append(
         self,

@@ -7,7 +7,6 @@ from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from torchrl_traj import compat
@@ -18,7 +17,7 @@ from torchrl_traj.store._columns import Columns, score_column
 from torchrl_traj.store._published import JOURNAL, head_of
 from torchrl_traj.store._sharing import Sharing
 from torchrl_traj.store._stock import StockStore
-from torchrl_traj.store._store import Change, fill, fitted
+from torchrl_traj.store._store import Change, fill, fitted, stale_rows
 from torchrl_traj.store._values import Counters, Layout, Put
 from torchrl_traj.timeline import Ring
 
@@ -30,7 +29,13 @@ class OwnStore(Appending):
     three overwrite what is held, so they run through ``_whole``.
     """
 
-    def put(self, values: Leaves, cells: Tensor | None = None, refreshing: bool = False) -> None:
+    def put(
+        self,
+        values: Leaves,
+        cells: Tensor | None = None,
+        refreshing: bool = False,
+        unscored: Tensor | None = None,
+    ) -> None:
         ring, columns, now = self.ring(), self.columns, self.now
         assert columns is not None
         values, layout, rank = (
@@ -49,13 +54,13 @@ class OwnStore(Appending):
         after = now._replace(changes=now.changes + 1, edits=now.edits + edited)
         if refreshing:
             after = after._replace(refreshes=now.refreshes + 1, refreshed=now.total)
-        put = Put(layout, values, cells, after)
+        put = Put(layout, values, cells, stale_rows(ring, unscored), after)
         if self._sharing is not None:
             self._sharing.save(JOURNAL, put)
         self._whole(partial(self._apply, put))
 
     def _apply(self, put: Put) -> None:
-        layout, values, cells, after = put
+        layout, values, cells, stale, after = put
         if self._sharing is not None:
             self._sharing.publish(self._sharing.counters()._replace(journal=1))
         columns = self.columns
@@ -66,9 +71,7 @@ class OwnStore(Appending):
             columns.versions[columns.slot[path]] = after.changes
             fill(table.leaves[path], head.oldest, x, cells)
             if cells is None and path in columns.stale:
-                plain.fill_rows(
-                    columns.stale[path], head.oldest, torch.zeros(head.length, device="cpu")
-                )
+                plain.fill_rows(columns.stale[path], head.oldest, stale & x.is_floating_point())
         if head.length and table.rule.marks_starts and values.keys() & table.flag_paths.values():
             plain.mark_starts(table.rule, head, None)
         self._publish_with(layout, after)

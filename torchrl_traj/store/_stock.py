@@ -14,7 +14,7 @@ from torchrl_traj import compat
 from torchrl_traj._checks import hard_flag
 from torchrl_traj.kernels import Head
 from torchrl_traj.schema import DEFAULT_KEYS, END_FLAGS, Keys, Leaves, Path, take_apart
-from torchrl_traj.store._store import Store, blank, fill, fitted
+from torchrl_traj.store._store import Store, blank, fill, fitted, stale_rows
 from torchrl_traj.timeline import Ring, Table
 
 _NO_SCORES = {"seen": 0, "refreshed": 0, "columns": []}
@@ -80,9 +80,16 @@ class StockStore(Store):
         serial = written - length
         return Ring(table, Head(oldest, length, serial=serial, edits=edits, intact=serial <= 0))
 
-    def put(self, values: Leaves, cells: Tensor | None = None, refreshing: bool = False) -> None:
+    def put(
+        self,
+        values: Leaves,
+        cells: Tensor | None = None,
+        refreshing: bool = False,
+        unscored: Tensor | None = None,
+    ) -> None:
         before = self.ring()
         values, rank = fitted(values, before, cells), 2 if cells is None else 1
+        stale = stale_rows(before, unscored)
         new = [path for path in values if not before.table.has(path)]
         refreshes = (self._refreshes[0] + 1, before.written) if refreshing else self._refreshes
 
@@ -102,8 +109,8 @@ class StockStore(Store):
                 fill(column, ring.head.oldest, x, cells)
                 if path in self.stale:
                     self._prints[path] = _fingerprints(column)
-                    for _, rows in ring.runs() if cells is None else ():
-                        self.stale[path][rows] = False
+                    for times, rows in ring.runs() if cells is None else ():
+                        self.stale[path][rows] = stale[times] & x.is_floating_point()
             self._seen, self._refreshes = ring.written, refreshes
             compat.touch(self.storage)
             self._note_versions(ring)

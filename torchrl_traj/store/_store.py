@@ -13,7 +13,7 @@ from torchrl.data import TensorStorage
 
 from torchrl_traj._checks import hard_flag
 from torchrl_traj.kernels import plain
-from torchrl_traj.schema import END_FLAGS, Keys, Leaves, Path, moved, path_of, show, under
+from torchrl_traj.schema import END_FLAGS, MARKS, Keys, Leaves, Path, moved, path_of, show, under
 from torchrl_traj.timeline import Ring
 
 UNSCORED_POLICIES = ("raise", "skip")
@@ -44,11 +44,17 @@ class Store(ABC):
         """The steps held now. ``one_step`` ignores what n-step returns need of a step."""
 
     @abstractmethod
-    def put(self, values: Leaves, cells: Tensor | None = None, refreshing: bool = False) -> None:
+    def put(
+        self,
+        values: Leaves,
+        cells: Tensor | None = None,
+        refreshing: bool = False,
+        unscored: Tensor | None = None,
+    ) -> None:
         """Overwrites entries at 1-D ``cells``, or as ``[length, lanes, ...]`` at all steps.
 
         An entry that is not stored yet becomes a score column. ``values`` share no memory with
-        the store.
+        the store. Rows with ``[length, lanes]`` steps that are ``unscored`` stay stale.
         """
 
     @abstractmethod
@@ -92,7 +98,7 @@ class Store(ABC):
         recent = ring.written - self.refreshes()[1] if training else 0
         for path, stale in self.stale.items():
             decisive = path == advantage or not table.has(advantage)
-            if not table.has(path) or not (decisive or recent):
+            if not table.has(path) or path[0] == MARKS or not (decisive or recent):
                 continue
             rows = ring.in_order(stale).clone()
             if not decisive:
@@ -118,12 +124,20 @@ def candidates(
     count = int((stale & usable).sum())
     if count and unscored == "raise":
         raise NothingToDraw(
-            f"{count} steps are unscored: they were written after the last refresh. Call "
-            'refresh(buffer, ...) first, or leave them out with unscored="skip".'
+            f"{count} steps are unscored: they were written after the last refresh, or a "
+            "transformer lacks their episode's start. Call refresh(buffer, ...) first, or leave "
+            'them out with unscored="skip".'
         )
     if count and count == int(usable.sum()):
         raise NothingToDraw(f"All {count} steps are unscored. Call refresh(buffer, ...) first.")
     return usable & ~stale
+
+
+def stale_rows(ring: Ring, unscored: Tensor | None) -> Tensor:
+    """Which rows stay stale after a ``put`` at all steps."""
+    if unscored is None:
+        return torch.zeros(ring.length, dtype=torch.bool, device="cpu")
+    return unscored.any(1).cpu()
 
 
 def blank(dtype: torch.dtype) -> float:

@@ -10,7 +10,7 @@ from torchrl.data import LazyMemmapStorage, LazyTensorStorage, RoundRobinWriter
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import plain
-from torchrl_traj.schema import CUT_KEY, Path, paths_of
+from torchrl_traj.schema import CUT_KEY, SCORE_FIELDS, Path, paths_of
 from torchrl_traj.store._own import OwnStore
 from torchrl_traj.store._saved import cuts_of
 from torchrl_traj.store._store import Store
@@ -18,7 +18,6 @@ from torchrl_traj.store._write import Write, check_first, check_size
 from torchrl_traj.timeline import Ring
 
 _BYTES_AT_ONCE = 1 << 26
-_SCORES = ("value", "next_value", "target_log_prob", "rho", "returns", "advantage", "value_target")
 
 
 def _append_ring(
@@ -80,7 +79,7 @@ def converted(store: OwnStore, ring: Ring) -> OwnStore:
             "the buffer with at least that capacity."
         )
     # Which columns refresh made is not recorded, so later writes may leave any of these out.
-    scores = {path for field in _SCORES for path in paths_of(store.settings.keys, field)}
+    scores = {path for field in SCORE_FIELDS for path in paths_of(store.settings.keys, field)}
     if columns is not None:
         scores -= columns.table.leaves.keys() - columns.stale.keys()
     kind = LazyMemmapStorage if isinstance(store.storage, LazyMemmapStorage) else LazyTensorStorage

@@ -101,4 +101,5 @@ class Put(NamedTuple):
     layout: Layout
     values: Leaves
     cells: Tensor | None
+    stale: Tensor  # without ``cells``, by time: which rows stay stale
     after: Counters

@@ -15,6 +15,7 @@ from torchrl_traj.schema import (
     CUT_KEY,
     END_FLAGS,
     INDEX,
+    MARKS,
     STEPS_TO_NEXT,
     Groups,
     Leaves,
@@ -205,6 +206,7 @@ class WritePlan:
 
     def __init__(self, write: Write, table: Table, scores: Collection[Path]) -> None:
         given = [path for path in write.leaves if path not in table.windows and path != CUT_KEY]
+        given = [path for path in given if path[0] != MARKS or table.has(path)]
         check_keys(given, table.stored, scores)
         self._table, self.steps = table, write.steps
         self._copied = [path for path in given if path not in table.pools]

@@ -1,6 +1,6 @@
 """TorchRL transforms over the estimators: TensorDict keys in, ``functional`` out."""
 
-from torchrl_traj.transforms._base import ScoreTransform, fields_read, parts_of
+from torchrl_traj.transforms._base import ScoreTransform, fields_read, fields_written, parts_of
 from torchrl_traj.transforms._estimators import (
     AlongTime,
     GAETransform,
@@ -17,5 +17,6 @@ __all__ = [
     "ScoreTransform",
     "VTraceTransform",
     "fields_read",
+    "fields_written",
     "parts_of",
 ]

@@ -109,9 +109,13 @@ def fields_read(transform: ScoreTransform) -> tuple[str, ...]:
     return transform._reads
 
 
+def fields_written(transform: ScoreTransform) -> tuple[str, ...]:
+    return transform._writes
+
+
 def parts_of(transform: Transform) -> Iterator[Transform]:
-    """The transforms inside any ``Compose``, in order."""
-    if isinstance(transform, Compose):
+    """The transforms inside any ``Compose``, in order. One with a ``forward`` of its own is one."""
+    if isinstance(transform, Compose) and type(transform).forward is Compose.forward:
         for part in transform:
             yield from parts_of(part)
     else:

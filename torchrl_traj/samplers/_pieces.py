@@ -1,0 +1,56 @@
+"""Cutting steps into slices that do not overlap. A piece is a window, as ``Slicing`` defines it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.kernels import Slicing, plain
+from torchrl_traj.samplers._base import no_usable_step
+from torchrl_traj.samplers._topk import ranking
+from torchrl_traj.timeline import Ring
+
+
+class Pieces(NamedTuple):
+    windows: Tensor
+    steps: Tensor  # those of all pieces, end to end
+
+    def best(self, ring: Ring, count: int, length: int) -> Tensor:
+        """The windows of greatest mean |advantage|, until they have ``count`` steps."""
+        totals = ranking(ring, self.steps).double().nan_to_num(posinf=1e290)
+        sizes = sizes_of(self.windows, length)
+        score = torch.segment_reduce(totals, "mean", lengths=sizes, unsafe=True)
+        newest_first = self.windows.argsort(descending=True)
+        order = newest_first[score[newest_first].argsort(descending=True, stable=True)]
+        return enough(self.windows[order], count, length)
+
+
+def sizes_of(windows: Tensor, length: int) -> Tensor:
+    return length - windows % length
+
+
+def enough(windows: Tensor, count: int, length: int) -> Tensor:
+    """The fewest leading ``windows`` that have ``count`` steps, or all."""
+    return windows[: int((sizes_of(windows, length).cumsum(0) < count).sum()) + 1]
+
+
+def cut(ring: Ring, allowed: Tensor | None, slicing: Slicing) -> Pieces:
+    """Each chain of the usable steps that are ``allowed``, in pieces from its start on."""
+    found, usable = plain.links_and_usable(ring.table.rule, ring.head)
+    usable = usable if allowed is None else usable & allowed.view(usable.shape)
+    opens = (usable & ~found.joins(usable, slicing.cross)).T.reshape(-1)
+    steps, usable = ring.grid().T.reshape(-1), usable.T.reshape(-1)
+    if not usable.all():
+        steps, opens = steps[usable], opens[usable]
+    if not len(steps):
+        raise no_usable_step(ring)
+    starts, length = opens.nonzero().view(-1), slicing.length
+    stops = torch.cat([starts[1:], starts.new_full([1], len(steps))])
+    counts = (stops - starts + length - 1) // length
+    chain = torch.repeat_interleave(counts)
+    number = torch.arange(len(chain), device=ring.device) - (counts.cumsum(0) - counts)[chain]
+    first = starts[chain] + number * length
+    overhang = (first + length - stops[chain]).clamp(min=0)
+    return Pieces(steps[first] * length + overhang, steps)

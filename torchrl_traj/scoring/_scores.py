@@ -1,0 +1,117 @@
+"""Choosing how each module is scored, and running them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchrl.envs import Transform
+
+from torchrl_traj.kernels import with_rank
+from torchrl_traj.schema import Keys, Leaves, Path, as_path, overlaid, path_of, show
+from torchrl_traj.scoring._model import Model, Module, share_a_trunk
+from torchrl_traj.scoring._recurrent import rnn_states, rnns_in, states_of, transformers_in
+from torchrl_traj.scoring._rewrites import mark_of
+from torchrl_traj.scoring._segments import Timeline
+from torchrl_traj.scoring._sequences import Sequential, spanned
+from torchrl_traj.scoring._source import Source
+from torchrl_traj.scoring._steps import Stepwise
+from torchrl_traj.transforms import ScoreTransform, parts_of
+
+
+class Scores(NamedTuple):
+    leaves: Leaves  # [ring.size, ...] in step order
+    unscored: Tensor | None  # by step, whether its episode's start was needed, and is gone
+    read: list[Path]  # the entries that the modules read
+
+
+def value_heads(critic: Module | None, transform: Transform | None, keys: Keys) -> dict[Path, Path]:
+    """The value keys that ``keys`` or a part of ``transform`` names, each with its next one."""
+    heads = {path_of(keys, "value"): path_of(keys, "next_value")}
+    for part in parts_of(transform) if critic is not None else ():
+        if isinstance(part, ScoreTransform):
+            names = overlaid(keys, part.keys)
+            heads.setdefault(path_of(names, "value"), path_of(names, "next_value"))
+            continue
+        reads = {as_path(key) for key in getattr(part, "in_keys", None) or ()}
+        for path in map(as_path, getattr(critic, "out_keys", ())):
+            if ("next", *path) in reads and path not in map(as_path, critic.in_keys):  # type: ignore[union-attr]
+                heads.setdefault(path, ("next", *path))
+    return heads
+
+
+def score(
+    source: Source,
+    actor: Module | None,
+    critic: Module | None,
+    heads: dict[Path, Path],
+    sequences: bool | None,
+    chunk_size: int,
+    period: Callable[[], int | None],
+) -> Scores:
+    """``period`` gives ``Timeline``'s, and raises if the steps are in no known order."""
+    ring, table = source.ring, source.ring.table
+    modules = [module for module in (actor, critic) if module is not None]
+    timeline = functools.cache(lambda: Timeline(ring, period()))
+    leaves: Leaves = {}
+    if any(map(transformers_in, modules)):
+        if sequences is False:
+            raise ValueError(
+                "A TransformerModule has no state to start a step from. Pass sequences=True."
+            )
+        sequences = True
+    for state in [path for module in modules for path in states_of(module)]:
+        if sequences is False or (table.has(state) and not sequences and not _in_order(period)):
+            continue
+        # Once its zeros are replaced, only a mark tells that a state was never the policy's.
+        if not table.has(state) or table.has(mark_of(state)):
+            sequences = True
+        elif timeline().never_ran(state):
+            sequences = True
+            leaves[mark_of(state)] = torch.ones(ring.size, dtype=torch.bool, device=ring.device)
+    together = actor is not None and critic is not None and share_a_trunk(actor, critic)
+    pairs = [(actor, critic)] if together else [(None, critic), (actor, None)]
+    models = [
+        Model(source, *pair, heads, bool(sequences)) for pair in pairs if pair != (None, None)
+    ]
+    unscored = None
+    if sequences:
+        _check_states(modules)
+    stepwise = Stepwise(source, chunk_size) if models and not sequences else None
+    for model in models:
+        with model.evaluating():
+            if stepwise is not None:
+                leaves |= stepwise.scores(model)
+                continue
+            sequential = Sequential(model, timeline(), chunk_size)
+            found, states = sequential.scores(), {*model.states, *model.states.values()}
+        masked = ~ring.usable()
+        for path in found.keys() - states:
+            found[path].masked_fill_(with_rank(masked, found[path].ndim), 0)
+        leaves |= found
+        if len(sequential.orphans.first):
+            unscored = spanned(ring, sequential.orphans) & ~masked
+    read = [path for model in models for path in model.inputs.values() if path is not None]
+    return Scores(leaves, unscored, read)
+
+
+def _in_order(period: Callable[[], int | None]) -> bool:
+    try:
+        period()
+    except ValueError:
+        return False
+    return True
+
+
+def _check_states(modules: list[Module]) -> None:
+    owners: dict[Path, object] = {}
+    for rnn in (rnn for module in modules for rnn in rnns_in(module)):
+        for path in rnn_states(rnn):
+            if owners.setdefault(path, network := next(rnn.children())) is not network:
+                raise ValueError(
+                    f"Two recurrent modules keep their state in {show(path)}. Give each its own "
+                    "in_keys and out_keys."
+                )

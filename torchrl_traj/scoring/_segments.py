@@ -1,0 +1,66 @@
+"""The segments that a module runs along, and whether it must."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchrl_traj.kernels import plain
+from torchrl_traj.schema import BURN_IN_MASK, Path
+from torchrl_traj.timeline import Ring
+
+
+class Segments(NamedTuple):
+    """Runs of steps in one lane, longest first."""
+
+    first: Tensor  # the step at which each begins
+    length: Tensor
+    begins_episode: Tensor
+    terminated: Tensor  # at its last step
+
+    def at(self, index: Tensor | slice) -> Segments:
+        return Segments(*[x[index] for x in self])
+
+
+class Timeline:
+    """The links of a ring as a module with memory sees them: burn-in steps are real too.
+
+    Args:
+        period: for a rollout whose lanes lie end to end as one, their length.
+    """
+
+    def __init__(self, ring: Ring, period: int | None) -> None:
+        self._ring, self._period, rule = ring, period, ring.table.rule
+        if ring.table.has(BURN_IN_MASK) and "mask" in rule.flags:
+            warming = ring.table.flat(BURN_IN_MASK).reshape(len(rule.flags["mask"]), -1)
+            rule = rule._replace(flags=rule.flags | {"mask": rule.flags["mask"].bool() | warming})
+        self._rule = rule
+        self._links, self.real = plain.links_and_usable(rule, ring.head)
+
+    def _joined(self, over_lost_lives: bool) -> Tensor:
+        """Whether each real step leads to another."""
+        link = self._links.goes_on if over_lost_lives else self._links.link
+        link = link & self.real & self.real.roll(-1, 0)
+        if self._period:
+            link[self._period - 1 :: self._period] = False
+        return link
+
+    def segments(self, over_lost_lives: bool) -> Segments:
+        link, lanes = self._joined(over_lost_lives), self._ring.lanes
+        lane, first = (self.real & ~link.roll(1, 0)).T.nonzero().unbind(1)
+        last = (self.real & ~link).T.nonzero()[:, 1]
+        begins = plain.episode_starts(self._rule, self._ring.head)[first, lane]
+        if self._period and self._links.start is None:
+            begins |= first % self._period == 0
+        length, terminated = last - first + 1, self._links.terminated[last, lane]
+        found = Segments(first * lanes + lane, length, begins, terminated)
+        return found.at(length.argsort(descending=True, stable=True))
+
+    def never_ran(self, state: Path) -> bool:
+        """Whether a stored state is all zeros where a module that had run would have left one."""
+        ring = self._ring
+        entered = self._joined(False).roll(1, 0).view(-1).nonzero().view(-1)
+        # The newest rollout decides, and a few of its steps are enough.
+        newest = entered[-max(4 * ring.lanes, 64) :]
+        return bool(len(newest)) and not ring.read(newest, [state])[state].any()

@@ -1,0 +1,126 @@
+"""Running the ``transform`` of a ``refresh``, and finding what it wrote."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import Transform
+
+from torchrl_traj.kernels import plain
+from torchrl_traj.schema import (
+    CUT_KEY,
+    MARKS,
+    STEPS_TO_NEXT,
+    Keys,
+    Leaves,
+    Path,
+    as_path,
+    differs,
+    flag_paths,
+    handing,
+    moved,
+    overlaid,
+    path_of,
+    paths_of,
+    show,
+    take_apart,
+    under,
+)
+from torchrl_traj.scoring._rewrites import compounding, fingerprints, mark_of, suspects
+from torchrl_traj.scoring._source import Source, versions, written_since
+from torchrl_traj.store import View
+from torchrl_traj.transforms import ScoreTransform, fields_read, fields_written, parts_of
+
+
+def in_time_order(view: View, source: Source, scores: Leaves, transform: Transform) -> Leaves:
+    """What the transform reads, as ``[length, lanes, ...]`` copies."""
+    ring, table, grid = view.ring, view.ring.table, (view.ring.length, view.ring.lanes)
+    shapes = {p: table.like(p).shape[2:] if p in table.stored else None for p in source.paths}
+    shapes |= {path: x.shape[2:] for path, x in scores.items()}
+    ends = table.renumbering[0]
+    needed = list(dict.fromkeys(transform_inputs(transform, shapes, ring.keys) + ends))
+    leaves = {path: scores[path] for path in needed if path in scores}
+    for path in needed:
+        if path in table.leaves and path not in scores and path not in source.changed:
+            leaves[path] = torch.cat([table.leaves[path][rows] for _, rows in ring.runs()])
+    if rebuilt := [path for path in needed if path not in leaves]:
+        found = source.read(ring.grid().view(-1), rebuilt)
+        leaves |= {path: x.unflatten(0, grid) for path, x in found.items()}
+    view.annotate(leaves)
+    if ends:  # Without the observations, the transform cannot tell another worker's chunk.
+        cells = ring.cells(ring.grid())
+        jumps = plain.ended_any(table.rule, cells) & ~plain.renumbered(table.rule, cells)
+        leaves[CUT_KEY] = jumps | leaves[CUT_KEY].view(grid) if CUT_KEY in leaves else jumps
+    return leaves
+
+
+def transform_inputs(
+    transform: Transform | None, shapes: Mapping[Path, torch.Size | None], keys: Keys
+) -> list[Path]:
+    """Which entries a transform gets, given their shapes a step (None for windows)."""
+    wanted = [STEPS_TO_NEXT, (MARKS,)]
+    for part in parts_of(transform):
+        if isinstance(part, ScoreTransform):
+            names = overlaid(keys, part.keys)
+            read = [
+                path for field in (*fields_read(part), "value") for path in paths_of(names, field)
+            ]
+            wanted += flag_paths(names, shapes.__contains__).values()
+        elif getattr(part, "in_keys", None):
+            read = [as_path(key) for key in part.in_keys]
+            wanted += [
+                p for p, shape in shapes.items() if shape is not None and math.prod(shape) == 1
+            ]
+        else:
+            return list(shapes)
+        wanted += read + [("next", *path) for path in read]
+    return under(shapes, wanted)
+
+
+def score_outputs(transform: Transform, keys: Keys) -> set[Path]:
+    """What our own transforms among its parts write."""
+    parts = [part for part in parts_of(transform) if isinstance(part, ScoreTransform)]
+    return {path_of(overlaid(keys, p.keys), field) for p in parts for field in fields_written(p)}
+
+
+def run_transform(
+    transform: Transform, work: TensorDictBase, keys: Keys, fresh: Collection[Path], laid_out: bool
+) -> Leaves:
+    """The entries that the transform wrote. ``fresh`` ones were not read from what is stored."""
+    leaves, batch = take_apart(work)[0], work.batch_size
+    behavior = {p: leaves[p].clone() for p in under(leaves, paths_of(keys, "action_log_prob"))}
+    watched = suspects(transform, work, keys, {*fresh, *score_outputs(transform, keys)})
+    before = {path: fingerprints(leaves[path], batch) for path in watched}
+    for path in watched:  # It may work in place, and then fail.
+        work.set(path, leaves[path].clone())
+    untouched = work.copy() if watched else work
+    written = _written(transform, work, keys, laid_out)
+    for path, kept in behavior.items():
+        if differs(written.pop(path, kept).reshape(1, -1).to(kept), kept.reshape(1, -1)):
+            raise ValueError(f"The transform changed {show(path)}, which refresh never overwrites.")
+    for path in before.keys() & written.keys():
+        after = fingerprints(written[path], batch)
+        changed, mark = after != before[path], leaves.get(mark_of(path))
+        applied = changed & False if mark is None else moved(mark, after.device) == before[path]
+        if (applied & changed).any():
+            again = _written(
+                transform, untouched.clone().set(path, written[path].clone()), keys, laid_out
+            )
+            if not torch.equal(fingerprints(again.get(path, written[path]), batch), after):
+                raise compounding(path)
+        written[mark_of(path)] = after * (changed | applied)
+    return written
+
+
+def _written(transform: Transform, work: TensorDictBase, keys: Keys, laid_out: bool) -> Leaves:
+    before = versions(work)
+    with handing(keys, laid_out):
+        result = transform(work)
+    result = work if result is None else result
+    if not isinstance(result, TensorDictBase) or result.batch_size != work.batch_size:
+        found = list(result.shape) if hasattr(result, "shape") else type(result).__name__
+        raise ValueError(f"transform must return a TensorDict of {list(work.shape)}, got {found}.")
+    return {path: x.detach() for path, x in written_since(before, result).items()}
