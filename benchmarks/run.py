@@ -14,7 +14,8 @@ import torch
 from harness import markdown
 from matplotlib.figure import Figure
 
-NAMES = ["estimators", "gpu_estimators", "buffer", "training", "sampling", "windows", "scaling"]
+NAMES = ["estimators", "gpu_estimators", "buffer", "training", "sampling", "windows"]
+NAMES += ["sequences", "scaling"]
 
 
 def hardware(device: str) -> str:

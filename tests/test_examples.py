@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from examples import ppo_reuse
+from examples import ppo_reuse, recurrent_ppo
 from tests.conftest import HAS_GPU, ON_GPU
 
 
@@ -20,22 +20,27 @@ def evaluation_return(arguments, folder):
     return float(value)
 
 
+BRIEFLY = [
+    "ppo_reuse.py --frames 2048 --env Pendulum-v1 --reuse random --epsilon 0.1",
+    "a2c_vector_env.py --frames 1000",
+    "dqn_history.py --frames 256",
+    "impala.py --frames 1000",
+    "ray_reuse.py --frames 1024",
+]
+TRAINED_BELOW = ["recurrent_ppo.py --frames 2048", "multi_agent_ppo.py --frames 2048"]
+
+
 @pytest.mark.parametrize(
-    "command",
-    [
-        "ppo_reuse.py --frames 2048 --env Pendulum-v1 --reuse random --epsilon 0.1",
-        "a2c_vector_env.py --frames 1000",
-        "recurrent_slices.py --frames 2048",
-        "dqn_history.py --frames 256",
-        "impala.py --frames 1000",
-        "ray_reuse.py --frames 1024",
-    ],
+    ("command", "device"),
+    [(command, "cpu") for command in BRIEFLY]
+    + [pytest.param(command, "cuda", marks=ON_GPU) for command in BRIEFLY + TRAINED_BELOW],
 )
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
 def test_it_runs(command, device, tmp_path, pytestconfig):
     script, *arguments = *command.split(), "--device", device
     if script == "ray_reuse.py":
         pytest.importorskip("ray")
+    if script == "multi_agent_ppo.py":
+        pytest.importorskip("vmas")
     script_path = pytestconfig.rootpath / "examples" / script
     assert math.isfinite(evaluation_return([script_path, *arguments], tmp_path))
     assert (tmp_path / "ppo_reuse.png").exists() == (script == "ppo_reuse.py")
@@ -44,6 +49,19 @@ def test_it_runs(command, device, tmp_path, pytestconfig):
 def test_the_main_example_learns():
     args = ppo_reuse.parse(["--frames", "20000"])
     assert ppo_reuse.evaluate(ppo_reuse.train(args, progress=False)[0], args) > 150
+
+
+def test_recurrent_ppo_learns_only_with_memory():
+    assert recurrent_ppo.run(["--frames", "20000"]) > 0.7
+    assert recurrent_ppo.run(["--frames", "20000", "--no-memory"]) < 0.35
+
+
+def test_multi_agent_ppo_learns_only_with_sight():
+    pytest.importorskip("vmas")
+    from examples import multi_agent_ppo
+
+    assert multi_agent_ppo.run(["--frames", "17000"]) > 1.5
+    assert multi_agent_ppo.run(["--frames", "17000", "--blind"]) < 0.5
 
 
 @pytest.mark.skipif(HAS_GPU, reason="it runs on the GPU")

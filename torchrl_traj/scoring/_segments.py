@@ -50,7 +50,7 @@ class Timeline:
         link, lanes = self._joined(over_lost_lives), self._ring.lanes
         lane, first = (self.real & ~link.roll(1, 0)).T.nonzero().unbind(1)
         last = (self.real & ~link).T.nonzero()[:, 1]
-        begins = plain.episode_starts(self._rule, self._ring.head)[first, lane]
+        begins = plain.episode_starts(self._rule, self._ring.head, first * lanes + lane)
         if self._period and self._links.start is None:
             begins |= first % self._period == 0
         length, terminated = last - first + 1, self._links.terminated[last, lane]
