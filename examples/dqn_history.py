@@ -1,6 +1,7 @@
 """n-step DQN on stacked observations, with each frame stored once.
 
 python examples/dqn_history.py               # CartPole with its velocities hidden
+python examples/dqn_history.py --prioritized
 python examples/dqn_history.py --window 1    # the control
 python examples/dqn_history.py --env ALE/Pong-v5 --frames 20000   # needs the atari extra
 """
@@ -21,7 +22,14 @@ from torchrl.modules import MLP, ConvNet, EGreedyModule, QValueModule
 from torchrl.objectives import DQNLoss, SoftUpdate
 from tqdm import tqdm
 
-from torchrl_traj import HistoryWindows, NStep, TrajectoryBuffer, Window, describe
+from torchrl_traj import (
+    HistoryWindows,
+    NStep,
+    PrioritizedStepSampler,
+    TrajectoryBuffer,
+    Window,
+    describe,
+)
 
 ENVS, STEPS, GAMMA = 4, 16, 0.99
 
@@ -57,6 +65,7 @@ def main() -> None:
     parser.add_argument("--env", default="CartPole-v1")
     parser.add_argument("--window", type=int, default=4)
     parser.add_argument("--n-step", type=int, default=5)
+    parser.add_argument("--prioritized", action="store_true", help="draw by TD error")
     parser.add_argument("--frames", type=int, default=60_000)
     parser.add_argument("--capacity", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
@@ -76,6 +85,7 @@ def main() -> None:
     env.set_seed(args.seed)
     buffer = TrajectoryBuffer(
         args.capacity,
+        sampler=PrioritizedStepSampler() if args.prioritized else None,
         batch_size=128 if rank == 1 else 32,
         history=history,
         n_step=NStep(args.n_step, GAMMA),
@@ -108,7 +118,11 @@ def main() -> None:
         explore.step(rollout.numel())
         for _ in range(8):
             optimizer.zero_grad()
-            loss(buffer.sample().to(args.device))["loss"].backward()
+            batch = buffer.sample().to(args.device)
+            loss(batch)["loss"].backward()  # It reads priority_weight, and writes td_error.
+            if args.prioritized:
+                # DQNLoss gives the squared error.
+                buffer.update_tensordict_priority(batch.set("td_error", batch["td_error"].sqrt()))
             optimizer.step()
             target.step()
         schedule.step()

@@ -137,6 +137,10 @@ def slices(lane, length, burn_in=0, pad=False, cross_episodes=False, reach=0):
     return result
 
 
+def window_mass(priorities, alpha, eta):
+    return (eta * max(priorities) + (1 - eta) * sum(priorities) / len(priorities)) ** alpha
+
+
 def gae(lane, gamma, lmbda, reach=0):
     """With V = uid and V' = next uid."""
     count = len(lane)

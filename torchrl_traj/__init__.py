@@ -7,7 +7,13 @@ from torchrl_traj import compat, functional
 from torchrl_traj.buffer import TrajectoryBuffer, trajectories
 from torchrl_traj.inspection import describe, plot
 from torchrl_traj.recording import Recorder
-from torchrl_traj.samplers import StepSampler, TopKAdvantageSampler, TrajectorySliceSampler
+from torchrl_traj.samplers import (
+    PrioritizedStepSampler,
+    PrioritizedTrajectorySliceSampler,
+    StepSampler,
+    TopKAdvantageSampler,
+    TrajectorySliceSampler,
+)
 from torchrl_traj.schema import Keys
 from torchrl_traj.scoring import refresh
 from torchrl_traj.transforms import GAETransform, ReturnsTransform, RhoTransform, VTraceTransform
@@ -20,6 +26,8 @@ __all__ = [
     "HistoryWindows",
     "Keys",
     "NStep",
+    "PrioritizedStepSampler",
+    "PrioritizedTrajectorySliceSampler",
     "Recorder",
     "ReturnsTransform",
     "RhoTransform",

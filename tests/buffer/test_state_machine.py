@@ -21,6 +21,7 @@ from torchrl_traj import (
     GAETransform,
     HistoryWindows,
     NStep,
+    PrioritizedStepSampler,
     StepSampler,
     TopKAdvantageSampler,
     TrajectorySliceSampler,
@@ -35,8 +36,9 @@ SAMPLERS = {
     "slices": lambda: TrajectorySliceSampler(2, burn_in=1),
     "padded": lambda: TrajectorySliceSampler(2, burn_in=1, pad=True, cross_episodes=True),
     "stock": RandomSampler,
+    "prioritized": lambda: PrioritizedStepSampler(1.0, 1.0, eps=0.0),
 }
-MODEL = ("lanes", "rollouts", "scores", "waiting", "has_scores")
+MODEL = ("lanes", "rollouts", "scores", "waiting", "has_scores", "priorities", "latents")
 
 
 class Machine(RuleBasedStateMachine):
@@ -65,13 +67,14 @@ class Machine(RuleBasedStateMachine):
             store_once=["observation"] * once,
         )
         self.buffer, self.has_scores = self.make(), False
-        self.saved = None
+        self.saved = self.earlier_batch = None
         self.forget()
 
     def forget(self):
         self.lanes = [[] for _ in self.world.lanes]
         self.rollouts, self.scores = [], {}  # the length of each; the advantage by uid
         self.waiting = [True] * len(self.lanes)
+        self.priorities, self.latents = {"greatest": 1.0}, {}  # by uid
 
     def trim(self):
         self.rollouts = self.rollouts[-(self.limit or 0) :]
@@ -87,6 +90,7 @@ class Machine(RuleBasedStateMachine):
             for step in source[-steps:]:
                 start = self.waiting[number] if step.is_init is None else step.is_init
                 lane.append(dataclasses.replace(step, start=start and step.mask))
+                self.priorities[step.uid] = self.priorities["greatest"]
                 if step.mask:
                     self.waiting[number] = step.done
         if new_rollout or not self.rollouts:
@@ -151,7 +155,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def roll_back(self):
         self.buffer.load_state_dict(self.saved[0])
-        self.__dict__.update(copy.deepcopy(self.saved[1]))
+        self.__dict__.update(copy.deepcopy(self.saved[1]), earlier_batch=None)
 
     @precondition(lambda self: self.rollouts)
     @rule(data=st.data(), reward=st.integers(-9, 9), flag=st.booleans())
@@ -192,8 +196,31 @@ class Machine(RuleBasedStateMachine):
         other = self.make()
         other.extend(self.world.rollout(steps))
         self.buffer, self.has_scores, self.scores = self.buffer + other, False, {}
-        self.waiting = [True] * len(self.lanes)
+        self.waiting, self.latents, self.earlier_batch = [True] * len(self.lanes), {}, None
         self.append(steps, False, True)
+
+    @precondition(lambda self: self.earlier_batch is not None)
+    @rule(number=st.integers(1, 9), line=st.integers(0, 400))
+    def give_back(self, number, line):
+        """Priorities and a latent for an earlier batch, some of whose steps may be gone."""
+        batch, self.earlier_batch = self.earlier_batch, None
+        batch["td_error"] = batch["latent"] = batch["action"] % 3 + float(number)
+        real = batch[batch.get(MASK, torch.ones(batch.shape, dtype=torch.bool))]
+        held = {u: u % 3 + float(number) for u in uids(real) if u in locate(self.lanes)}
+
+        def both():
+            self.buffer.write_back(batch, "latent")
+            if self.sampler == "prioritized":
+                self.buffer.update_tensordict_priority(batch)
+
+        with contextlib.suppress(KeyboardInterrupt):
+            at_line(line, interrupt, both)
+        both()
+        self.latents |= held
+        if self.sampler == "prioritized":
+            self.priorities |= held | {
+                "greatest": max([self.priorities["greatest"], *held.values()])
+            }
 
     def check_steps(self, batch):
         places = locate(self.lanes)
@@ -237,7 +264,12 @@ class Machine(RuleBasedStateMachine):
             assert real.all() or self.sampler == "stock"
         if self.sampler == "topk":
             self.check_best(uids(batch), allowed, 3)
+        if self.sampler == "prioritized":
+            found = torch.tensor([self.priorities[uid] for uid in uids(batch)])
+            assert_near(batch["priority_weight"], found.min() / found)
         self.check_steps(batch[real])
+        if self.earlier_batch is None:
+            self.earlier_batch = batch
 
     @precondition(lambda self: self.has_scores and self.rollouts)
     @rule()
@@ -261,6 +293,8 @@ class Machine(RuleBasedStateMachine):
         assert uids(data) == [[step.uid for step in lane] for lane in self.lanes]
         assert uids(data["next"]) == [[step.next_uid for step in lane] for lane in self.lanes]
         assert set(uids(data[data[MASK]] if MASK in data else data.reshape(-1))) == self.usable()
+        latents = [[self.latents.get(s.uid, float("nan")) for s in lane] for lane in self.lanes]
+        assert_near(data.get("latent", torch.full(data.shape, torch.nan)), latents)
         assert ("advantage" in data) == self.has_scores
         if self.has_scores:
             scores = [[self.scores.get(s.uid, float("nan")) for s in lane] for lane in self.lanes]

@@ -19,13 +19,15 @@ from torchrl_traj.kernels import (
     VTRACE,
     Copy,
     Head,
+    Lottery,
     Pool,
     Reading,
     Rule,
     Slicing,
     Take,
+    Tree,
 )
-from torchrl_traj.kernels.gpu import _draw, _launch, _read, _scan, _scan_kernels, _write
+from torchrl_traj.kernels.gpu import _draw, _launch, _lottery, _read, _scan, _scan_kernels, _write
 
 
 class Driver:
@@ -61,7 +63,7 @@ def solve(kind, operands, time_dim):
 def ring_kernels():
     """They take addresses, so one compilation serves every ring."""
     launcher, head, cpu = _launch.launcher, Head(0, 4), torch.device("cpu")
-    for module in (_draw, _read, _write):
+    for module in (_draw, _lottery, _read, _write):
         module.launcher = lambda kernel, *rest, **more: launcher(CompileOnly(kernel), *rest, **more)
     x, steps = torch.zeros(8, 3), torch.zeros(8, dtype=torch.long)
     rule = Rule(4, 2, cpu, {}, steps.byte(), False)
@@ -72,6 +74,9 @@ def ring_kernels():
     _read.Reader(Reading(rule, [Take((3,), x)], [], x, True, False))(
         head, steps, None, 1, 0.9, False
     )
+    weigher, lottery = _lottery.Weigher(rule), Lottery(Slicing(2), 0.5, 0.5, x, Tree(8, cpu))
+    weigher.reweigh(head, lottery, steps, 1)
+    weigher.pick(head, lottery, x[:2].double())
     writer([x], 0, 1, None, 0)
     writer.keep(Copy(x, 6, 3), x, Pool(steps, x, 2), steps, 0, 1, True, 0)
 

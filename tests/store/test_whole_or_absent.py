@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,14 @@ import torch
 
 import torchrl_traj
 from tests.world import World, assert_same, identity_critic, make_buffer, uids
-from torchrl_traj import GAETransform, HistoryWindows, TrajectoryBuffer, refresh, trajectories
+from torchrl_traj import (
+    GAETransform,
+    HistoryWindows,
+    PrioritizedStepSampler,
+    TrajectoryBuffer,
+    refresh,
+    trajectories,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
 PACKAGE = Path(torchrl_traj.__file__).parent
@@ -205,3 +213,21 @@ def test_a_save_from_a_signal_handler_during_a_save(tmp_path):
         other.loads(tmp_path)
         assert uids(trajectories(other)) == uids(data)
         assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_priority_update_at_every_line():
+    start = TrajectoryBuffer(8, sampler=PrioritizedStepSampler(1.0, 1.0, eps=0.0))
+    index, found = start.extend(World(1).rollout(2)), set()
+    for number in itertools.count():
+        buffer = start.copy()
+        buffer.sample(1)
+        with contextlib.suppress(KeyboardInterrupt):
+            if not at_line(
+                number, interrupt, partial(buffer.update_priority, index, torch.tensor([2, 8]))
+            ):
+                break
+        buffer.extend(World(1).rollout(1))
+        batch = buffer.sample(200)
+        weights = dict(zip(batch["index"][:, 0].tolist(), batch["priority_weight"].tolist()))
+        found.add((weights[0], weights[1], weights[2]))
+    assert found == {(1, 1, 1), (1, 0.25, 0.25)}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import PrioritizedSampler, ReplayBuffer, TensorStorage
+from torchrl.data import ReplayBuffer, TensorStorage
 from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
@@ -28,16 +28,17 @@ from torchrl_traj.buffer._construction import (
 from torchrl_traj.buffer._copies import Copying
 from torchrl_traj.buffer._editing import Editing
 from torchrl_traj.buffer._epochs import Loader
+from torchrl_traj.buffer._feedback import Feedback
 from torchrl_traj.buffer._inherited import Inherited
 from torchrl_traj.buffer._prefetch import Prefetcher
 from torchrl_traj.buffer._stock_samplers import draw_stock
-from torchrl_traj.samplers import RingSampler, StepSampler, draw_from, is_ours
+from torchrl_traj.samplers import RingSampler, StepSampler, draw_from, drawn_with, is_ours
 from torchrl_traj.schema import INDEX, Key, Keys, as_path, assemble, handing
 from torchrl_traj.store import OwnStore, Settings, store_of, take_over, time_of_write, write_of
 from torchrl_traj.windows import HistoryWindows, NStep, horizon, lookahead, streams_of
 
 
-class TrajectoryBuffer(Editing, Copying, Inherited):
+class TrajectoryBuffer(Editing, Feedback, Copying, Inherited):
     """A replay buffer of ``[B, T]`` trajectories that knows its write head and its rollouts.
 
     Writes are checked before anything moves. Its transforms see the finished batch, with masks,
@@ -229,15 +230,8 @@ class TrajectoryBuffer(Editing, Copying, Inherited):
             index = store.append(write, continues, new_rollout)
             if len(compat.attached(store.storage)) > 2 or not is_ours(sampler):
                 self._announce(index)
-                priority = as_path(self.priority_key)
-                if (
-                    prioritize
-                    and isinstance(sampler, PrioritizedSampler)
-                    and priority in write.leaves
-                ):
-                    self.update_priority(
-                        index, write.grid(priority).reshape(len(index), -1).amax(1)
-                    )
+            if prioritize and as_path(self.priority_key) in write.leaves:
+                self._prioritize_write(write, index)
             store.check_seam(write)
         return index
 
@@ -272,7 +266,7 @@ class TrajectoryBuffer(Editing, Copying, Inherited):
                 batch = self._gather(ring, draw)
                 compat.count_sample(self, draw.steps.numel())
             return self._deliver(batch)
-        request = lookahead(self._n_step), batch_size or self.batch_size
+        request = lookahead(self._n_step), batch_size or self.batch_size, drawn_with(sampler, store)
         with self._prefetcher.serving(self, store, request):
             # The batch has its info already, which is all that the direct base class would add.
             batch, info = ReplayBuffer.sample(self, batch_size, True, **waiting)

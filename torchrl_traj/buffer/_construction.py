@@ -10,7 +10,6 @@ import torch
 from torchrl.data import (
     LazyMemmapStorage,
     LazyTensorStorage,
-    PrioritizedSampler,
     ReplayBuffer,
     RoundRobinWriter,
     SliceSampler,
@@ -21,7 +20,12 @@ from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
 from torchrl_traj._checks import whole
-from torchrl_traj.samplers import RingSampler, TrajectorySliceSampler, check_batch_size
+from torchrl_traj.samplers import (
+    RingSampler,
+    TrajectorySliceSampler,
+    check_batch_size,
+    has_own_priorities,
+)
 from torchrl_traj.schema import (
     DEFAULT_KEYS,
     Key,
@@ -140,8 +144,8 @@ def why_not_shareable(buffer: ReplayBuffer) -> str | None:
         fault = f"its storage is on {storage.device}. Keep it on the CPU"
     elif compat.is_compilable(storage) or compat.is_compilable(buffer.writer):
         fault = "compilable=True keeps its write head in one process. Leave that out"
-    elif isinstance(buffer.sampler, PrioritizedSampler):
-        fault = "a PrioritizedSampler keeps its priorities in one process. Use another sampler"
+    elif has_own_priorities(buffer.sampler):
+        fault = "a PrioritizedSampler keeps priorities in one process. Use PrioritizedStepSampler"
     elif compat.options(buffer)["prefetch"]:
         fault = "it prefetches. Leave out prefetch="
     return fault

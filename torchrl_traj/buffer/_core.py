@@ -13,7 +13,7 @@ from torchrl_traj import compat
 from torchrl_traj.buffer._prefetch import Prefetcher
 from torchrl_traj.buffer._stock_transforms import transformed
 from torchrl_traj.samplers import RingSampler
-from torchrl_traj.schema import handing
+from torchrl_traj.schema import WEIGHT, handing
 from torchrl_traj.store import OwnStore, head_of
 from torchrl_traj.timeline import Draw, Request, Ring
 from torchrl_traj.transforms import AlongTime, parts_of
@@ -49,7 +49,10 @@ class Core(TensorDictReplayBuffer):
         masks = n_step is not None or bool(ring.table.windows)
         request = Request(None, n_step is not None, masks, checks, draw.roles is not None, sampled)
         pin = pin and ring.device.type == "cpu"
-        return ring.plan(request).batch(ring.head, draw, lookahead(n_step), pin)
+        batch = ring.plan(request).batch(ring.head, draw, lookahead(n_step), pin)
+        if draw.weights is not None:
+            compat.set_entries(batch, [(WEIGHT, draw.weights)])
+        return batch
 
     def _deliver(self, batch: TensorDictBase, along_time: bool = True) -> TensorDictBase:
         """Collates, transforms and pins a batch, outside the lock."""

@@ -15,6 +15,8 @@ from torchrl_traj.kernels import with_rank
 from torchrl_traj.samplers import require_steps
 from torchrl_traj.schema import (
     INDEX,
+    INDEX_SERIAL,
+    WEIGHT,
     Key,
     Leaves,
     Path,
@@ -60,7 +62,13 @@ class Editing(Core):
             if by_key:
                 leaves = {as_path(index): torch.as_tensor(value)}
             else:  # What a read adds may come back.
-                added = {INDEX, table.mask_path, *table.windows} - table.leaves.keys()
+                added = {
+                    INDEX,
+                    INDEX_SERIAL,
+                    WEIGHT,
+                    table.mask_path,
+                    *table.windows,
+                } - table.leaves.keys()
                 leaves = {p: x for p, x in take_apart(value)[0].items() if p not in added}
             if ring.head.reach and table.mask_path in leaves and table.has(table.mask_path):
                 # A read also masks the steps that lack their windows. That is no edit.

@@ -11,8 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
-from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
+from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 from torchrl.envs import Transform
 
@@ -21,6 +20,7 @@ from torchrl_traj._checks import nonnegative, whole
 from torchrl_traj.buffer._construction import check_sampler, why_not_shareable
 from torchrl_traj.buffer._core import Core
 from torchrl_traj.buffer._trajectories import trajectories
+from torchrl_traj.samplers import has_own_priorities
 
 _LONGEST_NAP = 0.005  # seconds
 
@@ -83,11 +83,6 @@ class Inherited(Core):
         with self._at_rest():  # So that the sampler knows where its epoch stands.
             return super().__iter__()
 
-    def update_priority(self, index: Tensor | tuple[Tensor, ...], priority: Tensor) -> None:
-        """As in TorchRL."""
-        with self._store.locked():
-            super().update_priority(index, priority)
-
     def query(self, predicate: object = None, **options: Any) -> list[Any]:
         """TorchRL's ``query``, over a copy of the steps that are held."""
         if not len(self):
@@ -118,14 +113,12 @@ class Inherited(Core):
         """Replaces the sampler, and returns the one before."""
         options = compat.options(self)
         check_sampler(sampler, self._n_step, None, options["sample_unit"])
-        if self.shared and isinstance(sampler, PrioritizedSampler):
-            raise ValueError(
-                "A PrioritizedSampler keeps its priorities in one process. Use another."
-            )
+        if self.shared and has_own_priorities(sampler):
+            raise ValueError("A PrioritizedSampler keeps its priorities in one process. Use ours.")
         with self._at_rest():
             previous = super().set_sampler(sampler)
             self.set_rng(options["generator"])
-            if isinstance(sampler, PrioritizedSampler) and sampler is not previous:
+            if has_own_priorities(sampler) and sampler is not previous:
                 self._restart_sampler()
         return previous
 

@@ -11,6 +11,7 @@ from torchrl.data import RayReplayBuffer
 
 from torchrl_traj.buffer._core import Core
 from torchrl_traj.buffer._epochs import Loader
+from torchrl_traj.schema import Key
 from torchrl_traj.store import at_home
 
 
@@ -48,6 +49,12 @@ class _Client:
     def loader(self, *args: Any, **kwargs: Any) -> Loader:
         return Loader(self, *args, **kwargs)
 
+    def write_back(self, batch: TensorDictBase, *keys: Key) -> None:
+        self._stock.write_back(batch if self._stock.has_gpu else batch.cpu(), *keys)
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        self._stock.update_tensordict_priority(data if self._stock.has_gpu else data.cpu())
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -82,3 +89,9 @@ class RayTrajectoryBuffer(RayReplayBuffer):
 
     def loader(self, *args: Any, **kwargs: Any) -> Loader:
         return Loader(self, *args, **kwargs)
+
+    def write_back(self, batch: TensorDictBase, *keys: Key) -> None:
+        self._client.write_back(batch, *keys)
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        self._client.update_tensordict_priority(data)

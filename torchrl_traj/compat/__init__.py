@@ -3,6 +3,7 @@
 from torchrl_traj.compat._buffer import (
     LATE_ATTRIBUTES,
     asked_by_ensemble,
+    batch_being_prioritized,
     count_sample,
     direct_batch_size,
     has_transforms,
@@ -57,6 +58,7 @@ __all__ = [
     "allocates_anywhere",
     "asked_by_ensemble",
     "attached",
+    "batch_being_prioritized",
     "children",
     "contents",
     "count_sample",

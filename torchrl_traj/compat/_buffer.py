@@ -6,17 +6,18 @@ of TorchRL fails there first.
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import ReplayBuffer
+from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 from torchrl.data.replay_buffers import Sampler, SamplerEnsemble
 from torchrl.envs import Compose
 
@@ -152,9 +153,23 @@ def ray_actor(buffer: object) -> Any:
     return state.get("_rb", state.get("_actor"))
 
 
+_UPDATE_FROM_BATCH = inspect.unwrap(TensorDictReplayBuffer.update_tensordict_priority).__code__
 _ENSEMBLE_FILE = SamplerEnsemble.sample.__code__.co_filename
 
 
 def asked_by_ensemble() -> bool:
     """Whether a ``SamplerEnsemble`` called the caller. It gives no other sign."""
     return sys._getframe(2).f_code.co_filename == _ENSEMBLE_FILE
+
+
+def batch_being_prioritized() -> tuple[TensorDictBase | None, Any]:
+    """If ``update_tensordict_priority`` led to the caller: its batch, and the key of the errors.
+
+    TorchRL passes a sampler neither the batch's mask nor, for slices, the lanes of its index.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(6):  # Wrappers and subclasses stand between.
+        if frame is not None and frame.f_code is _UPDATE_FROM_BATCH:
+            return frame.f_locals["data"], frame.f_locals["self"].priority_key
+        frame = frame and frame.f_back
+    return None, None

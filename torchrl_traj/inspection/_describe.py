@@ -11,7 +11,7 @@ from torchrl_traj import functional
 from torchrl_traj.inspection._subject import Subject, examine, is_empty
 from torchrl_traj.kernels import plain
 from torchrl_traj.recording import Recorder, pending_steps
-from torchrl_traj.schema import STEPS_TO_NEXT, Keys, Path, locate, path_of, paths_of, show
+from torchrl_traj.schema import STEPS_TO_NEXT, Keys, Path, locate, moved, path_of, paths_of, show
 from torchrl_traj.store import View
 from torchrl_traj.timeline import Ring, jumps, observation_paths
 
@@ -162,7 +162,8 @@ def _faults(view: View, links: plain.Links) -> Iterator[str]:
             continue
         counted = links.mask
         if view.store is not None and path in view.store.stale:
-            counted = counted & ~ring.in_order(view.store.stale[path]).unsqueeze(1)
+            stale = moved(ring.in_order(view.store.stale[path]), ring.device)
+            counted = counted & ~stale.unsqueeze(1)
         count = 0
         for start, stop in _chunks(ring, path, ring.size):
             finite = ring.column(path, start, stop).isfinite().reshape(stop - start, -1).all(1)

@@ -12,6 +12,7 @@ from torchrl_traj.kernels._jobs import (
     FIRST,
     PLACE,
     ROLE_NOTED,
+    SERIAL,
     TAKEN,
     VALID,
     WARMING,
@@ -25,6 +26,7 @@ from torchrl_traj.kernels._jobs import (
     Writer,
 )
 from torchrl_traj.kernels._later import Later
+from torchrl_traj.kernels._lottery import Lottery, Tree, Weigher
 from torchrl_traj.kernels._recurrence import (
     FLAGS,
     GAE,
@@ -67,6 +69,7 @@ __all__ = [
     "Keeper",
     "LEARNING",
     "Later",
+    "Lottery",
     "NAMES",
     "Note",
     "OPENS",
@@ -82,15 +85,18 @@ __all__ = [
     "Reader",
     "Reading",
     "Rule",
+    "SERIAL",
     "SEVERED",
     "START",
     "Slicing",
     "Solver",
     "TAKEN",
     "Take",
+    "Tree",
     "VALID",
     "VTRACE",
     "WARMING",
+    "Weigher",
     "Writer",
     "backend_setting",
     "integers",

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from torchrl_traj.kernels._ring import BEGINS, BURN_IN, OPENS, Head, Pool, Rule, Slicing
 
-# A walk notes eight 64-bit words for each step. These are byte offsets into them.
-PLACE, END_PLACE, TAKEN, BEHIND = 0, 16, 32, 40
-VALID, WARMING, FIRST, PADDING, BEGINNING = range(56, 61)
-NOTE_WORDS, TAKE_RECORD, COPY_RECORD = 8, 13, 4
+# A walk notes nine 64-bit words for each step. These are byte offsets into them.
+PLACE, END_PLACE, TAKEN, BEHIND, SERIAL = 0, 16, 32, 40, 56
+VALID, WARMING, FIRST, PADDING, BEGINNING = range(64, 69)
+NOTE_WORDS, TAKE_RECORD, COPY_RECORD = 9, 13, 4
 ROLE_NOTED = {WARMING: BURN_IN, FIRST: OPENS, BEGINNING: BEGINS}
 
 _EXPONENTS = {

@@ -10,11 +10,22 @@ from torchrl_traj.samplers._base import (
 )
 from torchrl_traj.samplers._epochs import Selection, select, shuffled, steps_among, surviving
 from torchrl_traj.samplers._pieces import cut, enough
+from torchrl_traj.samplers._prioritized import (
+    PrioritizedStepSampler,
+    PrioritizedTrajectorySliceSampler,
+    drawn_with,
+    has_own_priorities,
+    is_prioritized,
+    update_at,
+    update_from_batch,
+)
 from torchrl_traj.samplers._slices import TrajectorySliceSampler, checked_slicing
 from torchrl_traj.samplers._steps import StepSampler
 from torchrl_traj.samplers._topk import TopKAdvantageSampler, selected_by, top_steps
 
 __all__ = [
+    "PrioritizedStepSampler",
+    "PrioritizedTrajectorySliceSampler",
     "RingSampler",
     "Selection",
     "StepSampler",
@@ -25,8 +36,11 @@ __all__ = [
     "checked_slicing",
     "cut",
     "draw_from",
+    "drawn_with",
     "enough",
+    "has_own_priorities",
     "is_ours",
+    "is_prioritized",
     "require_steps",
     "select",
     "selected_by",
@@ -34,4 +48,6 @@ __all__ = [
     "steps_among",
     "surviving",
     "top_steps",
+    "update_at",
+    "update_from_batch",
 ]

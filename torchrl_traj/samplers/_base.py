@@ -19,7 +19,7 @@ from torchrl.data.replay_buffers import Sampler
 from torchrl_traj import _state, compat
 from torchrl_traj._checks import MOST_BATCH, whole
 from torchrl_traj.kernels import Slicing, plain, refuse_capture
-from torchrl_traj.schema import Keys, checked_keys, take_apart
+from torchrl_traj.schema import INDEX_SERIAL, WEIGHT, Keys, checked_keys, take_apart
 from torchrl_traj.store import NothingToDraw, ScoreCarrier, Store, store_of
 from torchrl_traj.timeline import Draw, Ring, slice_entries
 
@@ -92,13 +92,17 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
     ) -> tuple[Any, dict[str, Any]]:
         store = store_of(storage)
         with store.locked():
-            ring, (steps, roles) = draw_from(self, store, batch_size)
+            ring, (steps, roles, weights) = draw_from(self, store, batch_size)
             if for_ensemble and (roles is not None or storage.ndim == 2):
                 raise TypeError(
                     "A ReplayBufferEnsemble reads storages itself, so it cannot serve [B, T] "
                     "storages or slices. Sample each buffer, and join the batches with torch.cat."
                 )
             _in_flight.slices = None if roles is None else (ring.keys, roles)
+            _in_flight.entries = {}
+            if weights is not None:
+                serials = steps + ring.head.serial * ring.lanes
+                _in_flight.entries = {WEIGHT: weights, INDEX_SERIAL: serials}
             return ring.cells(steps) if storage.ndim == 1 else ring.index(steps).unbind(-1), {}
 
     def can_sample(self, storage: TensorStorage, batch_size: int) -> bool:
@@ -119,6 +123,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
             with data.unlock_() if data.is_locked else nullcontext():
                 compat.set_entries(data, slice_entries(take_apart(data)[0], *slices).items())
                 data.names = [None, "time"]
+        compat.set_entries(data, vars(_in_flight).pop("entries", {}).items())
         return data
 
     def _empty(self) -> None:

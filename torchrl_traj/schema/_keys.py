@@ -10,6 +10,8 @@ Path = tuple[str, ...]
 Has = Callable[[Path], bool]
 
 INDEX: Path = ("index",)  # TorchRL's note of where a step was stored
+INDEX_SERIAL: Path = ("index_serial",)  # a sampled step's number, which no later step gets
+WEIGHT: Path = ("priority_weight",)
 STEPS_TO_NEXT: Path = ("steps_to_next_obs",)  # marks n-step transitions
 ENDPOINT: Path = ("endpoint_index",)  # where an n-step transition ends
 BURN_IN_MASK: Path = ("burn_in_mask",)

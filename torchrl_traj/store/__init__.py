@@ -1,6 +1,7 @@
 """The stored state and every change to it, for our buffer and for TorchRL's. Internal."""
 
 from torchrl_traj.store._own import OwnStore
+from torchrl_traj.store._priorities import LEAST_PRIORITY
 from torchrl_traj.store._published import head_of
 from torchrl_traj.store._saved import (
     check_settings,
@@ -15,9 +16,10 @@ from torchrl_traj.store._store import UNSCORED_POLICIES, NothingToDraw, Store, c
 from torchrl_traj.store._transfer import concatenate, converted, take_over
 from torchrl_traj.store._values import Settings
 from torchrl_traj.store._view import View, at_home, is_buffer, owner_of, viewing
-from torchrl_traj.store._write import time_of_write, write_of
+from torchrl_traj.store._write import Write, time_of_write, write_of
 
 __all__ = [
+    "LEAST_PRIORITY",
     "NothingToDraw",
     "OwnStore",
     "ScoreCarrier",
@@ -25,6 +27,7 @@ __all__ = [
     "Store",
     "UNSCORED_POLICIES",
     "View",
+    "Write",
     "at_home",
     "candidates",
     "check_settings",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -18,13 +18,16 @@ from torchrl_traj.store._values import Counters
 from torchrl_traj.store._write import Write, WritePlan, check_first, check_size, check_windows
 from torchrl_traj.timeline import Table, jump_before
 
+_NONE: Mapping[Path, bool] = {}
 _EARLY_WRITES = 8  # So many are checked for a missing ``continues=False``.
 
 
 class Appending(Published):
     _warned = False
 
-    def allocate(self, likes: Leaves, groups: Groups, scores: Collection[Path] = ()) -> Columns:
+    def allocate(
+        self, likes: Leaves, groups: Groups, scores: Mapping[Path, bool] = _NONE
+    ) -> Columns:
         """Gives an empty store columns like these ``[T, lanes, ...]`` tensors."""
         layout = first_layout(self.storage, self.settings, likes, groups, scores)
         if self._sharing is not None:
@@ -33,7 +36,7 @@ class Appending(Published):
             self._generations(layout).fill_(-1)
         return self._adopt(layout)
 
-    def _columns_for(self, write: Write, scores: Collection[Path]) -> Columns:
+    def _columns_for(self, write: Write, scores: Mapping[Path, bool]) -> Columns:
         """Checks a first write, or the first since a clear, and allocates for it if need be."""
         columns, contents = self.current(), compat.contents(self.storage)
         lanes = None if contents is None else contents.shape[1]
@@ -48,7 +51,9 @@ class Appending(Published):
         likes = {p: ring.table.leaves[p] for p in ring.table.stored if p != CUT_KEY}
         if columns is not None and set(likes) == set(columns.table.stored):
             return columns
-        return self.allocate(likes, write.groups, [*scores, *under(likes, [(MARKS,)])])
+        return self.allocate(
+            likes, write.groups, {**scores, **dict.fromkeys(under(likes, [(MARKS,)]), True)}
+        )
 
     def append(
         self,
@@ -56,14 +61,15 @@ class Appending(Published):
         continues: bool = True,
         new_rollout: bool = True,
         starts: Tensor | bool | None = None,
-        scores: Collection[Path] = (),
+        scores: Mapping[Path, bool] = _NONE,
     ) -> Tensor:
         """Stores steps after the newest, and returns their ``[steps * lanes, 2]`` (row, lane).
 
         Args:
             starts: for steps from another ring, which of ``[steps, lanes]`` start an episode, or
                 whether the first ones do.
-            scores: of a first write, the columns that later ones may leave out.
+            scores: of a first write, the columns that later ones may leave out, as
+                ``first_layout`` takes them.
         """
         refuse_capture(self.ring().device, "A write")
         columns = self.columns if self.now.written else self._columns_for(write, scores)

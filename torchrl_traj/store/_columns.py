@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torchrl_traj.schema import Groups, Leaves, Path, assemble, home_device, tak
 from torchrl_traj.store._arrays import Arrays, new_name
 from torchrl_traj.store._memory import check_room
 from torchrl_traj.store._pool import PoolKeeper
+from torchrl_traj.store._priorities import Priorities
 from torchrl_traj.store._store import blank
 from torchrl_traj.store._values import Column, Counters, Layout, PoolLayout, Settings, layout_number
 from torchrl_traj.store._write import Write, WritePlan, check_size, signature
@@ -33,7 +34,7 @@ class Columns:
         shown = take_apart(compat.contents(storage))[0]
         device = next(iter(shown.values())).device
         leaves = {}
-        for path, (name, shape, dtype, _, borrowed) in layout.columns.items():
+        for path, (name, shape, dtype, _, borrowed, _) in layout.columns.items():
             x = shown[path] if borrowed else arrays.get(name, (rows, lanes, *shape), dtype, device)
             if shown.get(path) is not x:
                 compat.set_column(storage, path, x)
@@ -59,6 +60,8 @@ class Columns:
         # How often each column was edited. Columns that share a slot only cause needless work.
         self.versions = arrays.bare("ring.versions", [_VERSION_SLOTS], torch.int64).numpy().data
         self.slot = {path: number % _VERSION_SLOTS for number, path in enumerate(leaves)}
+        self.notes = {path for path, column in layout.columns.items() if column.note}
+        self.priorities = Priorities(arrays, rows, lanes, device)
         self._plans: dict[Hashable, WritePlan] = {}
         self._movable = [x for x in leaves.values() if x.is_cpu]
         self._addresses = [x.data_ptr() for x in self._movable]
@@ -95,9 +98,12 @@ def first_layout(
     settings: Settings,
     likes: Leaves,
     groups: Groups,
-    scores: Collection[Path],
+    scores: Mapping[Path, bool],
 ) -> Layout:
-    """Columns like the ``[T, lanes, ...]`` tensors. TorchRL allocates them, if it has not yet."""
+    """Columns like the ``[T, lanes, ...]`` tensors. TorchRL allocates them, if it has not yet.
+
+    ``scores`` has the columns that writes may leave out, each with its ``Column.note``.
+    """
     pooled = settings.pooled(likes)
     likes = {path: x for path, x in likes.items() if path not in pooled}
     if compat.contents(storage) is None:
@@ -113,7 +119,14 @@ def first_layout(
     for path, x in likes.items():
         found = shown.get(path)
         borrowed = found is not None and (found.dtype, found.shape[2:]) == (x.dtype, x.shape[2:])
-        columns[path] = Column(new_name(), tuple(x.shape[2:]), x.dtype, path in scores, borrowed)
+        columns[path] = Column(
+            new_name(),
+            tuple(x.shape[2:]),
+            x.dtype,
+            path in scores,
+            borrowed,
+            scores.get(path, False),
+        )
     pools = {path: PoolLayout(new_name(), new_name(), 1) for path in pooled}
     rows, lanes = contents.shape
     return Layout(layout_number(), rows, lanes, columns, groups, pools)

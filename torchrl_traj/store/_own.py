@@ -14,10 +14,11 @@ from torchrl_traj.kernels import plain
 from torchrl_traj.schema import INDEX, Leaves, Path, flag_paths
 from torchrl_traj.store._append import Appending
 from torchrl_traj.store._columns import Columns, score_column
+from torchrl_traj.store._priorities import Change
 from torchrl_traj.store._published import JOURNAL, head_of
 from torchrl_traj.store._sharing import Sharing
 from torchrl_traj.store._stock import StockStore
-from torchrl_traj.store._store import Change, fill, fitted, stale_rows
+from torchrl_traj.store._store import fill, fitted, stale_rows
 from torchrl_traj.store._values import Counters, Layout, Put
 from torchrl_traj.timeline import Ring
 
@@ -38,16 +39,14 @@ class OwnStore(Appending):
     ) -> None:
         ring, columns, now = self.ring(), self.columns, self.now
         assert columns is not None
-        values, layout, rank = (
-            fitted(values, ring, cells),
-            columns.layout,
-            2 if cells is None else 1,
-        )
+        values, layout = fitted(values, ring, cells), columns.layout
+        rank = 2 if cells is None else 1
         new = {
             path: score_column(self.arrays, layout, x.shape[rank:], x.dtype, ring.device)
             for path, x in values.items()
             if path not in layout.columns
         }
+        new = {path: column._replace(note=not refreshing) for path, column in new.items()}
         layout = layout.successor(columns=layout.columns | new) if new else layout
         flags = flag_paths(ring.keys, layout.columns.__contains__) | ring.table.flag_paths
         edited = any(path in values for path in (*flags.values(), *ring.table.rule_paths))
@@ -67,6 +66,11 @@ class OwnStore(Appending):
         if columns is None or columns.layout.number != layout.number or columns.have_moved():
             columns = self._bind(layout)
         table, head = columns.table, head_of(after, columns.table)
+        if columns.priorities.followed:
+            slots = (
+                None if cells is None else cells % table.lanes * table.rows + cells // table.lanes
+            )
+            columns.priorities.noting(slots)()
         for path, x in values.items():
             columns.versions[columns.slot[path]] = after.changes
             fill(table.leaves[path], head.oldest, x, cells)
@@ -88,6 +92,8 @@ class OwnStore(Appending):
             if columns is not None and self.writer.tracks_generations:
                 generations = self._generations(columns.layout)
                 generations[generations >= 0] += 1
+            if columns is not None:
+                columns.priorities.forget()
             self._publish(after)
             self.move_cursors()
             also()
@@ -117,6 +123,9 @@ class OwnStore(Appending):
                 array[: len(rows)].copy_(rows)
             if self.writer.tracks_generations:
                 self._generations(saved.layout).copy_(saved.generations)
+            columns.priorities.load(
+                Ring(columns.table, head_of(after, columns.table)), saved.priorities
+            )
             self._publish_with(saved.layout, after)
             self.move_cursors()
             self._warned = False
@@ -129,7 +138,7 @@ class OwnStore(Appending):
         columns = self.allocate(
             {path: x for path, x in ring.table.leaves.items() if path != INDEX},
             ring.table.groups,
-            stale,
+            dict.fromkeys(stale, False),
         )
         for path in stale.keys() & columns.stale.keys():
             columns.stale[path].copy_(stale[path])
@@ -181,4 +190,5 @@ class Restored(NamedTuple):
     layout: Layout
     counters: Counters
     generations: Tensor
+    priorities: dict[str, Tensor] | None
     contents: Callable[[Columns], list[tuple[Tensor, Tensor]]]  # arrays, and what each begins with

@@ -19,6 +19,7 @@ from torchrl_traj.kernels import Head
 from torchrl_traj.schema import Keys, Path, overlaid
 from torchrl_traj.store._arrays import Arrays
 from torchrl_traj.store._columns import Columns
+from torchrl_traj.store._priorities import Priorities
 from torchrl_traj.store._sharing import Sharing
 from torchrl_traj.store._store import Store
 from torchrl_traj.store._values import Counters, Layout, Put, Settings
@@ -94,7 +95,8 @@ class Published(Store):
         columns = Columns(layout, self.arrays, self.storage, self.settings)
         if self.writer.tracks_generations:
             compat.set_generations(self.writer, self._generations(layout))
-        self._known, self.stale, self.columns = None, columns.stale, columns
+        self._known, self.stale, self.notes = None, columns.stale, columns.notes
+        self.columns = columns
         self.arrays.keep(layout.names(), delete=False)
         return columns
 
@@ -122,6 +124,13 @@ class Published(Store):
         ]
         foreign = compat.revision(self.storage) - now.changes  # Edits that went past the buffer.
         return id(self), now.total, now.first, now.edits, now.refreshes, foreign, *(versions or ())
+
+    def priorities(self, ring: Ring) -> Priorities:
+        assert self.columns is not None
+        return self.columns.priorities
+
+    def edits(self) -> Hashable:
+        return self.now.edits, compat.revision(self.storage) - self.now.changes
 
     def refreshes(self) -> tuple[int, int]:
         return self.now.refreshes, self.now.refreshed

@@ -70,12 +70,14 @@ def saved_ring(store: OwnStore) -> dict[str, Any] | None:
                 "key": list(path),
                 "data": leaf[:filled],
                 "stale": columns.stale[path][:filled] if path in columns.stale else None,
+                "note": path in columns.notes,
             }
             for path, leaf in table.leaves.items()
         ],
         "groups": [[list(path), list(extra)] for path, extra in columns.layout.groups.items()],
         "marks": {"cut": cut[:filled], **starts},
         "continuing": continuing,
+        "priorities": columns.priorities.saved(ring),
         "once": [
             {"key": list(path), **dict(zip(("slots", "pool"), keeper.saved(ring, filled)))}
             for path, keeper in columns.pools.items()
@@ -122,6 +124,9 @@ def _check_ring(store: OwnStore, ring: dict[str, Any]) -> None:
             raise TypeError(f"a column has shape {list(tensor.shape)}, not {list(shape)}")
     if not 0 <= ring["written"] - ring["first"] <= rows or len(ring["rollouts"]) > rows:
         raise TypeError("its counters contradict each other")
+    priorities = ring.get("priorities")
+    if priorities and priorities["values"].shape != (ring["written"] - ring["first"], lanes):
+        raise TypeError("its priorities are not those of its steps")
     if columns is None or store.columns_may_change:
         return
     saved = {tuple(c["key"]): c["data"] for c in ring["columns"]}
@@ -161,7 +166,9 @@ def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) ->
     for path, column in saved.items():
         x, kind = column["data"], layout.columns.get(path)
         kind = kind or score_column(store.arrays, layout, x.shape[2:], x.dtype, table.device)
-        kinds[path] = kind._replace(score=kind.score or column["stale"] is not None)
+        kinds[path] = kind._replace(
+            score=kind.score or column["stale"] is not None, note=column.get("note", False)
+        )
     head = head_of(counters, table)
     pools = {
         path: loaded_pool(
@@ -181,7 +188,13 @@ def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) ->
         stale = {path: saved[path]["stale"] for path in columns.stale}
         return pairs + [(columns.stale[p], fresh if x is None else x) for p, x in stale.items()]
 
-    return Restored(layout.successor(columns=kinds, pools=pools), counters, generations, contents)
+    return Restored(
+        layout.successor(columns=kinds, pools=pools),
+        counters,
+        generations,
+        ring.get("priorities"),
+        contents,
+    )
 
 
 def _marks(ring: dict[str, Any], keys: Keys) -> Tensor:

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torchrl.data import TensorStorage
 
-from torchrl_traj import compat
+from torchrl_traj import _state, compat
 from torchrl_traj._checks import hard_flag
 from torchrl_traj.kernels import Head
 from torchrl_traj.schema import DEFAULT_KEYS, END_FLAGS, Keys, Leaves, Path, take_apart
+from torchrl_traj.store._arrays import Arrays
+from torchrl_traj.store._priorities import Priorities
 from torchrl_traj.store._store import Store, blank, fill, fitted, stale_rows
 from torchrl_traj.timeline import Ring, Table
 
@@ -35,6 +37,9 @@ class StockStore(Store):
         self._seen = 0  # how many rows had been written when these were last right
         self._checked = 0  # the same, when the end flags were last checked
         self._refreshes = 0, 0
+        self._writes = 0  # those that this process has seen
+        self._priorities: Priorities | None = None
+        self._loaded_priorities: dict[str, Any] | None = None  # They wait until they are used.
         self._table: tuple[Hashable, Table] | None = None
 
     def locked(self) -> AbstractContextManager[object]:
@@ -42,6 +47,34 @@ class StockStore(Store):
 
     def stamp(self, paths: Iterable[Path] = ()) -> Hashable:
         return id(self.storage), compat.revision(self.storage)
+
+    def priorities(self, ring: Ring) -> Priorities:
+        kept, table = self._priorities, ring.table
+        if kept is None or (kept.rows, kept.lanes) != (table.rows, table.lanes):
+            kept = Priorities(Arrays(), table.rows, table.lanes, table.device)
+            if saved := self._loaded_priorities:  # Writes may have come since they were saved.
+                written, length = saved["written"], len(saved["values"])
+                oldest = (ring.head.oldest + written - length - ring.head.serial) % table.rows
+                kept.load(Ring(table, Head(oldest, length, serial=written - length)), saved)
+            self._priorities, self._loaded_priorities = kept, None
+        return kept
+
+    def forget_priorities(self) -> None:
+        self._priorities = self._loaded_priorities = None
+
+    def _saved_priorities(self) -> dict[str, Any] | None:
+        if self._priorities is None:
+            return self._loaded_priorities
+        ring = self._ring()
+        saved = self._priorities.saved(ring)
+        return saved and _state.cloned(saved) | {"written": ring.written}
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.stale or self._priorities or self._loaded_priorities)
+
+    def edits(self) -> Hashable:
+        return compat.revision(self.storage) - self._writes, self._priorities
 
     def refreshes(self) -> tuple[int, int]:
         return self._refreshes
@@ -119,6 +152,7 @@ class StockStore(Store):
 
     def mark_update(self, index: Tensor | int) -> None:
         """Called by TorchRL after each write to the storage in this process."""
+        self._writes += 1
         if self.stale:
             ring = self._ring()
             self._catch_up(ring, len(torch.atleast_1d(torch.as_tensor(index))) // ring.lanes)
@@ -168,7 +202,8 @@ class StockStore(Store):
             for path, stale in self.stale.items()
         ]
         count, written = self._refreshes
-        return {"seen": self._seen, "refreshes": count, "refreshed": written, "columns": columns}
+        counts = {"seen": self._seen, "refreshes": count, "refreshed": written}
+        return counts | {"columns": columns, "priorities": self._saved_priorities()}
 
     @torch.inference_mode(False)
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -180,6 +215,7 @@ class StockStore(Store):
         for path, entry in saved.items():
             self.stale[path] = entry["stale"].to("cpu", copy=True)
             self._prints[path] = entry["prints"].to(ring.device, copy=True)
+        self._priorities, self._loaded_priorities = None, state.get("priorities")
         self._seen, self._refreshes = state["seen"], (state.get("refreshes", 0), state["refreshed"])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -194,6 +230,7 @@ class StockStore(Store):
         self._prints = state.get("prints") or {
             path: entry["prints"] for path, entry in columns.items()
         }
+        self._loaded_priorities = state.get("priorities")
         self.stale = {path: rows.cpu() for path, rows in stale.items()}
         self._seen, self._refreshes = state["seen"], (state.get("refreshes", 0), state["refreshed"])
 
@@ -212,7 +249,7 @@ class ScoreCarrier:
     _loaded_scores: dict[str, Any] | None = None  # They wait here until a storage is known.
 
     def _saved_scores(self) -> dict[str, Any] | None:
-        if self._loaded_scores is None and self._stock_store and self._stock_store.stale:
+        if self._loaded_scores is None and self._stock_store and self._stock_store.has_state:
             return self._stock_store.state_dict()
         return self._loaded_scores
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from contextlib import AbstractContextManager
 
 import torch
@@ -14,10 +14,10 @@ from torchrl.data import TensorStorage
 from torchrl_traj._checks import hard_flag
 from torchrl_traj.kernels import plain
 from torchrl_traj.schema import END_FLAGS, MARKS, Keys, Leaves, Path, moved, path_of, show, under
+from torchrl_traj.store._priorities import LEAST_PRIORITY, MOST_PRIORITY, Change, Priorities
 from torchrl_traj.timeline import Ring
 
 UNSCORED_POLICIES = ("raise", "skip")
-Change = Callable[[], None]
 
 
 class NothingToDraw(RuntimeError):
@@ -33,6 +33,7 @@ class Store(ABC):
 
     storage: TensorStorage
     stale: dict[Path, Tensor]  # for each score column, bool by physical row, on the CPU
+    notes: Collection[Path] = ()  # those of them that ``write_back`` made
     _unfinished: Change | None = None
 
     @abstractmethod
@@ -62,6 +63,26 @@ class Store(ABC):
         """Changes when the steps held, their flags, or one of these columns may have."""
 
     @abstractmethod
+    def priorities(self, ring: Ring) -> Priorities:
+        """Those of a ring that has columns."""
+
+    @abstractmethod
+    def edits(self) -> Hashable:
+        """Changes with whatever is neither a write nor in the log of the ``priorities``."""
+
+    def prioritize(
+        self, ring: Ring, steps: Tensor, errors: Tensor, wanted: Tensor, eps: float
+    ) -> None:
+        """Gives 1-D ``steps`` priorities of |errors| + eps, where ``wanted`` and finite."""
+        values = moved(errors.detach(), ring.device).reshape(steps.shape[0], -1).float().abs()
+        values = (values.view(-1) if values.shape[1] == 1 else values.amax(1)).add_(
+            max(eps, LEAST_PRIORITY)
+        )
+        wanted, priorities = wanted & (values <= MOST_PRIORITY), self.priorities(ring)
+        slots = priorities.slots(ring, steps).where(wanted, priorities.nowhere)
+        self._whole(priorities.update(ring, slots, values.where(wanted, 0.0)))
+
+    @abstractmethod
     def refreshes(self) -> tuple[int, int]:
         """How many refreshes there were, and how many rows had been written by the last."""
 
@@ -88,17 +109,18 @@ class Store(ABC):
                 raise
             self._unfinished = None
 
-    def unscored(self, ring: Ring, training: bool = True) -> Tensor | None:
+    def unscored(self, ring: Ring, training: bool = True, by: Path | None = None) -> Tensor | None:
         """By step, whether it lacks scores; None if no step does.
 
-        Ranking needs only a fresh advantage or, if none is stored, every score column. Training
-        also needs the other score columns of the rows that were written after the last refresh.
+        Ranking needs only a fresh advantage, or ``by``, or every score column if that is not
+        stored. Training also needs the others in the rows that were written after the last refresh.
         """
-        table, advantage, result = ring.table, path_of(ring.keys, "advantage"), None
+        table, advantage, result = ring.table, by or path_of(ring.keys, "advantage"), None
         recent = ring.written - self.refreshes()[1] if training else 0
         for path, stale in self.stale.items():
             decisive = path == advantage or not table.has(advantage)
-            if not table.has(path) or path[0] == MARKS or not (decisive or recent):
+            aside = path[0] == MARKS or (path in self.notes and path != advantage)
+            if aside or not table.has(path) or not (decisive or recent):
                 continue
             rows = ring.in_order(stale).clone()
             if not decisive:
@@ -112,10 +134,15 @@ class Store(ABC):
 
 
 def candidates(
-    store: Store, ring: Ring, unscored: str, within: Tensor | None = None, training: bool = False
+    store: Store,
+    ring: Ring,
+    unscored: str,
+    within: Tensor | None = None,
+    training: bool = False,
+    by: Path | None = None,
 ) -> Tensor | None:
     """By step, whether it is usable, ``within`` and scored; None if every step is."""
-    stale = store.unscored(ring, training)
+    stale = store.unscored(ring, training, by)
     if stale is None and ring.all_usable:
         return within
     usable = ring.usable() if within is None else ring.usable() & within

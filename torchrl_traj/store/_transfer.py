@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 
 import torch
@@ -25,7 +25,7 @@ def _append_ring(
     ring: Ring,
     bounds: list[int],
     paths: Collection[Path],
-    scores: Collection[Path],
+    scores: Mapping[Path, bool],
     whole: bool,
 ) -> None:
     """Writes the rollouts of ``ring``, unlinked from what the store holds.
@@ -59,15 +59,30 @@ def concatenate(store: OwnStore, sources: list[OwnStore]) -> None:
     sources = [source for source in sources if source.ring().size]
     made = {path for source in sources for path in source.stale}
     kept = {path for path in made if all(source.ring().table.has(path) for source in sources)}
+    optional = {path: all(path in source.notes for source in sources) for path in kept}
     for source in sources:
         ring = source.ring()
         paths = [path for path in ring.table.stored if path in kept or path not in source.stale]
-        _append_ring(store, ring, source.bounds(), paths, kept, whole=not source.now.first)
+        _append_ring(store, ring, source.bounds(), paths, optional, whole=not source.now.first)
         target = store.ring()
         count = min(ring.length, target.length)
         row = (target.head.oldest + target.length - count) % target.table.rows
         for path in kept & source.stale.keys():
             plain.fill_rows(store.stale[path], row, ring.in_order(source.stale[path])[-count:])
+    _join_priorities(store, sources)
+
+
+def _join_priorities(store: OwnStore, sources: list[OwnStore]) -> None:
+    saved = [source.priorities(source.ring()).saved(source.ring()) for source in sources]
+    if any(saved):
+        ring = store.ring()
+        greatest = max(float(x["greatest"]) for x in saved if x)
+        values = [
+            x["values"].cpu() if x else torch.full((source.ring().length, ring.lanes), greatest)
+            for x, source in zip(saved, sources)
+        ]
+        joined = {"values": torch.cat(values), "greatest": torch.tensor(greatest)}
+        store.priorities(ring).load(ring, joined)
 
 
 def converted(store: OwnStore, ring: Ring) -> OwnStore:
@@ -85,7 +100,9 @@ def converted(store: OwnStore, ring: Ring) -> OwnStore:
     kind = LazyMemmapStorage if isinstance(store.storage, LazyMemmapStorage) else LazyTensorStorage
     twin = OwnStore(kind(capacity, ndim=2), RoundRobinWriter(), store.settings)
     whole = ring.length < ring.table.rows  # A full ring may have lost its beginning.
-    _append_ring(twin, ring, [0, ring.length], ring.table.stored, scores, whole)
+    _append_ring(
+        twin, ring, [0, ring.length], ring.table.stored, dict.fromkeys(scores, False), whole
+    )
     return twin
 
 
@@ -105,5 +122,6 @@ def take_over(store: OwnStore, stock: Store, ring: Ring) -> None:
             if not x.is_contiguous():
                 compat.set_column(storage, path, x.contiguous())
         store.take_over(ring, stock.stale)
+        store.priorities(ring).load(store.ring(), stock.priorities(ring).saved(ring))
     entities = compat.attached(storage)
     entities[:] = [store, *(entity for entity in entities if entity is not stock)]

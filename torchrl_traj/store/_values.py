@@ -64,6 +64,7 @@ class Column(NamedTuple):
     dtype: torch.dtype
     score: bool  # Writes may leave it out.
     borrowed: bool  # TorchRL's storage allocated it. Otherwise it is a side array too.
+    note: bool = False  # ``write_back`` made it, so that a step without it is not unscored.
 
 
 class Layout(NamedTuple):

@@ -15,6 +15,7 @@ from torchrl_traj.schema import (
     CUT_KEY,
     END_FLAGS,
     INDEX,
+    INDEX_SERIAL,
     MARKS,
     STEPS_TO_NEXT,
     Groups,
@@ -96,6 +97,7 @@ def write_of(data: TensorDictBase, time_dim: int | None) -> Write:
             f"numbers, or leave it out with data.exclude({names})."
         )
     leaves.pop(INDEX, None)  # Sampling writes it, and stock buffers leave it in their input.
+    leaves.pop(INDEX_SERIAL, None)
     batch = data.batch_size
     if not batch.numel() or not leaves:
         raise ValueError(f"A write needs at least one step and one tensor, got {list(batch)}.")

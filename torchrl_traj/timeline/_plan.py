@@ -17,6 +17,7 @@ from torchrl_traj.kernels import (
     LEARNING,
     PLACE,
     ROLE_NOTED,
+    SERIAL,
     TAKEN,
     VALID,
     WARMING,
@@ -36,6 +37,7 @@ from torchrl_traj.schema import (
     ENDPOINT,
     EPISODE_START,
     INDEX,
+    INDEX_SERIAL,
     STEPS_TO_NEXT,
     Assembly,
     Keys,
@@ -73,7 +75,10 @@ class Draw(NamedTuple):
     """What a sampler gives."""
 
     steps: Tensor  # of any shape
-    roles: Tensor | None = None  # for slices: the bits LEARNING, BURN_IN and OPENS of each slot
+    roles: Tensor | None = (
+        None  # for slices: the bits LEARNING, BURN_IN, OPENS and BEGINS of each slot
+    )
+    weights: Tensor | None = None  # importance weights, shaped like ``steps``
 
 
 class Request(NamedTuple):
@@ -84,7 +89,7 @@ class Request(NamedTuple):
     masks: bool = False  # Adds a mask, if none is stored.
     checks: bool = False  # Steps may be unusable. The mask is False for those.
     sliced: bool = False
-    indexed: bool = False  # Adds ``index``.
+    indexed: bool = False  # Adds ``index`` and ``index_serial``.
 
 
 class Plan:
@@ -111,6 +116,7 @@ class Plan:
                 self._note(path, note)
         if request.indexed:
             self._note(INDEX, Note((2,), PLACE))
+            self._note(INDEX_SERIAL, Note((), SERIAL))
 
         self._paths = [*self._takes, *self._notes, *filter(None, [self._reward])]
         self._assembly = Assembly(self._paths, table.groups)

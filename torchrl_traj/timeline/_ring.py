@@ -9,10 +9,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchrl_traj import compat
 from torchrl_traj._checks import hard_flag
 from torchrl_traj.kernels import Head, plain
 from torchrl_traj.schema import (
     END_FLAGS,
+    INDEX_SERIAL,
     Groups,
     Keys,
     Leaves,
@@ -55,6 +57,21 @@ class Ring:
     def index(self, steps: Tensor) -> Tensor:
         """Physical ``[..., 2]`` (row, lane), as TorchRL's ``index``."""
         return plain.coordinates(self.table.rule, self.cells(steps))
+
+    def still_held(self, batch: TensorDictBase, who: str) -> tuple[Tensor, Tensor]:
+        """The 1-D steps of a sampled batch, and which of them are unmasked and not overwritten."""
+        serial = compat.entry_at(batch, INDEX_SERIAL)
+        if serial is None:
+            raise KeyError(
+                f"{who} finds a batch's steps by its 'index_serial', which sample and loader give. "
+                "Keep that entry in the batch."
+            )
+        steps = moved(serial, self.device).reshape(-1) - self.head.serial * self.lanes
+        held = (steps >= 0) & (steps < self.size)
+        if (mask := compat.entry_at(batch, self.table.mask_path)) is not None:
+            mask = moved(mask, self.device).reshape(len(steps), -1)
+            held &= mask.view(-1).bool() if mask.shape[1] == 1 else mask.bool().any(1)
+        return steps, held
 
     def grid(self) -> Tensor:
         """Every step, as ``[length, lanes]``."""

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels import Drawer, Pool, Rule, on_backend
+from torchrl_traj.kernels import Drawer, Pool, Rule, Weigher, on_backend
 from torchrl_traj.schema import (
     DEFAULT_KEYS,
     END_FLAGS,
@@ -154,3 +154,7 @@ class Table:
     @cached_property
     def drawer(self) -> Drawer:
         return on_backend(self.device, "draw", lambda backend: backend.drawer(self.rule))
+
+    @cached_property
+    def weigher(self) -> Weigher:
+        return on_backend(self.device, "lottery", lambda backend: backend.weigher(self.rule))

@@ -12,7 +12,6 @@ from torchrl_traj.kernels._ring import (
     BURN_IN,
     DONE,
     LEARNING,
-    MASKED,
     OPENS,
     Head,
     Rule,
@@ -27,6 +26,7 @@ from torchrl_traj.kernels.cpu._rule import (
     number,
     onward,
     open_ring,
+    opens_chain,
     request_state,
     state,
     usable,
@@ -46,23 +46,10 @@ def _random(seed: int, counter: int) -> int:
 
 
 @inline
-def _opens_chain(ring: Ring, t: int, lane: int, bits: int, cross: int) -> bool:
-    before, earlier = t - 1, state(ring, t - 1, lane)
-    if linked(ring, before, lane, earlier, bits):
-        return ring.reach > 0 and not usable(ring, before, lane, earlier)
-    while cross and earlier & MASKED and before > 0:
-        before -= 1
-        earlier = state(ring, before, lane)
-    if not cross or not usable(ring, before, lane, earlier):
-        return True
-    return onward(ring, before, lane, earlier, cross)[0] != t
-
-
-@inline
 def _accepts(ring: Ring, t: int, lane: int, overhang: int, needed: int, cross: int) -> bool:
     """Whether a window is valid. It needs ``needed`` steps of one chain."""
     bits = state(ring, t, lane)
-    if overhang and not _opens_chain(ring, t, lane, bits, cross):
+    if overhang and not opens_chain(ring, t, lane, bits, cross):
         return False
     if not usable(ring, t, lane, bits):
         return False

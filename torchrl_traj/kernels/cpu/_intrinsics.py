@@ -23,7 +23,7 @@ from numba.types import Type
 
 WIDTH = 8
 # Numba's cache watches only the file that a kernel is in, and kernels are also made of these.
-_SHARED = ("_intrinsics.py", "_rule.py", "../_ring.py", "../_jobs.py")
+_SHARED = ("_intrinsics.py", "_rule.py", "../_ring.py", "../_jobs.py", "../_lottery.py")
 _SHARED_CODE = zlib.crc32(b"".join((Path(__file__).parent / name).read_bytes() for name in _SHARED))
 
 Values = tuple[Value, ...]

@@ -43,7 +43,7 @@ _AHEAD = 24  # Entries that are being loaded while one is copied.
 
 
 @inline
-def _note(ring: Ring, step: int, role: int, n: int, checks: int, notes: int) -> None:
+def _note(ring: Ring, step: int, role: int, n: int, checks: int, serial: int, notes: int) -> None:
     """Walks from a step, and writes the words whose offsets ``_jobs`` names."""
     t, lane = divmod(step, ring.lanes)
     held = t < ring.length
@@ -57,7 +57,8 @@ def _note(ring: Ring, step: int, role: int, n: int, checks: int, notes: int) -> 
             valid = held and complete(ring, bits, behind, oldest, ahead, newest)
     flags = valid | (role & BURN_IN != 0) << 8 | (role & OPENS != 0) << 16 | (role == 0) << 24
     flags |= (role & BEGINS != 0) << 32
-    words = row_at(ring, t), lane, row_at(ring, t + ahead), lane, ahead + 1, behind, t, flags
+    row, end, lasting = row_at(ring, t), row_at(ring, t + ahead), serial * ring.lanes + step
+    words = row, lane, end, lane, ahead + 1, behind, t, lasting, flags
     for index in range(NOTE_WORDS):
         write(notes, index, words[index])
 
@@ -153,7 +154,7 @@ def _sum(
 @kernel
 def _read(
     gamma: float, table: int, oldest: int, held: int, reach: int, horizon: int, parity: int,
-    n: int, steps: int, roles: int, targets: int, records: int, count: int,
+    serial: int, n: int, steps: int, roles: int, targets: int, records: int, count: int,
     checks: int, block: int, reward: int, width: int, wide: int, start: int, stop: int,
 ) -> int:  # fmt: skip
     ring = open_ring(table, oldest, held, reach, horizon)
@@ -169,7 +170,15 @@ def _read(
                     prefetch(reward, cell_at(ring, near, lane) * width * (4 << wide))
             if i >= 0:
                 role = word(roles + begin + i, 1) if roles else LEARNING
-                _note(ring, number(steps, begin + i), role, n, checks, notes + 8 * NOTE_WORDS * i)
+                _note(
+                    ring,
+                    number(steps, begin + i),
+                    role,
+                    n,
+                    checks,
+                    serial,
+                    notes + 8 * NOTE_WORDS * i,
+                )
         for i in range(size if reward else 0):
             total = number(targets, count) + (begin + i) * width * (4 << wide)
             _sum(ring, notes + 8 * NOTE_WORDS * i, gamma, reward, width, wide, total)
@@ -205,7 +214,7 @@ class Reader:
         results = self._results(steps.shape, pin)
         targets = array("q", [result.data_ptr() for result in results])
         arguments = (
-            gamma, self._table, *head[:5], n, steps.data_ptr(),
+            gamma, self._table, *head[:6], n, steps.data_ptr(),
             0 if roles is None else roles.data_ptr(), targets.buffer_info()[0], *self._fixed,
         )  # fmt: skip
         threads = size // _BYTES_PER_THREAD

@@ -223,3 +223,17 @@ def onward(ring: Ring, t: int, lane: int, bits: int, cross: int) -> tuple[int, i
     if after & (MASKED | SEVERED) or (ring.knows_starts and not after & START):
         return -1, 0
     return t, after
+
+
+@inline
+def opens_chain(ring: Ring, t: int, lane: int, bits: int, cross: int) -> bool:
+    """Whether a step, if it is usable, is the first of its chain."""
+    before, earlier = t - 1, state(ring, t - 1, lane)
+    if linked(ring, before, lane, earlier, bits):
+        return ring.reach > 0 and not usable(ring, before, lane, earlier)
+    while cross and earlier & MASKED and before > 0:
+        before -= 1
+        earlier = state(ring, before, lane)
+    if not cross or not usable(ring, before, lane, earlier):
+        return True
+    return onward(ring, before, lane, earlier, cross)[0] != t

@@ -7,13 +7,13 @@ from triton.language import int64 as Int
 
 from torchrl_traj.kernels import _ring
 from torchrl_traj.kernels.gpu._rule import (
-    MASKED,
     begins_episode,
     kernel,
     linked,
     number,
     onward,
     open_ring,
+    opens_chain,
     pointer,
     some,
     state,
@@ -27,24 +27,11 @@ LARGEST = tl.constexpr((1 << 63) - 1)
 
 
 @triton.jit
-def _opens_chain(ring, t, lane, cross, on):
-    before = t - 1
-    earlier = state(ring, before, lane, on)
-    skipping = on & truth(cross != 0) & ((earlier & MASKED) != 0) & (before > 0)
-    while some(skipping):
-        before = before - skipping.to(tl.int64)
-        earlier = tl.where(skipping, state(ring, before, lane, skipping), earlier)
-        skipping = skipping & ((earlier & MASKED) != 0) & (before > 0)
-    going = onward(ring, before, lane, earlier, cross, usable(ring, before, lane, earlier, on))
-    return on & ~(going[0] & (going[1] == t))
-
-
-@triton.jit
 def _accepts(ring, t, lane, overhang, needed, cross, on):
     """Whether each window is valid. It needs ``needed`` steps of one chain."""
     overhanging = on & (overhang > 0)
     if some(overhanging):
-        on = (on & ~overhanging) | _opens_chain(ring, t, lane, cross, overhanging)
+        on = (on & ~overhanging) | opens_chain(ring, t, lane, cross, overhanging)
     bits = state(ring, t, lane, on)
     on = usable(ring, t, lane, bits, on)
     for _ in range(needed - 1):

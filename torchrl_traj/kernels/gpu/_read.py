@@ -50,9 +50,9 @@ class Reader:
         notes = steps.new_empty(count * NOTE_WORDS)
         rule, records = self._tables[0].data_ptr(), self._tables[1].data_ptr()
         self._note(
-            (-(-count // _STEPS_A_BLOCK), 1), (), gamma, rule, *head[:4], n, steps.data_ptr(),
-            0 if roles is None else roles.data_ptr(), count, notes.data_ptr(), targets[-1],
-            *self._fixed,
+            (-(-count // _STEPS_A_BLOCK), 1), (), gamma, rule, *head[:4], n, head.serial,
+            steps.data_ptr(), 0 if roles is None else roles.data_ptr(), count, notes.data_ptr(),
+            targets[-1], *self._fixed,
         )  # fmt: skip
         targets += [0] * ADDRESSES
         for first, size, words in self._groups:

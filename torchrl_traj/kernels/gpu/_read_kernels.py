@@ -30,7 +30,7 @@ NOTE_WORDS, TAKE_RECORD = map(tl.constexpr, (_jobs.NOTE_WORDS, _jobs.TAKE_RECORD
 @kernel
 def note(
     gamma: tl.float64, table: Int, oldest: Int, held: Int, reach: Int, horizon: Int, n: Int,
-    steps: Int, roles: Int, count: Int, notes: Int, total: Int,
+    serial: Int, steps: Int, roles: Int, count: Int, notes: Int, total: Int,
     checks: Int, reward: Int, width: Int, wide: Int, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Walks from each step, sums its rewards, and writes the words that ``_jobs`` names."""
@@ -51,7 +51,8 @@ def note(
     flags = valid.to(Int) | ((role & BURN_IN) != 0).to(Int) << 8
     flags |= ((role & OPENS) != 0).to(Int) << 16 | (role == 0).to(Int) << 24
     flags |= ((role & BEGINS) != 0).to(Int) << 32
-    words = row_at(ring, t), lane, row_at(ring, t + ahead), lane, ahead + 1, behind, t, flags
+    row, end, lasting = row_at(ring, t), row_at(ring, t + ahead), serial * ring[2] + step
+    words = row, lane, end, lane, ahead + 1, behind, t, lasting, flags
     for index in tl.static_range(NOTE_WORDS):
         tl.store(pointer(notes, Int) + i * NOTE_WORDS + index, words[index], mask=inside)
 
@@ -88,7 +89,7 @@ def gather(
         at = begin + tl.arange(0, BLOCK)
         inside = at < steps * count * words
         own, slot = notes + 8 * NOTE_WORDS * (at // words // count), at // words % count
-        flags = word(own + 56, 8, inside)
+        flags = word(own + 64, 8, inside)
         if number(record, 12) >= 0:
             source, real = own + number(record, 12), inside
         else:

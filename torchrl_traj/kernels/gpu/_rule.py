@@ -224,3 +224,17 @@ def onward(ring, t, lane, bits, cross, on):
     starts = truth(number(ring[0], 7) == 0) | ((after & START) != 0)
     crossing = crossing & ((after & (MASKED | SEVERED)) == 0) & starts
     return link | crossing, later, after, crossing
+
+
+@triton.jit
+def opens_chain(ring, t, lane, cross, on):
+    """Whether each step, if it is usable, is the first of its chain."""
+    before = t - 1
+    earlier = state(ring, before, lane, on)
+    skipping = on & truth(cross != 0) & ((earlier & MASKED) != 0) & (before > 0)
+    while some(skipping):
+        before = before - skipping.to(tl.int64)
+        earlier = tl.where(skipping, state(ring, before, lane, skipping), earlier)
+        skipping = skipping & ((earlier & MASKED) != 0) & (before > 0)
+    going = onward(ring, before, lane, earlier, cross, usable(ring, before, lane, earlier, on))
+    return on & ~(going[0] & (going[1] == t))

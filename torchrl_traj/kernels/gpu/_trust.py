@@ -25,6 +25,7 @@ from torchrl_traj.kernels._jobs import (
     Take,
     Writer,
 )
+from torchrl_traj.kernels._lottery import Lottery, Tree, Weigher
 from torchrl_traj.kernels._ring import START, Head, Pool, Rule, Slicing
 
 Maker = TypeVar("Maker", bound=Callable[..., object])
@@ -37,8 +38,12 @@ _passed: set[tuple[str, torch.device]] = set()
 def trusted(make: Maker, job: str, device: torch.device) -> Maker:
     """``make``, if what it makes does ``job`` right on ``device``. Raises if not."""
     if (job, device) not in _passed:
-        run = {"draw": _drawn, "read": _read, "write": _written}[job]
-        reference = {"draw": plain.Drawer, "read": plain.Reader, "write": plain.Writer}[job]
+        run, reference = {
+            "draw": (_drawn, plain.Drawer),
+            "lottery": (_picked, plain.Weigher),
+            "read": (_read, plain.Reader),
+            "write": (_written, plain.Writer),
+        }[job]
         expected = run(reference, _rule(torch.device("cpu")))  # type: ignore[operator]
         for found, wanted in zip(run(make, _rule(device)), expected, strict=True):  # type: ignore[operator]
             if not torch.equal(found.cpu(), wanted):
@@ -66,6 +71,15 @@ def _drawn(make: Callable[[Rule], Drawer], rule: Rule) -> list[Tensor]:
         drawn = drawer.draw(_HEAD, slicing, 2, torch.Generator().manual_seed(0))
         results += [torch.isin(valid if drawn is None else drawn, valid).all()]
     return [*results, *drawer.lay_out(_HEAD, slicing, valid)]
+
+
+def _picked(make: Callable[[Rule], Weigher], rule: Rule) -> list[Tensor]:
+    weigher, tree = make(rule), Tree(_ROWS * _LANES, rule.device)
+    lottery = Lottery(Slicing(3, 0, True, True), 1.0, 1.0, _numbers(rule).view(-1) + 1, tree)
+    weigher.reweigh(_HEAD, lottery, torch.tensor([5, 13], device=rule.device), _ROWS)
+    chances = torch.arange(1, 17, dtype=torch.float64, device=rule.device).view(2, 8) * 0.618 % 1
+    windows, masses = weigher.pick(_HEAD, lottery, chances)
+    return [tree.numbers.round(), windows, masses.round()]
 
 
 def _read(make: Callable[[Reading], Reader], rule: Rule) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Plain PyTorch: the reference for the other back ends, and the fallback on any device."""
 
 from torchrl_traj.kernels.plain._draw import Drawer, Windows, all_windows
+from torchrl_traj.kernels.plain._lottery import Weigher
 from torchrl_traj.kernels.plain._read import (
     Reader,
     coordinates,
@@ -29,6 +30,7 @@ __all__ = [
     "Drawer",
     "Links",
     "Reader",
+    "Weigher",
     "Windows",
     "Writer",
     "all_windows",

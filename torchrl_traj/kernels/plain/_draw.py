@@ -87,12 +87,12 @@ class Drawer:
         length, size, device = slicing.length, head.length * self._rule.lanes, self._rule.device
         if slicing.pad:  # One proposal in ``length`` has no overhang; the others need an opening.
             windows = integers(size * length, proposals * length, rng, device)
-            usable, opens = self._opening(head, windows // length, slicing.cross)
+            usable, opens = self.opening(head, windows // length, slicing.cross)
             return windows[usable & (opens | (windows % length == 0))]
         anchors = integers(size, proposals, rng, device)
-        return anchors[self._follow(head, slicing, anchors)[1][-1]] * length
+        return anchors[self.follow(head, slicing, anchors)[1][-1]] * length
 
-    def _opening(self, head: Head, anchors: Tensor, cross: bool) -> tuple[Tensor, Tensor]:
+    def opening(self, head: Head, anchors: Tensor, cross: bool) -> tuple[Tensor, Tensor]:
         """Whether each anchor is usable, and whether it is the first step of its chain."""
         before = 1
         while True:
@@ -102,7 +102,7 @@ class Drawer:
                 return usable[-1], ~found.joins(usable, cross)[-1]
             before *= 4
 
-    def _follow(
+    def follow(
         self, head: Head, slicing: Slicing, anchors: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Up to ``length`` steps of each anchor's chain, as ``[length, anchors]``.
@@ -135,7 +135,7 @@ class Drawer:
 
     def lay_out(self, head: Head, slicing: Slicing, windows: Tensor) -> tuple[Tensor, Tensor]:
         anchors, length = windows // slicing.length, slicing.length
-        offsets, real, starts = self._follow(head, slicing, anchors)
+        offsets, real, starts = self.follow(head, slicing, anchors)
         real &= positions(real) < length - windows % length
         offsets = offsets.where(real, offsets.gather(0, real.sum(0, keepdim=True) - 1))
         warming = torch.zeros_like(real)

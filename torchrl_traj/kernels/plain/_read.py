@@ -9,6 +9,7 @@ from torchrl_traj.kernels._jobs import (
     END_PLACE,
     PLACE,
     ROLE_NOTED,
+    SERIAL,
     TAKEN,
     Reading,
     Take,
@@ -60,7 +61,7 @@ class Reader:
     ) -> list[Tensor]:
         reading, batch = self._reading, steps.shape
         rule, steps = reading.rule, steps.view(-1)
-        valid = torch.ones_like(steps, dtype=torch.bool)
+        valid, asked = torch.ones_like(steps, dtype=torch.bool), steps
         if reading.checks:
             valid = steps < head.length * rule.lanes
             steps = steps.where(valid, steps % rule.lanes)
@@ -91,6 +92,7 @@ class Reader:
                 results.append(coordinates(rule, cells_of(rule, head, where)))
                 continue
             x = ahead + 1 if offset == TAKEN else valid
+            x = asked + head.serial * rule.lanes if offset == SERIAL else x
             if roles is not None and offset in ROLE_NOTED:
                 x = (roles & ROLE_NOTED[offset]).bool()
             results.append(with_rank(x, 1 + len(shape)).repeat(1, *shape))

@@ -1,0 +1,69 @@
+"""What the kernels that draw by priority are told.
+
+A *slot* is ``lane * rows + row``, so that the steps of one slice lie together. Each slot has a
+*mass*: the sum of priority ** alpha over the valid windows that are anchored there.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.kernels._ring import Head, Slicing
+
+FAN_OUT = 16
+# A valid window always has some mass, and no sum overflows.
+LEAST_MASS, MOST_MASS = 1e-280, 1e280
+
+
+class Tree:
+    """Masses, then sums of ``FAN_OUT`` of them, and so on up to one group.
+
+    A sum is always made anew from its group, so it depends on no history and cannot drift.
+    """
+
+    def __init__(self, slots: int, device: torch.device) -> None:
+        sizes = [-(-slots // FAN_OUT) * FAN_OUT]
+        while sizes[-1] > FAN_OUT:
+            sizes.append(-(-sizes[-1] // FAN_OUT**2) * FAN_OUT)
+        with torch.inference_mode(False):
+            self.numbers = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
+            self.levels = self.numbers.split(sizes)
+            self.addresses = torch.tensor([x.data_ptr() for x in self.levels], device=device)
+            groups = [level.view(-1, FAN_OUT) for level in self.levels]
+            self._pairs = [(x, sums[: len(x)]) for x, sums in zip(groups, self.levels[1:])]
+
+    def sum_all(self) -> None:
+        for groups, sums in self._pairs:
+            torch.sum(groups, 1, out=sums)
+
+
+class Lottery(NamedTuple):
+    """A window's priority is ``eta * max + (1 - eta) * mean`` over its learning steps."""
+
+    slicing: Slicing
+    alpha: float
+    eta: float
+    priorities: Tensor  # float32, by slot
+    tree: Tree
+
+    def arguments(self, rule_table: Tensor, head: Head) -> tuple[float, ...]:
+        """What compiled kernels take first."""
+        (length, _, pad, cross), tree = self.slicing, self.tree
+        return (
+            *(self.alpha, self.eta, rule_table.data_ptr(), *head[:4], length, int(pad), int(cross)),
+            *(self.priorities.data_ptr(), tree.addresses.data_ptr(), len(tree.levels)),
+        )
+
+
+class Weigher(Protocol):
+    def reweigh(self, head: Head, lottery: Lottery, slots: Tensor, span: int) -> None:
+        """Brings up to date each mass and sum that depends on the ``span`` rows from a slot on.
+
+        Those rows do not pass the end of time, ``rows``. Slots beyond the ring are ignored.
+        """
+
+    def pick(self, head: Head, lottery: Lottery, chances: Tensor) -> tuple[Tensor, Tensor]:
+        """The windows that ``[2, count]`` uniform float64 numbers choose, and each one's mass."""

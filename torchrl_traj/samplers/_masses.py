@@ -1,0 +1,99 @@
+"""Keeping the masses of a store's windows up to date, at a cost that follows what has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.kernels import Head, Lottery, Slicing, Tree
+from torchrl_traj.schema import Path, require, show
+from torchrl_traj.store import LEAST_PRIORITY, Store, candidates
+from torchrl_traj.timeline import Ring
+
+
+class Masses:
+    """One sampler's own, in one process. All of it can be made again from the store."""
+
+    def __init__(self, store: Store, ring: Ring, by: Path | None, eps: float) -> None:
+        table, self._by, self._eps = ring.table, by, eps
+        self.home = store, table.rows, table.lanes, table.device, eps
+        self._tree = Tree(table.rows * table.lanes, table.device)
+        with torch.inference_mode(False):
+            self._lanes = torch.arange(table.lanes, device=table.device) * table.rows
+            size = table.rows * table.lanes + 1 if by else 0
+            self._ranked = torch.ones(size, dtype=torch.float32, device=table.device)
+        # What the masses were last made for, the ring then, and how far the log had come.
+        self._known: tuple[Hashable, Head, tuple[int, int]] | None = None
+
+    def lottery(
+        self, store: Store, ring: Ring, slicing: Slicing, alpha: float, eta: float
+    ) -> Lottery:
+        head, priorities, known = ring.head, store.priorities(ring), self._known
+        values = self._ranked if self._by else priorities.current(ring)
+        lottery = Lottery(slicing, alpha, eta, values, self._tree)
+        subject = slicing, alpha, eta, ring.keys, head.reach, head.horizon, store.edits()
+        changed, place = priorities.changed_since(
+            known[2] if known and known[0] == subject else None
+        )
+        if known is None or changed is None:
+            self._known, changed, times = None, [], [(0, ring.table.rows)]
+        else:
+            times = _times_changed(known[1], ring)
+        if self._by and (changed or times):
+            self._rank(store, ring, changed, times)
+        for slots in changed:
+            ring.table.weigher.reweigh(head, lottery, slots, 1)
+        for start, stop in times:
+            slots = self._lanes + (head.oldest + start) % ring.table.rows
+            ring.table.weigher.reweigh(head, lottery, slots, stop - start)
+        self._known = subject, head, place
+        return lottery
+
+    def is_empty(self) -> bool:
+        """Whether no window has any mass. On a card, this waits."""
+        return not self._tree.levels[-1].any()
+
+    def _rank(
+        self, store: Store, ring: Ring, changed: list[Tensor], times: list[tuple[int, int]]
+    ) -> None:
+        """Takes the priorities of the steps that changed from the column ``by``."""
+        table, rows = ring.table, ring.table.rows
+        assert self._by is not None
+        path = (
+            require(ring.keys, "advantage", table.has) if self._by == ("advantage",) else self._by
+        )
+        if path not in table.leaves:
+            raise KeyError(
+                f"The sampler draws by {show(path)}, which is not stored. Write it with refresh."
+            )
+        if store.unscored(ring, False, path) is not None:
+            candidates(store, ring, "raise", by=path)
+        column = table.leaves[path].detach().view(rows, table.lanes, -1)
+        for start, stop in times:
+            for _, some in ring.runs(start, min(stop, ring.length)):
+                values = self._priorities(column[some])
+                self._ranked[:-1].view(table.lanes, rows)[:, some] = values.T
+        for slots in changed:
+            self._ranked[slots] = self._priorities(
+                column[slots % rows, slots // rows % table.lanes]
+            )
+
+    def _priorities(self, x: Tensor) -> Tensor:
+        """A value that is not finite counts as 0."""
+        return x.float().abs().mean(-1).nan_to_num_(0.0, 0.0).add_(max(self._eps, LEAST_PRIORITY))
+
+
+def _times_changed(then: Head, ring: Ring) -> list[tuple[int, int]]:
+    """The (start, stop) times whose steps have come, gone, or gained or lost a neighbour."""
+    now, rows = ring.head, ring.table.rows
+    dropped, kept = now.serial - then.serial, then.serial + then.length - now.serial
+    if not dropped and kept == now.length:
+        return []
+    if dropped < 0 or not 0 < kept <= now.length:
+        return [(0, rows)]
+    times = [(max(kept - max(now.horizon, 1), 0), now.length)]
+    if dropped:
+        times += [(0, min(now.reach + 1, now.length)), (max(rows - dropped, now.length), rows)]
+    return [(start, stop) for start, stop in times if start < stop]

@@ -1,0 +1,300 @@
+"""Drawing steps and slices in proportion to their priorities."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from abc import abstractmethod
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import PrioritizedSampler, TensorStorage
+from torchrl.data.replay_buffers import Sampler
+
+from torchrl_traj import compat
+from torchrl_traj._checks import nonnegative, unit
+from torchrl_traj.kernels import Lottery, Slicing
+from torchrl_traj.samplers._base import Progress, RingSampler
+from torchrl_traj.samplers._masses import Masses
+from torchrl_traj.samplers._slices import TrajectorySliceSampler
+from torchrl_traj.schema import INDEX_SERIAL, Key, Keys, as_path, moved
+from torchrl_traj.store import Store, store_of
+from torchrl_traj.timeline import Draw, Ring
+
+_STEPS = Slicing()
+
+
+class Prioritized(RingSampler):
+    """The priorities are the store's, so they are shared and saved with its steps."""
+
+    requires_shared_state = False
+    # TorchRL's buffers read these two. NaN stands for no priority, and is skipped.
+    reduction, default_priority = "max", math.nan
+    eta = 1.0
+    _masses: Masses | None = None
+
+    def _prioritize_by(self, alpha: float, beta: float, eps: float, by: Key | None) -> None:
+        self.alpha, self.beta, self.eps = alpha, beta, eps
+        self._by = None if by is None else as_path(by)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("alpha", "beta", "eps") and math.isinf(value := nonnegative(name, value)):
+            raise ValueError(f"{name} must be finite, got {value}.")
+        super().__setattr__(name, unit(name, value) if name == "eta" else value)
+
+    @property
+    def by(self) -> Key | None:
+        """The column that gives the priorities, if updates do not."""
+        return self._by[0] if self._by and len(self._by) == 1 else self._by
+
+    @abstractmethod
+    def _slicing(self, ring: Ring) -> Slicing: ...
+
+    def _settings(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in ("alpha", "beta", "eps", "by")}
+
+    def _lottery(self, store: Store, ring: Ring) -> Lottery:
+        """Raises if there is nothing to draw."""
+        masses, slicing, table = self._masses, self._slicing(ring), ring.table
+        if masses is None or masses.home != (
+            store,
+            table.rows,
+            table.lanes,
+            table.device,
+            self.eps,
+        ):
+            masses = self._masses = Masses(store, ring, self._by, self.eps)
+        lottery = masses.lottery(store, ring, slicing, self.alpha, self.eta)
+        certain = ring.all_usable and (slicing.pad or slicing.length == 1)
+        if not certain and (ring.device.type == "cuda" or masses.is_empty()):
+            # The uniform draw says why, and can tell without waiting for a card.
+            self._windows(store, ring, slicing, 1, torch.Generator())
+        return lottery
+
+    def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
+        self._lottery(store, ring)
+
+    def _pick(self, store: Store, ring: Ring, count: int) -> tuple[Tensor, Tensor]:
+        """Windows, and their importance weights."""
+        lottery, rng = self._lottery(store, ring), self._rng
+        source = ring.device if rng is None else rng.device
+        chances = torch.rand(2, count, generator=rng, dtype=torch.float64, device=source)
+        windows, masses = ring.table.weigher.pick(ring.head, lottery, moved(chances, ring.device))
+        return windows, masses.div_(masses.min()).pow_(-self.beta).float()
+
+    def update_priority(
+        self, index: Tensor | int, priority: Tensor | float, *, storage: TensorStorage | None = None
+    ) -> None:
+        """Called by TorchRL's buffers. See ``TrajectoryBuffer.update_priority``."""
+        if storage is None:
+            raise TypeError("Priorities lie with the steps. Call the buffer's update_priority.")
+        store, index = store_of(storage), torch.as_tensor(index)
+        batch, key = compat.batch_being_prioritized()
+        with store.locked():
+            if batch is not None and INDEX_SERIAL in batch:
+                update_from_batch(self, store, batch, key)
+            # TorchRL's constructor gives the default to a flat index of all that is stored.
+            elif (
+                storage.ndim == 1
+                or index.shape != (len(storage),)
+                or not torch.as_tensor(priority).isnan().all()
+            ):
+                update_at(self, store, index, priority)
+
+    def _learning(self, index: Tensor) -> Tensor | bool:
+        """Which places of a batch's ``[..., 2]`` index are no padding, as far as it shows."""
+        return True
+
+    def _empty(self) -> None:
+        super()._empty()
+        if self._stock_store is not None:
+            self._stock_store.forget_priorities()
+
+    def _resume(self, progress: Progress) -> None:
+        """Draws depend on nothing but the store and the generator."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """``alpha``, ``beta`` and, for a stock buffer, the priorities and the unscored steps."""
+        return super().state_dict() | {"alpha": self.alpha, "beta": self.beta}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The state of another kind of sampler starts this one afresh."""
+        super().load_state_dict(state_dict)
+        self.alpha, self.beta = (
+            state_dict.get("alpha", self.alpha),
+            state_dict.get("beta", self.beta),
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_masses": None}
+
+
+# TorchRL's ``update_tensordict_priority`` serves only samplers of this class.
+PrioritizedSampler.register(Prioritized)
+
+
+class PrioritizedStepSampler(Prioritized):
+    """Draws ``[batch_size]`` usable steps in proportion to ``priority ** alpha``.
+
+    A step's priority is ``|td_error| + eps``, from an update or from its write; without one, the
+    greatest so far. Batches have ``priority_weight``: chance ** -``beta``, scaled so that the
+    batch's greatest is 1. ``alpha`` and ``beta`` may be set between draws.
+
+    Args:
+        by: take priorities from a column instead, as its mean magnitude plus ``eps``.
+        keys: entry names; by default the ``TrajectoryBuffer``'s.
+
+    Example:
+        >>> buffer = TrajectoryBuffer(100, sampler=PrioritizedStepSampler(alpha=1.0, eps=0.0))
+        >>> _ = buffer.extend(rollout(lanes=1, steps=3))  # observations 1, 2, 3
+        >>> batch = buffer.sample(64)
+        >>> buffer.update_tensordict_priority(batch.set("td_error", batch["observation"] == 2))
+        >>> buffer.sample(64)["observation"].unique()
+        tensor([2.])
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        *,
+        eps: float = 1e-6,
+        by: Key | None = None,
+        keys: Keys | None = None,
+    ) -> None:
+        super().__init__(keys)
+        self._prioritize_by(alpha, beta, eps, by)
+
+    def _slicing(self, ring: Ring) -> Slicing:
+        return _STEPS
+
+    def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
+        steps, weights = self._pick(store, ring, batch_size)
+        return Draw(steps, None, weights)
+
+
+class PrioritizedTrajectorySliceSampler(Prioritized, TrajectorySliceSampler):
+    """Draws ``TrajectorySliceSampler``'s windows in proportion to ``priority ** alpha``.
+
+    A window's priority is ``eta * max + (1 - eta) * mean`` over its learning steps, as in R2D2. The
+    other arguments are those of :class:`PrioritizedStepSampler` and of the uniform sampler.
+
+    Example:
+        >>> buffer = TrajectoryBuffer(100, sampler=PrioritizedTrajectorySliceSampler(4, burn_in=2))
+        >>> _ = buffer.extend(rollout(lanes=2, steps=10))
+        >>> buffer.sample(12)["priority_weight"].shape
+        torch.Size([3, 6])
+    """
+
+    def __init__(
+        self,
+        slice_len: int,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        *,
+        eta: float = 0.9,
+        eps: float = 1e-6,
+        by: Key | None = None,
+        burn_in: int = 0,
+        pad: bool = False,
+        cross_episodes: bool = False,
+        keys: Keys | None = None,
+    ) -> None:
+        super().__init__(
+            slice_len, burn_in=burn_in, pad=pad, cross_episodes=cross_episodes, keys=keys
+        )
+        self._prioritize_by(alpha, beta, eps, by)
+        self.eta = eta
+
+    def _slicing(self, ring: Ring) -> Slicing:
+        return TrajectorySliceSampler._slicing(self, ring)
+
+    def _settings(self) -> dict[str, object]:
+        return TrajectorySliceSampler._settings(self) | super()._settings() | {"eta": self.eta}
+
+    def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
+        self._check_batch_size(batch_size)
+        windows, weights = self._pick(store, ring, batch_size // self.slice_len)
+        steps, roles = ring.table.drawer.lay_out(ring.head, self._slicing(ring), windows)
+        return Draw(steps, roles, weights.unsqueeze(1).expand(steps.shape).contiguous())
+
+    def _learning(self, index: Tensor) -> Tensor | bool:
+        if index.ndim != 3 or index.shape[1] != self.burn_in + self.slice_len:
+            return True
+        learning = (index != index.roll(1, 1)).any(2)  # Padding repeats the step before it.
+        learning[:, : self.burn_in], learning[:, self.burn_in] = False, True
+        return learning.view(-1)
+
+
+def is_prioritized(sampler: Sampler) -> bool:
+    """Whether it is one of our two."""
+    return Prioritized in type(sampler).__mro__
+
+
+def has_own_priorities(sampler: Sampler) -> bool:
+    """Whether it is one of TorchRL's, which keep them in one process."""
+    return isinstance(sampler, PrioritizedSampler) and not is_prioritized(sampler)
+
+
+def update_from_batch(sampler: Prioritized, store: Store, batch: TensorDictBase, key: Key) -> None:
+    """Takes new priorities from a sampled batch, for a locked store."""
+    if not isinstance(batch, TensorDictBase):
+        raise TypeError(f"Expected a sampled TensorDict, got {type(batch).__name__}.")
+    errors, ring = compat.entry_at(batch, as_path(key)), store.ring(sampler.keys)
+    if not isinstance(errors, Tensor):
+        raise KeyError(f"The batch has no {key!r}. TorchRL's losses write it; or set it yourself.")
+    if errors.numel() and ring.size and _takes_updates(sampler):
+        steps, held = ring.still_held(batch, "update_tensordict_priority")
+        store.prioritize(ring, steps, errors, held, sampler.eps)
+
+
+def update_at(sampler: Prioritized, store: Store, index: object, errors: Tensor | float) -> None:
+    """Sets the priorities at storage coordinates, for a locked store."""
+    ring, flat = store.ring(sampler.keys), store.storage.ndim == 1
+    if isinstance(index, tuple):
+        index = torch.stack(torch.broadcast_tensors(*map(torch.as_tensor, index)), -1)
+    index, errors = moved(torch.as_tensor(index), ring.device), torch.as_tensor(errors)
+    index = torch.stack([index, index * 0], -1) if flat else index
+    if index.shape[-1:] != (2,) or index.is_floating_point() or index.dtype is torch.bool:
+        raise ValueError("index must hold integer (row, lane) pairs, as a batch's 'index' does.")
+    shape, count = index.shape[:-1], index.numel() // 2
+    if errors.numel() == 1:
+        errors = errors.view(()).expand(count)
+    elif errors.shape[: len(shape)] != shape and not (
+        errors.ndim == 1 and count and not len(errors) % count
+    ):
+        raise ValueError(
+            f"priority has shape {list(errors.shape)}, but the index names {list(shape)} steps. "
+            "Give one for each, or one number."
+        )
+    row, lane = index.reshape(-1, 2).long().unbind(1)
+    inside = (row >= 0) & (row < ring.table.rows) & (lane >= 0) & (lane < ring.lanes)
+    if count and ring.table.leaves and inside.is_cpu and not inside.all():
+        raise IndexError(
+            f"The index leaves the storage: {ring.table.rows} rows of {ring.lanes} lanes."
+        )
+    if count and ring.size and _takes_updates(sampler):
+        steps = ring.steps(row, lane)
+        wanted = inside & (steps < ring.size) & sampler._learning(index)
+        store.prioritize(ring, steps, errors, wanted, sampler.eps)
+
+
+def _takes_updates(sampler: Prioritized) -> bool:
+    if sampler.by is not None:
+        warnings.warn(
+            f"The sampler draws by {sampler.by!r}, so it ignores priority updates.", stacklevel=4
+        )
+    return sampler.by is None
+
+
+def drawn_with(sampler: Sampler, store: Store) -> Hashable:
+    """What a prioritized draw depends on, beside the steps and the generator."""
+    if not is_prioritized(sampler):
+        return None
+    with store.locked():
+        ring = store.ring()
+        place = store.priorities(ring).changed_since(None)[1] if ring.size else None
+    return sampler.alpha, sampler.beta, sampler.eta, place
