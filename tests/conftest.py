@@ -26,6 +26,17 @@ def real_device(request):
     return request.param
 
 
+def hasten(interpreter, monkeypatch):
+    """Triton's interpreter prepares its language anew for each call of a helper. A launch has."""
+    call = interpreter.InterpretedFunction.__call__
+
+    def quicker(self, *args, **kwargs):
+        ours = self.fn.__module__.startswith("torchrl_traj")
+        return self.rewrite()(*args, **kwargs) if ours else call(self, *args, **kwargs)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", quicker)
+
+
 @pytest.fixture(
     params=[
         "torch-cpu",
@@ -39,6 +50,6 @@ def backend_device(request, monkeypatch):
     """Forces one back end, and gives the device for its tensors."""
     backend, device = request.param.split("-")
     if backend == "triton":
-        pytest.importorskip("triton")
+        hasten(pytest.importorskip("triton.runtime.interpreter"), monkeypatch)
     monkeypatch.setenv("TORCHRL_TRAJ_BACKEND", backend)
     return device

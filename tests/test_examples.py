@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from examples import ppo_reuse, recurrent_ppo
+from examples import ppo_reuse, r2d2, recurrent_ppo
 from tests.conftest import HAS_GPU, ON_GPU
 
 
@@ -23,11 +23,12 @@ def evaluation_return(arguments, folder):
 BRIEFLY = [
     "ppo_reuse.py --frames 2048 --env Pendulum-v1 --reuse random --epsilon 0.1",
     "a2c_vector_env.py --frames 1000",
-    "dqn_history.py --frames 256",
+    "dqn_history.py --frames 256 --prioritized",
     "impala.py --frames 1000",
     "ray_reuse.py --frames 1024",
 ]
 TRAINED_BELOW = ["recurrent_ppo.py --frames 2048", "multi_agent_ppo.py --frames 2048"]
+TRAINED_BELOW += ["r2d2.py --frames 2048"]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +55,11 @@ def test_the_main_example_learns():
 def test_recurrent_ppo_learns_only_with_memory():
     assert recurrent_ppo.run(["--frames", "20000"]) > 0.7
     assert recurrent_ppo.run(["--frames", "20000", "--no-memory"]) < 0.35
+
+
+def test_r2d2_learns():
+    """Without memory it stays below 50."""
+    assert r2d2.run(["--frames", "24000"]) > 80
 
 
 def test_multi_agent_ppo_learns_only_with_sight():

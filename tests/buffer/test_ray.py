@@ -11,6 +11,7 @@ from tests.world import World, assert_near, assert_same, identity_critic, seeded
 from torchrl_traj import (
     GAETransform,
     NStep,
+    PrioritizedStepSampler,
     Recorder,
     TopKAdvantageSampler,
     TrajectoryBuffer,
@@ -103,3 +104,20 @@ def test_a_recorder_writes_one_growing_rollout(hosted):
             observation=[x], action=[0], reward=[1], next_observation=[x + 1], terminated=[False]
         )
     assert buffer.sizes == [6]
+
+
+def test_priorities_and_write_back_reach_the_actor():
+    hosted = TrajectoryBuffer(
+        20, sampler=PrioritizedStepSampler(1.0, eps=0.0), service_backend="ray"
+    )
+    hosted.extend(World(2).rollout(2))
+    for handle in (hosted, hosted.client()):
+        batch = handle.sample(200)
+        chosen = batch["action"] == batch["action"][0]
+        handle.update_tensordict_priority(batch.set("td_error", chosen))
+        handle.write_back(batch.set("latent", batch["action"] * 2), "latent")
+        after = handle.sample(50)
+        assert after["latent"].unique().tolist() == [2 * batch["action"][0]]
+    hosted.update_priority(batch["index"], 0.0)
+    assert len(hosted.sample(50)["action"].unique()) == 4
+    hosted.shutdown()

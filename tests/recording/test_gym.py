@@ -28,7 +28,8 @@ def run(envs, mode, steps, act):
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
 @pytest.mark.parametrize("copy", [True, False])
 def test_every_mode_records_what_single_environments_produce(mode, kind, copy):
-    envs = RecordTrajectories(kind([cartpole] * 3, copy=copy, autoreset_mode=mode))
+    options = {"context": "fork"} if kind is AsyncVectorEnv else {}  # TorchRL's default is slow.
+    envs = RecordTrajectories(kind([cartpole] * 3, copy=copy, autoreset_mode=mode, **options))
     data = run(envs, mode, 80, lambda: (torch.rand(3) < 0.7).long())
     assert data["next", "terminated"].any() and data["next", "truncated"].any()
     assert data[MASK].all() == (mode is not AutoresetMode.NEXT_STEP)

@@ -102,7 +102,7 @@ def samplers(draw):
 
 
 def test_masses_follow_writes_and_updates(backend_device):
-    @examples(40)
+    @examples(20 if interpreted() else 40)
     @given(worlds(), samplers(), st.booleans(), st.sampled_from([None, 3]))
     def check(world, sampler, history, limit):
         length = getattr(sampler, "slice_len", 0)

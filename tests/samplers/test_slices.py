@@ -91,13 +91,13 @@ def test_windows_and_frequencies_match_a_loop(
 @pytest.mark.parametrize("cross", [False, True])
 @settings(max_examples=6)
 @given(worlds(max_lanes=2), st.integers(0, 2))
-def test_small_draws_from_a_larger_ring_match_too(pad, cross, device, world, reach):
+def test_small_draws_from_a_larger_ring_match_too(pad, cross, real_device, world, reach):
     """These go by rejection, where the large draws above scan."""
     sampler = TrajectorySliceSampler(2, burn_in=1, pad=pad, cross_episodes=cross)
     history = HistoryWindows({"observation": reach + 1} if reach else {})
     rows = 160 // len(world.lanes)
     buffer = TrajectoryBuffer(
-        160, sampler=sampler, generator=seeded(), history=history, device=device
+        160, sampler=sampler, generator=seeded(), history=history, device=real_device
     )
     for _ in range(3):
         buffer.extend(world.rollout(rows // 2 + 1))

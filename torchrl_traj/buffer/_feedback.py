@@ -91,8 +91,10 @@ class Feedback(Core):
             values = _entries(batch, [as_path(key) for key in keys], ring.table)
             if not ring.size or not batch.batch_size.numel():
                 return
-            steps, held = ring.still_held(batch, "write_back")
-            places = held.nonzero().view(-1)
+            serials, mask = ring.named_by(batch, "write_back")
+            steps = serials - ring.head.serial * ring.lanes
+            held = (steps >= 0) & (steps < ring.size)
+            places = (held if mask is None else held & mask).nonzero().view(-1)
             steps, order = steps[places].sort(stable=True)
             last = steps != torch.cat([steps[1:], steps.new_full([1], -1)])[: len(steps)]
             places = places[order[last]]

@@ -26,7 +26,7 @@ from torchrl_traj.kernels._jobs import (
     Writer,
 )
 from torchrl_traj.kernels._later import Later
-from torchrl_traj.kernels._lottery import Lottery, Tree, Weigher
+from torchrl_traj.kernels._lottery import LEAST_PRIORITY, Lottery, Tree, Update, Weigher
 from torchrl_traj.kernels._recurrence import (
     FLAGS,
     GAE,
@@ -68,6 +68,7 @@ __all__ = [
     "Head",
     "Keeper",
     "LEARNING",
+    "LEAST_PRIORITY",
     "Later",
     "Lottery",
     "NAMES",
@@ -93,6 +94,7 @@ __all__ = [
     "TAKEN",
     "Take",
     "Tree",
+    "Update",
     "VALID",
     "VTRACE",
     "WARMING",

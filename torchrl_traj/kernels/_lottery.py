@@ -15,6 +15,7 @@ from torchrl_traj.kernels._ring import Head, Slicing
 
 FAN_OUT = 16
 # A valid window always has some mass, and no sum overflows.
+LEAST_PRIORITY, MOST_PRIORITY = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 LEAST_MASS, MOST_MASS = 1e-280, 1e280
 
 
@@ -34,6 +35,10 @@ class Tree:
             self.addresses = torch.tensor([x.data_ptr() for x in self.levels], device=device)
             groups = [level.view(-1, FAN_OUT) for level in self.levels]
             self._pairs = [(x, sums[: len(x)]) for x, sums in zip(groups, self.levels[1:])]
+
+    def is_empty(self) -> bool:
+        """Whether there is no mass at all. On a card, this waits."""
+        return not any(self.levels[-1].tolist())
 
     def sum_all(self) -> None:
         for groups, sums in self._pairs:
@@ -58,7 +63,23 @@ class Lottery(NamedTuple):
         )
 
 
+class Update(NamedTuple):
+    """New priorities: ``eps`` plus the greatest magnitude in each row of ``errors``."""
+
+    serials: Tensor  # ``head.serial * lanes + step``; those that are not held are skipped
+    wanted: Tensor | None  # bool
+    errors: Tensor  # float32; a row that is not finite is skipped
+    eps: float
+
+
 class Weigher(Protocol):
+    def update(self, head: Head, update: Update, priorities: Tensor, greatest: Tensor) -> Tensor:
+        """Stores an update, and gives its slots. One that occurs twice gets the greater priority.
+
+        ``priorities`` has one slot beyond the ring, which takes what is skipped. The
+        ``greatest`` so far is raised, if need be.
+        """
+
     def reweigh(self, head: Head, lottery: Lottery, slots: Tensor, span: int) -> None:
         """Brings up to date each mass and sum that depends on the ``span`` rows from a slot on.
 

@@ -7,9 +7,9 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels import Head, Lottery, Slicing, Tree
+from torchrl_traj.kernels import LEAST_PRIORITY, Head, Lottery, Slicing, Tree
 from torchrl_traj.schema import Path, require, show
-from torchrl_traj.store import LEAST_PRIORITY, Store, candidates
+from torchrl_traj.store import Store, candidates
 from torchrl_traj.timeline import Ring
 
 
@@ -50,10 +50,6 @@ class Masses:
             ring.table.weigher.reweigh(head, lottery, slots, stop - start)
         self._known = subject, head, place
         return lottery
-
-    def is_empty(self) -> bool:
-        """Whether no window has any mass. On a card, this waits."""
-        return not self._tree.levels[-1].any()
 
     def _rank(
         self, store: Store, ring: Ring, changed: list[Tensor], times: list[tuple[int, int]]

@@ -16,7 +16,7 @@ from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
 from torchrl_traj._checks import nonnegative, unit
-from torchrl_traj.kernels import Lottery, Slicing
+from torchrl_traj.kernels import LEAST_PRIORITY, Lottery, Slicing, Update
 from torchrl_traj.samplers._base import Progress, RingSampler
 from torchrl_traj.samplers._masses import Masses
 from torchrl_traj.samplers._slices import TrajectorySliceSampler
@@ -69,7 +69,7 @@ class Prioritized(RingSampler):
             masses = self._masses = Masses(store, ring, self._by, self.eps)
         lottery = masses.lottery(store, ring, slicing, self.alpha, self.eta)
         certain = ring.all_usable and (slicing.pad or slicing.length == 1)
-        if not certain and (ring.device.type == "cuda" or masses.is_empty()):
+        if not certain and (ring.device.type == "cuda" or lottery.tree.is_empty()):
             # The uniform draw says why, and can tell without waiting for a card.
             self._windows(store, ring, slicing, 1, torch.Generator())
         return lottery
@@ -247,8 +247,7 @@ def update_from_batch(sampler: Prioritized, store: Store, batch: TensorDictBase,
     if not isinstance(errors, Tensor):
         raise KeyError(f"The batch has no {key!r}. TorchRL's losses write it; or set it yourself.")
     if errors.numel() and ring.size and _takes_updates(sampler):
-        steps, held = ring.still_held(batch, "update_tensordict_priority")
-        store.prioritize(ring, steps, errors, held, sampler.eps)
+        _update(sampler, store, ring, *ring.named_by(batch, "update_tensordict_priority"), errors)
 
 
 def update_at(sampler: Prioritized, store: Store, index: object, errors: Tensor | float) -> None:
@@ -276,10 +275,21 @@ def update_at(sampler: Prioritized, store: Store, index: object, errors: Tensor 
         raise IndexError(
             f"The index leaves the storage: {ring.table.rows} rows of {ring.lanes} lanes."
         )
-    if count and ring.size and _takes_updates(sampler):
-        steps = ring.steps(row, lane)
-        wanted = inside & (steps < ring.size) & sampler._learning(index)
-        store.prioritize(ring, steps, errors, wanted, sampler.eps)
+    if count and errors.numel() and ring.size and _takes_updates(sampler):
+        serials = ring.steps(row, lane) + ring.head.serial * ring.lanes
+        _update(sampler, store, ring, serials, inside & sampler._learning(index), errors)
+
+
+def _update(
+    sampler: Prioritized,
+    store: Store,
+    ring: Ring,
+    serials: Tensor,
+    wanted: Tensor | None,
+    errors: Tensor,
+) -> None:
+    errors = moved(errors.detach(), ring.device).float().reshape(serials.numel(), -1).contiguous()
+    store.prioritize(ring, Update(serials, wanted, errors, max(sampler.eps, LEAST_PRIORITY)))
 
 
 def _takes_updates(sampler: Prioritized) -> bool:

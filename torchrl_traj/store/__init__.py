@@ -1,7 +1,6 @@
 """The stored state and every change to it, for our buffer and for TorchRL's. Internal."""
 
 from torchrl_traj.store._own import OwnStore
-from torchrl_traj.store._priorities import LEAST_PRIORITY
 from torchrl_traj.store._published import head_of
 from torchrl_traj.store._saved import (
     check_settings,
@@ -19,7 +18,6 @@ from torchrl_traj.store._view import View, at_home, is_buffer, owner_of, viewing
 from torchrl_traj.store._write import Write, time_of_write, write_of
 
 __all__ = [
-    "LEAST_PRIORITY",
     "NothingToDraw",
     "OwnStore",
     "ScoreCarrier",

@@ -70,7 +70,7 @@ class OwnStore(Appending):
             slots = (
                 None if cells is None else cells % table.lanes * table.rows + cells // table.lanes
             )
-            columns.priorities.noting(slots)()
+            columns.priorities.note(slots)
         for path, x in values.items():
             columns.versions[columns.slot[path]] = after.changes
             fill(table.leaves[path], head.oldest, x, cells)

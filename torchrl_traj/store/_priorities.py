@@ -8,16 +8,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels import plain
+from torchrl_traj.kernels import Update, plain
 from torchrl_traj.store._arrays import Arrays
 from torchrl_traj.timeline import Ring
 
 Change = Callable[[], None]
 
 _LONGEST_LOG = 1 << 16
-LEAST_PRIORITY, MOST_PRIORITY = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 # What the host knows. All zeros is a store whose steps have no priorities.
-_FILLED, _LOGGED, _LOGGING, _REWRITES, _KEPT = range(5)
+_FILLED, _LOGGED, _LOGGING, _REWRITES, _KEPT, _UPDATING = range(6)
 
 
 class Priorities:
@@ -29,12 +28,12 @@ class Priorities:
 
     def __init__(self, arrays: Arrays, rows: int, lanes: int, device: torch.device) -> None:
         self._arrays, self.rows, self.lanes, self._device = arrays, rows, lanes, device
-        self._header = arrays.bare("ring.priority_header", [5], torch.int64).numpy().data
-        self.nowhere = rows * lanes  # the slot that takes what is to be skipped
+        self._header = arrays.bare("ring.priority_header", [6], torch.int64).numpy().data
+        self._size = rows * lanes
 
     @cached_property
     def _values(self) -> Tensor:
-        return self._arrays.bare("ring.priorities", [self.nowhere + 1], torch.float32, self._device)
+        return self._arrays.bare("ring.priorities", [self._size + 1], torch.float32, self._device)
 
     @cached_property
     def _greatest(self) -> Tensor:
@@ -42,16 +41,8 @@ class Priorities:
 
     @cached_property
     def _log(self) -> Tensor:
-        size = min(self.nowhere // 4 + 16, _LONGEST_LOG)
+        size = min(self._size // 4 + 16, _LONGEST_LOG)
         return self._arrays.bare("ring.changed_slots", [size], torch.int64, self._device)
-
-    def slots(self, ring: Ring, steps: Tensor) -> Tensor:
-        time = steps // self.lanes
-        return (
-            (time + ring.head.oldest)
-            .remainder_(self.rows)
-            .add_(steps - time * self.lanes, alpha=self.rows)
-        )
 
     def current(self, ring: Ring) -> Tensor:
         """The priorities, with one for each step that ``ring`` holds."""
@@ -68,33 +59,30 @@ class Priorities:
     def _by_lane(self) -> Tensor:
         return self._values[:-1].view(self.lanes, self.rows)
 
-    def update(self, ring: Ring, slots: Tensor, values: Tensor) -> Change:
-        """A change that sets priorities, to the greatest where a slot occurs twice."""
-        stored, note = self.current(ring), self.noting(slots)
-        greatest = values.max()
+    def update(self, ring: Ring, update: Update) -> Change:
+        """A change that stores an update."""
+        stored, header, weigher = self.current(ring), self._header, ring.table.weigher
+        if header[_UPDATING]:
+            self.note(None)
 
         def change() -> None:
-            note()
-            stored.scatter_reduce_(0, slots, values, "amax", include_self=False)
-            self._greatest.clamp_(min=greatest)
+            header[_UPDATING] = 1  # If this process dies here, the others start anew.
+            slots = weigher.update(ring.head, update, stored, self._greatest)
+            self.note(slots)
+            header[_UPDATING] = 0
 
         return change
 
-    def noting(self, slots: Tensor | None) -> Change:
-        """A change that logs these slots, or all, as changed, if anyone follows the log."""
+    def note(self, slots: Tensor | None) -> None:
+        """Logs these slots, or all, as changed, if anyone follows the log."""
         header = self._header
-        logged, rewrites = header[_LOGGED], header[_REWRITES]
-
-        def change() -> None:
-            if not header[_LOGGING]:
-                return
-            if slots is None or slots.shape[0] > self._log.shape[0]:
-                header[_REWRITES] = rewrites + 1
-            else:
-                plain.fill_rows(self._log, logged % self._log.shape[0], slots)
-                header[_LOGGED] = logged + slots.shape[0]
-
-        return change
+        if not header[_LOGGING]:
+            return
+        if slots is None or slots.shape[0] > self._log.shape[0]:
+            header[_REWRITES] += 1
+        else:
+            plain.fill_rows(self._log, header[_LOGGED] % self._log.shape[0], slots)
+            header[_LOGGED] += slots.shape[0]
 
     @property
     def followed(self) -> bool:
@@ -105,6 +93,8 @@ class Priorities:
     ) -> tuple[list[Tensor] | None, tuple[int, int]]:
         """The slots that were logged since a place in the log, or None for all; and its end."""
         header, size = self._header, self._log.shape[0]
+        if header[_UPDATING]:
+            header[_REWRITES], header[_UPDATING] = header[_REWRITES] + 1, 0
         header[_LOGGING], now = 1, (header[_REWRITES], header[_LOGGED])
         if place is None or place[0] != now[0] or now[1] - place[1] > size:
             return None, now
@@ -114,7 +104,7 @@ class Priorities:
 
     def forget(self) -> None:
         self._header[_KEPT] = 0
-        self.noting(None)()
+        self.note(None)
 
     def saved(self, ring: Ring) -> dict[str, Tensor] | None:
         """``[length, lanes]`` priorities in time order, and the greatest so far; None if unused."""

@@ -12,9 +12,9 @@ from torch import Tensor
 from torchrl.data import TensorStorage
 
 from torchrl_traj._checks import hard_flag
-from torchrl_traj.kernels import plain
+from torchrl_traj.kernels import Update, plain
 from torchrl_traj.schema import END_FLAGS, MARKS, Keys, Leaves, Path, moved, path_of, show, under
-from torchrl_traj.store._priorities import LEAST_PRIORITY, MOST_PRIORITY, Change, Priorities
+from torchrl_traj.store._priorities import Change, Priorities
 from torchrl_traj.timeline import Ring
 
 UNSCORED_POLICIES = ("raise", "skip")
@@ -70,17 +70,8 @@ class Store(ABC):
     def edits(self) -> Hashable:
         """Changes with whatever is neither a write nor in the log of the ``priorities``."""
 
-    def prioritize(
-        self, ring: Ring, steps: Tensor, errors: Tensor, wanted: Tensor, eps: float
-    ) -> None:
-        """Gives 1-D ``steps`` priorities of |errors| + eps, where ``wanted`` and finite."""
-        values = moved(errors.detach(), ring.device).reshape(steps.shape[0], -1).float().abs()
-        values = (values.view(-1) if values.shape[1] == 1 else values.amax(1)).add_(
-            max(eps, LEAST_PRIORITY)
-        )
-        wanted, priorities = wanted & (values <= MOST_PRIORITY), self.priorities(ring)
-        slots = priorities.slots(ring, steps).where(wanted, priorities.nowhere)
-        self._whole(priorities.update(ring, slots, values.where(wanted, 0.0)))
+    def prioritize(self, ring: Ring, update: Update) -> None:
+        self._whole(self.priorities(ring).update(ring, update))
 
     @abstractmethod
     def refreshes(self) -> tuple[int, int]:

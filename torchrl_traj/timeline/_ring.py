@@ -58,20 +58,23 @@ class Ring:
         """Physical ``[..., 2]`` (row, lane), as TorchRL's ``index``."""
         return plain.coordinates(self.table.rule, self.cells(steps))
 
-    def still_held(self, batch: TensorDictBase, who: str) -> tuple[Tensor, Tensor]:
-        """The 1-D steps of a sampled batch, and which of them are unmasked and not overwritten."""
-        serial = compat.entry_at(batch, INDEX_SERIAL)
-        if serial is None:
+    def named_by(self, batch: TensorDictBase, who: str) -> tuple[Tensor, Tensor | None]:
+        """The serials of a sampled batch's steps, and any mask; 1-D and contiguous."""
+        serials = compat.entry_at(batch, INDEX_SERIAL)
+        if serials is None or serials.dtype is not torch.int64:
             raise KeyError(
                 f"{who} finds a batch's steps by its 'index_serial', which sample and loader give. "
-                "Keep that entry in the batch."
+                "Keep that entry in the batch, as it is."
             )
-        steps = moved(serial, self.device).reshape(-1) - self.head.serial * self.lanes
-        held = (steps >= 0) & (steps < self.size)
-        if (mask := compat.entry_at(batch, self.table.mask_path)) is not None:
-            mask = moved(mask, self.device).reshape(len(steps), -1)
-            held &= mask.view(-1).bool() if mask.shape[1] == 1 else mask.bool().any(1)
-        return steps, held
+        serials, mask = (
+            moved(serials, self.device).ravel(),
+            compat.entry_at(batch, self.table.mask_path),
+        )
+        if mask is not None:
+            mask = moved(mask, self.device).bool()
+            single = mask.numel() == serials.numel()
+            mask = mask.ravel() if single else mask.reshape(serials.numel(), -1).any(1)
+        return serials, mask
 
     def grid(self) -> Tensor:
         """Every step, as ``[length, lanes]``."""

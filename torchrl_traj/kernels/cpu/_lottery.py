@@ -8,7 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._lottery import FAN_OUT, LEAST_MASS, MOST_MASS, Lottery
+from torchrl_traj.kernels._lottery import (
+    FAN_OUT,
+    LEAST_MASS,
+    MOST_MASS,
+    MOST_PRIORITY,
+    Lottery,
+    Update,
+)
 from torchrl_traj.kernels._ring import MASKED, Head, Rule
 from torchrl_traj.kernels.cpu._intrinsics import (
     compiled,
@@ -29,6 +36,7 @@ from torchrl_traj.kernels.cpu._rule import (
     row_at,
     state,
     usable,
+    word,
 )
 
 _RUN = 2048  # anchors that are weighed from one walk
@@ -99,16 +107,21 @@ def _follow(
     return count
 
 
+@_summing
+def _group_sum(group: int) -> float:
+    total = 0.0
+    for child in range(FAN_OUT):
+        total += read(group, child, 0.0)
+    return total
+
+
 @helper
 def _sum_up(levels: int, depth: int, first: int, last: int) -> None:
     """Makes anew the sums above the slots from ``first`` to ``last``."""
     for level in range(1, depth):
         first, last, below = first // FAN_OUT, last // FAN_OUT, number(levels, level - 1)
         for group in range(first, last + 1):
-            total = 0.0
-            for child in range(FAN_OUT):
-                total += read(below, group * FAN_OUT + child, 0.0)
-            write(number(levels, level), group, total)
+            write(number(levels, level), group, _group_sum(below + 8 * FAN_OUT * group))
 
 
 @helper
@@ -157,7 +170,10 @@ def _reweigh(
     while i < count:
         if i + _AHEAD < count and number(slots, i + _AHEAD) < size:
             later = number(slots, i + _AHEAD)
-            prefetch(number(levels, 0), 8 * later)
+            for level in range(min(depth, 2)):
+                group = 8 * FAN_OUT * (later // FAN_OUT ** (level + 1))
+                prefetch(number(levels, level), group)
+                prefetch(number(levels, level), group + 64)
             prefetch(priorities, 4 * later)
             t, lane = _place(ring, later)
             request_state(ring, t, lane)
@@ -197,9 +213,7 @@ def _pick(
 ) -> int:  # fmt: skip
     """All draws descend a level at a time, so that their loads overlap."""
     ring, room = open_ring(table, oldest, held, reach, horizon), min(length, held)
-    total = 0.0
-    for child in range(FAN_OUT):
-        total += read(number(levels, depth - 1), child, 0.0)
+    total = _group_sum(number(levels, depth - 1))
     for i in range(count):
         write(windows, i, 0)
         write(masses, i, read(chances, i, 0.0) * total)
@@ -230,10 +244,46 @@ def _pick(
     return scratch[0]
 
 
+@kernel
+def _update(
+    eps: float, table: int, oldest: int, held: int, serial: int, serials: int, wanted: int,
+    errors: int, count: int, width: int, priorities: int, greatest: int, slots: int,
+) -> int:  # fmt: skip
+    ring, zero = open_ring(table, oldest, held, 0, 0), np.float32(0)
+    values = np.zeros(count, np.float32)
+    for i in range(count):
+        step, slot = number(serials, i) - serial * ring.lanes, ring.rows * ring.lanes
+        taken = 0 <= step < held * ring.lanes and (not wanted or word(wanted + i, 1) != 0)
+        for k in range(width):
+            value = abs(read(errors, i * width + k, zero)) + np.float32(eps)
+            values[i], taken = max(values[i], value), taken and value <= MOST_PRIORITY
+        if taken:
+            t, lane = divmod(step, ring.lanes)
+            slot = _slot(ring, t, lane)
+            write(greatest, 0, max(read(greatest, 0, zero), values[i]))
+        write(slots, i, slot)
+        write(priorities, slot, values[i])
+    for i in range(count):
+        slot = number(slots, i)
+        write(priorities, slot, max(read(priorities, slot, zero), values[i]))
+    return count
+
+
 class Weigher:
     def __init__(self, rule: Rule) -> None:
         self._rule, self._table = rule, torch.tensor(rule.table(), device="cpu")
         self._reweigh, self._pick = [compiled(k, *[numba.float64] * 2) for k in (_reweigh, _pick)]
+        self._update = compiled(_update, numba.float64)
+
+    def update(self, head: Head, update: Update, priorities: Tensor, greatest: Tensor) -> Tensor:
+        serials, wanted, errors, eps = update
+        slots = torch.empty_like(serials)
+        self._update(
+            eps, self._table.data_ptr(), *head[:2], head.serial, serials.data_ptr(),
+            0 if wanted is None else wanted.data_ptr(), errors.data_ptr(), *errors.shape,
+            priorities.data_ptr(), greatest.data_ptr(), slots.data_ptr(),
+        )  # fmt: skip
+        return slots
 
     def reweigh(self, head: Head, lottery: Lottery, slots: Tensor, span: int) -> None:
         arguments = lottery.arguments(self._table, head)

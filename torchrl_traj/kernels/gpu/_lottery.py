@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from torchrl_traj.kernels import plain
 from torchrl_traj.kernels._lottery import Lottery
 from torchrl_traj.kernels._ring import Head, Rule
 from torchrl_traj.kernels.gpu import _lottery_kernels
@@ -13,9 +14,12 @@ from torchrl_traj.kernels.gpu._trust import trusted
 _BLOCK = 128
 
 
-class Weigher:
+class Weigher(plain.Weigher):
+    """Its ``update`` is that of plain PyTorch, which does not wait."""
+
     def __init__(self, rule: Rule) -> None:
-        self._rule, self._table = rule, table(rule.table(), rule.device)
+        super().__init__(rule)
+        self._table = table(rule.table(), rule.device)
         self._reweigh = launcher(_lottery_kernels.reweigh, rule.device, _BLOCK)
         self._pick = launcher(_lottery_kernels.pick, rule.device, _BLOCK)
 

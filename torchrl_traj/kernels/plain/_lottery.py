@@ -5,7 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._lottery import FAN_OUT, LEAST_MASS, MOST_MASS, Lottery
+from torchrl_traj.kernels._lottery import (
+    FAN_OUT,
+    LEAST_MASS,
+    MOST_MASS,
+    MOST_PRIORITY,
+    Lottery,
+    Update,
+)
 from torchrl_traj.kernels._ring import Head, Rule
 from torchrl_traj.kernels.plain._draw import Drawer
 
@@ -36,6 +43,19 @@ class Weigher:
             valid[:] = real[0] & self._drawer.opening(head, anchors, slicing.cross)[1]
         valid[-1] = real[0 if slicing.pad else -1]
         return masses.clamp(LEAST_MASS, MOST_MASS).where(valid, 0.0)
+
+    def update(self, head: Head, update: Update, priorities: Tensor, greatest: Tensor) -> Tensor:
+        serials, wanted, errors, eps = update
+        steps, values = serials - head.serial * self._rule.lanes, errors.abs().amax(1).add_(eps)
+        taken = (steps >= 0) & (steps < head.length * self._rule.lanes) & (values <= MOST_PRIORITY)
+        taken = taken if wanted is None else taken & wanted
+        slots, values = (
+            self._slots(head, steps).where(taken, len(priorities) - 1),
+            values.where(taken, 0.0),
+        )
+        priorities.scatter_reduce_(0, slots, values, "amax", include_self=False)
+        greatest.clamp_(min=values.max())
+        return slots
 
     def reweigh(self, head: Head, lottery: Lottery, slots: Tensor, span: int) -> None:
         rule, length = self._rule, lottery.slicing.length
