@@ -28,7 +28,7 @@ BRIEFLY = [
     "ray_reuse.py --frames 1024",
 ]
 TRAINED_BELOW = ["recurrent_ppo.py --frames 2048", "multi_agent_ppo.py --frames 2048"]
-TRAINED_BELOW += ["r2d2.py --frames 2048"]
+TRAINED_BELOW += ["r2d2.py --frames 2048", "action_chunks.py --epochs 1"]
 
 
 @pytest.mark.parametrize(
@@ -38,10 +38,8 @@ TRAINED_BELOW += ["r2d2.py --frames 2048"]
 )
 def test_it_runs(command, device, tmp_path, pytestconfig):
     script, *arguments = *command.split(), "--device", device
-    if script == "ray_reuse.py":
-        pytest.importorskip("ray")
-    if script == "multi_agent_ppo.py":
-        pytest.importorskip("vmas")
+    needs = {"ray_reuse.py": "ray", "multi_agent_ppo.py": "vmas", "action_chunks.py": "minari"}
+    pytest.importorskip(needs.get(script, "gymnasium"))
     script_path = pytestconfig.rootpath / "examples" / script
     assert math.isfinite(evaluation_return([script_path, *arguments], tmp_path))
     assert (tmp_path / "ppo_reuse.png").exists() == (script == "ppo_reuse.py")
@@ -60,6 +58,14 @@ def test_recurrent_ppo_learns_only_with_memory():
 def test_r2d2_learns():
     """Without memory it stays below 50."""
     assert r2d2.run(["--frames", "24000"]) > 80
+
+
+def test_action_chunks_are_learned_from_a_minari_dataset(monkeypatch):
+    pytest.importorskip("minari")
+    from examples import action_chunks
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "")  # The example sets it.
+    assert action_chunks.run(["--epochs", "8"]) > 400
 
 
 def test_multi_agent_ppo_learns_only_with_sight():

@@ -100,3 +100,32 @@ def test_no_package_reads_the_private_attributes_of_another():
 def test_the_core_needs_no_extra_and_names_a_missing_one():
     result = subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], capture_output=True, text=True)
     assert re.findall(r"the '(\w+)' extra", result.stdout) == ["gym", "plot", "ray"], result.stderr
+
+
+WITHOUT_LINUX = """
+import os, pathlib, sys, tempfile
+import torch, torchrl, numba
+sys.modules["fcntl"] = None
+del os.fork, os.register_at_fork
+exists = pathlib.Path.exists
+pathlib.Path.exists = lambda path: not str(path).startswith(("/proc", "/sys")) and exists(path)
+from tests.world import World, make_buffer
+for memmap in (False, True):
+    buffer = make_buffer("ours", 20, memmap=memmap, store_once=["observation"])
+    buffer.extend(World(2).rollout(4))
+    with tempfile.TemporaryDirectory() as folder:
+        buffer.dumps(folder), buffer.loads(folder)
+    print(len(buffer.copy().sample(3)))
+try:
+    buffer.share()
+except ValueError as error:
+    print(error)
+"""
+
+
+def test_a_plain_buffer_needs_nothing_of_linux(pytestconfig):
+    command = [sys.executable, "-c", WITHOUT_LINUX]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
+    assert re.findall("^3$|no flock", result.stdout, re.MULTILINE) == ["3", "3", "no flock"], (
+        result.stderr
+    )

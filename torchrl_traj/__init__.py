@@ -4,7 +4,7 @@ The names below, ``torchrl_traj.functional`` and ``torchrl_traj.gym`` are the pu
 """
 
 from torchrl_traj import compat, functional
-from torchrl_traj.buffer import TrajectoryBuffer, trajectories
+from torchrl_traj.buffer import TrajectoryBuffer, episodes, trajectories
 from torchrl_traj.inspection import describe, plot
 from torchrl_traj.recording import Recorder
 from torchrl_traj.samplers import (
@@ -17,11 +17,12 @@ from torchrl_traj.samplers import (
 from torchrl_traj.schema import Keys
 from torchrl_traj.scoring import refresh
 from torchrl_traj.transforms import GAETransform, ReturnsTransform, RhoTransform, VTraceTransform
-from torchrl_traj.windows import HistoryWindows, NStep, Window
+from torchrl_traj.windows import FutureWindows, HistoryWindows, NStep, Window
 
 compat.serve_released_names()
 
 __all__ = [
+    "FutureWindows",
     "GAETransform",
     "HistoryWindows",
     "Keys",
@@ -38,6 +39,7 @@ __all__ = [
     "VTraceTransform",
     "Window",
     "describe",
+    "episodes",
     "functional",
     "plot",
     "refresh",

@@ -7,7 +7,7 @@ import torch
 
 from tests import reference
 from tests.counting import HISTORY, check, make_env, score
-from tests.world import World, assert_near, assert_same, identity_critic, seeded
+from tests.world import World, assert_near, assert_same, identity_critic, seeded, uids
 from torchrl_traj import (
     GAETransform,
     NStep,
@@ -17,6 +17,7 @@ from torchrl_traj import (
     TrajectoryBuffer,
     TrajectorySliceSampler,
     describe,
+    episodes,
     refresh,
     trajectories,
 )
@@ -120,4 +121,11 @@ def test_priorities_and_write_back_reach_the_actor():
         assert after["latent"].unique().tolist() == [2 * batch["action"][0]]
     hosted.update_priority(batch["index"], 0.0)
     assert len(hosted.sample(50)["action"].unique()) == 4
+    hosted.shutdown()
+
+
+def test_episodes_go_in_and_come_out():
+    hosted, data = TrajectoryBuffer(40, num_envs=2, service_backend="ray"), World(1).rollout(20)
+    hosted.add_episodes(episodes(data))
+    assert sorted(map(uids, episodes(hosted))) == sorted(map(uids, episodes(data)))
     hosted.shutdown()

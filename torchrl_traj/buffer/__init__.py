@@ -1,6 +1,6 @@
 """``TrajectoryBuffer``, and the functions that work on a whole buffer."""
 
 from torchrl_traj.buffer._buffer import TrajectoryBuffer
-from torchrl_traj.buffer._trajectories import trajectories
+from torchrl_traj.buffer._trajectories import episodes, trajectories
 
-__all__ = ["TrajectoryBuffer", "trajectories"]
+__all__ = ["TrajectoryBuffer", "episodes", "trajectories"]

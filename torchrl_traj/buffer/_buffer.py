@@ -1,4 +1,4 @@
-"""``TrajectoryBuffer``: its constructor, its writes and its draws."""
+"""``TrajectoryBuffer``: its constructor and its draws."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorStorage
 from torchrl.data.replay_buffers import Sampler
 
@@ -17,7 +16,6 @@ from torchrl_traj import compat
 from torchrl_traj._checks import MOST_BATCH, missing_extra, whole
 from torchrl_traj.buffer._construction import (
     check_arguments,
-    check_foreign_write,
     check_parts,
     check_sampler,
     make_storage,
@@ -28,17 +26,26 @@ from torchrl_traj.buffer._construction import (
 from torchrl_traj.buffer._copies import Copying
 from torchrl_traj.buffer._editing import Editing
 from torchrl_traj.buffer._epochs import Loader
-from torchrl_traj.buffer._feedback import Feedback
 from torchrl_traj.buffer._inherited import Inherited
 from torchrl_traj.buffer._prefetch import Prefetcher
 from torchrl_traj.buffer._stock_samplers import draw_stock
+from torchrl_traj.buffer._writing import Writing
 from torchrl_traj.samplers import RingSampler, StepSampler, draw_from, drawn_with, is_ours
-from torchrl_traj.schema import INDEX, Key, Keys, as_path, assemble, handing
-from torchrl_traj.store import OwnStore, Settings, store_of, take_over, time_of_write, write_of
-from torchrl_traj.windows import HistoryWindows, NStep, horizon, lookahead, streams_of
+from torchrl_traj.schema import INDEX, Key, Keys
+from torchrl_traj.store import OwnStore, Settings, store_of, take_over
+from torchrl_traj.windows import (
+    FutureWindows,
+    HistoryWindows,
+    NStep,
+    futures_of,
+    horizon,
+    keys_of,
+    lookahead,
+    streams_of,
+)
 
 
-class TrajectoryBuffer(Editing, Feedback, Copying, Inherited):
+class TrajectoryBuffer(Writing, Editing, Copying, Inherited):
     """A replay buffer of ``[B, T]`` trajectories that knows its write head and its rollouts.
 
     Writes are checked before anything moves. Its transforms see the finished batch, with masks,
@@ -53,6 +60,7 @@ class TrajectoryBuffer(Editing, Feedback, Copying, Inherited):
         num_envs: the number of lanes, if it is to be checked from the first write on.
         max_rollouts: hold only the newest so many rollouts.
         history: windows to drop on write and rebuild on every read.
+        future: windows over each step and those after it, added on every read.
         n_step: turns sampled steps into n-step transitions.
         store_once: keys whose next entry is kept only where it is not the following step's.
         keys: entry names, handed to the sampler, windows and transforms.
@@ -80,19 +88,22 @@ class TrajectoryBuffer(Editing, Feedback, Copying, Inherited):
         n_step: NStep | None = None,
         store_once: Iterable[Key] = (),
         keys: Keys | None = None,
+        future: FutureWindows | None = None,
         **replay_buffer_kwargs: Any,
     ) -> None:
         self._build(
             capacity=capacity, storage=storage, sampler=sampler, batch_size=batch_size,
             device=device, num_envs=num_envs, max_rollouts=max_rollouts, history=history,
-            n_step=n_step, store_once=store_once, keys=keys, **replay_buffer_kwargs,
+            n_step=n_step, store_once=store_once, keys=keys, future=future, **replay_buffer_kwargs,
         )  # fmt: skip
 
     def _build(self, **given: Any) -> None:
         """The constructor, which copies call past a subclass's own."""
         before = set(self.__dict__)
         history, n_step, sampler = given.pop("history"), given.pop("n_step"), given.pop("sampler")
-        for name, value, kind in (("history", history, HistoryWindows), ("n_step", n_step, NStep)):
+        future = given.pop("future", None)  # The first release's pickles have none.
+        kinds = {"history": HistoryWindows, "n_step": NStep, "future": FutureWindows}
+        for (name, kind), value in zip(kinds.items(), (history, n_step, future)):
             if value is not None and not isinstance(value, kind):
                 raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}.")
         batch_size, max_rollouts, num_envs = [
@@ -106,23 +117,19 @@ class TrajectoryBuffer(Editing, Feedback, Copying, Inherited):
         check_arguments(given)
         sampler = StepSampler() if sampler is None else sampler() if callable(sampler) else sampler
         check_sampler(sampler, n_step, batch_size, given.get("sample_unit"))
+        parts = keys_of(history), *[getattr(part, "keys", None) for part in (n_step, future)]
         keys, once = (
-            settle_keys(given.pop("keys"), history, n_step, sampler),
-            given.pop("store_once"),
+            settle_keys(given.pop("keys"), parts, sampler),
+            once_keys(given.pop("store_once")),
         )
+        streams, looks_ahead = streams_of(history, keys), n_step is not None
         settings = Settings(
-            keys,
-            streams_of(history, keys),
-            once_keys(once),
-            max_rollouts,
-            num_envs,
-            n_step is not None,
+            keys, streams, once, max_rollouts, num_envs, looks_ahead, futures_of(future)
         )
-        storage = make_storage(
-            *[given.pop(name, None) for name in ("capacity", "storage", "device")]
-        )
+        place = [given.pop(name, None) for name in ("capacity", "storage", "device")]
+        storage = make_storage(*place)
         shared, entities = given.pop("shared", False), list(compat.attached(storage))
-        self._history, self._n_step, self._pid = history, n_step, os.getpid()
+        self._history, self._future, self._n_step, self._pid = history, future, n_step, os.getpid()
         try:
             # The store reads TorchRL's cursors before this buffer's writer can confuse them.
             stock = store_of(storage, attach=False)
@@ -154,6 +161,11 @@ class TrajectoryBuffer(Editing, Feedback, Copying, Inherited):
         return self._history
 
     @property
+    def future(self) -> FutureWindows | None:
+        """The windows that look ahead."""
+        return self._future
+
+    @property
     def n_step(self) -> NStep | None:
         """The ``NStep`` of sampled steps, whose ``n`` and ``gamma`` may be set."""
         return self._n_step
@@ -164,83 +176,10 @@ class TrajectoryBuffer(Editing, Feedback, Copying, Inherited):
         with self._store.locked():
             return self._store.sizes()
 
-    # Writing
-
-    def extend(
-        self,
-        data: TensorDictBase,
-        *,
-        continues: bool = True,
-        new_rollout: bool = True,
-        update_priority: bool | None = None,
-    ) -> Tensor:
-        """Stores a detached copy of ``[B, T]`` steps, and leaves ``data`` as it was.
-
-        A dim named "time" is time wherever it stands; all other batch dims flatten into lanes.
-
-        Args:
-            data: the same lanes, keys and shapes as the first write's. Columns that ``refresh``
-                made may be left out, and read NaN until they are scored.
-            continues: False cuts the link from the steps before.
-            new_rollout: False adds the steps to the newest rollout.
-            update_priority: False ignores a ``td_error`` entry, as in TorchRL.
-
-        Returns:
-            The ``[T * B, 2]`` storage coordinates (row, lane) of the steps.
-        """
-        time_dim = time_of_write(data, self._store.settings.num_envs)
-        return self._write(data, time_dim, continues, new_rollout, update_priority is not False)
-
-    def add(self, data: TensorDictBase, *, continues: bool = True) -> Tensor:
-        """Stores one ``[B]`` step of each lane, as part of the newest rollout. See ``extend``."""
-        if (
-            isinstance(data, TensorDictBase)
-            and "time" in compat.dim_names(data)
-            and data.numel() > 1
-        ):
-            raise ValueError(f'add takes one step, but {list(data.shape)} has "time". Use extend.')
-        return self._write(data, None, continues, False, True)
-
-    def _write(
-        self,
-        data: TensorDictBase,
-        time_dim: int | None,
-        continues: bool,
-        new_rollout: bool,
-        prioritize: bool,
-    ) -> Tensor:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._write)(
-                data, time_dim, continues, new_rollout, prioritize
-            )
-        store, write = self._store, write_of(data, time_dim)
-        sampler, transform, *_ = compat.parts(self)
-        if compat.has_transforms(transform):
-            # Copies, since a transform may work in place.
-            leaves = {path: write.grid(path).transpose(0, 1).clone() for path in write.leaves}
-            data = assemble(leaves, write.groups, (write.lanes, write.steps), None, timed=True)
-            with handing(store.settings.keys, laid_out=True):
-                data = transform.inv(data)
-            if data is None:
-                return torch.zeros(0, 2, dtype=torch.long)
-            write = write_of(data, time_of_write(data, store.settings.num_envs))
-        if os.getpid() != self._pid:
-            check_foreign_write(self)
-        with store.locked():
-            index = store.append(write, continues, new_rollout)
-            if len(compat.attached(store.storage)) > 2 or not is_ours(sampler):
-                self._announce(index)
-            if prioritize and as_path(self.priority_key) in write.leaves:
-                self._prioritize_write(write, index)
-            store.check_seam(write)
-        return index
-
     def empty(self, empty_write_count: bool = True) -> None:
         """Forgets every step. Lanes, keys and shapes stay as they were."""
         with self._at_rest():
             self._store.clear(not empty_write_count, partial(compat.reset_sampler, self.sampler))
-
-    # Reading
 
     def sample(
         self,

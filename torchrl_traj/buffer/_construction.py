@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib.util
 from collections.abc import Iterable
 from typing import Any
 
@@ -39,7 +40,7 @@ from torchrl_traj.schema import (
     show,
 )
 from torchrl_traj.store import Settings, owner_of
-from torchrl_traj.windows import HistoryWindows, NStep, keys_of
+from torchrl_traj.windows import NStep
 
 
 def make_storage(
@@ -65,18 +66,16 @@ def make_storage(
     return storage
 
 
-def settle_keys(
-    keys: Keys | None, history: HistoryWindows | None, n_step: NStep | None, sampler: Sampler
-) -> Keys:
+def settle_keys(keys: Keys | None, parts: Iterable[Keys | None], sampler: Sampler) -> Keys:
     """The names that the buffer, its windows and its n-step give; failing those, its sampler's."""
     settled = checked_keys(keys) or DEFAULT_KEYS
-    for part in filter(None, [keys_of(history), getattr(n_step, "keys", None)]):
+    for part in filter(None, parts):
         for field in named(part):
             names = [getattr(x, field) and paths_of(x, field) for x in (part, settled)]
             if field in named(settled) and names[0] != names[1]:
                 raise ValueError(
                     f"{field} is named both {getattr(settled, field)!r} and "
-                    f"{getattr(part, field)!r}. A buffer, its history and its n_step must agree."
+                    f"{getattr(part, field)!r}. A buffer, its windows and its n_step must agree."
                 )
         settled = overlaid(settled, part)
     if not named(settled) and isinstance(sampler, RingSampler):
@@ -146,6 +145,8 @@ def why_not_shareable(buffer: ReplayBuffer) -> str | None:
         fault = "compilable=True keeps its write head in one process. Leave that out"
     elif has_own_priorities(buffer.sampler):
         fault = "a PrioritizedSampler keeps priorities in one process. Use PrioritizedStepSampler"
+    elif importlib.util.find_spec("fcntl") is None:
+        fault = "this system has no flock. Use service_backend='ray', or write from one process"
     elif compat.options(buffer)["prefetch"]:
         fault = "it prefetches. Leave out prefetch="
     return fault
@@ -180,6 +181,7 @@ def blueprint(buffer: ReplayBuffer, settings: Settings) -> dict[str, Any]:
         "num_envs": settings.num_envs,
         "max_rollouts": settings.max_rollouts,
         "history": buffer.history,
+        "future": buffer.future,
         "n_step": copy.copy(buffer.n_step),
         "store_once": settings.store_once,
         "keys": settings.keys,

@@ -17,13 +17,14 @@ from torchrl_traj.schema import WEIGHT, handing
 from torchrl_traj.store import OwnStore, head_of
 from torchrl_traj.timeline import Draw, Request, Ring
 from torchrl_traj.transforms import AlongTime, parts_of
-from torchrl_traj.windows import HistoryWindows, NStep, lookahead
+from torchrl_traj.windows import FutureWindows, HistoryWindows, NStep, lookahead
 
 
 class Core(TensorDictReplayBuffer):
     _store: OwnStore
     _prefetcher: Prefetcher
     _history: HistoryWindows | None
+    _future: FutureWindows | None
     _n_step: NStep | None
     _last_source: str | None = None  # the Ray worker that wrote last
 

@@ -67,7 +67,7 @@ class Editing(Core):
                     INDEX_SERIAL,
                     WEIGHT,
                     table.mask_path,
-                    *table.windows,
+                    *table.rebuilt,
                 } - table.leaves.keys()
                 leaves = {p: x for p, x in take_apart(value)[0].items() if p not in added}
             if ring.head.reach and table.mask_path in leaves and table.has(table.mask_path):

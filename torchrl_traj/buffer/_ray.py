@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Iterable
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -41,6 +42,15 @@ class _Client:
 
     def add(self, data: TensorDictBase, **options: Any) -> Tensor:
         return self._write("add", data, options)
+
+    def add_episodes(self, episodes: Iterable[TensorDictBase] | TensorDictBase) -> None:
+        def sent(data: TensorDictBase) -> TensorDictBase:
+            return (
+                data.cpu() if isinstance(data, TensorDictBase) and not self._stock.has_gpu else data
+            )
+
+        whole = isinstance(episodes, TensorDictBase)
+        self._stock.add_episodes(sent(episodes) if whole else list(map(sent, episodes)))
 
     @property
     def sizes(self) -> list[int]:
@@ -95,3 +105,6 @@ class RayTrajectoryBuffer(RayReplayBuffer):
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         self._client.update_tensordict_priority(data)
+
+    def add_episodes(self, episodes: Iterable[TensorDictBase] | TensorDictBase) -> None:
+        self._client.add_episodes(episodes)

@@ -1,13 +1,19 @@
-"""``trajectories``: what any buffer holds, in time order."""
+"""``trajectories`` and ``episodes``: what any buffer holds, in time order."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+
+import torch
 from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
-from torchrl_traj.schema import Keys, assemble, take_apart
+from torchrl_traj.kernels import plain
+from torchrl_traj.schema import DEFAULT_KEYS, Keys, assemble, checked_keys, take_apart, time_dim_of
 from torchrl_traj.store import at_home, is_buffer, viewing
+from torchrl_traj.timeline import ring_of, runs_of
 
 
 def trajectories(buffer: ReplayBuffer, *, keys: Keys | None = None) -> TensorDictBase:
@@ -45,3 +51,67 @@ def _trajectories(buffer: ReplayBuffer, keys: Keys | None) -> TensorDictBase:
             entry = contents.get(path).reshape(-1)[ring.cells(steps).reshape(-1)]
             data.set(path, entry.reshape(steps.shape))
         return data
+
+
+def episodes(
+    data: ReplayBuffer | TensorDictBase, *, keys: Keys | None = None
+) -> Iterator[TensorDictBase]:
+    """Each segment of a buffer or a rollout, lane by lane, as a 1-D TensorDict named "time".
+
+    The first and last of a lane may be parts of episodes. Masked steps are left out. A buffer's
+    segments are those of ``trajectories``, copied one at a time; one that a write displaces
+    meanwhile is left out. A rollout's are views.
+
+    Args:
+        data: a rollout, or any TorchRL replay buffer over a tensor storage.
+        keys: entry names; by default the ``TrajectoryBuffer``'s.
+
+    Example:
+        >>> data = rollout(lanes=1, steps=5)
+        >>> data["next", "done"][0, 1] = True
+        >>> [len(episode) for episode in episodes(data)]
+        [2, 3]
+    """
+    if isinstance(data, TensorDictBase):
+        return _of_rollout(data, time_dim_of(data) or 0, checked_keys(keys) or DEFAULT_KEYS)
+    if not is_buffer(data):
+        raise TypeError(
+            f"episodes needs a TensorDict or a replay buffer, got {type(data).__name__}."
+        )
+    segments = at_home(data, _segments, keys) if len(data) else []
+    found = (at_home(data, _segment, keys, *segment) for segment in segments)
+    return (episode for episode in found if episode is not None)
+
+
+def _of_rollout(data: TensorDictBase, dim: int, keys: Keys) -> Iterator[TensorDictBase]:
+    if not data.batch_size.numel():
+        return
+    links = ring_of(data, dim, keys)[0].links()
+    lanes = list(itertools.product(*map(range, data.shape[:dim] + data.shape[dim + 1 :])))
+    for first, length in zip(*[x.tolist() for x in runs_of(links.mask, links.link)]):
+        time, lane = divmod(first, len(lanes))
+        index = (*lanes[lane][:dim], slice(time, time + length), *lanes[lane][dim:])
+        yield data[index].copy().rename("time")
+
+
+def _segments(buffer: ReplayBuffer, keys: Keys | None) -> list[tuple[int, int]]:
+    """The serial of each one's first step, and its length."""
+    with viewing(buffer, keys, "episodes") as view:
+        ring = view.ring
+        links, usable = plain.links_and_usable(ring.table.rule, ring.head)
+        first, length = runs_of(usable, links.link)
+        return list(zip((first + ring.head.serial * ring.lanes).tolist(), length.tolist()))
+
+
+def _segment(
+    buffer: ReplayBuffer, keys: Keys | None, serial: int, length: int
+) -> TensorDictBase | None:
+    if not len(buffer):
+        return None
+    with viewing(buffer, keys, "episodes") as view:
+        ring = view.ring
+        first = serial - ring.head.serial * ring.lanes
+        steps = torch.arange(length, device=ring.device) * ring.lanes + first
+        if first < 0 or not ring.usable(steps[[0, -1]]).all():
+            return None
+        return assemble(ring.read(steps), ring.table.groups, [length], ring.device, timed=True)

@@ -95,7 +95,7 @@ def _table(view: View) -> list[str]:
             size = x.nbytes * (
                 int(ring.table.pools[path].slots[older].count_nonzero()) + ring.lanes
             )
-        note = "rebuilt" if path in ring.table.windows and not size else f"{size:,} bytes"
+        note = "rebuilt" if path in ring.table.rebuilt and not size else f"{size:,} bytes"
         shape = str([ring.lanes, ring.length, *x.shape[1:]])
         rows.append((show(path), shape, str(x.dtype).removeprefix("torch."), note))
         total += size

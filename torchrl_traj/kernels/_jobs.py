@@ -11,10 +11,10 @@ from torch import Tensor
 
 from torchrl_traj.kernels._ring import BEGINS, BURN_IN, OPENS, Head, Pool, Rule, Slicing
 
-# A walk notes nine 64-bit words for each step. These are byte offsets into them.
-PLACE, END_PLACE, TAKEN, BEHIND, SERIAL = 0, 16, 32, 40, 56
+# A walk notes ten 64-bit words for each step. These are byte offsets into them.
+PLACE, END_PLACE, TAKEN, BEHIND, SERIAL, SEEN = 0, 16, 32, 40, 56, 72
 VALID, WARMING, FIRST, PADDING, BEGINNING = range(64, 69)
-NOTE_WORDS, TAKE_RECORD, COPY_RECORD = 9, 13, 4
+NOTE_WORDS, TAKE_RECORD, COPY_RECORD = 10, 14, 4
 ROLE_NOTED = {WARMING: BURN_IN, FIRST: OPENS, BEGINNING: BEGINS}
 
 _EXPONENTS = {
@@ -36,10 +36,14 @@ class Take(NamedTuple):
     repeat: bool = False  # Times before its segment read the segment's first entry, not zeros.
     following: Tensor | Pool | None = None  # where the step's next entry, time +1, comes from
     gated: bool = False  # Steps that are not valid read zeros.
+    ahead: bool = False  # Time ``first`` of the step and those after it; the last one repeats.
 
 
 class Note(NamedTuple):
-    """One result of a read: something that the walk noted, repeated to fill ``shape``."""
+    """One result of a read: something that the walk noted, repeated to fill ``shape``.
+
+    ``SEEN`` says instead, for the step and those after it, whether each is in its segment.
+    """
 
     shape: tuple[int, ...]
     offset: int
@@ -59,6 +63,11 @@ class Reading(NamedTuple):
     checks: bool  # Works out which steps are valid. A step that is not held reads the oldest row.
     sliced: bool  # Steps come with their roles, and padding has NaN and infinity set to 0.
 
+    @property
+    def sight(self) -> int:
+        """The most steps that a take looks ahead, its own included."""
+        return max((take.times for take in self.takes if take.ahead), default=0)
+
     def results(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shape for each step, and the dtype, of each result."""
         found = [(take.shape, take.column.dtype) for take in self.takes]
@@ -71,7 +80,7 @@ class Reading(NamedTuple):
     def table(self) -> list[list[int]]:
         """A record for each take and note, as compiled kernels read them."""
         records = []
-        for _, column, first, count, at_end, repeat, following, gated in self.takes:
+        for _, column, first, count, at_end, repeat, following, gated, ahead in self.takes:
             onward = [0, 0, 0]
             if isinstance(following, Pool):
                 onward = [following.entries.data_ptr(), following.slots.data_ptr()]
@@ -86,11 +95,11 @@ class Reading(NamedTuple):
                 else math.gcd(8, size, column.data_ptr(), onward[0])
             )
             entry = [column.data_ptr(), size, first, count, at_end, repeat, gated]
-            records.append([*entry, *onward, exponent, word, -1])
+            records.append([*entry, *onward, exponent, word, -1, ahead])
         for shape, offset in self.notes:
             size = 16 if offset < TAKEN else 8 if offset < VALID else 1
             count = 1 if offset < TAKEN else math.prod(shape)
-            records.append([0, size, 0, count, *[0] * 7, min(size, 8), offset])
+            records.append([0, size, 0, count, *[0] * 7, min(size, 8), offset, 0])
         return records
 
 

@@ -30,6 +30,7 @@ from torchrl_traj.schema import (
     assemble,
     check_fits,
     check_keys,
+    moved,
     path_of,
     tensors_of,
 )
@@ -78,7 +79,20 @@ class Recorder:
         self._write_count: int | None = None  # The buffer's, after this recorder's last write.
 
     def __len__(self) -> int:
-        return int(self._lanes.note("real", self._lanes.counts).sum())
+        counts = self._lanes.counts
+        return int(
+            (
+                self._real(counts)
+                if _MASK in self._lanes.columns
+                else self._lanes.note("real", counts)
+            ).sum()
+        )
+
+    def _real(self, counts: np.ndarray) -> Tensor:
+        """Which of the first ``counts`` steps are unmasked. A mask from a card is a column."""
+        store = self._lanes
+        real = store.on_device(store.note("real", counts))
+        return real & store.columns[_MASK][: len(real)] if _MASK in store.columns else real
 
     def append(
         self,
@@ -129,10 +143,12 @@ class Recorder:
         terminated: object,
         truncated: object,
         lanes: np.ndarray | None,
-        real: np.ndarray | bool = True,
+        real: Tensor | np.ndarray | bool = True,
     ) -> None:
         store, count = self._lanes, self.num_envs if lanes is None else len(lanes)
         leaves = self._checked(values, count) | outcomes_of(reward, terminated, truncated, count)
+        if isinstance(real, Tensor):
+            leaves[_MASK], real = real, True
         if store.columns:
             check_keys([path for path in leaves if path != REWARD], store.columns, [REWARD])
         else:
@@ -182,11 +198,11 @@ class Recorder:
         done, _ = plain.endings(
             {path[-1]: store.columns[path][:rows] for path in (TERMINATED, TRUNCATED)}
         )
-        mask, restart = [store.on_device(store.note(name, counts)) for name in ("real", "restart")]
+        mask, restart = self._real(counts), store.on_device(store.note("restart", counts))
         done = done & mask.unsqueeze(-1)
-        start, waiting = plain.awaiting(done.squeeze(-1), mask, self._waiting.to(store.device))
+        start, waiting = plain.awaiting(done.squeeze(-1), mask, moved(self._waiting, store.device))
         start = start & mask | restart
-        episodes = start.cumsum(0) + self._episodes.to(store.device)
+        episodes = start.cumsum(0) + moved(self._episodes, store.device)
         ids = (episodes - 1) * self.num_envs + torch.arange(self.num_envs, device=store.device)
         marks = {DONE: done, _MASK: mask, _IS_INIT: start.unsqueeze(-1), _IDS: ids.where(mask, -1)}
         return marks, waiting, episodes[-1]
@@ -225,7 +241,7 @@ class Recorder:
             return data.apply(
                 lambda x: x.clone(memory_format=torch.contiguous_format), filter_empty=False
             )
-        lanes, rows = np.nonzero(store.note("real", store.counts).T)
+        lanes, rows = np.nonzero(self._real(store.counts).cpu().numpy().T)
         if not len(rows):
             return TensorDict({}, [0], names=["time"])
         data = data[store.on_device(lanes), store.on_device(rows)]
@@ -384,7 +400,7 @@ def check_step(recorder: Recorder, values: dict[str, object]) -> None:
     """Raises if ``record_all`` would refuse these values."""
     given, known = recorder._checked(values, recorder.num_envs), recorder._lanes.columns
     if known:
-        check_keys(given, known, [REWARD, TERMINATED, TRUNCATED])
+        check_keys(given, known, [REWARD, TERMINATED, TRUNCATED, _MASK])
 
 
 def record_all(
@@ -393,7 +409,7 @@ def record_all(
     reward: object,
     terminated: object,
     truncated: object,
-    real: np.ndarray | bool,
+    real: Tensor | np.ndarray | bool,
 ) -> None:
     """Records a step of every lane, masked where it is not ``real``."""
     recorder._record(values, reward, terminated, truncated, None, real)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchrl_traj.kernels import plain
 from torchrl_traj.schema import BURN_IN_MASK, Path
-from torchrl_traj.timeline import Ring
+from torchrl_traj.timeline import Ring, runs_of
 
 
 class Segments(NamedTuple):
@@ -47,14 +47,13 @@ class Timeline:
         return link
 
     def segments(self, over_lost_lives: bool) -> Segments:
-        link, lanes = self._joined(over_lost_lives), self._ring.lanes
-        lane, first = (self.real & ~link.roll(1, 0)).T.nonzero().unbind(1)
-        last = (self.real & ~link).T.nonzero()[:, 1]
-        begins = plain.episode_starts(self._rule, self._ring.head, first * lanes + lane)
+        lanes = self._ring.lanes
+        first, length = runs_of(self.real, self._joined(over_lost_lives))
+        begins = plain.episode_starts(self._rule, self._ring.head, first)
         if self._period and self._links.start is None:
             begins |= first % self._period == 0
-        length, terminated = last - first + 1, self._links.terminated[last, lane]
-        found = Segments(first * lanes + lane, length, begins, terminated)
+        terminated = self._links.terminated.reshape(-1)[first + (length - 1) * lanes]
+        found = Segments(first, length, begins, terminated)
         return found.at(length.argsort(descending=True, stable=True))
 
     def never_ran(self, state: Path) -> bool:

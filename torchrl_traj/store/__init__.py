@@ -1,6 +1,7 @@
 """The stored state and every change to it, for our buffer and for TorchRL's. Internal."""
 
 from torchrl_traj.store._own import OwnStore
+from torchrl_traj.store._packing import pack
 from torchrl_traj.store._published import head_of
 from torchrl_traj.store._saved import (
     check_settings,
@@ -35,6 +36,7 @@ __all__ = [
     "is_buffer",
     "mismatch",
     "owner_of",
+    "pack",
     "restorable",
     "saved_ring",
     "saved_settings",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import pathlib
@@ -64,7 +65,8 @@ class Arrays:
         self._arrays = {n: x for n, x in self._arrays.items() if n.partition(".")[0] in owners}
         for file in self.folder.iterdir() if delete and self.folder else ():
             if file.name.partition(".")[0] not in owners:
-                file.unlink(missing_ok=True)
+                with contextlib.suppress(FileNotFoundError, PermissionError):  # in use, on Windows
+                    file.unlink()
 
     def in_files(self) -> Arrays:
         """These arrays in a temporary folder, which lasts as long as the result does."""

@@ -48,7 +48,9 @@ class Columns:
         }
         marks = arrays.bare("ring.marks", [rows * lanes], torch.uint8, device)
         pools = {path: keeper.pool for path, keeper in self.pools.items()}
-        self.table = Table(leaves, layout.groups, settings.keys, settings.streams, pools, marks)
+        self.table = Table(
+            leaves, layout.groups, settings.keys, settings.streams, pools, marks, settings.futures
+        )
         self.stale = {
             path: arrays.bare(f"{column.name}.stale", [rows], torch.bool)
             for path, column in layout.columns.items()

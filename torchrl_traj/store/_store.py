@@ -168,10 +168,10 @@ def fitted(values: Leaves, ring: Ring, cells: Tensor | None) -> Leaves:
     table, result = ring.table, {}
     batch = (ring.length, ring.lanes) if cells is None else cells.shape
     for path, x in values.items():
-        if path in table.windows or path in table.pools or ("next", *path) in table.pools:
+        if path in table.rebuilt or path in table.pools or ("next", *path) in table.pools:
             raise ValueError(
-                f"{show(path)} is rebuilt by history or store_once, so it cannot be edited in "
-                "place. Leave it out, or write it under another key."
+                f"{show(path)} is rebuilt by history, future or store_once, so it cannot be "
+                "edited in place. Leave it out, or write it under another key."
             )
         x = moved(x.detach(), ring.device)
         if path in [table.flag_paths.get(field) for field in (*END_FLAGS, "mask")]:

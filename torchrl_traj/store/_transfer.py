@@ -10,7 +10,7 @@ from torchrl.data import LazyMemmapStorage, LazyTensorStorage, RoundRobinWriter
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import plain
-from torchrl_traj.schema import CUT_KEY, SCORE_FIELDS, Path, paths_of
+from torchrl_traj.schema import CUT_KEY, SCORE_FIELDS, Path, path_of, paths_of
 from torchrl_traj.store._own import OwnStore
 from torchrl_traj.store._saved import cuts_of
 from torchrl_traj.store._store import Store
@@ -47,6 +47,8 @@ def _append_ring(
             leaves = {
                 p: ring.column(p, start * lanes, stop * lanes).unflatten(0, shape) for p in paths
             }
+            if scores.get(table.mask_path) and table.mask_path not in leaves:
+                leaves[table.mask_path] = torch.ones(shape, dtype=torch.bool, device=ring.device)
             if cuts is not None and cuts[start:stop].any():
                 leaves[CUT_KEY] = cuts[start:stop]
             starts = known[start:stop] if known is not None else None if start else whole
@@ -60,6 +62,9 @@ def concatenate(store: OwnStore, sources: list[OwnStore]) -> None:
     made = {path for source in sources for path in source.stale}
     kept = {path for path in made if all(source.ring().table.has(path) for source in sources)}
     optional = {path: all(path in source.notes for source in sources) for path in kept}
+    mask = path_of(store.settings.keys, "mask")
+    if any(mask in source.notes for source in sources):  # add_episodes made it, for its padding.
+        kept, optional = kept | {mask}, optional | {mask: True}
     for source in sources:
         ring = source.ring()
         paths = [path for path in ring.table.stored if path in kept or path not in source.stale]

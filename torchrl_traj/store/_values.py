@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.schema import Groups, Keys, Leaves, Path, under
-from torchrl_traj.timeline import Stream
+from torchrl_traj.timeline import Future, Stream
 
 
 class Settings(NamedTuple):
@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     max_rollouts: int | None
     num_envs: int | None
     looks_ahead: bool  # Draws are n-step transitions.
+    futures: Sequence[Future] = ()
 
     @property
     def reach(self) -> int:
@@ -64,7 +65,7 @@ class Column(NamedTuple):
     dtype: torch.dtype
     score: bool  # Writes may leave it out.
     borrowed: bool  # TorchRL's storage allocated it. Otherwise it is a side array too.
-    note: bool = False  # ``write_back`` made it, so that a step without it is not unscored.
+    note: bool = False  # It is no score, so a step that was written without it is not unscored.
 
 
 class Layout(NamedTuple):

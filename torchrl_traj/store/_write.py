@@ -65,7 +65,9 @@ class Write(NamedTuple):
 
     def ring(self, settings: Settings, waiting: Tensor | bool = True) -> Ring:
         leaves = {path: self.grid(path) for path in self.leaves}
-        return rollout_ring(leaves, self.groups, settings.keys, settings.streams, waiting)
+        return rollout_ring(
+            leaves, self.groups, settings.keys, settings.streams, waiting, settings.futures
+        )
 
 
 def time_of_write(data: TensorDictBase, num_envs: int | None) -> int:
@@ -149,6 +151,8 @@ def check_first(table: Table, settings: Settings) -> None:
     locate(keys, "reward", table.has)
     if settings.streams and "is_init" not in flags:
         require_end_flags(flags, keys, "history")
+    if settings.futures and "is_init" not in flags:
+        require_end_flags(flags, keys, "future")
     if settings.looks_ahead:
         require_end_flags(flags, keys, "n_step")
         if table.has(STEPS_TO_NEXT):
@@ -207,7 +211,7 @@ class WritePlan:
     """Checks the keys, shapes and dtypes of one kind of write, and plans its copies."""
 
     def __init__(self, write: Write, table: Table, scores: Collection[Path]) -> None:
-        given = [path for path in write.leaves if path not in table.windows and path != CUT_KEY]
+        given = [path for path in write.leaves if path not in table.rebuilt and path != CUT_KEY]
         given = [path for path in given if path[0] != MARKS or table.has(path)]
         check_keys(given, table.stored, scores)
         self._table, self.steps = table, write.steps
@@ -228,7 +232,8 @@ class WritePlan:
         self._float_flags = [p for p in given if p in flags and write.leaves[p].is_floating_point()]
         self.omitted = [path for path in scores if path not in given]
         self._blanks = [
-            torch.full_like(x[0], blank(x.dtype)) for x in map(table.flat, self.omitted)
+            torch.full_like(x[0], path == table.mask_path or blank(x.dtype))  # Steps are real.
+            for path, x in zip(self.omitted, map(table.flat, self.omitted))
         ]
         copies = [self.copies[path] for path in self._copied]
         copies += [Copy(table.flat(path), 0, 0) for path in self.omitted]

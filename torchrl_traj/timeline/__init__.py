@@ -2,12 +2,13 @@
 
 from torchrl_traj.timeline._continuity import jump_before, jumps, observation_paths
 from torchrl_traj.timeline._plan import ONE_STEP, Draw, Lookahead, Request, put_mask, slice_entries
-from torchrl_traj.timeline._ring import Ring, ring_of, rollout_ring
-from torchrl_traj.timeline._streams import Stream, per_tensor
+from torchrl_traj.timeline._ring import Ring, ring_of, rollout_ring, runs_of
+from torchrl_traj.timeline._streams import Future, Stream, per_tensor
 from torchrl_traj.timeline._table import Table
 
 __all__ = [
     "Draw",
+    "Future",
     "Lookahead",
     "ONE_STEP",
     "Request",
@@ -21,5 +22,6 @@ __all__ = [
     "put_mask",
     "ring_of",
     "rollout_ring",
+    "runs_of",
     "slice_entries",
 ]

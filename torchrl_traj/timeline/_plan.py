@@ -17,6 +17,7 @@ from torchrl_traj.kernels import (
     LEARNING,
     PLACE,
     ROLE_NOTED,
+    SEEN,
     SERIAL,
     TAKEN,
     VALID,
@@ -49,7 +50,7 @@ from torchrl_traj.schema import (
     require,
     require_end_flags,
 )
-from torchrl_traj.timeline._streams import Stream
+from torchrl_traj.timeline._streams import Future, Stream
 from torchrl_traj.timeline._table import Table
 
 _VALID: Path = ("", "valid")  # Results that only serve to finish others have keys like these.
@@ -153,6 +154,8 @@ class Plan:
         table, shape = self._table, self._shape(path) or ()
         if path in table.windows:
             self._plan_window(path, table.windows[path], at_end)
+        elif path in table.futures:
+            self._plan_future(path, table.futures[path])
         elif path in table.pools:
             pool = table.pools[path]
             self._takes[path] = Take(shape, table.flat(path[1:]), 1, 1, at_end, following=pool)
@@ -184,6 +187,22 @@ class Plan:
         if group or squeezed:
             self._finishers.append(partial(_lay_window_out, path, stream, 1 + len(entry), group))
         self._takes[path] = Take(shape, column, first, length, at_end, stream.repeat, following)
+
+    def _plan_future(self, path: Path, future: Future) -> None:
+        table, source, length = self._table, future.source, future.length
+        group = group_shape(table.groups, path[:-1])
+        if path == future.mask:
+            self._notes[path] = Note((length,), SEEN)
+            if group:
+                self._finishers.append(partial(_spread, path, group))
+            return
+        shape, pool = (length, *table.like(source).shape[2:]), table.pools.get(source)
+        column = table.flat(source if pool is None else source[1:])
+        self._takes[path] = Take(
+            shape, column, int(pool is not None), length, following=pool, ahead=True
+        )
+        if group:
+            self._finishers.append(partial(_put_group_first, path, len(shape), len(group)))
 
     def _plan_mask(self) -> None:
         table, path = self._table, self._table.mask_path
@@ -275,6 +294,17 @@ def _lay_window_out(
     path: Path, stream: Stream, rank: int, group: int, leaves: Leaves, _: Head
 ) -> None:
     leaves[path] = stream.shaped(leaves[path], leaves[path].ndim - rank, group)
+
+
+def _put_group_first(path: Path, rank: int, group: int, leaves: Leaves, _: Head) -> None:
+    leaves[path] = leaves[path].movedim(-rank, group - rank).contiguous()
+
+
+def _spread(path: Path, group: tuple[int, ...], leaves: Leaves, _: Head) -> None:
+    """Gives each member of a group the mask of a future window."""
+    *batch, length = leaves[path].shape
+    mask = leaves[path].view(*batch, *[1] * len(group), length)
+    leaves[path] = mask.expand(*batch, *group, length).contiguous()
 
 
 def slice_entries(leaves: Leaves, keys: Keys, roles: Tensor) -> Leaves:

@@ -25,7 +25,7 @@ from torchrl_traj.schema import (
     time_major,
 )
 from torchrl_traj.timeline._plan import Draw, Lookahead, Plan, Request
-from torchrl_traj.timeline._streams import Stream
+from torchrl_traj.timeline._streams import Future, Stream
 from torchrl_traj.timeline._table import Table
 
 
@@ -106,7 +106,7 @@ class Ring:
         """An entry at the steps ``start:stop``, as a view where they lie together in memory."""
         table, stop = self.table, self.size if stop is None else stop
         first = (start + self.head.oldest * self.lanes) % max(table.rows * self.lanes, 1)
-        stored = path in table.leaves and path not in table.windows
+        stored = path in table.leaves and path not in table.rebuilt
         if stored and first + stop - start <= table.rows * self.lanes:
             return table.flat(path)[first : first + stop - start]
         return self.read(torch.arange(start, stop, device=self.device), [path])[path]
@@ -135,12 +135,20 @@ class Ring:
         return mask if mask.ndim == steps.ndim else mask.flatten(steps.ndim).any(-1)
 
 
+def runs_of(real: Tensor, link: Tensor) -> tuple[Tensor, Tensor]:
+    """The first step and the length of each run of ``[T, B]`` real, linked steps, lane by lane."""
+    link = link & real & real.roll(-1, 0)
+    lane, first = (real & ~link.roll(1, 0)).T.nonzero().unbind(1)
+    return first * real.shape[1] + lane, (real & ~link).T.nonzero()[:, 1] - first + 1
+
+
 def rollout_ring(
     leaves: Leaves,
     groups: Groups,
     keys: Keys,
     streams: Sequence[Stream] = (),
     waiting: Tensor | bool = True,
+    futures: Sequence[Future] = (),
 ) -> Ring:
     """A ring that holds exactly these ``[T, lanes, ...]`` tensors, on the device of their reward.
 
@@ -153,7 +161,13 @@ def rollout_ring(
     device = home_device(leaves, keys)
     marks = torch.zeros(length * lanes, dtype=torch.uint8, device=device) if streams else None
     table = Table(
-        {p: moved(x, device) for p, x in leaves.items()}, groups, keys, streams, None, marks
+        {p: moved(x, device) for p, x in leaves.items()},
+        groups,
+        keys,
+        streams,
+        None,
+        marks,
+        futures,
     )
     for field in (*END_FLAGS, "mask"):
         hard_flag(field, table.leaves.get(table.flag_paths.get(field, ())))
@@ -164,12 +178,16 @@ def rollout_ring(
 
 
 def ring_of(
-    data: TensorDictBase, time_dim: int, keys: Keys, streams: Sequence[Stream] = ()
+    data: TensorDictBase,
+    time_dim: int,
+    keys: Keys,
+    streams: Sequence[Stream] = (),
+    futures: Sequence[Future] = (),
 ) -> tuple[Ring, Tensor]:
     """A ring over a rollout, and the step at each of the rollout's positions."""
     leaves, groups, _ = take_apart(data)
     batch = data.batch_size
     leaves = {path: time_major(x, batch, time_dim) for path, x in leaves.items()}
-    ring = rollout_ring(leaves, groups, keys, streams)
+    ring = rollout_ring(leaves, groups, keys, streams, futures=futures)
     lanes = batch[:time_dim] + batch[time_dim + 1 :]
     return ring, ring.grid().view(ring.length, *lanes).movedim(0, time_dim)

@@ -1,4 +1,4 @@
-"""What a history window is made of, and where it goes."""
+"""What a window is made of, and where it goes."""
 
 from __future__ import annotations
 
@@ -52,4 +52,27 @@ def per_tensor(streams: Sequence[Stream], paths: Collection[Path], where: str) -
             )
         for path in found:
             result.append(stream._replace(source=path, out=stream.out + path[len(stream.source) :]))
+    return result
+
+
+class Future(NamedTuple):
+    """A window over an entry at a step and the steps after it."""
+
+    source: Path
+    out: Path
+    mask: Path
+    length: int
+
+
+def futures_per_tensor(futures: Sequence[Future], paths: Collection[Path]) -> list[Future]:
+    """As ``per_tensor``. The tensors of a group share one mask."""
+    result = []
+    for future in futures:
+        if not (found := under(paths, [future.source])):
+            raise KeyError(
+                f"The future stream {show(future.source)} is not in the data, which has "
+                f"{', '.join(sorted(map(show, paths)))}."
+            )
+        depth = len(future.source)
+        result += [future._replace(source=path, out=future.out + path[depth:]) for path in found]
     return result

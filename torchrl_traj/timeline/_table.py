@@ -27,7 +27,7 @@ from torchrl_traj.schema import (
     renumbering,
     show,
 )
-from torchrl_traj.timeline._streams import Stream, per_tensor
+from torchrl_traj.timeline._streams import Future, Stream, futures_per_tensor, per_tensor
 
 Kernel = TypeVar("Kernel")
 
@@ -39,6 +39,7 @@ class Table:
         streams: history windows. They are rebuilt, whether or not ``leaves`` has them.
         pools: by its key under "next", what stands in for each ``store_once`` column.
         marks: one byte a cell, with the bits CUT, SEVERED and START.
+        futures: future windows, which are rebuilt too.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Table:
         streams: Sequence[Stream] = (),
         pools: Mapping[Path, Pool] | None = None,
         marks: Tensor | None = None,
+        futures: Sequence[Future] = (),
     ) -> None:
         self.leaves, self.groups, self.keys = leaves, dict(groups), keys
         self.pools, self.marks = pools or {}, marks
@@ -65,8 +67,16 @@ class Table:
                 extra = group_shape(groups, stream.source[:-1])
                 self.groups.setdefault(stream.out[:-1], extra)
                 self.groups.setdefault(stream.next_out[:-1], extra)
-        self.stored = [path for path in (*leaves, *self.pools) if path not in self.windows]
-        self.paths = self.stored + list(self.windows)
+        self._futures = futures
+        self.futures: dict[Path, Future] = {}  # by the key of the window, and of its mask
+        for future in futures_per_tensor(futures, [*leaves, *self.pools]):
+            self.futures[future.out] = self.futures[future.mask] = future
+            for path in (future.out, future.mask):
+                if len(path) > 1:
+                    self.groups.setdefault(path[:-1], group_shape(groups, future.source[:-1]))
+        self.rebuilt = [*self.windows, *self.futures]
+        self.stored = [path for path in (*leaves, *self.pools) if path not in self.rebuilt]
+        self.paths = self.stored + self.rebuilt
         self._flat: Leaves = {}
         self._derived: dict[Hashable, object] = {}
 
@@ -97,7 +107,7 @@ class Table:
         """The same columns, for a reader that has names of its own."""
         if keys is None or keys is self.keys:
             return self
-        rest = overlaid(self.keys, keys), self.streams, self.pools, self.marks
+        rest = overlaid(self.keys, keys), self.streams, self.pools, self.marks, self._futures
         return self.derived((keys, named(keys)), lambda: Table(self.leaves, self.groups, *rest))
 
     @cached_property

@@ -1,7 +1,18 @@
 """History windows and n-step returns, rebuilt from stored steps."""
 
+from torchrl_traj.windows._future import FutureWindows, futures_of
 from torchrl_traj.windows._history import HistoryWindows, keys_of, streams_of
 from torchrl_traj.windows._nstep import NStep, horizon, lookahead
 from torchrl_traj.windows._window import Window
 
-__all__ = ["HistoryWindows", "NStep", "Window", "horizon", "keys_of", "lookahead", "streams_of"]
+__all__ = [
+    "FutureWindows",
+    "HistoryWindows",
+    "NStep",
+    "Window",
+    "futures_of",
+    "horizon",
+    "keys_of",
+    "lookahead",
+    "streams_of",
+]

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 
 from torchrl_traj import compat
 from torchrl_traj.schema import ENDPOINT, Keys, index_on, require_end_flags, require_time_dim
-from torchrl_traj.timeline import ONE_STEP, Draw, Lookahead, Request, Stream, ring_of
+from torchrl_traj.timeline import ONE_STEP, Draw, Future, Lookahead, Request, Stream, ring_of
 
 
 @torch.compiler.disable
@@ -20,9 +20,10 @@ def build(
     who: str,
     streams: Sequence[Stream],
     ahead: Lookahead | None = None,
+    futures: Sequence[Future] = (),
 ) -> TensorDictBase:
     """A rollout, or its steps at ``index``, with what a buffer would add to them."""
-    ring, steps = ring_of(data, require_time_dim(data, who), keys, streams)
+    ring, steps = ring_of(data, require_time_dim(data, who), keys, streams, futures)
     table, result = ring.table, data.copy()
     if "is_init" not in table.flag_paths:
         require_end_flags(table.flag_paths, keys, who)
@@ -30,11 +31,11 @@ def build(
         index = index_on(index, torch.device("cpu"))  # It then serves entries on any device.
         result, steps = data[index].copy(), steps[index]  # type: ignore[index]
     if ahead is None:
-        request, ahead = Request(tuple(table.windows), checks=True), ONE_STEP
+        request, ahead = Request(tuple(table.rebuilt), checks=bool(streams)), ONE_STEP
     else:
         request = Request(n_step=True, checks=True)
     head = ring.head._replace(horizon=ahead.horizon)
-    leaves = ring.plan(request).leaves(head, Draw(steps), ahead)
+    leaves = ring.plan(request).leaves(head, Draw(steps), ahead) if request.paths != () else {}
     if request.n_step:
         leaves[ENDPOINT] = leaves[ENDPOINT][..., 0].contiguous()
     compat.set_entries(result, leaves.items())

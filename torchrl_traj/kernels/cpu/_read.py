@@ -11,8 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._jobs import NOTE_WORDS, PADDING, TAKE_RECORD, VALID, Reading, Results
-from torchrl_traj.kernels._ring import BEGINS, BURN_IN, LEARNING, OPENS, Head
+from torchrl_traj.kernels._jobs import (
+    NOTE_WORDS,
+    PADDING,
+    SEEN,
+    TAKE_RECORD,
+    VALID,
+    Reading,
+    Results,
+)
+from torchrl_traj.kernels._ring import BEGINS, BURN_IN, LEARNING, MASKED, OPENS, Head
 from torchrl_traj.kernels.cpu._intrinsics import (
     compiled,
     helper,
@@ -43,22 +51,25 @@ _AHEAD = 24  # Entries that are being loaded while one is copied.
 
 
 @inline
-def _note(ring: Ring, step: int, role: int, n: int, checks: int, serial: int, notes: int) -> None:
+def _note(
+    ring: Ring, step: int, role: int, n: int, sight: int, checks: int, serial: int, notes: int
+) -> None:
     """Walks from a step, and writes the words whose offsets ``_jobs`` names."""
     t, lane = divmod(step, ring.lanes)
     held = t < ring.length
     t = t if held else 0
-    behind, ahead, valid = 0, 0, role & LEARNING != 0
-    if checks or ring.reach or n > 1:
+    behind, ahead, seen, valid = 0, 0, 0, role & LEARNING != 0
+    if checks or ring.reach or sight or n > 1:
         bits = state(ring, t, lane)
         behind, oldest = walk(ring, t, lane, bits, ring.reach, -1)
-        ahead, newest = walk(ring, t, lane, bits, n - 1, 1)
+        seen, newest = walk(ring, t, lane, bits, max(n, sight) - 1, 1)
+        ahead, seen = min(seen, n - 1), seen if role and held and not bits & MASKED else -1
         if checks:
             valid = held and complete(ring, bits, behind, oldest, ahead, newest)
     flags = valid | (role & BURN_IN != 0) << 8 | (role & OPENS != 0) << 16 | (role == 0) << 24
     flags |= (role & BEGINS != 0) << 32
     row, end, lasting = row_at(ring, t), row_at(ring, t + ahead), serial * ring.lanes + step
-    words = row, lane, end, lane, ahead + 1, behind, t, lasting, flags
+    words = row, lane, end, lane, ahead + 1, behind, t, lasting, flags, seen
     for index in range(NOTE_WORDS):
         write(notes, index, words[index])
 
@@ -68,6 +79,8 @@ def _source(ring: Ring, record: int, notes: int, slot: int, parity: int) -> int:
     """The address of one entry of a take, or 0 if it is zeros."""
     column, size, lag = number(record, 0), number(record, 1), number(record, 2) + slot
     lane, depth, t = number(notes, 1), number(notes, 5), number(notes, 6)
+    if number(record, 13):
+        t, lag = t + max(min(slot, number(notes + SEEN, 0)), 0), number(record, 2)
     if number(record, 4):
         t, depth = t + number(notes, 4) - 1, depth + number(notes, 4) - 1
     if (lag < -depth and not number(record, 5)) or (
@@ -91,7 +104,13 @@ def _gather(ring: Ring, record: int, notes: int, steps: int, target: int, parity
     """Fills one result for a block of steps."""
     size, count, note = number(record, 1), number(record, 3), number(record, 12)
     stride = 8 * NOTE_WORDS
-    if note >= 0:
+    if note == SEEN:
+        for i in range(steps):
+            for slot in range(count):
+                write(
+                    target, i * count + slot, np.uint8(slot <= number(notes + i * stride + SEEN, 0))
+                )
+    elif note >= 0:
         for i in range(steps):
             for slot in range(count):
                 copy_entry(target + (i * count + slot) * size, notes + i * stride + note, size)
@@ -155,7 +174,8 @@ def _sum(
 def _read(
     gamma: float, table: int, oldest: int, held: int, reach: int, horizon: int, parity: int,
     serial: int, n: int, steps: int, roles: int, targets: int, records: int, count: int,
-    checks: int, block: int, reward: int, width: int, wide: int, start: int, stop: int,
+    sight: int, checks: int, block: int, reward: int, width: int, wide: int,
+    start: int, stop: int,
 ) -> int:  # fmt: skip
     ring = open_ring(table, oldest, held, reach, horizon)
     scratch = np.empty(block * NOTE_WORDS, np.int64)
@@ -163,22 +183,17 @@ def _read(
     for begin in range(start, stop, block):
         size = min(block, stop - begin)
         for i in range(-8, size):
-            if i + 8 < size and (checks or reach or n > 1):
+            if i + 8 < size and (checks or reach or sight or n > 1):
                 t, lane = divmod(number(steps, begin + i + 8), ring.lanes)
-                for near in range(max(t - min(reach, 4), 0), min(t + max(min(n, 4), 1), held)):
+                for near in range(
+                    max(t - min(reach, 4), 0), min(t + max(min(n, 4), min(sight, 16)), held)
+                ):
                     request_state(ring, near, lane)
                     prefetch(reward, cell_at(ring, near, lane) * width * (4 << wide))
             if i >= 0:
                 role = word(roles + begin + i, 1) if roles else LEARNING
-                _note(
-                    ring,
-                    number(steps, begin + i),
-                    role,
-                    n,
-                    checks,
-                    serial,
-                    notes + 8 * NOTE_WORDS * i,
-                )
+                step, own = number(steps, begin + i), notes + 8 * NOTE_WORDS * i
+                _note(ring, step, role, n, sight, checks, serial, own)
         for i in range(size if reward else 0):
             total = number(targets, count) + (begin + i) * width * (4 << wide)
             _sum(ring, notes + 8 * NOTE_WORDS * i, gamma, reward, width, wide, total)
@@ -198,7 +213,7 @@ class Reader:
         self._bytes = max(sum(record[1] * record[3] for record in records), 1)
         self._results, self._table = Results(reading), self._rule.buffer_info()[0]
         self._fixed = (
-            *(self._records.buffer_info()[0], len(records), reading.checks),
+            *(self._records.buffer_info()[0], len(records), reading.sight, reading.checks),
             min(max(_CACHED_BYTES // self._bytes, 1), 256),
             *((0, 0, 0) if reward is None else (reward.data_ptr(), math.prod(reward.shape[1:]))),
             *(() if reward is None else (reward.dtype is torch.float64,)),

@@ -23,15 +23,10 @@ class Reader:
         self._tables = table(reading.rule.table(), device), table(sum(records, []), device)
         self._note = launcher(note, device, _STEPS_A_BLOCK)
         self._gather = launcher(gather, device, _WORDS_A_BLOCK)
-        self._fixed = (int(reading.checks), 0, 0, 0)
+        self._fixed = (reading.sight, int(reading.checks), 0, 0, 0)
         if reward is not None:
             wide = int(reward.dtype is torch.float64)
-            self._fixed = (
-                int(reading.checks),
-                reward.data_ptr(),
-                math.prod(reward.shape[1:]),
-                wide,
-            )
+            self._fixed = (*self._fixed[:2], reward.data_ptr(), math.prod(reward.shape[1:]), wide)
         words = [record[1] * record[3] // record[11] for record in records]
         # For each launch: its first result, how many, and the most words a step among them.
         self._groups = [

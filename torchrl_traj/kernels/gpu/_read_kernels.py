@@ -6,6 +6,7 @@ from triton.language import int64 as Int
 
 from torchrl_traj.kernels import _jobs, _ring
 from torchrl_traj.kernels.gpu._rule import (
+    MASKED,
     cell_at,
     chosen,
     complete,
@@ -23,7 +24,7 @@ from torchrl_traj.kernels.gpu._rule import (
 
 ADDRESSES = 20  # Results that one launch of ``gather`` fills.
 LEARNING, BURN_IN, OPENS = map(tl.constexpr, (_ring.LEARNING, _ring.BURN_IN, _ring.OPENS))
-BEGINS = tl.constexpr(_ring.BEGINS)
+BEGINS, SEEN = tl.constexpr(_ring.BEGINS), tl.constexpr(_jobs.SEEN)
 NOTE_WORDS, TAKE_RECORD = map(tl.constexpr, (_jobs.NOTE_WORDS, _jobs.TAKE_RECORD))
 
 
@@ -31,7 +32,7 @@ NOTE_WORDS, TAKE_RECORD = map(tl.constexpr, (_jobs.NOTE_WORDS, _jobs.TAKE_RECORD
 def note(
     gamma: tl.float64, table: Int, oldest: Int, held: Int, reach: Int, horizon: Int, n: Int,
     serial: Int, steps: Int, roles: Int, count: Int, notes: Int, total: Int,
-    checks: Int, reward: Int, width: Int, wide: Int, BLOCK: tl.constexpr,
+    sight: Int, checks: Int, reward: Int, width: Int, wide: Int, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Walks from each step, sums its rewards, and writes the words that ``_jobs`` names."""
     ring = open_ring(table, oldest, held, reach, horizon)
@@ -42,17 +43,20 @@ def note(
     is_held = step // ring[2] < held
     t, lane = tl.where(is_held, step // ring[2], 0), step % ring[2]
     behind, ahead, valid = tl.zeros_like(t), tl.zeros_like(t), (role & LEARNING) != 0
-    if (checks != 0) | (reach != 0) | (n > 1):
+    seen = tl.zeros_like(t)
+    if (checks != 0) | (reach != 0) | (sight != 0) | (n > 1):
         bits = state(ring, t, lane, inside)
         behind, first = walk(ring, t, lane, bits, reach, inside, -1)
-        ahead, last = walk(ring, t, lane, bits, n - 1, inside, 1)
+        seen, last = walk(ring, t, lane, bits, tl.maximum(n, sight) - 1, inside, 1)
+        ahead = tl.minimum(seen, n - 1)
+        seen = tl.where((role != 0) & is_held & ((bits & MASKED) == 0), seen, -1)
         if checks != 0:
             valid = is_held & complete(ring, bits, behind, first, ahead, last)
     flags = valid.to(Int) | ((role & BURN_IN) != 0).to(Int) << 8
     flags |= ((role & OPENS) != 0).to(Int) << 16 | (role == 0).to(Int) << 24
     flags |= ((role & BEGINS) != 0).to(Int) << 32
     row, end, lasting = row_at(ring, t), row_at(ring, t + ahead), serial * ring[2] + step
-    words = row, lane, end, lane, ahead + 1, behind, t, lasting, flags
+    words = row, lane, end, lane, ahead + 1, behind, t, lasting, flags, seen
     for index in tl.static_range(NOTE_WORDS):
         tl.store(pointer(notes, Int) + i * NOTE_WORDS + index, words[index], mask=inside)
 
@@ -96,6 +100,9 @@ def gather(
             extra = tl.where(number(record, 4) != 0, word(own + 32, 8, inside) - 1, 0)
             lane, lag = word(own + 8, 8, inside), number(record, 2) + slot
             depth, t = word(own + 40, 8, inside) + extra, word(own + 48, 8, inside) + extra
+            if number(record, 13) != 0:
+                t += tl.maximum(tl.minimum(slot, word(own + SEEN, 8, inside)), 0)
+                lag -= slot
             real = inside & ((lag >= -depth) | truth(number(record, 5) != 0))
             real = real & (truth(number(record, 6) == 0) | ((flags & 1) != 0))
             source = number(record, 0) + cell_at(ring, t + tl.maximum(lag, -depth), lane) * size
@@ -108,6 +115,8 @@ def gather(
                 aside = aside & (newest | (entry != 0))
             source = tl.where(aside, following + place * size, source)
         x, exponent = word(source + at % words * unit, unit, real), number(record, 10)
+        if number(record, 12) == SEEN:
+            x = (slot <= word(own + SEEN, 8, inside)).to(Int)
         padding = truth(exponent != 0) & ((flags >> 24 & 1) != 0)
         x = tl.where(padding & ((x & exponent) == exponent), 0, x)
         addresses = (a0, a1, a2, a3, a4, a5, a6, a7, a8, a9)

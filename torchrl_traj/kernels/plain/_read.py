@@ -9,6 +9,7 @@ from torchrl_traj.kernels._jobs import (
     END_PLACE,
     PLACE,
     ROLE_NOTED,
+    SEEN,
     SERIAL,
     TAKEN,
     Reading,
@@ -66,7 +67,8 @@ class Reader:
             valid = steps < head.length * rule.lanes
             steps = steps.where(valid, steps % rule.lanes)
         behind = run_length(rule, head, steps, head.reach, forwards=False)
-        ahead = run_length(rule, head, steps, n - 1, forwards=True)
+        seen = run_length(rule, head, steps, max(n, reading.sight) - 1, forwards=True)
+        ahead = seen.clamp(max=n - 1) if reading.sight else seen
         ends = steps + ahead * rule.lanes
         if reading.checks:
             oldest = links(rule, head, steps - behind * rule.lanes)
@@ -81,15 +83,26 @@ class Reader:
 
         results = []
         for take in reading.takes:
-            x = self._take(
-                head, take, *((ends, behind + ahead) if take.at_end else (steps, behind))
-            )
+            if take.ahead:
+                later = torch.arange(take.times, device=steps.device).minimum(seen.unsqueeze(1))
+                later = (steps.unsqueeze(1) + later * rule.lanes).view(-1)
+                x = self._take(head, take._replace(times=1), later, torch.zeros_like(later))
+                x = x.view(len(steps), *take.shape)
+            else:
+                x = self._take(
+                    head, take, *((ends, behind + ahead) if take.at_end else (steps, behind))
+                )
             x = x & with_rank(valid, x.ndim) if take.gated else x
             results.append(x if roles is None else with_finite_padding(x, roles))
         for shape, offset in reading.notes:
             if offset in (PLACE, END_PLACE):
                 where = steps if offset == PLACE else ends
                 results.append(coordinates(rule, cells_of(rule, head, where)))
+                continue
+            if offset == SEEN:
+                real = links(rule, head, asked).mask[0] & (True if roles is None else roles != 0)
+                inside = torch.arange(shape[-1], device=steps.device) <= seen.unsqueeze(1)
+                results.append(inside & real.unsqueeze(1))
                 continue
             x = ahead + 1 if offset == TAKEN else valid
             x = asked + head.serial * rule.lanes if offset == SERIAL else x

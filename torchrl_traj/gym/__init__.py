@@ -1,0 +1,12 @@
+"""Recording from vector environments with Gymnasium's interface. Needs the ``gym`` extra."""
+
+from torchrl_traj._checks import missing_extra
+
+try:
+    import gymnasium  # noqa: F401
+except ImportError as error:
+    raise missing_extra("torchrl_traj.gym", "gymnasium", "gym") from error
+
+from torchrl_traj.gym._wrapper import RecordTrajectories
+
+__all__ = ["RecordTrajectories"]

@@ -1,0 +1,174 @@
+"""How each kind of vector environment resets, and where it puts final observations.
+
+docs/recording.md lists the simulators.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from gymnasium import Env
+from gymnasium.vector import (
+    AsyncVectorEnv,
+    AutoresetMode,
+    SyncVectorEnv,
+    VectorEnv,
+    VectorObservationWrapper,
+)
+from torch import Tensor
+
+from torchrl_traj.gym._batches import (
+    Batch,
+    arrays_in,
+    changed,
+    chosen,
+    copied,
+    mapped,
+    on_host,
+    with_lanes,
+)
+
+_FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's, and ManiSkill's
+
+
+class _Batched(VectorEnv):
+    """Isaac Lab's environments step many lanes, but are no ``VectorEnv``."""
+
+    def __init__(self, env: Env) -> None:
+        self.env, self.metadata = env, env.metadata
+        names = ("num_envs", "single_observation_space", "single_action_space")
+        for name in (*names, "observation_space", "action_space"):
+            setattr(self, name, env.get_wrapper_attr(name))
+
+    def reset(self, **options: Any) -> Any:  # type: ignore[override]
+        return self.env.reset(**options)
+
+    def step(self, actions: Batch) -> Any:
+        return self.env.step(actions)
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close_extras(self, **options: Any) -> None:
+        self.env.close()
+
+    @property
+    def unwrapped(self) -> Any:
+        return self.env.unwrapped
+
+
+def as_vector_env(env: Any) -> VectorEnv:
+    if isinstance(env, VectorEnv):
+        return env
+    if isinstance(env, Env) and getattr(env.unwrapped, "is_vector_env", False):
+        return _Batched(env)
+    raise TypeError(
+        f"Expected a vector environment, got {type(env).__name__}: use make_vec, or the "
+        "simulator's own vector wrapper."
+    )
+
+
+def _layers(env: Any) -> list[Any]:
+    """The environment and those that it wraps, outermost first."""
+    inner = vars(env).get("env")
+    return [env] if inner is None else [env, *_layers(inner)]
+
+
+def autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    """Raises if the environment's steps could not be recorded rightly."""
+    base = env.unwrapped
+    if getattr(base, "is_async", False) or 0 < getattr(base, "batch_size", 0) < env.num_envs:
+        raise ValueError(
+            "This environment steps only some of its lanes at a time. Set its batch_size to "
+            "num_envs, or call Recorder.append with env_ids=."
+        )
+    if getattr(getattr(base, "cfg", None), "compute_final_obs", True) is False:
+        raise ValueError(
+            "This environment resets a lane without giving its final observation. Set its "
+            "cfg.compute_final_obs = True."
+        )
+    for layer in _layers(env):
+        if isinstance(automatic := vars(layer).get("auto_reset"), bool):  # ManiSkill
+            return AutoresetMode.SAME_STEP if automatic else AutoresetMode.DISABLED
+    # Sync and async environments of one kind share their metadata, so their own word counts.
+    mode = getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None:
+        raise ValueError(
+            'The environment does not say how it resets: set its metadata["autoreset_mode"].'
+        )
+    return AutoresetMode(mode)
+
+
+def lanes_asked(options: Mapping[str, Any] | None, count: int) -> np.ndarray | None:
+    """The mask of a partial reset; None for a whole one."""
+    for name in ("reset_mask", "env_idx"):  # Gymnasium's, and ManiSkill's
+        if (asked := (options or {}).get(name)) is not None:
+            lanes, asked = np.zeros(count, bool), on_host(asked)
+            lanes[
+                asked.astype(bool)
+                if name == "reset_mask" or asked.dtype == bool
+                else asked.astype(int)
+            ] = True
+            return lanes
+    return None
+
+
+def lanes_reset(env: VectorEnv, asked: np.ndarray, before: Batch, after: Batch) -> np.ndarray:
+    """A natively vectorized environment may ignore a partial reset's mask, and reset every lane."""
+    *wrappers, base = _layers(env)
+    if isinstance(base, (SyncVectorEnv, AsyncVectorEnv)):
+        return asked
+    if type(base).__module__.startswith("gymnasium.envs"):
+        return np.ones_like(asked)
+    # Observations tell, unless a wrapper may have made them anew.
+    known = all(type(wrapper).__module__.startswith("gymnasium.") for wrapper in wrappers)
+    if not known or any(isinstance(wrapper, VectorObservationWrapper) for wrapper in wrappers):
+        return asked
+    return asked | changed(before, after)
+
+
+def info_entry(info: Any, *names: str) -> Any:
+    """An entry of ``info``, which ``DictInfoToList`` has made a list of one for each lane."""
+    for name in names:
+        if isinstance(info, Mapping) and info.get(name) is not None:
+            return info[name]
+        if isinstance(info, (list, tuple)) and any(name in part for part in info):
+            return [part.get(name) for part in info]
+    return None
+
+
+def episode_origins(info: Any) -> np.ndarray | None:
+    """For ale-py, a number by lane that only a reset changes. A lost life may be terminated too."""
+    total, own = info_entry(info, "frame_number"), info_entry(info, "episode_frame_number")
+    if total is None or own is None or any(x is None for x in (*total, *own)):
+        return None
+    return np.asarray(total) - np.asarray(own)
+
+
+def with_finals(observation: Batch, info: Any, ended: Tensor | np.ndarray) -> Batch | None:
+    """A copy of ``observation`` with the final ones of the lanes that ended, if given."""
+    finals = info_entry(info, *_FINAL_KEYS)
+    if finals is None:
+        return None
+    if not _by_lane(finals):
+        if all(len(x) == len(ended) for x in arrays_in(finals)):
+            return chosen(ended, finals, observation)
+        # They are those of the lanes that ended, alone; or old ones, if none did.
+        lanes = np.flatnonzero(on_host(ended))
+        return with_lanes(copied(observation), lanes, finals) if len(lanes) else observation
+    result = copied(observation)
+    for lane in np.flatnonzero(on_host(ended)).tolist():
+        own = finals[lane] if not isinstance(finals, Mapping) else mapped(itemgetter(lane), finals)
+        with_lanes(result, lane, own)
+    return result
+
+
+def _by_lane(finals: Batch) -> bool:
+    """Whether it holds an object for each lane, as Gymnasium's own environments give."""
+    arrays = arrays_in(finals)
+    return any(
+        isinstance(x, list) or (isinstance(x, np.ndarray) and x.dtype == object) for x in arrays
+    )

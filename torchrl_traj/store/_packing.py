@@ -1,0 +1,244 @@
+"""Packing whole episodes into lanes, a few megabytes at a time."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_traj import compat
+from torchrl_traj._checks import hard_flag
+from torchrl_traj.kernels import plain
+from torchrl_traj.schema import (
+    CUT_KEY,
+    END_FLAGS,
+    Groups,
+    Leaves,
+    Path,
+    flag_paths,
+    moved,
+    path_of,
+    show,
+)
+from torchrl_traj.store._episodes import Conformer, each_episode, rows_of
+from torchrl_traj.store._own import OwnStore
+from torchrl_traj.store._store import blank
+from torchrl_traj.store._write import Write, write_of
+
+_BYTES_AT_ONCE = 1 << 22
+
+
+def pack(
+    store: OwnStore,
+    episodes: Iterable[TensorDictBase] | TensorDictBase,
+    transformed: Callable[[Write], Write | None],
+    append: Callable[..., object],
+) -> None:
+    """``add_episodes`` for a locked store. ``append`` takes the arguments of the buffer's own."""
+    # A generator may fill the same tensors again for its next episode.
+    packer = _Packer(store, append, copies=not isinstance(episodes, (Sequence, TensorDictBase)))
+    try:
+        for position, episode in enumerate(each_episode(episodes, store.settings.keys)):
+            try:
+                if (write := _as_write(episode)) is not None and (found := transformed(write)):
+                    leaves = (
+                        write.leaves
+                        if found is write
+                        else {p: found.grid(p)[:, 0] for p in found.leaves}
+                    )
+                    packer.take(leaves, found.groups, found.steps)
+            except (KeyError, TypeError, ValueError) as error:
+                kind = next(k for k in (KeyError, TypeError, ValueError) if isinstance(error, k))
+                raise kind(
+                    f"Episode {position} was refused, and only those before it are stored. "
+                    f"{error.args[0] if error.args else ''}"
+                ) from error
+    finally:
+        packer.finish()
+
+
+def _as_write(episode: object) -> Write | None:
+    if isinstance(episode, Write):
+        return episode
+    if not isinstance(episode, TensorDictBase):
+        raise TypeError(f"An episode is a TensorDict, got {type(episode).__name__}.")
+    if episode.ndim != 1:
+        raise ValueError(f"An episode has one batch dim, got {list(episode.shape)}.")
+    return write_of(episode, 0) if episode.batch_size[0] else None
+
+
+class _Packer:
+    """Each episode goes to the shortest lane. A row is written once every lane has filled it."""
+
+    def __init__(self, store: OwnStore, append: Callable[..., object], copies: bool) -> None:
+        self._copies = copies
+        self._store, self._append, self._conform = store, append, Conformer(store)
+        ring, contents = store.ring(), compat.contents(store.storage)
+        self._lanes = store.settings.num_envs or 1 if contents is None else contents.shape[1]
+        self._rows, self._keys = -(-store.storage.max_size // self._lanes), store.settings.keys
+        self._heights = [(0, lane) for lane in range(self._lanes)]  # a heap
+        self._written = 0  # rows
+        self._ended = torch.ones(
+            1, self._lanes, dtype=torch.bool, device="cpu"
+        )  # in the last of them
+        # Episodes of one kind, as they came.
+        self._kind: object = None
+        self._taken: list[Leaves] = []
+        self._lengths: list[int] = []
+        self._bytes = self._step_bytes = 0
+        self._groups: Groups = {}
+        self._float_flags: list[Path] = []
+        # Steps that have their places but are not yet written. A place is row * lanes + lane.
+        self._waiting: Leaves = {}
+        self._places = torch.zeros(0, dtype=torch.int64, device="cpu")
+        # By lane, whether the next step of the stream that was being written starts an episode.
+        self._due = torch.ones(self._lanes, dtype=torch.bool, device="cpu")
+        if ring.size and ring.table.rule.marks_starts:
+            self._due = plain.waiting_after(
+                ring.table.rule, (store.now.written - 1) % ring.table.rows
+            ).cpu()
+
+    def take(self, leaves: Leaves, groups: Groups, length: int) -> None:
+        """Checks an episode, which will then be stored."""
+        if length > self._rows:
+            raise ValueError(
+                f"It has {length} steps, but a lane holds {self._rows}. Raise capacity, or use "
+                "fewer lanes."
+            )
+        kind = [(path, x.shape[1:], x.dtype, x.device) for path, x in leaves.items()]
+        if kind != self._kind:
+            self._place()
+            ends = flag_paths(self._keys, leaves.__contains__)
+            flags = [ends[field] for field in (*END_FLAGS, "mask") if field in ends]
+            self._float_flags = [path for path in flags if leaves[path].is_floating_point()]
+        for path in self._float_flags:
+            hard_flag(show(path), leaves[path])
+        if kind != self._kind:
+            self._conform(leaves, groups, torch.tensor([length], device="cpu"))
+            self._kind, self._groups = kind, groups
+            self._step_bytes = sum(x[0].nbytes for x in leaves.values())
+        self._taken.append(
+            {path: x.clone() for path, x in leaves.items()} if self._copies else leaves
+        )
+        self._lengths.append(length)
+        self._bytes += length * self._step_bytes
+        if self._bytes > _BYTES_AT_ONCE + len(self._places) * self._step_bytes:
+            self._place()
+
+    def _place(self) -> None:
+        """Gives the episodes that were taken their places, and writes the rows that are full."""
+        taken, lengths, self._taken, self._lengths, self._bytes = (
+            self._taken,
+            self._lengths,
+            [],
+            [],
+            0,
+        )
+        if not taken:
+            return
+        with torch.no_grad():
+            leaves = {path: torch.cat([x[path] for x in taken]) for path in taken[0]}
+        leaves, sizes = self._conform(leaves, self._groups, torch.tensor(lengths, device="cpu"))
+        if not len(sizes := sizes[sizes > 0]):
+            return
+        origins, stops = [], sizes.cumsum(0)
+        for size, stop in zip(sizes.tolist(), stops.tolist()):
+            height, lane = self._heights[0]
+            heapq.heapreplace(self._heights, (height + size, lane))
+            origins.append((height - stop + size) * self._lanes + lane)
+        steps = torch.arange(int(stops[-1]), device="cpu")
+        places = torch.tensor(origins, device="cpu").repeat_interleave(sizes) + steps * self._lanes
+        cut = leaves[CUT_KEY].reshape(-1).bool().cpu() if CUT_KEY in leaves else steps < 0
+        leaves[CUT_KEY] = cut.index_fill(0, stops - 1, True)
+        if len(self._places):
+            leaves, places = self._joined(self._waiting, leaves), torch.cat([self._places, places])
+        self._waiting, self._places = leaves, places
+        self._write(self._heights[0][0])
+
+    def _joined(self, *parts: Leaves) -> Leaves:
+        """Steps end to end. One part may lack a column that writes can leave out."""
+        mask, result = path_of(self._keys, "mask"), {}
+        for path, like in (parts[1] | parts[0]).items():
+            fill = path == mask or blank(like.dtype)
+            result[path] = torch.cat(
+                [
+                    moved(x[path], like.device)
+                    if path in x
+                    else like.new_full((len(x[CUT_KEY]), *like.shape[1:]), fill)
+                    for x in parts
+                ]
+            )
+        return result
+
+    def _write(self, height: int) -> None:
+        """Writes the rows up to ``height``. Where a lane is shorter, it is padded."""
+        lanes, start = self._lanes, self._written
+        if height == start:
+            return
+        now, leaves = self._places < height * lanes, self._waiting
+        rest, size = (~now).nonzero().view(-1), (height - start) * lanes
+        self._waiting = {path: rows_of(x, rest) for path, x in leaves.items()}
+        source = torch.full([size], -1, device="cpu")
+        source[self._places[now] - start * lanes] = now.nonzero().view(-1)
+        self._places, self._written = self._places[rest], height
+        real = source >= 0
+        if lanes > 1 or not real.all():
+            leaves = {path: rows_of(x, source.clamp(min=0)) for path, x in leaves.items()}
+        self._store_rows(leaves, real.view(-1, lanes), first=not start)
+
+    def _store_rows(self, leaves: Leaves, real: Tensor, first: bool) -> None:
+        store, mask, optional = self._store, path_of(self._keys, "mask"), {}
+        if not real.all():
+            if self._keys.mask is None:
+                raise ValueError(
+                    "Lanes of uneven length need a mask, but Keys(mask=None) ignores it."
+                )
+            padding = (~real).view(-1).nonzero().view(-1)
+            leaves.setdefault(mask, torch.ones(real.numel(), dtype=torch.bool, device="cpu"))
+            for x in leaves.values():
+                plain.indexable(x).index_fill_(0, moved(padding, x.device), 0)
+            if mask not in self._conform.likes:
+                optional = {mask: True}
+                if (ring := store.ring()).table.leaves and not ring.table.has(mask):
+                    store.put({mask: real.new_ones(ring.length, ring.lanes)})
+        leaves = {path: x.unflatten(0, real.shape) for path, x in leaves.items()}
+        starts = self._starts(Write(leaves, self._groups, real.shape, 0), real)
+        for row in range(0, len(real), self._rows):
+            rows = slice(row, row + self._rows)
+            write = Write(
+                {path: x[rows] for path, x in leaves.items()}, self._groups, real[rows].shape, 0
+            )
+            opens = first and not row
+            self._append(
+                write, not opens, opens, True, None if starts is None else starts[rows], optional
+            )
+
+    def _starts(self, write: Write, real: Tensor) -> Tensor | None:
+        """Which steps start an episode, if the store must be told. Padding passes ``_due`` on."""
+        if not self._store.settings.streams or "is_init" in flag_paths(
+            self._keys, write.leaves.__contains__
+        ):
+            return None
+        links, cut = write.ring(self._store.settings).links(), write.leaves[CUT_KEY]
+        ended = cut | (links.done & links.mask).cpu()
+        before, self._ended = self._ended, ended[-1:]
+        return torch.cat([before, ended[:-1]]).where(real, self._due)
+
+    def finish(self) -> None:
+        """Writes all that is left."""
+        self._place()
+        self._write(height := max(self._heights)[0])
+        ring = self._store.ring()
+        if height and ring.table.rule.marks_starts:
+            # A later write must find the stream where it was, and not after one of these episodes.
+            due = plain.waiting_after(
+                ring.table.rule, (self._store.now.written - 1) % ring.table.rows
+            )
+            if not torch.equal(due.cpu(), self._due):
+                padding = {
+                    p: x.new_zeros(self._lanes, *x.shape[1:]) for p, x in self._waiting.items()
+                }
+                self._store_rows(padding, self._due.new_zeros(1, self._lanes), first=False)
