@@ -67,20 +67,21 @@ def markdown(rows: list[dict]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def turn(runner: Callable[[], Any], calls: int) -> float:
+    """Seconds a call."""
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    if calls > 1:
+        runner()  # Untimed: the runner before has left the caches and the heap its way.
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        runner()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
 def race(runners: dict[str, Callable[[], Any]], rounds: int = 9) -> dict[str, float]:
     """Median seconds a call. The runners take turns of about 30 ms, so noise hits them alike."""
-
-    def turn(runner: Callable[[], Any], calls: int) -> float:
-        if calls > 1:
-            runner()  # Untimed: the runner before has left the caches and the heap its way.
-        wait()
-        start = time.perf_counter()
-        for _ in range(calls):
-            runner()
-        wait()
-        return (time.perf_counter() - start) / calls
-
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     calls = {
         name: max(int(0.03 / min(turn(runner, 1) for _ in range(2))), 1)
         for name, runner in runners.items()

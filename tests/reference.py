@@ -22,14 +22,15 @@ def estimate(kind, r, v, nv, done, terminated, rho, mask, gamma, lmbda, rho_max=
         elif kind == "gae":
             first[t] = carried[t] = delta + gamma[t] * lmbda[t] * later
             second[t] = first[t] + v[t]
-        elif kind == "vtrace":
+        elif kind.endswith("vtrace"):
             weight, trace = min(rho[t], rho_max), min(rho[t], c_max)
             carried[t] = weight * delta + gamma[t] * lmbda[t] * trace * later
+            weight = weight if kind == "vtrace" else 1.0
             first[t], second[t] = weight * (delta + gamma[t] * lmbda[t] * later), v[t] + carried[t]
         else:
             first[t] = r[t] + gamma[t] * bootstrap + gamma[t] * lmbda[t] * later
             carried[t] = min(rho[t], 1.0) * (first[t] - v[t])
-    return (first, second) if kind in ("gae", "vtrace") else (first,)
+    return (first, second) if kind.endswith(("gae", "vtrace")) else (first,)
 
 
 @dataclass

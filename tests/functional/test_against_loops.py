@@ -11,7 +11,7 @@ from tests.conftest import HAS_GPU
 from tests.world import assert_near
 from torchrl_traj import functional as F
 
-KINDS = ["returns", "weighted_returns", "gae", "vtrace", "retrace"]
+KINDS = ["returns", "weighted_returns", "gae", "vtrace", "unweighted_vtrace", "retrace"]
 
 
 def make_inputs(shape, device, seed=0, ending=0.15, masked=True, per_step=False, poison=False):
@@ -39,8 +39,9 @@ def run(kind, x, time_dim):
     common["lmbda"] = x["lmbda"]
     if kind == "gae":
         return F.gae(*args, **common)
-    if kind == "vtrace":
-        return F.vtrace(*args, rho=x["rho"], rho_max=1.2, c_max=0.9, **common)
+    if kind.endswith("vtrace"):
+        caps = {"rho_max": 1.2, "c_max": 0.9}
+        return F.vtrace(*args, rho=x["rho"], weighted=kind == "vtrace", **caps, **common)
     return (F.retrace(*args, rho=x["rho"], **common),)
 
 

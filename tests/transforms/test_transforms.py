@@ -179,3 +179,16 @@ def test_a_transform_compiles_to_one_graph():
     transform = GAETransform(0.9, 0.8)
     compiled = torch.compile(transform, fullgraph=True, backend="aot_eager")
     assert_near(compiled(data.clone())["advantage"], transform(data)["advantage"])
+
+
+def test_the_unweighted_advantage_keeps_only_later_rhos():
+    after = {
+        "reward": torch.ones(1, 2),
+        "state_value": torch.zeros(1, 2),
+        "done": torch.zeros(1, 2) > 0,
+    }
+    entries = {"state_value": torch.zeros(1, 2), "rho": torch.tensor([[0.25, 0.5]]), "next": after}
+    data = VTraceTransform(1.0, weighted=False)(TensorDict(entries, [1, 2]))
+    assert data["advantage"].tolist() == [[1.5, 1]] and data["value_target"].tolist() == [
+        [0.375, 0.5]
+    ]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchrl_traj._checks import nonnegative
 from torchrl_traj.functional._dispatch import ratio, solve
-from torchrl_traj.kernels import GAE, RETRACE, RETURNS, VTRACE, Operand
+from torchrl_traj.kernels import GAE, RETRACE, RETURNS, UNWEIGHTED, VTRACE, Operand
 
 
 def rho(log_prob: Tensor, behavior_log_prob: Tensor, *, max_log_ratio: float = 80.0) -> Tensor:
@@ -110,11 +110,16 @@ def vtrace(
     rho_max: float = 1.0,
     c_max: float = 1.0,
     mask: Tensor | None = None,
+    weighted: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """V-trace (Espeholt et al., 2018).
 
     With ``delta = r + gamma * V' - V``,
     ``D = min(rho, rho_max) * delta + gamma * lmbda * min(rho, c_max) * <D>``.
+
+    Args:
+        weighted: False leaves the leading ``min(rho, rho_max)`` out of the advantage. That suits
+            PPO, whose ratio carries the step's own rho already.
 
     Returns:
         The advantage ``min(rho, rho_max) * (delta + gamma * lmbda * <D>)`` and the value target
@@ -127,7 +132,7 @@ def vtrace(
     """
     operands: list[Operand] = [reward, value, next_value, done, terminated, rho, mask, gamma, lmbda]
     caps = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
-    advantage, value_target = solve(VTRACE, operands, time_dim, *caps)
+    advantage, value_target = solve(VTRACE if weighted else UNWEIGHTED, operands, time_dim, *caps)
     return advantage, value_target
 
 

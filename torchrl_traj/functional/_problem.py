@@ -11,7 +11,7 @@ from torchrl_traj._checks import unit
 from torchrl_traj.kernels import NAMES, Operand, Problem
 
 # By kind, the positions in NAMES of the tensors that must be given.
-_REQUIRED = ((0, 3, 4), (0, 1, 2, 3, 4), (0, 1, 2, 3, 4, 5), (0, 1, 2, 3, 4, 5))
+_REQUIRED = ((0, 3, 4), (0, 1, 2, 3, 4), *[(0, 1, 2, 3, 4, 5)] * 3)
 
 
 def pose(kind: int, operands: Sequence[Operand], time_dim: int) -> Problem:

@@ -6,6 +6,7 @@
 * RETURNS: ``a = gamma * w``, ``b = V + w * (r + gamma * (0 if linked else V') - V)``; gives x.
 * GAE: ``a = gamma * lmbda``, ``b = delta``; gives x and V + x.
 * VTRACE: ``a = gamma * lmbda * c``, ``b = w * delta``; gives ``w * (ahead - V)`` and V + x.
+* UNWEIGHTED: V-trace's recurrence; gives ``ahead - V`` and V + x.
 * RETRACE: V-trace's recurrence, with q for V and both caps 1; gives ``ahead``.
 
 Here ``ahead = r + gamma * V' + gamma * lmbda * <x>``.
@@ -20,8 +21,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-RETURNS, GAE, VTRACE, RETRACE = range(4)
-RESULTS = (1, 2, 2, 1)  # How many results each kind gives.
+RETURNS, GAE, VTRACE, RETRACE, UNWEIGHTED = range(5)
+RESULTS = (1, 2, 2, 1, 2)  # How many results each kind gives.
 
 NAMES = ("reward", "value", "next_value", "done", "terminated", "rho", "mask", "gamma", "lmbda")
 FLAGS = (3, 4, 6)  # The positions of done, terminated and mask.

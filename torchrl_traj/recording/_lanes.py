@@ -21,6 +21,7 @@ class Lanes:
     def __init__(self, lanes: int, rows: int) -> None:
         self.counts = np.zeros(lanes, np.int64)
         self.notes = {name: np.zeros((rows, lanes), bool) for name in self.NOTES}
+        self._all = np.arange(lanes)
         self.columns: Leaves = {}
         self.device = torch.device("cpu")
         self.graphs: list[tuple[Path, np.ndarray, np.ndarray, Tensor]] = []  # key, rows, lanes
@@ -47,8 +48,8 @@ class Lanes:
         top = int(self.counts.max())
         self.reserve(top + 1)
         level = lanes is None and self.counts.min() == top
-        lanes = np.arange(len(self.counts)) if lanes is None else lanes
-        rows = self.counts[lanes]
+        chosen = slice(None) if lanes is None else lanes
+        lanes, rows = self._all if lanes is None else lanes, self.counts[chosen].copy()
         where = top if level else (self.on_device(rows), self.on_device(lanes))
         for path, leaf in leaves.items():
             column = self.columns[path]
@@ -61,7 +62,7 @@ class Lanes:
             column[where] = leaf
         for name, note in notes.items():
             self.notes[name][top if level else (rows, lanes)] = note
-        self.counts[lanes] += 1
+        self.counts[chosen] += 1
 
     def note(self, name: str, counts: np.ndarray) -> np.ndarray:
         """A note on the first ``counts`` steps of each lane, as ``[max(counts), lanes]``."""

@@ -181,7 +181,8 @@ class VTraceTransform(AlongTime):
     """Writes ``advantage`` and ``value_target``, by :func:`torchrl_traj.functional.vtrace`.
 
     It reads ``rho``, so run :class:`RhoTransform` first. Both results are shaped like the value.
-    The keywords are those of :class:`ReturnsTransform`.
+    ``weighted=False`` leaves the step's own rho out of the advantage, for PPO. The other keywords
+    are those of :class:`ReturnsTransform`.
 
     Example:
         >>> data = rollout(lanes=2, steps=2)  # rewards of 1
@@ -193,6 +194,7 @@ class VTraceTransform(AlongTime):
 
     _reads = ("reward", "value", "next_value", "rho")
     _writes = ("advantage", "value_target")
+    weighted = True  # for the first release's pickles
 
     def __init__(
         self,
@@ -204,8 +206,10 @@ class VTraceTransform(AlongTime):
         keys: Keys | None = None,
         time_dim: int | None = None,
         differentiable: bool = False,
+        weighted: bool = True,
     ) -> None:
         super().__init__(keys, time_dim, differentiable)
+        self.weighted = bool(weighted)
         self.gamma, self.lmbda = unit("gamma", gamma), unit("lmbda", lmbda)
         self.rho_max, self.c_max = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
 
@@ -217,4 +221,5 @@ class VTraceTransform(AlongTime):
             lmbda=self.lmbda,
             rho_max=self.rho_max,
             c_max=self.c_max,
+            weighted=self.weighted,
         )

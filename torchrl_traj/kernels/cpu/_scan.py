@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._recurrence import FLAGS, RESULTS, Dense, Operand, Problem
+from torchrl_traj.kernels._recurrence import FLAGS, RESULTS, UNWEIGHTED, Dense, Operand, Problem
 from torchrl_traj.kernels.cpu import _scan_kernels
 from torchrl_traj.kernels.cpu._threads import in_threads, shares
 from torchrl_traj.kernels.plain import _scan as plain
@@ -30,13 +30,14 @@ class _Solver:
         self._dense = dense = Dense(operands[0], problem.shape, problem.time_dim)
         self._dtype, self._count = problem.dtype, RESULTS[problem.kind]
         self._zero = _ZERO[problem.dtype]
+        self._last = self._zero, None if problem.kind == UNWEIGHTED else 1
         self._tensors: list[tuple[int, torch.dtype | None]] = []  # position, dtype of its copy
         for at, x in enumerate(operands):
             if isinstance(x, Tensor):
                 wanted = torch.bool if at in FLAGS else problem.dtype
                 self._tensors.append((at, None if x.dtype is wanted and dense.holds(x) else wanted))
         example = [0 if isinstance(x, Tensor) else x for x in operands]
-        example += 1.0, 1.0, 0, 0 if self._count == 2 else None, self._zero  # type: ignore[arg-type]
+        example += 1.0, 1.0, 0, 0 if self._count == 2 else None, *self._last  # type: ignore[arg-type]
         kernel, sizes = (_scan_kernels.rows, 3) if dense.inner == 1 else (_scan_kernels.lanes, 6)
         # Calling the compiled version itself spares Numba a look at each argument's type.
         types = numba.typeof(_scan_kernels.Operands._make(example)), *[numba.intp] * sizes
@@ -52,7 +53,7 @@ class _Solver:
             arguments[at] = x.data_ptr()
         results = self._allocate()
         second = results[1].data_ptr() if self._count == 2 else None
-        self._run((*arguments, rho_max, c_max, results[0].data_ptr(), second, self._zero))
+        self._run((*arguments, rho_max, c_max, results[0].data_ptr(), second, *self._last))
         return results
 
     def _allocate(self) -> list[Tensor]:

@@ -45,6 +45,7 @@ class Operands(NamedTuple):
     first: int
     second: int | None
     zero: np.floating  # Has the type of the arrays of numbers.
+    weighs: int | None  # None leaves the step's own rho out of V-trace's advantage.
 
 
 @inline
@@ -94,7 +95,9 @@ def _emit(ops: Operands, i: int, x: float, following: float) -> None:
     if ops.rho is not None and ops.lmbda is not None:
         first = target + decay * following
         if ops.second is not None:
-            first = _capped(ops, i, ops.rho_max) * (first - value)
+            first -= value
+            if ops.weighs is not None:
+                first *= _capped(ops, i, ops.rho_max)
     real = _flag(ops.mask, i, 1)
     write(ops.first, i, first if real else ops.zero)
     write(ops.second, i, x + value if real else ops.zero)

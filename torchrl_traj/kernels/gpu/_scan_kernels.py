@@ -1,5 +1,4 @@
 # mypy: allow-untyped-defs
-# ruff: noqa: SIM109
 """The Triton kernels of the estimators. ``_recurrence`` gives the equations.
 
 A thread takes four consecutive steps, a *quad*, and solves them in its registers. Only the quads
@@ -18,6 +17,7 @@ from torchrl_traj.kernels import _recurrence
 RETURNS = tl.constexpr(_recurrence.RETURNS)
 GAE = tl.constexpr(_recurrence.GAE)
 VTRACE = tl.constexpr(_recurrence.VTRACE)
+UNWEIGHTED = tl.constexpr(_recurrence.UNWEIGHTED)
 RETRACE = tl.constexpr(_recurrence.RETRACE)
 # The factor ``a`` of a step without a link. A factor of 0 would let NaN through.
 CUT = tl.constexpr(float("-inf"))
@@ -108,10 +108,12 @@ def _results(step, real, later, KIND: tl.constexpr):
     target, baseline, decay, weight = step[2]
     x = _apply(step[0], step[1], later)
     first = x
-    if KIND == RETRACE or KIND == VTRACE:
+    if KIND >= VTRACE:
         first = _apply(decay, target, later)
         if KIND == VTRACE:
             first = weight * (first - baseline)
+        elif KIND == UNWEIGHTED:
+            first -= baseline
     return x, tl.where(real, first, 0.0), tl.where(real, x + baseline, 0.0)
 
 

@@ -12,6 +12,7 @@ from torchrl_traj.kernels._recurrence import (
     GAE,
     RETRACE,
     RETURNS,
+    VTRACE,
     Operand,
     Problem,
     Ratio,
@@ -71,7 +72,8 @@ def solve(
             results = [x]
         else:
             ahead = target + decay * _shift(x).where(link, 0.0)
-            results = [ahead] if kind == RETRACE else [weight * (ahead - value), x + value]
+            advantage = weight * (ahead - value) if kind == VTRACE else ahead - value
+            results = [ahead] if kind == RETRACE else [advantage, x + value]
     return [result.movedim(0, time_dim) for result in results]
 
 
