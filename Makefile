@@ -12,13 +12,16 @@ BIN := $(VENV)/bin
 RELEASE := $(shell printf %s '$(TORCH)' | tr -c 'A-Za-z0-9.' -)
 installed = $(VENV)/.installed-$(1)-$(RELEASE)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 demo: $(call installed,examples)
 	$(BIN)/python examples/ppo_reuse.py $(ARGS)
 
 test: $(call installed,dev)
-	$(UNDER) $(BIN)/python -m pytest -n 2 $(ARGS)
+	$(UNDER) $(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(call installed,dev)
+	$(UNDER) $(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(call installed,dev)
 	$(BIN)/ruff check .

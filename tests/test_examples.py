@@ -10,6 +10,8 @@ import torch
 from examples import ppo_reuse, r2d2, recurrent_ppo
 from tests.conftest import HAS_GPU, ON_GPU
 
+pytestmark = pytest.mark.slow
+
 
 def evaluation_return(arguments, folder):
     command = [sys.executable, *arguments]

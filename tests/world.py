@@ -1,6 +1,5 @@
 """Made-up trajectories that know their own right answers, and other shared test parts."""
 
-import itertools
 import json
 import random
 from pathlib import Path
@@ -40,7 +39,7 @@ class World:
     ):
         """``partial`` is the chance that one agent ends, or a life is lost, with no reset."""
         self.partial = partial
-        self.random, self.uids = random.Random(seed), itertools.count(1)
+        self.random, self.uids = random.Random(seed), iter(range(1, 10**9))
         self.ending, self.padding, self.strays = ending, padding, strays
         self.is_init, self.ids = is_init, ids
         self.lanes = [[] for _ in range(lanes)]

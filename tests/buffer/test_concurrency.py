@@ -88,6 +88,7 @@ def collect_and_learn(method, kind, memmap):
 @pytest.mark.parametrize(
     "case", ["fork sync memory", "fork async memmap", "spawn sync memmap", "spawn async memory"]
 )
+@pytest.mark.slow
 def test_collectors_write_while_the_learner_scores_and_samples(case, pytestconfig):
     # The start method is global, so each case gets an interpreter of its own.
     code = f"from {__name__} import *; collect_and_learn(*{case.split()})"

@@ -25,6 +25,9 @@ from torchrl_traj import (
 pytest.importorskip("ray")
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _ray(pytestconfig):
     from examples.ray_reuse import local_ray

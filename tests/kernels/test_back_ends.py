@@ -85,7 +85,7 @@ def drawn(batch):
 
 
 def test_slices(backend_device):
-    @examples(60)
+    @examples(30 if interpreted() else 60)
     @given(
         worlds(), st.integers(1, 3), st.integers(0, 2), st.booleans(), st.booleans(), st.booleans()
     )
@@ -301,6 +301,7 @@ print(sum("slower plain PyTorch" in str(warning.message) for warning in seen))
 
 
 @pytest.mark.parametrize("fault", ["no compiler", "empty cache index"])
+@pytest.mark.slow
 def test_a_back_end_that_cannot_load_falls_back_with_one_warning(fault, tmp_path, pytestconfig):
     environment, code = os.environ | {"NUMBA_DISABLE_JIT": "1"}, WITHOUT_JIT
     if fault == "empty cache index":

@@ -6,6 +6,7 @@ import pytest
 
 
 @pytest.mark.parametrize("architecture", ["80", "90"])
+@pytest.mark.slow
 def test_every_kernel_compiles(architecture, pytestconfig, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     pytest.importorskip("triton")

@@ -32,7 +32,10 @@ def serve(buffer, pipe):
         pipe.send(trajectories(buffer).to_dict())
 
 
-@pytest.mark.parametrize(("method", "scored"), [("fork", True), ("fork", False), ("spawn", False)])
+@pytest.mark.parametrize(
+    ("method", "scored"),
+    [("fork", True), ("fork", False), pytest.param("spawn", False, marks=pytest.mark.slow)],
+)
 def test_scores_and_steps_pass_both_ways(method, scored):
     context, (buffer, world) = multiprocessing.get_context(method), build(scored, shared=True)
     near, far = context.Pipe()

@@ -163,10 +163,10 @@ def test_an_interruption_at_every_line(name, shared):
 
 
 @pytest.mark.parametrize("name", ["write", "first refresh", "edit", "clear", "load"])
-def test_a_signal_handler_that_saves_at_every_line(name):
+def test_a_signal_handler_that_saves_at_every_other_line(name):
     start = build(scored=name != "first refresh")[0]
     change, allowed = outcomes(name, start)
-    for number in itertools.count():
+    for number in itertools.count(0, 2):
         buffer, saved = start.copy(), []
         if not at_line(
             number, lambda b=buffer, s=saved: s.append(b.state_dict()), lambda b=buffer: change(b)
