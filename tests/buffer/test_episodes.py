@@ -10,7 +10,17 @@ from torchrl.envs import GymEnv, RewardScaling, SerialEnv
 
 from tests.scoring.modules import segments
 from tests.world import BUFFERS, MASK, World, assert_same, make_buffer, uids, worlds
-from torchrl_traj import HistoryWindows, NStep, TrajectoryBuffer, describe, episodes, trajectories
+from torchrl_traj import (
+    FutureWindows,
+    HistoryWindows,
+    Keys,
+    NStep,
+    TrajectoryBuffer,
+    TrajectorySliceSampler,
+    describe,
+    episodes,
+    trajectories,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
 
@@ -194,3 +204,35 @@ def test_a_dataset_larger_than_the_ring_leaves_its_newest_steps():
     buffer = make_buffer("ours", 7, memmap=True)
     buffer.add_episodes(episode(10 * number, 3) for number in range(9))
     assert list(map(uids, episodes(buffer))) == [[62], [70, 71, 72], [80, 81, 82]]
+
+
+def test_slices_know_which_episodes_start_around_a_dataset():
+    buffer = TrajectoryBuffer(20, sampler=TrajectorySliceSampler(1))
+    buffer.extend(episode(1, 2, None)[None])
+    buffer.add_episodes([episode(11, 2, None), episode(21, 2)])
+    buffer.extend(episode(3, 2, None)[None])
+    for reader in (buffer, buffer.copy()):
+        steps = reader.sample(200)[:, 0]
+        assert set(uids(steps[steps["episode_start"][:, 0]])) == {1, 11, 21}
+
+
+def test_a_collector_may_follow_a_dataset():
+    env, buffer = GymEnv("CartPole-v1"), TrajectoryBuffer(400)
+    buffer.add_episodes(shown := [env.rollout(99) for _ in range(2)])
+    buffer = buffer.copy()
+    buffer.extend(next(iter(Collector(env, frames_per_batch=5))))
+    buffer.add_episodes(shown)
+    assert list(map(len, episodes(buffer))) == [*map(len, shown), 5, *map(len, shown)]
+
+
+def test_made_next_observations_keep_each_agents_flags_and_serve_as_a_stream():
+    ended = torch.tensor([[0, 0], [1, 0], [1, 0], [1, 0]]).bool().unsqueeze(-1)
+    data = TensorDict(observation=torch.arange(4.0), batch_size=[4])
+    data["next", "agents", "done"] = data["next", "agents", "terminated"] = ended
+    future = FutureWindows({("next", "observation"): 2})
+    buffer = TrajectoryBuffer(9, keys=Keys(done=("agents", "done")), future=future)
+    buffer.add_episodes([data])
+    held = trajectories(buffer)[0]
+    assert held["next", "agents", "terminated"][..., 0].T.tolist() == [[0, 1, 1], [0, 0, 0]]
+    assert held["next", "agents", "done"][..., 0].T.tolist() == [[0, 1, 1], [0, 0, 1]]
+    assert held["observation_future"].tolist() == [[1, 2], [2, 3], [3, 3]]

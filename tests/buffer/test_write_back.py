@@ -91,3 +91,10 @@ def test_what_is_refused_changes_nothing(key, error, message):
     with pytest.raises(error, match=message):
         buffer.write_back(batch, "latent", key)
     assert_same(trajectories(buffer), before)
+
+
+def test_an_n_step_sum_is_refused_even_without_its_step_count():
+    buffer = TrajectoryBuffer(8, n_step=NStep(3, 1.0))
+    buffer.extend(World(1).rollout(4))
+    with pytest.raises(ValueError, match="endpoint"):
+        buffer.write_back(buffer.sample(4).exclude("steps_to_next_obs"), ("next", "reward"))

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import reference
 from tests.conftest import ON_GPU
-from tests.world import MASK, World, assert_same, locate, seeded, uids, worlds
+from tests.world import MASK, World, assert_same, locate, make_buffer, seeded, uids, worlds
 from torchrl_traj import (
     HistoryWindows,
     NStep,
@@ -105,10 +105,7 @@ def test_slices(backend_device):
                 starts = [True] + [not reference.linked(lane, t - 1) for lane, t in rest]
                 assert row["is_init"][real, 0].tolist() == starts
                 assert not (row["is_init"] | row["episode_start"])[~real].any()
-                begins = [
-                    lane[t].start if history else reference.begins_episode(lane, t, False)
-                    for lane, t in (first, *rest)
-                ]
+                begins = [lane[t].start for lane, t in (first, *rest)]
                 assert row["episode_start"][real, 0].tolist() == begins
 
     check()
@@ -323,3 +320,17 @@ index.touch()"""
         cwd=pytestconfig.rootpath,
     )
     assert result.stdout.split()[-1:] == ["1"], result.stderr[-3000:]
+
+
+def test_a_stock_buffers_slices_find_episode_starts_from_the_flags(backend_device):
+    @examples(20)
+    @given(worlds(), st.sampled_from([6, 12]))
+    def check(world, rows):
+        sampler = TrajectorySliceSampler(2, pad=True)
+        buffer = make_buffer("plain", rows * len(world.lanes), backend_device, sampler=sampler)
+        buffer.extend(world.rollout(4)), buffer.extend(world.rollout(4))
+        places = locate(world.held(rows))
+        for step in buffer.sample(8)[:, 0].cpu().unbind(0) if buffer.can_sample(2) else ():
+            assert step["episode_start"] == reference.begins_episode(*places[uids(step)], rows > 8)
+
+    check()

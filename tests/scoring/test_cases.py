@@ -216,3 +216,18 @@ def test_describe_warns_of_random_frames_without_log_probabilities():
         buffer.extend(data)
     assert "exactly 0 at 8 steps" in describe(buffer)
     assert "exactly 0" not in describe(data) + describe(World(2).rollout(3))
+
+
+def test_no_other_way_of_rewriting_compounds():
+    cost, scaled = ("next", "cost"), ("next", "scaled")
+    there_and_back = Compose(
+        RewardScaling(0, 0.1, [cost], [scaled]), RewardScaling(0, 1, [scaled], [cost])
+    )
+    for transform in (there_and_back, lambda data: data.set(cost, data[cost] / 10)):
+        buffer = refresh(
+            holding("ours", steps(1, 2).set(cost, torch.ones(1, 2, 1))), transform=transform
+        )
+        with pytest.raises(ValueError, match="out_keys"):
+            refresh(buffer, transform=transform)
+    for _ in range(3):
+        refresh(buffer, transform=lambda data: data.set(cost, torch.rand(1, 2, 1)))

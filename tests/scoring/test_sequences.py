@@ -194,3 +194,25 @@ def test_what_cannot_be_scored_rightly_is_refused_and_stores_nothing(modules, cu
     with pytest.raises(ValueError, match=cure):
         refresh(buffer, **modules())
     assert_same(trajectories(buffer), before)
+
+
+def test_one_segment_that_never_ran_is_enough_for_memory():
+    world, critic = World(1, ending=0.1), critic_on(trunk("gru"))
+    data = with_states(rollout(world, 200), "gru")
+    data["state_h"][:, :3] = 0
+    check_values(refresh(data.clone(), critic=critic), data, world.lanes, critic)
+
+
+def test_lagged_memory_after_a_quiet_start_is_noticed():
+    def lagged(x):
+        return x + nn.functional.pad(x, (0, 0, 4, 0))[:, :-4]
+
+    body = TensorDictSequential(
+        TensorDictModule(lagged, ["observation"], ["observation"]), trunk("gru")
+    )
+    world, critic = World(1, ending=0), critic_on(body)
+    data = rollout(world, 20)
+    data["observation"][:, :9] = 0
+    check_values(refresh(data.clone(), critic=critic, chunk_size=6), data, world.lanes, critic)
+    with pytest.raises(ValueError, match="causal"):
+        refresh(data, critic=looking_ahead(), sequences=True, chunk_size=6)

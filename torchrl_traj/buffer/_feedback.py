@@ -88,7 +88,9 @@ class Feedback(Core):
             )
         with self._store.locked():
             ring = self._store.ring(one_step=True)
-            values = _entries(batch, [as_path(key) for key in keys], ring.table)
+            values = _entries(
+                batch, [as_path(key) for key in keys], ring.table, self._n_step is not None
+            )
             if not ring.size or not batch.batch_size.numel():
                 return
             serials, mask = ring.named_by(batch, "write_back")
@@ -106,7 +108,7 @@ class Feedback(Core):
             self._store.put(values, ring.cells(steps[last]))
 
 
-def _entries(batch: TensorDictBase, keys: list[Path], table: Table) -> Leaves:
+def _entries(batch: TensorDictBase, keys: list[Path], table: Table, n_step: bool) -> Leaves:
     """The tensors of ``batch`` that ``keys`` name. Raises if one is not a step's own to keep."""
     leaves = take_apart(batch)[0]
     for key in keys:
@@ -115,12 +117,13 @@ def _entries(batch: TensorDictBase, keys: list[Path], table: Table) -> Leaves:
     values = {path: leaves[path].detach() for path in under(leaves, keys)}
     flags = {path_of(table.keys, field) for field in FLAG_FIELDS} | {*table.flag_paths.values()}
     flags |= {CUT_KEY, BURN_IN_MASK, EPISODE_START}
+    looks_ahead = STEPS_TO_NEXT in leaves or (n_step and batch.ndim == 1)  # Slices are one-step.
     for path, x in values.items():
         if path in flags or (path[0] == "next" and path[-1] in END_FLAGS):
             fault = "is a flag, which decides where episodes end. To edit one, use set_at_"
         elif path in (INDEX, INDEX_SERIAL, WEIGHT, STEPS_TO_NEXT, ENDPOINT):
             fault = "describes the draw, not the step. Leave it out"
-        elif path[0] == "next" and STEPS_TO_NEXT in leaves:
+        elif path[0] == "next" and looks_ahead:
             fault = "belongs to the endpoint of an n-step batch. Use a key outside 'next'"
         else:
             if table.has(path):

@@ -73,6 +73,8 @@ class Writing(Feedback):
         if os.getpid() != self._pid:
             check_foreign_write(self)
         with self._store.locked():
+            if self._store.now.has_episodes:
+                self._store.make_room_for_flags(write)
             index = self._append(write, continues, new_rollout, prioritize)
             self._store.check_seam(write)
         return index

@@ -116,6 +116,7 @@ class Model:
         self.device = device_of(critic, actor) or source.ring.device
         self.states = {k: out for module in self.modules for k, out in states_of(module).items()}
         self._sequences = sequences
+        self.sampled = [as_path(key) for key in getattr(actor, "dist_sample_keys", None) or ()]
         self.inputs: Inputs = {}
         self.critic_inputs: Inputs = {}
         self.next_inputs: Inputs = {}

@@ -15,10 +15,9 @@ from torchrl.envs import Transform
 
 from torchrl_traj.schema import (
     MARKS,
+    SCORE_FIELDS,
     Keys,
     Path,
-    observations,
-    path_of,
     paths_of,
     show,
     take_apart,
@@ -39,17 +38,15 @@ def suspects(
     parts = [part for part in parts_of(transform) if not isinstance(part, ScoreTransform)]
     if not parts:
         return []
-    leaves, found = take_apart(work)[0], set()
-    for part in parts:
-        found |= declared(part, "in_keys") & declared(part, "out_keys")
-        if not declared(part, "out_keys"):  # A bare function may touch what the environment gave.
-            given = [
-                *observations(leaves, keys),
-                *paths_of(keys, "action"),
-                path_of(keys, "reward"),
-            ]
-            found |= {*given, *[("next", *path) for path in given]}
-    return [path for path in under(leaves, found) if path not in fresh]
+    leaves = take_apart(work)[0]
+    reads, writes = [
+        set().union(*[declared(p, side) for p in parts]) for side in ("in_keys", "out_keys")
+    ]
+    found = set(under(leaves, reads)) & set(under(leaves, writes))
+    if not all(declared(part, "out_keys") for part in parts):  # A bare function may touch anything.
+        scores = {path for field in SCORE_FIELDS for path in paths_of(keys, field)}
+        found |= {path for path in leaves if path not in scores and path[0] != MARKS}
+    return [path for path in found if path not in fresh and leaves[path].dtype is not torch.bool]
 
 
 def fingerprints(x: Tensor, batch: torch.Size) -> Tensor:

@@ -10,6 +10,8 @@ from torchrl_traj.kernels import plain
 from torchrl_traj.schema import BURN_IN_MASK, Path
 from torchrl_traj.timeline import Ring, runs_of
 
+_STEPS_AT_ONCE = 4096
+
 
 class Segments(NamedTuple):
     """Runs of steps in one lane, longest first."""
@@ -57,9 +59,16 @@ class Timeline:
         return found.at(length.argsort(descending=True, stable=True))
 
     def never_ran(self, state: Path) -> bool:
-        """Whether a stored state is all zeros where a module that had run would have left one."""
+        """Whether a state is all zeros at a step where a running module would have left one."""
         ring = self._ring
-        entered = self._joined(False).roll(1, 0).view(-1).nonzero().view(-1)
-        # The newest rollout decides, and a few of its steps are enough.
-        newest = entered[-max(4 * ring.lanes, 64) :]
-        return bool(len(newest)) and not ring.read(newest, [state])[state].any()
+        zero = self._joined(False).roll(1, 0).view(-1)
+        if state in ring.table.leaves:  # One number of each state rules out nearly all.
+            first = ring.table.leaves[state].view(ring.table.rows, ring.lanes, -1)[..., 0]
+            zero = zero & (ring.in_order(first).reshape(-1) == 0)
+        for steps in zero.nonzero().view(-1).split(_STEPS_AT_ONCE):
+            if (
+                len(steps)
+                and not ring.read(steps, [state])[state].view(len(steps), -1).any(1).all()
+            ):
+                return True
+        return False

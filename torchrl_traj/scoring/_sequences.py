@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torchrl_traj.kernels import with_rank
 from torchrl_traj.schema import Leaves, Path, moved, show
 from torchrl_traj.scoring._model import IS_INIT, Model
+from torchrl_traj.scoring._probe import Probe, not_causal
 from torchrl_traj.scoring._recurrent import is_transparent, transformers_in, within
 from torchrl_traj.scoring._segments import Segments, Timeline
 from torchrl_traj.timeline import Ring
@@ -19,7 +21,6 @@ _PADDING = 0.1  # the share of a block that may be padding
 _FEW_SLOTS = 256  # A call costs about as much as this many padded slots.
 _NARROWEST = 32  # steps, if a block's rows go on in the next
 _CPU_SLOTS = 16_384  # Larger blocks only push a module's activations out of the cache.
-_PROBED = 4  # steps
 
 
 class Sequential:
@@ -86,12 +87,13 @@ class Sequential:
         stepping = bool(self._stored.keys() - model.unrolled_states)
         transparent = all(map(is_transparent, model.modules))
         if any(rnn.bidirectional for module in model.modules for rnn in within(module, nn.RNNBase)):
-            raise _not_causal()
+            raise not_causal()
         if not transparent:
-            self._check_causal(rows[:1], int(slots[0]))
+            probe = Probe(model, partial(self._inputs, rows[:1]), self._run, int(slots[0]), size)
+            probe.check_causal()
         cuts = bool(model.states) and not self._transformers
         if cuts and not transparent:
-            cuts = (stepping or slots[0] > size) and self._can_cut(rows[:1], int(slots[0]))
+            cuts = (stepping or slots[0] > size) and probe.can_cut()
         if stepping and not cuts:
             raise ValueError(
                 f"refresh cannot get {show(next(iter(self._stored)))} at every step, since the "
@@ -179,36 +181,6 @@ class Sequential:
         after[kept] = ring.read(kept, [out])[out].view(len(kept), *after.shape[1:])
         return {path: before, out: after}
 
-    def _check_causal(self, row: Tensor, slots: int) -> None:
-        """Padding and V' follow a row's steps, which is right only if no step sees later ones."""
-        found, width = [], min(slots, _PROBED)
-        for shift in (0, 1) if width > 1 else ():
-            leaves = self._inputs(row, 0, width)[0]
-            for path in self._model.next_inputs or self._model.inputs:
-                if path in leaves and path not in self._model.states and path[-1] != IS_INIT:
-                    leaves[path][:, 1:] = leaves[path][:, :1] if shift else leaves[path][:, 1:]
-            with torch.random.fork_rng([]):
-                found.append(self._run(leaves, [1, width], {}))
-        if found and not self._agree(found[0], found[1], slice(1), slice(1)):
-            raise _not_causal()
-
-    def _can_cut(self, row: Tensor, slots: int) -> bool:
-        """Whether a row's last step comes out the same when it is run from the carried states."""
-        if (width := min(slots, _PROBED)) == 1:
-            return True
-        whole = self._run(self._inputs(row, 0, width)[0], [1, width], {})
-        early = self._run(self._inputs(row, 0, width - 1)[0], [1, width - 1], {})
-        late = self._run(self._inputs(row, width - 1, 1)[0], [1, 1], early)
-        return self._agree(whole, late, slice(-1, None), slice(None))
-
-    def _agree(self, a: Leaves, b: Leaves, in_a: slice, in_b: slice) -> bool:
-        for path in a.keys() - {*self._model.states.values()}:
-            x, y = a[path][:, in_a], b[path][:, in_b]
-            tolerance = max(1e-5, 4 * torch.finfo(x.dtype).eps) if x.is_cpu else 1e-2  # TF32
-            if not torch.allclose(x, y, tolerance, tolerance, equal_nan=True):
-                return False
-        return True
-
 
 def _width(slots: np.ndarray, size: int) -> int:
     """The widest block over rows with these ``slots``, longest first, that has little padding."""
@@ -224,11 +196,3 @@ def spanned(ring: Ring, segments: Segments) -> Tensor:
     edges[segments.first] = 1
     edges[segments.first + segments.length * ring.lanes] -= 1
     return edges.view(-1, ring.lanes).cumsum(0, dtype=torch.int8)[:-1].view(-1).bool()
-
-
-def _not_causal() -> ValueError:
-    return ValueError(
-        "The module's result at a step depends on later steps, so it is not what a policy could "
-        "have computed there. Make it causal: no bidirectional network, and a causal mask for "
-        "attention. If it treats each step alone, pass sequences=False."
-    )

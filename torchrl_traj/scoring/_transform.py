@@ -94,9 +94,9 @@ def run_transform(
     behavior = {p: leaves[p].clone() for p in under(leaves, paths_of(keys, "action_log_prob"))}
     watched = suspects(transform, work, keys, {*fresh, *score_outputs(transform, keys)})
     before = {path: fingerprints(leaves[path], batch) for path in watched}
+    untouched = work.copy() if watched else work
     for path in watched:  # It may work in place, and then fail.
         work.set(path, leaves[path].clone())
-    untouched = work.copy() if watched else work
     written = _written(transform, work, keys, laid_out)
     for path, kept in behavior.items():
         if differs(written.pop(path, kept).reshape(1, -1).to(kept), kept.reshape(1, -1)):
@@ -106,10 +106,14 @@ def run_transform(
         changed, mark = after != before[path], leaves.get(mark_of(path))
         applied = changed & False if mark is None else moved(mark, after.device) == before[path]
         if (applied & changed).any():
-            again = _written(
-                transform, untouched.clone().set(path, written[path].clone()), keys, laid_out
-            )
-            if not torch.equal(fingerprints(again.get(path, written[path]), batch), after):
+            outcomes = []
+            for x in (leaves[path], written[path]):  # Does what it writes depend on what is there?
+                with torch.random.fork_rng([x.device] if x.is_cuda else []):
+                    again = _written(
+                        transform, untouched.clone().set(path, x.clone()), keys, laid_out
+                    )
+                outcomes.append(fingerprints(again.get(path, x), batch))
+            if not torch.equal(*outcomes):
                 raise compounding(path)
         written[mark_of(path)] = after * (changed | applied)
     return written

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import CUT, SEVERED, START, plain, refuse_capture
+from torchrl_traj.kernels import CUT, SEVERED, START, Head, Rule, plain, refuse_capture
 from torchrl_traj.schema import CUT_KEY, MARKS, Groups, Leaves, Path, moved, show, under
 from torchrl_traj.store._columns import Columns, first_layout
 from torchrl_traj.store._pool import Kept
@@ -78,7 +78,11 @@ class Appending(Published):
         readable, steps, rows = plan.readable(write), plan.steps, columns.layout.rows
         marks = None
         lost_track = self.now.first == self.now.written or steps == rows
-        if CUT_KEY in readable or starts is not None or (lost_track and self.settings.streams):
+        if (
+            CUT_KEY in readable
+            or starts is not None
+            or (lost_track and columns.table.rule.marks_starts)
+        ):
             marks = self._marks_of(write, columns.table, starts)
         kept: dict[Path, Kept | None] = {}
         if columns.pools:
@@ -119,8 +123,6 @@ class Appending(Published):
             first, now.changes + 1, begin + steps, now.total + steps, now.write_count + steps,
             rollouts, now.writes + 1, 1 - now.parity, has_cuts, 0, *now[10:],
         )  # fmt: skip
-        if starts is False and not begin:
-            after = after._replace(headless=1)
         try:
             self._publish(after)
             self.move_cursors()
@@ -139,9 +141,10 @@ class Appending(Published):
             waiting: Tensor | bool = not now.written if starts is None else starts
             if starts is None and now.first < now.written:
                 waiting = plain.waiting_after(table.rule, (now.written - 1) % table.rows)
-            derived = write.ring(self.settings, waiting).table.marks
-            assert derived is not None
-            marks |= moved(derived, table.device).view(shape)
+            flags = {
+                path: write.grid(path) for path in table.flag_paths.values() if path in write.leaves
+            }
+            marks |= _starts_in(flags, shape, table, waiting).to(torch.uint8) * START
         if CUT_KEY in write.leaves:
             marks |= (
                 moved(write.grid(CUT_KEY).reshape(shape) != 0, table.device).to(torch.uint8) * CUT
@@ -176,3 +179,20 @@ class Appending(Published):
                 "continues=False, or record is_init or trajectory ids.",
                 stacklevel=5,
             )
+
+
+def _starts_in(
+    flags: Leaves, shape: tuple[int, int], table: Table, waiting: Tensor | bool
+) -> Tensor:
+    """Which of ``[steps, lanes]`` with these flags start an episode, given that for the first."""
+    real = torch.ones(shape, dtype=torch.bool, device=table.device)
+    done = ~real
+    if flags:
+        flags = {path: moved(x, table.device) for path, x in flags.items()}
+        fields = {
+            f: flags[p].reshape(real.numel(), -1) for f, p in table.flag_paths.items() if p in flags
+        }
+        links = plain.links(Rule(*shape, table.device, fields, None, False), Head(0, shape[0]))
+        real, done = links.mask, links.done
+    first = moved(torch.as_tensor(waiting), table.device).expand(shape[1])
+    return plain.awaiting(done, real, first)[0]

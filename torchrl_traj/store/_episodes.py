@@ -64,11 +64,9 @@ class Conformer:
     def __call__(self, leaves: Leaves, groups: Groups, lengths: Tensor) -> tuple[Leaves, Tensor]:
         """The steps to store, and how many of them each episode has. Raises if they do not fit."""
         settings, keys = self._settings, self._keys
-        table = Table(
-            {path: x.unsqueeze(1) for path, x in leaves.items()},
-            groups, keys, settings.streams, futures=settings.futures,
-        )  # fmt: skip
-        leaves = {path: leaves[path] for path in table.stored}
+        rebuilt = [path for stream in settings.streams for path in (stream.out, stream.next_out)]
+        rebuilt = under(leaves, rebuilt + [p for x in settings.futures for p in (x.out, x.mask)])
+        leaves = {path: x for path, x in leaves.items() if path not in rebuilt}
         if lacking := self._lacking_next(leaves):
             leaves, lengths = _with_next(leaves, groups, keys, lacking, lengths)
         if self.likes:
@@ -79,7 +77,10 @@ class Conformer:
                 check_fits(path, leaves[path], self.likes[path], 1)
                 leaves[path] = leaves[path].to(self.likes[path].dtype)
         else:
-            check_first(Table({p: x[None] for p, x in leaves.items()}, groups, keys), settings)
+            grids = {path: x[None] for path, x in leaves.items()}
+            check_first(
+                Table(grids, groups, keys, settings.streams, futures=settings.futures), settings
+            )
             self.likes = {path: x[:0].clone() for path, x in leaves.items() if path != CUT_KEY}
         return leaves, lengths
 
@@ -150,13 +151,15 @@ def _with_next(
     result = {path: rows_of(x, steps) for path, x in leaves.items()}
     result |= {("next", *path): rows_of(leaves[path], steps + link[steps]) for path in lacking}
     paths = ring.table.flag_paths
-    like = result[next(paths[field] for field in END_FLAGS if field in paths)]
-    for field, flag in zip(
-        END_FLAGS, (terminated[steps] | truncated, terminated[steps], truncated)
-    ):
-        result[paths.get(field, path_of(keys, field))] = (
-            with_rank(flag, like.ndim).expand(like.shape).to(like)
-        )
+    # The flags may be those of several agents, of which some have ended already.
+    done, ended = plain.endings({f: result[paths[f]].bool() for f in END_FLAGS if f in paths})
+    done, like = (
+        done | with_rank(truncated, done.ndim),
+        result[next(paths[f] for f in END_FLAGS if f in paths)],
+    )
+    for field, flag in zip(END_FLAGS, (done, ended, done & ~ended)):
+        sibling = (*paths.get("done", path_of(keys, field))[:-1], field)
+        result[paths.get(field, sibling)] = flag.to(like)
     totals = kept.cumsum(0)[stops - 1].cpu()
     return result, totals.diff(prepend=totals.new_zeros(1))
 

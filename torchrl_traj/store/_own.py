@@ -7,11 +7,12 @@ from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import plain
-from torchrl_traj.schema import INDEX, Leaves, Path, flag_paths
+from torchrl_traj.kernels import Head, plain
+from torchrl_traj.schema import INDEX, Leaves, Path, flag_paths, path_of
 from torchrl_traj.store._append import Appending
 from torchrl_traj.store._columns import Columns, score_column
 from torchrl_traj.store._priorities import Change
@@ -20,7 +21,8 @@ from torchrl_traj.store._sharing import Sharing
 from torchrl_traj.store._stock import StockStore
 from torchrl_traj.store._store import fill, fitted, stale_rows
 from torchrl_traj.store._values import Counters, Layout, Put
-from torchrl_traj.timeline import Ring
+from torchrl_traj.store._write import Write
+from torchrl_traj.timeline import Ring, Table
 
 
 class OwnStore(Appending):
@@ -123,6 +125,8 @@ class OwnStore(Appending):
                 array[: len(rows)].copy_(rows)
             if self.writer.tracks_generations:
                 self._generations(saved.layout).copy_(saved.generations)
+            if not saved.has_starts:
+                _derive_starts(columns.table, head_of(after, columns.table))
             columns.priorities.load(
                 Ring(columns.table, head_of(after, columns.table)), saved.priorities
             )
@@ -132,6 +136,18 @@ class OwnStore(Appending):
             also()
 
         self._whole(change)
+
+    def note_episodes(self) -> None:
+        self._publish(self.now._replace(has_episodes=1))
+
+    def make_room_for_flags(self, write: Write) -> None:
+        """Adds the ids or the mask that a write brings, and that a dataset's steps came without."""
+        ring = self.ring()
+        for field in ("traj_ids", "mask") if ring.size else ():
+            if (path := path_of(ring.keys, field)) in write.leaves and not ring.table.has(path):
+                like = write.grid(path)
+                shape = ring.length, ring.lanes, *like.shape[2:]
+                self.put({path: like.new_full(shape, 1 if field == "mask" else -1)})
 
     def take_over(self, ring: Ring, stale: dict[Path, Tensor]) -> None:
         """Makes the steps that the storage holds already its first rollout."""
@@ -145,6 +161,7 @@ class OwnStore(Appending):
         if ring.length:
             first, length = ring.head.oldest, ring.length
             columns.begins[0] = first
+            _derive_starts(columns.table, ring.head)
             counts = {"written": first + length, "total": length, "write_count": length}
             self._publish(self.now._replace(first=first, rollouts=1, changes=1, **counts))
             self.move_cursors()
@@ -184,6 +201,13 @@ class OwnStore(Appending):
         )
 
 
+def _derive_starts(table: Table, head: Head) -> None:
+    if head.length and table.rule.marks_starts:
+        plain.mark_starts(
+            table.rule, head, torch.full([table.lanes], head.intact, device=table.device)
+        )
+
+
 class Restored(NamedTuple):
     """A prepared ``restore``."""
 
@@ -191,4 +215,5 @@ class Restored(NamedTuple):
     counters: Counters
     generations: Tensor
     priorities: dict[str, Tensor] | None
+    has_starts: bool  # The first release saved them only for history windows.
     contents: Callable[[Columns], list[tuple[Tensor, Tensor]]]  # arrays, and what each begins with

@@ -218,9 +218,7 @@ class _Packer:
 
     def _starts(self, write: Write, real: Tensor) -> Tensor | None:
         """Which steps start an episode, if the store must be told. Padding passes ``_due`` on."""
-        if not self._store.settings.streams or "is_init" in flag_paths(
-            self._keys, write.leaves.__contains__
-        ):
+        if "is_init" in flag_paths(self._keys, write.leaves.__contains__):
             return None
         links, cut = write.ring(self._store.settings).links(), write.leaves[CUT_KEY]
         ended = cut | (links.done & links.mask).cpu()
@@ -232,12 +230,16 @@ class _Packer:
         self._place()
         self._write(height := max(self._heights)[0])
         ring = self._store.ring()
-        if height and ring.table.rule.marks_starts:
+        if height:
+            self._store.note_episodes()
+        if height and ring.table.rule.marks_starts and self._keys.mask is not None:
             # A later write must find the stream where it was, and not after one of these episodes.
             due = plain.waiting_after(
                 ring.table.rule, (self._store.now.written - 1) % ring.table.rows
             )
-            if not torch.equal(due.cpu(), self._due):
+            # Only windows are worth a row of padding for a start that would merely be missed.
+            wrong = due.cpu() != self._due if ring.table.windows else due.cpu() & ~self._due
+            if wrong.any():
                 padding = {
                     p: x.new_zeros(self._lanes, *x.shape[1:]) for p, x in self._waiting.items()
                 }

@@ -70,8 +70,10 @@ class Published(Store):
         """Catches up with other processes, and finishes the ``put`` of one that died in it."""
         assert self._sharing is not None
         self._unfinished = None
-        if self._sharing.counters().journal:
+        if (now := self._sharing.counters()).journal:
             self._whole(partial(self._apply, self._sharing.load(JOURNAL)))
+        elif now != self.now:
+            self.now = now
 
     def current(self) -> Columns | None:
         """The columns of the published state, which ``now`` then is too."""
@@ -192,4 +194,4 @@ def head_of(now: Counters, table: Table, horizon: int = 0) -> Head:
     length = now.written - now.first
     oldest = now.first % table.rows
     counts = now.parity, now.total - length, now.edits
-    return Head(oldest, length, table.reach, horizon, *counts, not (now.first or now.headless))
+    return Head(oldest, length, table.reach, horizon, *counts, not now.first)

@@ -45,7 +45,11 @@ def saved_ring(store: OwnStore) -> dict[str, Any] | None:
     cut = (marks & CUT).bool()
     if ring.length > 1:
         plain.fill_rows(cut, ring.head.oldest, cuts_of(ring)[:-1])
-    starts = {"start": (marks[:filled] & START).bool()} if table.streams else {}
+    starts = (
+        {"start": (marks[:filled] & START).bool()}
+        if table.streams or table.rule.marks_starts
+        else {}
+    )
     continuing = torch.zeros(ring.lanes, dtype=torch.bool, device=ring.device)
     if table.rule.marks_starts and now.written:
         continuing = ~plain.waiting_after(table.rule, (now.written - 1) % table.rows) | (
@@ -60,7 +64,7 @@ def saved_ring(store: OwnStore) -> dict[str, Any] | None:
         "refreshed",
         "refreshes",
     )
-    counters += ("headless",)
+    counters += ("has_episodes",)
     return {name: getattr(now, name) for name in counters} | {
         "rows": table.rows,
         "lanes": table.lanes,
@@ -151,7 +155,7 @@ def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) ->
         rollouts=len(ring["rollouts"]),
         write_count=int(writer.get("_write_count", ring["total"])),
         refreshes=int(ring.get("refreshes", 0)),
-        headless=int(ring.get("headless", 0)),
+        has_episodes=int(ring.get("has_episodes", 0)),
         **{name: int(ring[name]) for name in names},
     )
     marks, once = (
@@ -193,6 +197,7 @@ def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) ->
         counters,
         generations,
         ring.get("priorities"),
+        "start" in ring["marks"],
         contents,
     )
 

@@ -56,7 +56,7 @@ class Counters(NamedTuple):
     layout: int = 0  # the number of the ``Layout``; 0 before there is one
     journal: int = 0  # A ``put`` is under way, and other processes can finish it from its file.
     spoiled: int = 0  # Another buffer has written to the storage.
-    headless: int = 0  # Row 0 came from another ring, which had lost the steps before it.
+    has_episodes: int = 0  # ``add_episodes`` has written, so a collector may bring more flags.
 
 
 class Column(NamedTuple):

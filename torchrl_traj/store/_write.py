@@ -63,11 +63,9 @@ class Write(NamedTuple):
             return x.reshape(1, self.lanes, *x.shape[len(self.batch) :])
         return time_major(x, self.batch, self.time_dim)
 
-    def ring(self, settings: Settings, waiting: Tensor | bool = True) -> Ring:
+    def ring(self, settings: Settings) -> Ring:
         leaves = {path: self.grid(path) for path in self.leaves}
-        return rollout_ring(
-            leaves, self.groups, settings.keys, settings.streams, waiting, settings.futures
-        )
+        return rollout_ring(leaves, self.groups, settings.keys, settings.streams, settings.futures)
 
 
 def time_of_write(data: TensorDictBase, num_envs: int | None) -> int:

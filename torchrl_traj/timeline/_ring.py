@@ -147,14 +147,9 @@ def rollout_ring(
     groups: Groups,
     keys: Keys,
     streams: Sequence[Stream] = (),
-    waiting: Tensor | bool = True,
     futures: Sequence[Future] = (),
 ) -> Ring:
-    """A ring that holds exactly these ``[T, lanes, ...]`` tensors, on the device of their reward.
-
-    Args:
-        waiting: by lane, whether the first unmasked step starts an episode.
-    """
+    """A ring of exactly these ``[T, lanes, ...]`` tensors, on the device of their reward."""
     if not leaves:
         raise ValueError("The data holds no tensors.")
     length, lanes = next(iter(leaves.values())).shape[:2]
@@ -173,7 +168,7 @@ def rollout_ring(
         hard_flag(field, table.leaves.get(table.flag_paths.get(field, ())))
     head = Head(0, length, table.reach)
     if streams and length and table.rule.marks_starts:
-        plain.mark_starts(table.rule, head, torch.as_tensor(waiting).to(device).expand(lanes))
+        plain.mark_starts(table.rule, head, torch.ones(lanes, dtype=torch.bool, device=device))
     return Ring(table, head)
 
 
@@ -188,6 +183,6 @@ def ring_of(
     leaves, groups, _ = take_apart(data)
     batch = data.batch_size
     leaves = {path: time_major(x, batch, time_dim) for path, x in leaves.items()}
-    ring = rollout_ring(leaves, groups, keys, streams, futures=futures)
+    ring = rollout_ring(leaves, groups, keys, streams, futures)
     lanes = batch[:time_dim] + batch[time_dim + 1 :]
     return ring, ring.grid().view(ring.length, *lanes).movedim(0, time_dim)

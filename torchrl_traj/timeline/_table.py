@@ -42,6 +42,8 @@ class Table:
         futures: future windows, which are rebuilt too.
     """
 
+    _heeds_starts = True
+
     def __init__(
         self,
         leaves: Leaves,
@@ -108,7 +110,14 @@ class Table:
         if keys is None or keys is self.keys:
             return self
         rest = overlaid(self.keys, keys), self.streams, self.pools, self.marks, self._futures
-        return self.derived((keys, named(keys)), lambda: Table(self.leaves, self.groups, *rest))
+
+        def renamed() -> Table:
+            table = Table(self.leaves, self.groups, *rest)
+            # The marks were derived from this table's flags. Windows have nothing else to go by.
+            table._heeds_starts = bool(self.streams) or table.flag_paths == self.flag_paths
+            return table
+
+        return self.derived((keys, named(keys)), renamed)
 
     @cached_property
     def flag_paths(self) -> dict[str, Path]:
@@ -150,7 +159,7 @@ class Table:
             return x.view(len(x), math.prod(x.shape[1:]))
 
         flags = {field: rows(path) for field, path in self.flag_paths.items()}
-        starts = bool(self.streams) and self.marks is not None and "is_init" not in flags
+        starts = self.marks is not None and "is_init" not in flags and self._heeds_starts
         ends, seen = self.renumbering
         twins = [
             (self.pools[twin].slots.unsqueeze(1), None)
