@@ -81,10 +81,8 @@ def adding(report: Report, device: str) -> None:
     row, lane = buffer.add(step).unbind(-1)
     assert torch.equal(buffer.storage[:]["action"][row, lane], step["action"])
     stored = buffer.storage[:].clone()
-    pairs, rows = (
-        [(stored[key], x) for key, x in step.items(True, True)],
-        itertools.cycle(range(len(stored))),
-    )
+    pairs = [(stored[key], x) for key, x in step.items(True, True)]
+    rows = itertools.cycle(range(len(stored)))
 
     def bare() -> None:
         row = next(rows)

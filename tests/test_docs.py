@@ -11,10 +11,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tensordict.nn import TensorDictSequential
 from torchrl.collectors import Collector
-from torchrl.envs import GymEnv
-from torchrl.modules import ValueOperator
-from torchrl.objectives import ClipPPOLoss
+from torchrl.envs import GymEnv, InitTracker
+from torchrl.modules import LSTMModule, QValueActor, ValueOperator
+from torchrl.objectives import ClipPPOLoss, DQNLoss
 
 import torchrl_traj
 import torchrl_traj.gym
@@ -33,10 +34,19 @@ def blocks(page, language):
 
 def what_the_readme_assumes():
     actor, critic = discrete_actor(torch.nn.Linear(4, 2)), ValueOperator(torch.nn.Linear(4, 1))
-    env, loss = GymEnv("CartPole-v1", categorical_action_encoding=True), ClipPPOLoss(actor, critic)
-    collector = Collector(env, actor, frames_per_batch=128, total_frames=384)
-    optimizer = torch.optim.Adam(loss.parameters())
-    return dict(actor=actor, critic=critic, loss=loss, collector=collector, optimizer=optimizer)
+    env = GymEnv("CartPole-v1", categorical_action_encoding=True).append_transform(InitTracker())
+    lstm = LSTMModule(4, 4, in_key="observation", out_key="features")
+    network = torch.nn.Sequential(torch.nn.Flatten(-2), torch.nn.Linear(16, 2))
+    greedy = QValueActor(network, in_keys=["observation_history"], action_space="categorical")
+    return {
+        "rollout": next(iter(Collector(env, actor, frames_per_batch=128))),
+        "critic": critic,
+        "lstm_critic": TensorDictSequential(
+            lstm, ValueOperator(torch.nn.Linear(4, 1), ["features"])
+        ),
+        "ppo_loss": ClipPPOLoss(actor, critic),
+        "dqn_loss": DQNLoss(greedy, action_space="categorical", delay_value=False),
+    }
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
@@ -52,8 +62,8 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
                 stack.enter_context(local_ray())
             exec(compile(code, page.name, "exec"), names)
     if page.name == "README.md":
-        assert names["buffer"].sizes == [128] * 3
-        assert all(x.isfinite().all() and x.grad.any() for x in names["loss"].parameters())
+        assert names["terms"]["loss_objective"].isfinite() and names["slices"]["advantage"].any()
+        assert all(x.grad.any() for x in names["dqn_loss"].parameters())
 
 
 @every_page

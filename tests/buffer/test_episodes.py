@@ -1,5 +1,7 @@
 """``add_episodes`` and ``episodes``."""
 
+import contextlib
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,6 +11,7 @@ from torchrl.collectors import Collector
 from torchrl.envs import GymEnv, RewardScaling, SerialEnv
 
 from tests.scoring.modules import segments
+from tests.store.test_whole_or_absent import at_line, interrupt
 from tests.world import BUFFERS, MASK, World, assert_same, make_buffer, uids, worlds
 from torchrl_traj import (
     FutureWindows,
@@ -85,10 +88,8 @@ def test_episodes_come_out_whole_and_unlinked(device, monkeypatch):
 
 
 def test_a_flat_dataset_is_split_by_the_rule():
-    world, buffer = (
-        World(1, is_init=True, ids=True, padding=0.1, strays=0.1),
-        TrajectoryBuffer(99, num_envs=3),
-    )
+    world = World(1, is_init=True, ids=True, padding=0.1, strays=0.1)
+    buffer = TrajectoryBuffer(99, num_envs=3)
     data = world.rollout(40)[0]
     buffer.add_episodes(data)
     assert sorted(map(uids, episodes(buffer))) == sorted(map(uids, episodes(data)))
@@ -103,10 +104,8 @@ def test_next_observations_come_from_the_following_step(flat):
         (30, 1, "terminated"),
         (40, 2, None),
     ]
-    dataset, buffer = (
-        [episode(*x, with_next=False) for x in ends],
-        TrajectoryBuffer(20, store_once=["observation"]),
-    )
+    dataset = [episode(*x, with_next=False) for x in ends]
+    buffer = TrajectoryBuffer(20, store_once=["observation"])
     buffer.add_episodes(torch.cat(dataset) if flat else dataset)
     held = trajectories(buffer)[0]
     assert uids(held) == [0, 1, 2, 10, 11, 30, 40] and uids(held["next"]) == [
@@ -236,3 +235,20 @@ def test_made_next_observations_keep_each_agents_flags_and_serve_as_a_stream():
     assert held["next", "agents", "terminated"][..., 0].T.tolist() == [[0, 1, 1], [0, 0, 0]]
     assert held["next", "agents", "done"][..., 0].T.tolist() == [[0, 1, 1], [0, 0, 1]]
     assert held["observation_future"].tolist() == [[1, 2], [2, 3], [3, 3]]
+
+
+def test_an_interruption_links_nothing_that_does_not_belong_together(monkeypatch):
+    monkeypatch.setattr("torchrl_traj.store._packing._BYTES_AT_ONCE", 100)
+    dataset = [episode(100 * number, length) for number, length in enumerate([5, 2, 6, 1, 4, 3])]
+    for line in range(0, 500, 7):
+        buffer = TrajectoryBuffer(60, num_envs=2)
+        with contextlib.suppress(KeyboardInterrupt):
+            at_line(line, interrupt, lambda buffer=buffer: buffer.add_episodes(dataset))
+        buffer.extend(torch.stack([episode(900, 2)] * 2))
+        assert all((x["action"].diff() == 1).all() for x in episodes(buffer)), line
+
+
+def test_a_mask_without_padding_is_no_obstacle():
+    buffer = TrajectoryBuffer(9)
+    buffer.add_episodes([episode(0, 2), episode(10, 2).set(MASK, torch.ones(2, dtype=torch.bool))])
+    assert list(map(uids, episodes(buffer))) == [[0, 1], [10, 11]]

@@ -114,14 +114,12 @@ def test_action_chunks_mark_padding():
     data = World(2, ending=0.1).rollout(30)
     data["action"] = data["observation"]
     options = {"sampler": TrajectorySliceSampler(4, pad=True), "transform": ActionChunkTransform(3)}
-    ours, stock = (
-        make_buffer("ours", 60, **options),
-        make_buffer(
-            "plain",
-            60,
-            sampler=TrajectorySliceSampler(4, pad=True),
-            transform=ActionChunkTransform(3),
-        ),
+    ours = make_buffer("ours", 60, **options)
+    stock = make_buffer(
+        "plain",
+        60,
+        sampler=TrajectorySliceSampler(4, pad=True),
+        transform=ActionChunkTransform(3),
     )
     ours.extend(data), stock.extend(data)
     slices = ours.sample(400)

@@ -17,11 +17,9 @@ def tensors(device, *rows):
 def test_mlir_rl(case, backend_device):
     names = ("reward", "value", "next_value", "done", "done", "log_prob", "behavior_log_prob")
     *inputs, target, behavior = tensors(backend_device, *[case[name] for name in names])
-    rho, expected, common = (
-        F.rho(target, behavior),
-        case["expected"],
-        {"gamma": case["gamma"], "time_dim": 0},
-    )
+    rho = F.rho(target, behavior)
+    expected = case["expected"]
+    common = {"gamma": case["gamma"], "time_dim": 0}
     assert_near(rho, expected["rho"])
     assert_near(F.returns(*inputs, rho=rho, **common), expected["returns"])
     assert_near(F.gae(*inputs, lmbda=case["lmbda"], **common)[0], expected["gae_advantage"])
@@ -74,10 +72,8 @@ def test_rho_is_clamped_and_keeps_nan(backend_device):
 def test_identities(backend_device):
     r, values = torch.randn(3, 20, device=backend_device), torch.randn(3, 21, device=backend_device)
     terminated = torch.rand(3, 20, device=backend_device) < 0.1
-    inputs, common = (
-        (r, values[:, :-1], values[:, 1:], terminated, terminated),
-        {"gamma": 0.9, "time_dim": 1},
-    )
+    inputs = (r, values[:, :-1], values[:, 1:], terminated, terminated)
+    common = {"gamma": 0.9, "time_dim": 1}
     monte_carlo, one = F.returns(*inputs, **common), torch.ones_like(r)
     assert_near(F.gae(*inputs, lmbda=1, **common)[1], monte_carlo)
     assert_near(F.returns(*inputs, rho=one * 3, **common), monte_carlo)

@@ -157,10 +157,8 @@ def test_every_dtype_and_layout(backend_device):
 
 
 def test_a_pool_that_a_kernel_fills_grows_and_turns(backend_device):
-    world, buffer = (
-        World(2, ending=0.1),
-        TrajectoryBuffer(80, device=backend_device, store_once=["observation"]),
-    )
+    world = World(2, ending=0.1)
+    buffer = TrajectoryBuffer(80, device=backend_device, store_once=["observation"])
     for number in range(70):
         world.ending = 0.9 if 20 < number < 60 else 0.1
         buffer.add(world.rollout(1)[:, 0].to(backend_device))

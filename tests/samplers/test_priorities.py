@@ -347,10 +347,8 @@ def test_the_weights_remove_the_bias():
 
 
 def round_trip(form, device):
-    world, buffer = (
-        World(2, padding=0.1),
-        TrajectoryBuffer(400, sampler=FORMS[form](), device=device),
-    )
+    world = World(2, padding=0.1)
+    buffer = TrajectoryBuffer(400, sampler=FORMS[form](), device=device)
     buffer.extend(world.rollout(30))
     steps = [step.contiguous().to(device) for step in world.rollout(3).unbind(1)]
 

@@ -207,10 +207,8 @@ def test_columns_are_at_least_float32_and_lose_nothing(home):
 
 
 def test_describe_warns_of_random_frames_without_log_probabilities():
-    env, actor = (
-        GymEnv("CartPole-v1", categorical_action_encoding=True),
-        discrete_actor(nn.Linear(4, 2)),
-    )
+    env = GymEnv("CartPole-v1", categorical_action_encoding=True)
+    actor = discrete_actor(nn.Linear(4, 2))
     buffer = TrajectoryBuffer(99)
     for data in Collector(env, actor, frames_per_batch=8, total_frames=24, init_random_frames=8):
         buffer.extend(data)

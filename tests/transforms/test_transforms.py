@@ -25,10 +25,8 @@ from torchrl_traj import (
 
 
 def valued(data):
-    data["state_value"], data["next", "state_value"] = (
-        data["observation"],
-        data["next", "observation"],
-    )
+    data["state_value"] = data["observation"]
+    data["next", "state_value"] = data["next", "observation"]
     return data
 
 

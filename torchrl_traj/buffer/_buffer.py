@@ -118,10 +118,8 @@ class TrajectoryBuffer(Writing, Editing, Copying, Inherited):
         sampler = StepSampler() if sampler is None else sampler() if callable(sampler) else sampler
         check_sampler(sampler, n_step, batch_size, given.get("sample_unit"))
         parts = keys_of(history), *[getattr(part, "keys", None) for part in (n_step, future)]
-        keys, once = (
-            settle_keys(given.pop("keys"), parts, sampler),
-            once_keys(given.pop("store_once")),
-        )
+        keys = settle_keys(given.pop("keys"), parts, sampler)
+        once = once_keys(given.pop("store_once"))
         streams, looks_ahead = streams_of(history, keys), n_step is not None
         settings = Settings(
             keys, streams, once, max_rollouts, num_envs, looks_ahead, futures_of(future)
@@ -140,10 +138,8 @@ class TrajectoryBuffer(Writing, Editing, Copying, Inherited):
             check_parts(self)
             if shared and (fault := why_not_shareable(self)):
                 raise ValueError(f"This buffer cannot be shared between processes: {fault}.")
-            self._prefetcher, self._tracks_generations = (
-                Prefetcher(),
-                self.writer.tracks_generations,
-            )
+            self._prefetcher = Prefetcher()
+            self._tracks_generations = self.writer.tracks_generations
             if given.get("prefetch"):
                 compat.prefetch_in_order(self)
             self._store = OwnStore(storage, self.writer, settings, partial(horizon, n_step))

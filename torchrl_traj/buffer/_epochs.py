@@ -162,10 +162,8 @@ def _plan_epoch(buffer: Core, wanted: _Wanted, known: _Epoch | None) -> _Epoch:
             if not count:
                 raise NothingToDraw("The newest rollouts are all padding. Raise num_rollouts.")
             if (slicing := wanted.slicing) is not None:
-                pieces, topk = (
-                    cut(ring, allowed, checked_slicing(ring, slicing)),
-                    wanted.reuse == "topk",
-                )
+                pieces = cut(ring, allowed, checked_slicing(ring, slicing))
+                topk = wanted.reuse == "topk"
                 return pieces.best(ring, count, slicing.length) if topk else pieces.windows
             if wanted.reuse == "topk":
                 return top_steps(ring, allowed, count)

@@ -36,10 +36,8 @@ def _check_lengths(meta: pathlib.Path) -> None:
     for name, entry in json.loads(meta.read_text()).items():
         if isinstance(entry, dict) and "dtype" in entry:
             dtype = getattr(torch, entry["dtype"].removeprefix("torch."))
-            expected, file = (
-                math.prod(entry["shape"]) * dtype.itemsize,
-                meta.parent / f"{name}.memmap",
-            )
+            expected = math.prod(entry["shape"]) * dtype.itemsize
+            file = meta.parent / f"{name}.memmap"
             if expected and name.isidentifier() and file.stat().st_size < expected:
                 raise ValueError(f"{file.name} is truncated")
 

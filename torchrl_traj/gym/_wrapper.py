@@ -82,11 +82,9 @@ class RecordTrajectories(VectorWrapper):
         """Resets all environments, or those of ``options["reset_mask"]`` or ``["env_idx"]``."""
         asked = lanes_asked(options, self.num_envs)
         observation, info = self.env.reset(seed=seed, options=options and dict(options))
-        lanes, fresh, origins = (
-            np.ones(self.num_envs, bool),
-            copied(observation),
-            episode_origins(info),
-        )
+        lanes = np.ones(self.num_envs, bool)
+        fresh = copied(observation)
+        origins = episode_origins(info)
         if asked is not None and self._observation is not None:
             if len(arrays_in(fresh)[0]) < self.num_envs:  # EnvPool gives the reset lanes alone.
                 order = info_entry(info, "env_id")

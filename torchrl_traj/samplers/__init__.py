@@ -16,12 +16,11 @@ from torchrl_traj.samplers._prioritized import (
     drawn_with,
     has_own_priorities,
     is_prioritized,
-    update_at,
-    update_from_batch,
 )
 from torchrl_traj.samplers._slices import TrajectorySliceSampler, checked_slicing
 from torchrl_traj.samplers._steps import StepSampler
 from torchrl_traj.samplers._topk import TopKAdvantageSampler, selected_by, top_steps
+from torchrl_traj.samplers._updates import update_at, update_from_batch
 
 __all__ = [
     "PrioritizedStepSampler",

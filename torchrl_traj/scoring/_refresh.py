@@ -200,10 +200,8 @@ def _refresh_buffer(buffer: ReplayBuffer, job: _Job) -> None:
     ):
         ring, table = view.ring, view.ring.table
         source = Source(ring, read_transforms(buffer, ring.keys) if job.buffer_transforms else ())
-        scores, grid = (
-            job.scores(source, partial(_require_one_step, ring)),
-            (ring.length, ring.lanes),
-        )
+        scores = job.scores(source, partial(_require_one_step, ring))
+        grid = (ring.length, ring.lanes)
         if job.buffer_transforms is None and compat.has_transforms(buffer.transform):
             warn_of_read_transforms(buffer, ring, scores.read)
         written = {path: x.unflatten(0, grid) for path, x in scores.leaves.items()}

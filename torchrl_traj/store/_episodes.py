@@ -153,10 +153,8 @@ def _with_next(
     paths = ring.table.flag_paths
     # The flags may be those of several agents, of which some have ended already.
     done, ended = plain.endings({f: result[paths[f]].bool() for f in END_FLAGS if f in paths})
-    done, like = (
-        done | with_rank(truncated, done.ndim),
-        result[next(paths[f] for f in END_FLAGS if f in paths)],
-    )
+    done = done | with_rank(truncated, done.ndim)
+    like = result[next(paths[f] for f in END_FLAGS if f in paths)]
     for field, flag in zip(END_FLAGS, (done, ended, done & ~ended)):
         sibling = (*paths.get("done", path_of(keys, field))[:-1], field)
         result[paths.get(field, sibling)] = flag.to(like)

@@ -44,12 +44,7 @@ def pack(
         for position, episode in enumerate(each_episode(episodes, store.settings.keys)):
             try:
                 if (write := _as_write(episode)) is not None and (found := transformed(write)):
-                    leaves = (
-                        write.leaves
-                        if found is write
-                        else {p: found.grid(p)[:, 0] for p in found.leaves}
-                    )
-                    packer.take(leaves, found.groups, found.steps)
+                    packer.take(write.leaves if found is write else _one_lane(found), found)
             except (KeyError, TypeError, ValueError) as error:
                 kind = next(k for k in (KeyError, TypeError, ValueError) if isinstance(error, k))
                 raise kind(
@@ -70,20 +65,24 @@ def _as_write(episode: object) -> Write | None:
     return write_of(episode, 0) if episode.batch_size[0] else None
 
 
+def _one_lane(write: Write) -> Leaves:
+    return {path: write.grid(path)[:, 0] for path in write.leaves}
+
+
 class _Packer:
     """Each episode goes to the shortest lane. A row is written once every lane has filled it."""
 
     def __init__(self, store: OwnStore, append: Callable[..., object], copies: bool) -> None:
-        self._copies = copies
         self._store, self._append, self._conform = store, append, Conformer(store)
         ring, contents = store.ring(), compat.contents(store.storage)
+        self._copies, self._count = copies, store.now.total
         self._lanes = store.settings.num_envs or 1 if contents is None else contents.shape[1]
         self._rows, self._keys = -(-store.storage.max_size // self._lanes), store.settings.keys
         self._heights = [(0, lane) for lane in range(self._lanes)]  # a heap
         self._written = 0  # rows
-        self._ended = torch.ones(
-            1, self._lanes, dtype=torch.bool, device="cpu"
-        )  # in the last of them
+        # By lane, whether an episode ended in the last row that was written.
+        self._ended = torch.ones(1, self._lanes, dtype=torch.bool, device="cpu")
+        self._torn = False  # Steps are on their way, so an exception now would lose some.
         # Episodes of one kind, as they came.
         self._kind: object = None
         self._taken: list[Leaves] = []
@@ -97,12 +96,22 @@ class _Packer:
         # By lane, whether the next step of the stream that was being written starts an episode.
         self._due = torch.ones(self._lanes, dtype=torch.bool, device="cpu")
         if ring.size and ring.table.rule.marks_starts:
-            self._due = plain.waiting_after(
-                ring.table.rule, (store.now.written - 1) % ring.table.rows
-            ).cpu()
+            self._due = self._due_now()
+        if self._keys.mask is None and self._lanes > 1:
+            raise ValueError(
+                "Lanes of episodes need padding, but Keys(mask=None) ignores the mask."
+            )
 
-    def take(self, leaves: Leaves, groups: Groups, length: int) -> None:
+    def _due_now(self) -> Tensor:
+        table, written = self._store.ring().table, self._store.now.written
+        return plain.waiting_after(table.rule, (written - 1) % table.rows).cpu()
+
+    def take(self, leaves: Leaves, write: Write) -> None:
         """Checks an episode, which will then be stored."""
+        groups, length, mask = write.groups, write.steps, path_of(self._keys, "mask")
+        likes = self._conform.likes
+        if likes and mask in leaves and mask not in likes and leaves[mask].all():
+            leaves = {path: x for path, x in leaves.items() if path != mask}
         if length > self._rows:
             raise ValueError(
                 f"It has {length} steps, but a lane holds {self._rows}. Raise capacity, or use "
@@ -130,15 +139,14 @@ class _Packer:
 
     def _place(self) -> None:
         """Gives the episodes that were taken their places, and writes the rows that are full."""
-        taken, lengths, self._taken, self._lengths, self._bytes = (
-            self._taken,
-            self._lengths,
-            [],
-            [],
-            0,
-        )
-        if not taken:
-            return
+        if self._taken:
+            self._torn, taken, lengths = True, self._taken, self._lengths
+            self._taken, self._lengths, self._bytes = [], [], 0
+            self._assign(taken, lengths)
+            self._write(self._heights[0][0])
+            self._torn = False
+
+    def _assign(self, taken: list[Leaves], lengths: list[int]) -> None:
         with torch.no_grad():
             leaves = {path: torch.cat([x[path] for x in taken]) for path in taken[0]}
         leaves, sizes = self._conform(leaves, self._groups, torch.tensor(lengths, device="cpu"))
@@ -156,7 +164,6 @@ class _Packer:
         if len(self._places):
             leaves, places = self._joined(self._waiting, leaves), torch.cat([self._places, places])
         self._waiting, self._places = leaves, places
-        self._write(self._heights[0][0])
 
     def _joined(self, *parts: Leaves) -> Leaves:
         """Steps end to end. One part may lack a column that writes can leave out."""
@@ -192,10 +199,6 @@ class _Packer:
     def _store_rows(self, leaves: Leaves, real: Tensor, first: bool) -> None:
         store, mask, optional = self._store, path_of(self._keys, "mask"), {}
         if not real.all():
-            if self._keys.mask is None:
-                raise ValueError(
-                    "Lanes of uneven length need a mask, but Keys(mask=None) ignores it."
-                )
             padding = (~real).view(-1).nonzero().view(-1)
             leaves.setdefault(mask, torch.ones(real.numel(), dtype=torch.bool, device="cpu"))
             for x in leaves.values():
@@ -208,13 +211,10 @@ class _Packer:
         starts = self._starts(Write(leaves, self._groups, real.shape, 0), real)
         for row in range(0, len(real), self._rows):
             rows = slice(row, row + self._rows)
-            write = Write(
-                {path: x[rows] for path, x in leaves.items()}, self._groups, real[rows].shape, 0
-            )
-            opens = first and not row
-            self._append(
-                write, not opens, opens, True, None if starts is None else starts[rows], optional
-            )
+            part, opens = {path: x[rows] for path, x in leaves.items()}, first and not row
+            told = None if starts is None else starts[rows]
+            write = Write(part, self._groups, real[rows].shape, 0)
+            self._append(write, not opens, opens, True, told, optional)
 
     def _starts(self, write: Write, real: Tensor) -> Tensor | None:
         """Which steps start an episode, if the store must be told. Padding passes ``_due`` on."""
@@ -226,21 +226,26 @@ class _Packer:
         return torch.cat([before, ended[:-1]]).where(real, self._due)
 
     def finish(self) -> None:
-        """Writes all that is left."""
-        self._place()
-        self._write(height := max(self._heights)[0])
-        ring = self._store.ring()
-        if height:
-            self._store.note_episodes()
-        if height and ring.table.rule.marks_starts and self._keys.mask is not None:
-            # A later write must find the stream where it was, and not after one of these episodes.
-            due = plain.waiting_after(
-                ring.table.rule, (self._store.now.written - 1) % ring.table.rows
-            )
-            # Only windows are worth a row of padding for a start that would merely be missed.
-            wrong = due.cpu() != self._due if ring.table.windows else due.cpu() & ~self._due
-            if wrong.any():
-                padding = {
-                    p: x.new_zeros(self._lanes, *x.shape[1:]) for p, x in self._waiting.items()
-                }
-                self._store_rows(padding, self._due.new_zeros(1, self._lanes), first=False)
+        """Writes all that is left. A later write finds its stream as it was, and no link."""
+        try:
+            if not self._torn:
+                self._place()
+                self._torn = True
+                self._write(max(self._heights)[0])
+                self._torn = False
+        finally:
+            if self._store.now.total > self._count:
+                self._store.note_episodes()
+                if self._keys.mask is not None and (self._torn or self._misleads()):
+                    likes = self._conform.likes | {CUT_KEY: self._due}
+                    padding = {p: x.new_zeros(self._lanes, *x.shape[1:]) for p, x in likes.items()}
+                    self._store_rows(padding, self._due.new_zeros(1, self._lanes), first=False)
+
+    def _misleads(self) -> bool:
+        """Whether the newest row would give a later write's first step the wrong start."""
+        table = self._store.ring().table
+        if not table.rule.marks_starts:
+            return False
+        # A start that is merely missed is worth a row of padding only to history windows.
+        wrong = self._due_now() != self._due
+        return bool((wrong if table.windows else wrong & ~self._due).any())

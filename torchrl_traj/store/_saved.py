@@ -158,10 +158,8 @@ def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) ->
         has_episodes=int(ring.get("has_episodes", 0)),
         **{name: int(ring[name]) for name in names},
     )
-    marks, once = (
-        _marks(ring, store.settings.keys),
-        {tuple(entry["key"]): entry for entry in ring["once"]},
-    )
+    marks = _marks(ring, store.settings.keys)
+    once = {tuple(entry["key"]): entry for entry in ring["once"]}
     columns = store.current()
     if columns is None or store.columns_may_change:
         likes = {path: c["data"] for path, c in saved.items() if c["stale"] is None}

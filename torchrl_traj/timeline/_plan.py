@@ -165,10 +165,8 @@ class Plan:
     def _plan_window(self, path: Path, stream: Stream, at_end: bool) -> None:
         table, source, length = self._table, stream.source, stream.length
         entry, first = table.like(source).shape[2:], -stream.reach + (path != stream.out)
-        group, squeezed = (
-            len(group_shape(table.groups, source[:-1])),
-            stream.squeeze and length == 1,
-        )
+        group = len(group_shape(table.groups, source[:-1]))
+        squeezed = stream.squeeze and length == 1
         following = None
         if path != stream.out and not stream.offset:
             following = table.pools.get(stream.next_source) or table.flat(stream.next_source)

@@ -66,10 +66,8 @@ class Ring:
                 f"{who} finds a batch's steps by its 'index_serial', which sample and loader give. "
                 "Keep that entry in the batch, as it is."
             )
-        serials, mask = (
-            moved(serials, self.device).ravel(),
-            compat.entry_at(batch, self.table.mask_path),
-        )
+        serials = moved(serials, self.device).ravel()
+        mask = compat.entry_at(batch, self.table.mask_path)
         if mask is not None:
             mask = moved(mask, self.device).bool()
             single = mask.numel() == serials.numel()

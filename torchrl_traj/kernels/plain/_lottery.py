@@ -49,10 +49,8 @@ class Weigher:
         steps, values = serials - head.serial * self._rule.lanes, errors.abs().amax(1).add_(eps)
         taken = (steps >= 0) & (steps < head.length * self._rule.lanes) & (values <= MOST_PRIORITY)
         taken = taken if wanted is None else taken & wanted
-        slots, values = (
-            self._slots(head, steps).where(taken, len(priorities) - 1),
-            values.where(taken, 0.0),
-        )
+        slots = self._slots(head, steps).where(taken, len(priorities) - 1)
+        values = values.where(taken, 0.0)
         priorities.scatter_reduce_(0, slots, values, "amax", include_self=False)
         greatest.clamp_(min=values.max())
         return slots
@@ -76,10 +74,8 @@ class Weigher:
 
     def pick(self, head: Head, lottery: Lottery, chances: Tensor) -> tuple[Tensor, Tensor]:
         levels, length = lottery.tree.levels, lottery.slicing.length
-        slots, target = (
-            torch.zeros_like(chances[0], dtype=torch.int64),
-            chances[0] * levels[-1].sum(),
-        )
+        slots = torch.zeros_like(chances[0], dtype=torch.int64)
+        target = chances[0] * levels[-1].sum()
         for level in reversed(levels):
             child, target = _first_above(level.view(-1, FAN_OUT)[slots], target)
             slots = slots * FAN_OUT + child

@@ -1,0 +1,89 @@
+"""TorchRL's two ways of updating priorities, as checked ``Update``s of a store."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Protocol
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_traj import compat
+from torchrl_traj.kernels import LEAST_PRIORITY, Update
+from torchrl_traj.schema import Key, Keys, as_path, moved
+from torchrl_traj.store import Store
+from torchrl_traj.timeline import Ring
+
+
+class Updated(Protocol):
+    """What an update asks of its sampler."""
+
+    keys: Keys | None
+    eps: float
+
+    @property
+    def by(self) -> Key | None: ...
+
+    def _learning(self, index: Tensor) -> Tensor | bool: ...
+
+
+def update_from_batch(sampler: Updated, store: Store, batch: TensorDictBase, key: Key) -> None:
+    """Takes new priorities from a sampled batch, for a locked store."""
+    if not isinstance(batch, TensorDictBase):
+        raise TypeError(f"Expected a sampled TensorDict, got {type(batch).__name__}.")
+    errors, ring = compat.entry_at(batch, as_path(key)), store.ring(sampler.keys)
+    if not isinstance(errors, Tensor):
+        raise KeyError(f"The batch has no {key!r}. TorchRL's losses write it; or set it yourself.")
+    if errors.numel() and ring.size and _takes_updates(sampler):
+        _update(sampler, store, ring, *ring.named_by(batch, "update_tensordict_priority"), errors)
+
+
+def update_at(sampler: Updated, store: Store, index: object, errors: Tensor | float) -> None:
+    """Sets the priorities at storage coordinates, for a locked store."""
+    ring, flat = store.ring(sampler.keys), store.storage.ndim == 1
+    if isinstance(index, tuple):
+        index = torch.stack(torch.broadcast_tensors(*map(torch.as_tensor, index)), -1)
+    index, errors = moved(torch.as_tensor(index), ring.device), torch.as_tensor(errors)
+    index = torch.stack([index, index * 0], -1) if flat else index
+    if index.shape[-1:] != (2,) or index.is_floating_point() or index.dtype is torch.bool:
+        raise ValueError("index must hold integer (row, lane) pairs, as a batch's 'index' does.")
+    shape, count = index.shape[:-1], index.numel() // 2
+    if errors.numel() == 1:
+        errors = errors.view(()).expand(count)
+    elif errors.shape[: len(shape)] != shape and not (
+        errors.ndim == 1 and count and not len(errors) % count
+    ):
+        raise ValueError(
+            f"priority has shape {list(errors.shape)}, but the index names {list(shape)} steps. "
+            "Give one for each, or one number."
+        )
+    row, lane = index.reshape(-1, 2).long().unbind(1)
+    inside = (row >= 0) & (row < ring.table.rows) & (lane >= 0) & (lane < ring.lanes)
+    if count and ring.table.leaves and inside.is_cpu and not inside.all():
+        raise IndexError(
+            f"The index leaves the storage: {ring.table.rows} rows of {ring.lanes} lanes."
+        )
+    if count and errors.numel() and ring.size and _takes_updates(sampler):
+        serials = ring.steps(row, lane) + ring.head.serial * ring.lanes
+        _update(sampler, store, ring, serials, inside & sampler._learning(index), errors)
+
+
+def _update(
+    sampler: Updated,
+    store: Store,
+    ring: Ring,
+    serials: Tensor,
+    wanted: Tensor | None,
+    errors: Tensor,
+) -> None:
+    errors = moved(errors.detach(), ring.device).float().reshape(serials.numel(), -1).contiguous()
+    store.prioritize(ring, Update(serials, wanted, errors, max(sampler.eps, LEAST_PRIORITY)))
+
+
+def _takes_updates(sampler: Updated) -> bool:
+    if sampler.by is not None:
+        warnings.warn(
+            f"The sampler draws by {sampler.by!r}, so it ignores priority updates.", stacklevel=4
+        )
+    return sampler.by is None
