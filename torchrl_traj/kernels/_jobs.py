@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -170,17 +171,15 @@ class Results:
     """Allocates the results of a ``Reading``."""
 
     def __init__(self, reading: Reading) -> None:
-        self._kinds, self._device = reading.results(), reading.rule.device
-        self._sized: tuple[torch.Size | None, list[tuple[tuple[int, ...], torch.dtype]]] = None, []
+        device = reading.rule.device
+        self._kinds = [
+            (s, torch.empty(0, dtype=dtype, device=device)) for s, dtype in reading.results()
+        ]
+        self._makers: tuple[torch.Size | None, list[Callable[..., Tensor]]] = None, []
 
     def __call__(self, batch: torch.Size, pin: bool) -> list[Tensor]:
-        known, sized = self._sized
-        if batch != known:
-            sized = [((*batch, *shape), dtype) for shape, dtype in self._kinds]
-            self._sized = batch, sized
-        empty, device = torch.empty, self._device
-        if pin:
-            return [
-                empty(size, dtype=dtype, device=device, pin_memory=True) for size, dtype in sized
-            ]
-        return [empty(size, dtype=dtype, device=device) for size, dtype in sized]
+        known, makers = self._makers
+        if batch != known:  # Of PyTorch's ways to allocate, this takes the least time to parse.
+            makers = [partial(x.new_empty, *((*batch, *s) or [()])) for s, x in self._kinds]
+            self._makers = batch, makers
+        return [make(pin_memory=True) for make in makers] if pin else [make() for make in makers]

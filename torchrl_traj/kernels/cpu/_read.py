@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels._jobs import (
+    END_PLACE,
     NOTE_WORDS,
     PADDING,
+    PLACE,
     SEEN,
     TAKE_RECORD,
     VALID,
@@ -26,6 +28,7 @@ from torchrl_traj.kernels.cpu._intrinsics import (
     helper,
     inline,
     kernel,
+    move,
     prefetch,
     read,
     write,
@@ -99,6 +102,22 @@ def _source(ring: Ring, record: int, notes: int, slot: int, parity: int) -> int:
     return column + cell_at(ring, t + max(lag, -depth), lane) * size
 
 
+@inline
+def _copy_entries(column: int, size: int, places: int, lanes: int, steps: int, target: int) -> None:
+    """Copies a column's entries at the (row, lane) that each step's notes have at ``places``."""
+    for i in range(-_AHEAD, steps):
+        if i + _AHEAD < steps:
+            later = places + 8 * NOTE_WORDS * (i + _AHEAD)
+            at = (number(later, 0) * lanes + number(later, 1)) * size
+            prefetch(column, at)
+            if size > 8:
+                prefetch(column, at + min(size, 128) - 1)
+        if i >= 0:
+            own = places + 8 * NOTE_WORDS * i
+            at = (number(own, 0) * lanes + number(own, 1)) * size
+            copy_entry(target + i * size, column + at, size)
+
+
 @helper
 def _gather(ring: Ring, record: int, notes: int, steps: int, target: int, parity: int) -> None:
     """Fills one result for a block of steps."""
@@ -111,21 +130,22 @@ def _gather(ring: Ring, record: int, notes: int, steps: int, target: int, parity
                     target, i * count + slot, np.uint8(slot <= number(notes + i * stride + SEEN, 0))
                 )
     elif note >= 0:
-        for i in range(steps):
-            for slot in range(count):
-                copy_entry(target + (i * count + slot) * size, notes + i * stride + note, size)
+        if size == 1 and count == 1:
+            for i in range(steps):
+                move(target + i, notes + i * stride + note, 1)
+        else:
+            for i in range(steps):
+                for slot in range(count):
+                    copy_entry(target + (i * count + slot) * size, notes + i * stride + note, size)
     elif count == 1 and not (number(record, 2) | number(record, 6)):  # There is nothing to decide.
-        column, row = number(record, 0), 2 * number(record, 4)
-        for i in range(-_AHEAD, steps):
-            if i + _AHEAD < steps:
-                later = notes + (i + _AHEAD) * stride
-                at = (number(later, row) * ring.lanes + number(later, 1)) * size
-                prefetch(column, at)
-                prefetch(column, at + min(size, 128) - 1)
-            if i >= 0:
-                own = notes + i * stride
-                at = (number(own, row) * ring.lanes + number(own, 1)) * size
-                copy_entry(target + i * size, column + at, size)
+        places = notes + (END_PLACE if number(record, 4) else PLACE)
+        # With a constant for the size, the compiler makes a loop for it.
+        if size == 1:
+            _copy_entries(number(record, 0), 1, places, ring.lanes, steps, target)
+        elif size == 4:
+            _copy_entries(number(record, 0), 4, places, ring.lanes, steps, target)
+        else:
+            _copy_entries(number(record, 0), size, places, ring.lanes, steps, target)
     else:
         for i in range(steps):
             own = notes + i * stride
@@ -141,8 +161,10 @@ def _gather(ring: Ring, record: int, notes: int, steps: int, target: int, parity
                 else:
                     _clear(at, size)
     exponent, unit = number(record, 10), number(record, 11)
+    if not exponent:
+        return
     for i in range(steps):
-        if exponent and word(notes + i * stride + PADDING, 1):
+        if word(notes + i * stride + PADDING, 1):
             for element in range(target + i * count * size, target + (i + 1) * count * size, unit):
                 if word(element, unit) & exponent == exponent:  # NaN or infinity
                     _clear(element, unit)
