@@ -54,8 +54,7 @@ def _lines(view: View) -> list[str]:
         f"{ring.lanes} lanes x {ring.length} steps: {real} unmasked, {ring.size - real} masked"
     ]
     if view.store is not None:
-        rows = ring.table.rows
-        head = (ring.head.oldest + ring.length) % rows
+        rows, head = ring.table.rows, ring.row(ring.length)
         lines.append(f"ring: capacity {rows * ring.lanes}, write head at row {head} of {rows}")
     lines += _table(view)
     if not ring.table.has(STEPS_TO_NEXT):  # Those count an episode's end several times.

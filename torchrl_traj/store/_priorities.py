@@ -121,5 +121,5 @@ class Priorities:
             self._greatest.copy_(saved["greatest"])
             self._header[_FILLED], self._header[_KEPT] = ring.head.serial, 1
             self.current(ring)
-            row = (ring.head.oldest + ring.length - len(values)) % self.rows
+            row = ring.row(ring.length - len(values))
             plain.fill_rows(self._by_lane().T, row, values)

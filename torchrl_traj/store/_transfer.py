@@ -71,7 +71,7 @@ def concatenate(store: OwnStore, sources: list[OwnStore]) -> None:
         _append_ring(store, ring, source.bounds(), paths, optional, whole=not source.now.first)
         target = store.ring()
         count = min(ring.length, target.length)
-        row = (target.head.oldest + target.length - count) % target.table.rows
+        row = target.row(target.length - count)
         for path in kept & source.stale.keys():
             plain.fill_rows(store.stale[path], row, ring.in_order(source.stale[path])[-count:])
     _join_priorities(store, sources)

@@ -47,6 +47,10 @@ class Ring:
         """How many rows were ever written."""
         return self.head.serial + self.length
 
+    def row(self, time: int) -> int:
+        """The physical row of a time. That of ``length`` is the write head."""
+        return (self.head.oldest + time) % self.table.rows
+
     def cells(self, steps: Tensor) -> Tensor:
         return plain.cells_of(self.table.rule, self.head, steps)
 
@@ -82,7 +86,7 @@ class Ring:
         """Times ``start:stop`` as at most two (times, physical rows) that do not wrap."""
         stop, rows = self.length if stop is None else stop, self.table.rows
         while start < stop:
-            row = (self.head.oldest + start) % rows
+            row = self.row(start)
             count = min(stop - start, rows - row)
             yield slice(start, start + count), slice(row, row + count)
             start += count
