@@ -107,3 +107,15 @@ def test_pinning_and_no_host_sync_after_selection():
         assert len(list(loader)) == 3
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.filterwarnings("error:The buffer has no advantage")
+@pytest.mark.parametrize("reuse", ["none", "random"])
+def test_a_policys_steps_that_were_never_scored_come_with_a_warning(reuse):
+    data, buffer, demonstrations = World(2).rollout(4), TrajectoryBuffer(8), TrajectoryBuffer(8)
+    buffer.extend(data.set("action_log_prob", torch.zeros(2, 4)))
+    with pytest.warns(UserWarning, match="no advantage.*refresh"):
+        assert len(epoch(buffer.loader(4, reuse=reuse))) == 8
+    demonstrations.extend(data.exclude("action_log_prob"))
+    for quiet in (scored(buffer), demonstrations):
+        assert len(epoch(quiet.loader(4, reuse=reuse))) == 8

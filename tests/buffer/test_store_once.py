@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.world import World, assert_same, worlds
-from torchrl_traj import TrajectoryBuffer, describe, trajectories
+from torchrl_traj import HistoryWindows, TrajectoryBuffer, describe, trajectories
 
 
 def test_the_final_observation_is_kept(device):
@@ -75,3 +75,10 @@ def test_its_columns_cannot_be_edited():
         with pytest.raises(ValueError, match="under store_once"):
             edit("observation")
     assert buffer["observation"].all() and not buffer["next", "reward"].any()
+
+
+def test_naming_a_window_says_what_to_name():
+    history = HistoryWindows({"observation": 2})
+    buffer = TrajectoryBuffer(10, history=history, store_once=["observation_history"])
+    with pytest.raises(KeyError, match="a window.*made of"):
+        buffer.extend(World(1).rollout(3))

@@ -22,6 +22,7 @@ from torchrl_traj import (
     GAETransform,
     Keys,
     RhoTransform,
+    TopKAdvantageSampler,
     TrajectoryBuffer,
     VTraceTransform,
     refresh,
@@ -190,3 +191,40 @@ def test_rho_must_not_be_wider_than_the_value():
     data = World(2).rollout(3).set("rho", torch.ones(2, 3, 4))
     with pytest.raises(ValueError, match="RhoTransform once the value is there"):
         refresh(data, critic=identity_critic(), transform=VTraceTransform(0.9))
+
+
+@pytest.mark.parametrize("kind", BUFFERS)
+@pytest.mark.parametrize("omitted", ["actor", "critic"])
+def test_steps_stay_unscored_until_a_refresh_has_had_every_module(kind, omitted):
+    modules = {"actor": discrete_actor(nn.Linear(1, 2)), "critic": identity_critic()}
+    score = Compose(RhoTransform(), VTraceTransform(0.9))
+    data = World(2, ending=0).rollout(8)
+    data.update({"action": data["action"] % 2, "action_log_prob": torch.full((2, 8), -0.5)})
+    buffer = make_buffer(kind, 100)
+    buffer.set_sampler(TopKAdvantageSampler(fraction=1.0))
+    buffer.extend(data[:, :5].clone())
+    before = trajectories(refresh(buffer, **modules, transform=score))["advantage"]
+    buffer.extend(data[:, 5:].clone())
+
+    refresh(buffer, **(modules | {omitted: None}), transform=score)
+    with pytest.raises(RuntimeError, match="6 steps are unscored.*actor or critic"):
+        buffer.sample(4)
+    assert_near(trajectories(buffer)["advantage"][:, :5], before)
+
+    refresh(buffer, **{omitted: modules[omitted]}, transform=score)
+    expected = refresh(data, **modules, transform=score)["advantage"]
+    assert_near(trajectories(buffer)["advantage"], expected)
+    assert buffer.sample(16)["advantage"].isfinite().all()
+
+
+def test_an_earlier_part_of_the_transform_may_supply_the_values():
+    def values(data):
+        data["state_value"] = data["observation"]
+        data["next", "state_value"] = data["next", "observation"]
+        return data
+
+    world, buffer = World(2), TrajectoryBuffer(100)
+    for _ in range(2):
+        buffer.extend(world.rollout(4))
+        refresh(buffer, transform=Compose(values, GAETransform(0.9, 0.9)))
+    assert next(iter(buffer.loader(num_rollouts=2)))["advantage"].isfinite().sum() == 16

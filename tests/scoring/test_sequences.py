@@ -1,5 +1,8 @@
 """``refresh(sequences=True)`` equals running the module over each segment alone."""
 
+import re
+import warnings
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,6 +11,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.envs import GymEnv, InitTracker, SerialEnv
+from torchrl.modules import GRUModule, RandomPolicy, set_recurrent_mode
 
 from tests.scoring.modules import WIDTH, actor_on, alone, critic_on, segments, trunk, with_states
 from tests.world import BUFFERS, MASK, World, assert_near, assert_same, make_buffer, worlds
@@ -20,7 +24,7 @@ from torchrl_traj import (
     trajectories,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
+pytestmark = pytest.mark.filterwarnings("ignore:This write is linked", "ignore:.*in mid-episode")
 
 
 def rollout(world, steps):
@@ -216,3 +220,35 @@ def test_lagged_memory_after_a_quiet_start_is_noticed():
     check_values(refresh(data.clone(), critic=critic, chunk_size=6), data, world.lanes, critic)
     with pytest.raises(ValueError, match="causal"):
         refresh(data, critic=looking_ahead(), sequences=True, chunk_size=6)
+
+
+@pytest.mark.parametrize(
+    ("primed", "acts", "kept", "cure"),
+    [
+        (True, True, 1, None),
+        (True, False, 2, None),
+        (True, False, 1, "all zeros.*collector's policy"),
+        (False, False, 1, "missing.*make_tensordict_primer"),
+    ],
+)
+def test_a_critic_remembers_across_rollouts_or_warns_with_the_cure(primed, acts, kept, cure):
+    gru = GRUModule(3, WIDTH, in_key="observation", out_key="features")
+    critic, env = critic_on(gru), GymEnv("Pendulum-v1").append_transform(InitTracker())
+    if primed:
+        env.append_transform(gru.make_tensordict_primer())
+    policy = RandomPolicy(env.action_spec)
+    policy = TensorDictSequential(critic, policy) if acts else policy
+    options = {"frames_per_batch": 8, "total_frames": 32, "auto_register_policy_transforms": False}
+    buffer, rollouts = TrajectoryBuffer(100, max_rollouts=kept), []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for data in Collector(env, policy, **options):
+            rollouts.append(data.select("observation", "is_init").clone())
+            buffer.extend(data)
+            refresh(buffer, critic=critic, sequences=True)
+    with torch.no_grad(), set_recurrent_mode(True):
+        whole = critic(torch.cat(rollouts))["state_value"][-8:]
+    exact = torch.allclose(trajectories(buffer)["state_value"][0, -8:], whole, atol=1e-5)
+    said = [str(w.message) for w in caught if "mid-episode" in str(w.message)]
+    assert exact == (cure is None)
+    assert len(said) == (0 if exact else 3) and all(re.search(cure, text) for text in said)

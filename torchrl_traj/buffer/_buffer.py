@@ -102,10 +102,16 @@ class TrajectoryBuffer(Writing, Editing, Copying, Inherited):
         before = set(self.__dict__)
         history, n_step, sampler = given.pop("history"), given.pop("n_step"), given.pop("sampler")
         future = given.pop("future", None)  # The first release's pickles have none.
-        kinds = {"history": HistoryWindows, "n_step": NStep, "future": FutureWindows}
-        for (name, kind), value in zip(kinds.items(), (history, n_step, future)):
+        for name, value, kind, arguments in (
+            ("history", history, HistoryWindows, '{"observation": 4}'),
+            ("n_step", n_step, NStep, "3, gamma=0.99"),
+            ("future", future, FutureWindows, '{"action": 16}'),
+        ):
             if value is not None and not isinstance(value, kind):
-                raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}.")
+                raise TypeError(
+                    f"{name} must be a {kind.__name__}, got {type(value).__name__}. Write "
+                    f"{name}={kind.__name__}({arguments}), for instance."
+                )
         batch_size, max_rollouts, num_envs = [
             None if (value := given.pop(name)) is None else whole(name, value, most=most)
             for name, most in (

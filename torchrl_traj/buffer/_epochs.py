@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,9 +29,9 @@ from torchrl_traj.samplers import (
     surviving,
     top_steps,
 )
-from torchrl_traj.schema import path_of
+from torchrl_traj.schema import path_of, paths_of
 from torchrl_traj.store import UNSCORED_POLICIES, NothingToDraw, at_home, candidates
-from torchrl_traj.timeline import Draw
+from torchrl_traj.timeline import Draw, Ring
 
 
 class _Wanted(NamedTuple):
@@ -152,6 +153,8 @@ def _plan_epoch(buffer: Core, wanted: _Wanted, known: _Epoch | None) -> _Epoch:
     with store.locked():
         ring, count = store.ring(one_step=wanted.slicing is not None), 0
         require_steps(ring)
+        if wanted.reuse != "topk" and not wanted.slicing and not store.stale:
+            _warn_if_never_scored(buffer, ring)
 
         def choose() -> Tensor:
             nonlocal count
@@ -175,6 +178,20 @@ def _plan_epoch(buffer: Core, wanted: _Wanted, known: _Epoch | None) -> _Epoch:
             return known
         count = count if wanted.slicing else min(count, len(selection.steps))
         return _Epoch(selection, count, store.now.generation)
+
+
+def _warn_if_never_scored(buffer: Core, ring: Ring) -> None:
+    """Warns of a stochastic policy's steps that would reach a loss with no advantage."""
+    has, keys = ring.table.has, ring.keys
+    on_policy = any(map(has, paths_of(keys, "action_log_prob")))
+    scored = has(path_of(keys, "advantage")) or compat.has_transforms(buffer.transform)
+    if on_policy and not scored:
+        warnings.warn(
+            "The buffer has no advantage, so a TorchRL loss would estimate one along the shuffled "
+            "batch, which is wrong. Call refresh(buffer, critic=..., transform=...) first. For "
+            "epochs that need no advantage, use StepSampler(replacement=False).",
+            stacklevel=1,  # One place for all callers, so that Python shows it once.
+        )
 
 
 def _shuffle(buffer: Core, epoch: _Epoch, wanted: _Wanted) -> Tensor:

@@ -34,7 +34,10 @@ def update_from_batch(sampler: Updated, store: Store, batch: TensorDictBase, key
         raise TypeError(f"Expected a sampled TensorDict, got {type(batch).__name__}.")
     errors, ring = compat.entry_at(batch, as_path(key)), store.ring(sampler.keys)
     if not isinstance(errors, Tensor):
-        raise KeyError(f"The batch has no {key!r}. TorchRL's losses write it; or set it yourself.")
+        raise KeyError(
+            f"The batch has no {key!r}. TorchRL's losses write it into the batch that they are "
+            "given: pass that, not the loss's output. Or set it yourself."
+        )
     if errors.numel() and ring.size and _takes_updates(sampler):
         _update(sampler, store, ring, *ring.named_by(batch, "update_tensordict_priority"), errors)
 

@@ -37,6 +37,7 @@ from torchrl_traj.scoring._scores import Scores, score, value_heads
 from torchrl_traj.scoring._source import Source, read_transforms, warn_of_read_transforms
 from torchrl_traj.scoring._transform import (
     in_time_order,
+    lacking_inputs,
     run_transform,
     score_outputs,
     transform_inputs,
@@ -206,18 +207,25 @@ def _refresh_buffer(buffer: ReplayBuffer, job: _Job) -> None:
             warn_of_read_transforms(buffer, ring, scores.read)
         written = {path: x.unflatten(0, grid) for path, x in scores.leaves.items()}
         written = {path: x if table.has(path) else _widened(x) for path, x in written.items()}
-        unscored = None if scores.unscored is None else scores.unscored.view(grid)
+        orphans = unscored = None if scores.unscored is None else scores.unscored.view(grid)
+        results: Leaves = {}
         if job.transform is not None:
+            fresh = {*written, *source.changed}
+            if (lacking := lacking_inputs(view, job.transform, fresh)) is not None:
+                unscored = lacking.view(grid) | (False if unscored is None else unscored)
             leaves = in_time_order(view, source, written, job.transform)
             if unscored is not None:
                 put_mask(leaves, table.mask_path, ~unscored)
             leaves = {path: x.transpose(0, 1) for path, x in leaves.items()}
             work = assemble(leaves, source.groups, grid[::-1], ring.device, timed=True)
-            results = job.transformed(work, ring, {*written, *source.changed}, laid_out=True)
+            results = job.transformed(work, ring, fresh, laid_out=True)
             unstored = source.changed - written.keys() - score_outputs(job.transform, ring.keys)
-            written |= {p: x.transpose(0, 1) for p, x in results.items() if p not in unstored}
+            results = {p: x.transpose(0, 1) for p, x in results.items() if p not in unstored}
+        # What the modules gave is kept even where the transform lacked another input.
+        kept = {path: x for path, x in written.items() if path not in results}
+        scored = _fitting(kept, view, job, orphans) | _fitting(results, view, job, unscored)
         assert view.store is not None
-        view.store.put(_fitting(written, view, job, unscored), refreshing=True, unscored=unscored)
+        view.store.put(scored, refreshing=True, unscored=unscored)
     compat.wake_waiters(buffer)
 
 

@@ -65,10 +65,17 @@ class Timeline:
         if state in ring.table.leaves:  # One number of each state rules out nearly all.
             first = ring.table.leaves[state].view(ring.table.rows, ring.lanes, -1)[..., 0]
             zero = zero & (ring.in_order(first).reshape(-1) == 0)
-        for steps in zero.nonzero().view(-1).split(_STEPS_AT_ONCE):
-            if (
-                len(steps)
-                and not ring.read(steps, [state])[state].view(len(steps), -1).any(1).all()
-            ):
-                return True
-        return False
+        return self._any_blank(state, zero.nonzero().view(-1))
+
+    def forgets(self, state: Path, segments: Segments) -> bool:
+        """Whether a segment begins in mid-episode with no memory, and no burn-in to rebuild it."""
+        table, steps = self._ring.table, segments.first[~segments.begins_episode]
+        if not len(steps) or table.has(BURN_IN_MASK):
+            return False
+        return not table.has(state) or self._any_blank(state, steps)
+
+    def _any_blank(self, state: Path, steps: Tensor) -> bool:
+        return any(
+            len(some) and not self._ring.read(some, [state])[state].view(len(some), -1).any(1).all()
+            for some in steps.split(_STEPS_AT_ONCE)
+        )

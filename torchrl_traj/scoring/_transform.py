@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import Transform
 
 from torchrl_traj.kernels import plain
@@ -30,7 +31,7 @@ from torchrl_traj.schema import (
     under,
 )
 from torchrl_traj.scoring._rewrites import compounding, fingerprints, mark_of, suspects
-from torchrl_traj.scoring._source import Source, versions, written_since
+from torchrl_traj.scoring._source import Source, declared, versions, written_since
 from torchrl_traj.store import View
 from torchrl_traj.transforms import ScoreTransform, fields_read, fields_written, parts_of
 
@@ -84,6 +85,29 @@ def score_outputs(transform: Transform, keys: Keys) -> set[Path]:
     """What our own transforms among its parts write."""
     parts = [part for part in parts_of(transform) if isinstance(part, ScoreTransform)]
     return {path_of(overlaid(keys, p.keys), field) for p in parts for field in fields_written(p)}
+
+
+def lacking_inputs(view: View, transform: Transform, fresh: Collection[Path]) -> Tensor | None:
+    """By step, whether an estimator would read a score that the step never got; None if none would.
+
+    ``fresh`` entries are not read from what is stored.
+    """
+    assert view.store is not None
+    ring, made, read = view.ring, set(fresh), set()
+    for part in parts_of(transform):
+        if isinstance(part, ScoreTransform):
+            names = overlaid(ring.keys, part.keys)
+            read |= {p for field in fields_read(part) for p in paths_of(names, field)} - made
+            made |= score_outputs(part, ring.keys)
+        elif outputs := declared(part, "out_keys"):
+            made |= outputs
+        else:  # A bare function may write anything.
+            break
+    found = [x for path in read if (x := view.store.lacking(ring, path)) is not None]
+    if not found:
+        return None
+    lacking = torch.stack(found).any(0) & ring.usable()
+    return lacking if lacking.any() else None
 
 
 def run_transform(

@@ -108,20 +108,28 @@ class Store(ABC):
         """
         table, advantage, result = ring.table, by or path_of(ring.keys, "advantage"), None
         recent = ring.written - self.refreshes()[1] if training else 0
-        for path, stale in self.stale.items():
+        for path in self.stale:
             decisive = path == advantage or not table.has(advantage)
             aside = path[0] == MARKS or (path in self.notes and path != advantage)
-            if aside or not table.has(path) or not (decisive or recent):
+            if aside or not (decisive or recent):
                 continue
-            rows = ring.in_order(stale).clone()
-            if not decisive:
-                rows[: max(ring.length - recent, 0)] = False
-            if rows.any():
-                steps = moved(rows, ring.device).unsqueeze(1).expand(-1, ring.lanes).reshape(-1)
-                if table.like(path).is_floating_point():  # Values that were set by hand count.
-                    steps = steps & ring.column(path).isnan().reshape(ring.size, -1).any(1)
+            since = 0 if decisive else max(ring.length - recent, 0)
+            if (steps := self.lacking(ring, path, since)) is not None:
                 result = steps if result is None else result | steps
         return result
+
+    def lacking(self, ring: Ring, path: Path, since: int = 0) -> Tensor | None:
+        """By step, whether an entry is stale, from the time ``since`` on; None if no row is."""
+        if path not in self.stale or not ring.table.has(path):
+            return None
+        rows = ring.in_order(self.stale[path]).clone()
+        rows[:since] = False
+        if not rows.any():
+            return None
+        steps = moved(rows, ring.device).unsqueeze(1).expand(-1, ring.lanes).reshape(-1)
+        if ring.table.like(path).is_floating_point():  # Values that were set by hand count.
+            steps = steps & ring.column(path).isnan().reshape(ring.size, -1).any(1)
+        return steps
 
 
 def candidates(
@@ -142,9 +150,9 @@ def candidates(
     count = int((stale & usable).sum())
     if count and unscored == "raise":
         raise NothingToDraw(
-            f"{count} steps are unscored: they were written after the last refresh, or a "
-            "transformer lacks their episode's start. Call refresh(buffer, ...) first, or leave "
-            'them out with unscored="skip".'
+            f"{count} steps are unscored: they were written after the last refresh, it lacked the "
+            "actor or critic that its transform needs, or a transformer lacks their episode's "
+            'start. Call refresh(buffer, ...) first, or leave them out with unscored="skip".'
         )
     if count and count == int(usable.sum()):
         raise NothingToDraw(f"All {count} steps are unscored. Call refresh(buffer, ...) first.")

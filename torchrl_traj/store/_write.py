@@ -156,6 +156,11 @@ def check_first(table: Table, settings: Settings) -> None:
         if table.has(STEPS_TO_NEXT):
             raise ValueError("n_step needs one-step transitions, but got 'steps_to_next_obs'.")
     for key in settings.store_once:
+        if key in table.windows:
+            raise KeyError(
+                f"store_once names {show(key)}, a window, which is never stored. Name the entry "
+                "that it is made of."
+            )
         for path in under(table.stored, [key]) or [key]:
             twin = ("next", *path)
             if absent := [p for p in (path, twin) if p not in table.stored]:
