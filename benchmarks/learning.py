@@ -4,6 +4,7 @@ python benchmarks/learning.py
 
 It needs the `study` extra, and a C++ compiler for torch.compile.
 Run it again after an interruption, or with more seeds: finished runs are kept under --out.
+They are found by their settings alone, so use another --out after changing the code.
 """
 
 from __future__ import annotations

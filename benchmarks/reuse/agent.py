@@ -1,7 +1,7 @@
 """The study's actor, critic and PPO update.
 
 Each network is one flat vector, so that the loss, its gradient and Adam compile into one graph.
-That is several times faster than ClipPPOLoss, whose gradient it equals (tests/test_study.py).
+tests/test_study.py checks that a step equals one of ClipPPOLoss and torch's Adam.
 """
 
 from __future__ import annotations

@@ -43,4 +43,6 @@ class Ledger:
             with multiprocessing.get_context("spawn").Pool(self.workers) as pool:
                 for done, name in enumerate(pool.imap_unordered(self.carry_out, missing), 1):
                     print(f"{done}/{len(missing)} {name}", flush=True)
+                pool.close()
+                pool.join()
         return {run: json.loads(self.path(run).read_text()) for run in runs}

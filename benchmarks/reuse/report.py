@@ -37,13 +37,17 @@ def results_table(study: dict[str, dict[str, Curves]]) -> str:
     for task, arms in study.items():
         for arm, curves in arms.items():
             found = estimates(curves, arms[CONTROL])
-            rows.append([task, arm, *(cell(found[name], *how) for name, *how in COLUMNS.values())])
+            cells = {name: cell(found[name], *how) for name, *how in COLUMNS.values()}
+            if arm == CONTROL:
+                cells |= {"gain": "", "share": ""}
+            rows.append([task, arm, *cells.values()])
     return table(["task", "method", *COLUMNS], rows)
 
 
 def settings_table(chosen: dict[tuple[str, str], Settings]) -> str:
-    rows = [[*names, *map(str, settings)] for names, settings in chosen.items()]
-    return table(["tasks", "method", *Settings._fields], rows)
+    """Leaves out the estimator, which is not tuned."""
+    rows = [[*names, *map(str, settings[:-1])] for names, settings in chosen.items()]
+    return table(["tasks", "method", *Settings._fields[:-1]], rows)
 
 
 def picture(study: dict[str, dict[str, Curves]]) -> Figure:
