@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictSequential
 from torchrl.collectors import Collector
 from torchrl.envs import GymEnv, InitTracker
 from torchrl.modules import LSTMModule, QValueActor, ValueOperator
@@ -32,17 +32,25 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def lstm(name):
+    states = [f"{name}_h", f"{name}_c"]
+    following = [("next", state) for state in states]
+    return LSTMModule(4, 4, in_keys=["observation", *states], out_keys=["features", *following])
+
+
 def what_the_readme_assumes():
     actor, critic = discrete_actor(torch.nn.Linear(4, 2)), ValueOperator(torch.nn.Linear(4, 1))
     env = GymEnv("CartPole-v1", categorical_action_encoding=True).append_transform(InitTracker())
-    lstm = LSTMModule(4, 4, in_key="observation", out_key="features")
     network = torch.nn.Sequential(torch.nn.Flatten(-2), torch.nn.Linear(16, 2))
     greedy = QValueActor(network, in_keys=["observation_history"], action_space="categorical")
     return {
         "rollout": next(iter(Collector(env, actor, frames_per_batch=128))),
         "critic": critic,
         "lstm_critic": TensorDictSequential(
-            lstm, ValueOperator(torch.nn.Linear(4, 1), ["features"])
+            lstm("critic"), ValueOperator(torch.nn.Linear(4, 1), ["features"])
+        ),
+        "lstm_actor": ProbabilisticTensorDictSequential(
+            lstm("actor"), *discrete_actor(torch.nn.Linear(4, 2), "features").module
         ),
         "ppo_loss": ClipPPOLoss(actor, critic),
         "dqn_loss": DQNLoss(greedy, action_space="categorical", delay_value=False),
