@@ -13,6 +13,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+from harness import markdown
 from reuse import report
 from reuse.ledger import Ledger
 from reuse.measure import Curves
@@ -42,7 +43,8 @@ def main() -> None:
         tasks = [task for task in dict.fromkeys(args.tasks) if TASKS[task].family == family]
         for method, settings in tune(family, tasks, METHODS, ledger.results).items():
             chosen[family, method] = settings
-    print(report.settings_table(chosen), flush=True)
+    tuned = markdown(report.setting_rows(chosen))
+    print(tuned, flush=True)
 
     arms = {}
     for task in args.tasks:
@@ -59,9 +61,9 @@ def main() -> None:
         for task, own in arms.items()
     }
 
-    results = report.results_table(study)
+    results = markdown(report.result_rows(study))
     print(results)
-    (args.out / "learning.md").write_text(f"{report.settings_table(chosen)}\n{results}")
+    (args.out / "learning.md").write_text(f"{tuned}\n\n{results}\n")
     report.picture(study).savefig(args.out / "learning.png", dpi=90)
 
 

@@ -11,6 +11,7 @@ from tensordict.nn import TensorDictModule
 from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
 
+from benchmarks.harness import markdown
 from benchmarks.reuse import agent as agents
 from benchmarks.reuse import ledger, measure, report, tasks, training, tuning
 from benchmarks.reuse.training import Run, Settings
@@ -162,5 +163,6 @@ def test_steps_to_the_controls_final_return():
 
 
 def test_a_method_that_falls_short_is_reported_so():
-    text = report.results_table({"task": {"none": lines([1, 3]), "topk": lines([1.25, 1.25])}})
+    study = {"task": {"none": lines([1, 3]), "topk": lines([1.25, 1.25])}}
+    text = markdown(report.result_rows(study))
     assert "| never (8 to never) |" in text.splitlines()[-1]

@@ -22,32 +22,29 @@ COLUMNS = {
 }
 
 
-def table(head: list[str], rows: list[list[str]]) -> str:
-    lines = [head, ["---"] * len(head), *rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
 def cell(estimate: tuple[float, float, float], divisor: float, form: str) -> str:
     texts = ["never" if math.isinf(x) else format(x / divisor, form) for x in estimate]
     return "{} ({} to {})".format(*texts).replace("-", "−")
 
 
-def results_table(study: dict[str, dict[str, Curves]]) -> str:
+def result_rows(study: dict[str, dict[str, Curves]]) -> list[dict]:
     rows = []
     for task, arms in study.items():
         for arm, curves in arms.items():
-            found = estimates(curves, arms[CONTROL])
-            cells = {name: cell(found[name], *how) for name, *how in COLUMNS.values()}
-            if arm == CONTROL:
-                cells |= {"gain": "", "share": ""}
-            rows.append([task, arm, *cells.values()])
-    return table(["task", "method", *COLUMNS], rows)
+            found, row = estimates(curves, arms[CONTROL]), {"task": task, "method": arm}
+            for title, (name, *how) in COLUMNS.items():
+                against_itself = arm == CONTROL and name in ("gain", "share")
+                row[title] = "" if against_itself else cell(found[name], *how)
+            rows.append(row)
+    return rows
 
 
-def settings_table(chosen: dict[tuple[str, str], Settings]) -> str:
-    """Leaves out the estimator, which is not tuned."""
-    rows = [[*names, *map(str, settings[:-1])] for names, settings in chosen.items()]
-    return table(["tasks", "method", *Settings._fields[:-1]], rows)
+def setting_rows(chosen: dict[tuple[str, str], Settings]) -> list[dict]:
+    rows = []
+    for (family, method), settings in chosen.items():
+        rows.append({"tasks": family, "method": method, **settings._asdict()})
+        del rows[-1]["estimator"]  # It is not tuned.
+    return rows
 
 
 def picture(study: dict[str, dict[str, Curves]]) -> Figure:
