@@ -195,12 +195,13 @@ def test_rho_must_not_be_wider_than_the_value():
 
 @pytest.mark.parametrize("kind", BUFFERS)
 @pytest.mark.parametrize("omitted", ["actor", "critic"])
-def test_steps_stay_unscored_until_a_refresh_has_had_every_module(kind, omitted):
+@pytest.mark.parametrize("rows", [50, 6], ids=["roomy", "wrapped"])
+def test_steps_stay_unscored_until_a_refresh_has_had_every_module(kind, omitted, rows):
     modules = {"actor": discrete_actor(nn.Linear(1, 2)), "critic": identity_critic()}
     score = Compose(RhoTransform(), VTraceTransform(0.9))
     data = World(2, ending=0).rollout(8)
     data.update({"action": data["action"] % 2, "action_log_prob": torch.full((2, 8), -0.5)})
-    buffer = make_buffer(kind, 100)
+    buffer, lost = make_buffer(kind, 2 * rows), max(8 - rows, 0)
     buffer.set_sampler(TopKAdvantageSampler(fraction=1.0))
     buffer.extend(data[:, :5].clone())
     before = trajectories(refresh(buffer, **modules, transform=score))["advantage"]
@@ -209,12 +210,24 @@ def test_steps_stay_unscored_until_a_refresh_has_had_every_module(kind, omitted)
     refresh(buffer, **(modules | {omitted: None}), transform=score)
     with pytest.raises(RuntimeError, match="6 steps are unscored.*actor or critic"):
         buffer.sample(4)
-    assert_near(trajectories(buffer)["advantage"][:, :5], before)
+    assert_near(trajectories(buffer)["advantage"][:, : 5 - lost], before[:, lost:])
 
     refresh(buffer, **{omitted: modules[omitted]}, transform=score)
     expected = refresh(data, **modules, transform=score)["advantage"]
-    assert_near(trajectories(buffer)["advantage"], expected)
-    assert buffer.sample(16)["advantage"].isfinite().all()
+    assert_near(trajectories(buffer)["advantage"], expected[:, lost:])
+    assert buffer.sample(2 * (8 - lost))["advantage"].isfinite().all()
+
+
+@pytest.mark.parametrize("kind", BUFFERS)
+def test_the_unweighted_advantage_crosses_the_wrap_and_not_the_write_head(kind):
+    after = {"reward": torch.ones(1, 6, 1), "state_value": torch.zeros(1, 6, 1)}
+    after["done"] = torch.zeros(1, 6, 1, dtype=torch.bool)
+    entries = {"state_value": torch.zeros(1, 6, 1), "rho": torch.full((1, 6, 1), 0.5)}
+    buffer = make_buffer(kind, 4)
+    for part in TensorDict({**entries, "next": after}, [1, 6]).split(3, dim=1):
+        buffer.extend(part)
+    refresh(buffer, transform=VTraceTransform(1.0, weighted=False))
+    assert trajectories(buffer)["advantage"].flatten().tolist() == [1.875, 1.75, 1.5, 1]
 
 
 def test_an_earlier_part_of_the_transform_may_supply_the_values():

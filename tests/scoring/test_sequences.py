@@ -231,7 +231,8 @@ def test_lagged_memory_after_a_quiet_start_is_noticed():
         (False, False, 1, "missing.*make_tensordict_primer"),
     ],
 )
-def test_a_critic_remembers_across_rollouts_or_warns_with_the_cure(primed, acts, kept, cure):
+@pytest.mark.parametrize("rows", [100, 19], ids=["roomy", "wrapped"])
+def test_a_critic_remembers_across_rollouts_or_warns_with_the_cure(primed, acts, kept, cure, rows):
     gru = GRUModule(3, WIDTH, in_key="observation", out_key="features")
     critic, env = critic_on(gru), GymEnv("Pendulum-v1").append_transform(InitTracker())
     if primed:
@@ -239,7 +240,7 @@ def test_a_critic_remembers_across_rollouts_or_warns_with_the_cure(primed, acts,
     policy = RandomPolicy(env.action_spec)
     policy = TensorDictSequential(critic, policy) if acts else policy
     options = {"frames_per_batch": 8, "total_frames": 32, "auto_register_policy_transforms": False}
-    buffer, rollouts = TrajectoryBuffer(100, max_rollouts=kept), []
+    buffer, rollouts = TrajectoryBuffer(rows, max_rollouts=kept), []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for data in Collector(env, policy, **options):
