@@ -86,7 +86,7 @@ def memory(report: Report, device: str) -> None:
     growth = (
         (rows[2]["peak, MB"] - rows[1]["peak, MB"]) * 1e6 / (rows[2]["steps"] - rows[1]["steps"])
     )
-    report.note(f"Each further step adds {growth:.0f} bytes; its LSTM output alone has 512.")
+    report.at_most("bytes for each further step; an LSTM output has 512", growth, 64)
 
 
 def epochs(report: Report, device: str) -> None:
