@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray then listens on 127.0.0.1 alone.
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and TorchRL imports Triton.
+    # Triton reads it on import, and TorchRL imports Triton.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from tensordict import TensorDict
 

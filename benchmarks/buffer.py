@@ -74,6 +74,22 @@ def sampling(report: Report, device: str) -> None:
     report.table(f"Draws from {size >> 20}M steps in {lanes} lanes", rows)
 
 
+def long_sums(report: Report, device: str) -> None:
+    """Rewards of no numbers leave the sum out, and so show the cost of finding the endpoint."""
+    data, runners = steps(64, 4096, device, done=0.001), {}
+    for name, width in (("with the sum", 1), ("without it", 0)):
+        data["next", "reward"] = data["next", "reward"][..., :width]
+        for n in (3, 1000):
+            buffer = full(1 << 20, data, batch_size=256, n_step=NStep(n, 0.99))
+            check(buffer, buffer.sample())
+            runners[name, n] = buffer.sample
+    times = race(runners, rounds=21)
+    rows = [{"": name, "n": n, "µs": time * 1e6} for (name, n), time in times.items()]
+    report.table("256 n-step transitions, in episodes of about 1,000 steps", rows)
+    growth = times["without it", 1000] / times["without it", 3]
+    report.at_most("NStep(1000) / NStep(3), the sum aside", growth, 1.1)
+
+
 def adding(report: Report, device: str) -> None:
     lanes = 64 if device == "cpu" else 4096
     data = steps(lanes, 64, device, width=17 if device == "cpu" else 48)
@@ -130,4 +146,4 @@ def against_stable_baselines(report: Report, device: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sampling, adding, against_stable_baselines)
+    main(sampling, long_sums, adding, against_stable_baselines)

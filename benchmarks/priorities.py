@@ -46,7 +46,7 @@ def rounds(report: Report, device: str) -> None:
         (
             "256 3-step transitions",
             (256, 1),
-            4,
+            3,
             lambda: {"sampler": PrioritizedStepSampler(), "n_step": NStep(3, 0.99)},
         ),
         (

@@ -15,7 +15,7 @@ from harness import markdown
 from matplotlib.figure import Figure
 
 NAMES = ["estimators", "gpu_estimators", "buffer", "training", "sampling", "windows"]
-NAMES += ["sequences", "priorities", "intake", "scaling"]
+NAMES += ["sequences", "priorities", "intake", "scaling", "gpu_work", "cold_start"]
 
 
 def hardware(device: str) -> str:

@@ -150,7 +150,11 @@ def stacks(report: Report, device: str) -> None:
     ratio = small["ours"] / small["bare"]
     report.at_most("32 stacks / bare gather", ratio, 1.5 if device == "cpu" else 3)
     for name in peers:
-        report.at_least(f"stacks, speed-up over {name}", times[name] / times[f"ours{name[-7:]}"], 1)
+        speed_up = times[name] / times[f"ours{name[-7:]}"]
+        if name.startswith("cpprb"):  # It writes the 8 frames of the stacks, where we write 10.
+            report.at_least(f"frames a second, speed-up over {name}", speed_up * 10 / 8, 1)
+        else:
+            report.at_least(f"stacks, speed-up over {name}", speed_up, 1)
     if device == "cpu":
         report.at_most("resident frames a step", frames, 1.05)
 

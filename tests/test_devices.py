@@ -243,3 +243,9 @@ def test_a_cpu_environment_with_a_gpu_policy(policy_device, device):
     ):
         buffer.extend(data)
     assert_same(trajectories(buffer)[0, -30:].select(*data.keys(True, True)), data)
+
+
+def test_a_batch_that_a_transform_has_moved_is_not_pinned(second):
+    buffer = TrajectoryBuffer(10, pin_memory=True, transform=lambda batch: batch.to(second))
+    batch = World(2).rollout(3).to("cpu")
+    assert buffer._deliver(batch)["observation"].device == torch.device(second)

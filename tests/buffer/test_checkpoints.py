@@ -227,3 +227,14 @@ def test_version_1_pickles_of_the_other_parts_still_work():
     buffer.set_sampler(steps)
     assert sorted(uids(buffer.sample(10))) == sorted(uids(data.reshape(-1)))
     assert recorder.to_tensordict()["observation"].tolist() == [[1], [2]]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_generator_of_an_absent_card_does_not_stop_a_load():
+    saved, loaded = build(StepSampler()), build(StepSampler())
+    saved.extend(World(2).rollout(5))
+    state = saved.state_dict()
+    state["generator"] = {"device": "cuda:0", "state": torch.zeros(16, dtype=torch.uint8)}
+    with pytest.warns(UserWarning, match="generator is for cuda:0"):
+        loaded.load_state_dict(state)
+    assert_same(loaded.sample(), saved.sample())

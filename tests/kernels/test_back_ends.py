@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 from tensordict import TensorDict
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tests import reference
 from tests.conftest import ON_GPU
@@ -156,6 +156,31 @@ def test_every_dtype_and_layout(backend_device):
         assert held["next", f"{name}_history"][:, :, 1].tolist() == data["next", name].tolist()
 
 
+def test_many_columns_long_writes_and_sources_at_odd_addresses(backend_device):
+    data = World(3, ending=0.01).rollout(400).to(backend_device)
+    for width in range(1, 21):
+        room = torch.randint(256, (3 * 400 * width + 3,), dtype=torch.uint8, device=backend_device)
+        data[f"x{width}"] = room[width % 4 :][: 3 * 400 * width].view(3, 400, width)
+    buffer = TrajectoryBuffer(3 * 390, device=backend_device)
+    buffer.extend(data[:, :20]), buffer.extend(data[:, 20:])
+    assert_same(trajectories(buffer), data[:, 10:])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_only_padding_loses_its_nan_and_infinity(dtype, backend_device):
+    data, kind = World(1, ending=0).rollout(1), getattr(torch, dtype)
+    odd = [torch.nan, -torch.finfo(kind).max, -torch.inf, 2.5, torch.inf, -0.5, torch.nan, 1.0]
+    for width in (1, 2, 3, 4, 8):
+        data[f"x{width}"] = torch.tensor(odd[:width], dtype=kind).view(1, 1, width)
+    sampler = TrajectorySliceSampler(2, pad=True)
+    buffer = TrajectoryBuffer(1, device=backend_device, sampler=sampler)
+    buffer.extend(data), buffer.extend(data)
+    batch = buffer.sample(2).cpu()
+    for key in [key for key in data.keys() if key[0] == "x"]:  # noqa: SIM118
+        expected = torch.cat([data[key], data[key].nan_to_num(0.0, 0.0, 0.0)], 1)
+        torch.testing.assert_close(batch[key], expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_pool_that_a_kernel_fills_grows_and_turns(backend_device):
     world = World(2, ending=0.1)
     buffer = TrajectoryBuffer(80, device=backend_device, store_once=["observation"])
@@ -203,7 +228,13 @@ def test_a_steady_call_takes_a_few_launches_and_no_wait(setup, monkeypatch):
     monkeypatch.setenv("TORCHRL_TRAJ_BACKEND", "triton")
     buffer, steps = steady(setup, "cuda" if torch.cuda.is_available() else "cpu")
     launches, launch = [], Launch.__call__
-    monkeypatch.setattr(Launch, "__call__", lambda *a: (launches.append(a[0]), launch(*a)))
+
+    def noted(self, *arguments):
+        launches.append(self)
+        with _disable_current_modes():  # Triton's interpreter copies its arguments.
+            launch(self, *arguments)
+
+    monkeypatch.setattr(Launch, "__call__", noted)
     for call in [lambda: buffer.add(steps.pop(0)), lambda: buffer.sample(8)] * 4:
         launches.clear()
         with Counted() as counted:
@@ -266,18 +297,23 @@ def test_a_compiled_function_that_writes_and_draws_is_right():
         assert served <= {2 * step.uid for lane in world.held(4) for step in lane}
 
 
-def test_a_kernel_that_fails_its_own_check_is_not_used(monkeypatch):
+@pytest.mark.parametrize("wrong_call", [1, 2])
+def test_a_kernel_that_fails_its_own_check_is_not_used(wrong_call):
+    """On a card, the second call is the first that takes the direct launch."""
+    from torchrl_traj.kernels import plain
     from torchrl_traj.kernels.gpu import _read, _trust
 
     class Wrong(_read.Reader):
-        def __call__(self, *arguments):
-            return [x.flip(0) for x in super().__call__(*arguments)]
+        calls = 0
 
-    monkeypatch.setattr(_trust, "_passed", set())
+        def __call__(self, *arguments):
+            self.calls += 1
+            results = super().__call__(*arguments)
+            return [x.flip(0) for x in results] if self.calls == wrong_call else results
+
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     with pytest.raises(RuntimeError, match="wrong results"):
-        _trust.trusted(
-            Wrong, "read", torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-        )
+        _trust.check(_trust.reads, Wrong, plain.Reader, device, False)
 
 
 WITHOUT_JIT = """

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tests.world import BUFFERS, IDS, MASK, assert_same, make_buffer
 from torchrl_traj import Recorder, ReturnsTransform, TrajectoryBuffer, refresh, trajectories
+from torchrl_traj.recording._lanes import Lanes
 
 
 def step(recorder, values, ended=None, **changes):
@@ -177,3 +178,14 @@ def test_no_host_sync_a_step():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(recorder) == 80
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_pinned_tensor_may_be_reused_at_once():
+    lanes, source = Lanes(1, 64), torch.zeros(1, 1 << 18).pin_memory()
+    lanes.device = torch.device("cuda:0")
+    lanes.add_column(("x",), source)
+    for number in range(64):
+        lanes.push({("x",): source.fill_(number)}, None)
+    assert lanes.columns["x",].mean((1, 2)).tolist() == list(range(64))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import pathlib
 import tempfile
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -119,8 +120,8 @@ def _rest_of(
             copy.deepcopy(buffer.transform).load_state_dict(transform)
     except RuntimeError as error:
         raise mismatch("transform", list(transform), buffer.transform) from error
-    n_step, saved = state["n_step"] and NStep(**state["n_step"]), state["generator"]
-    generator = saved and torch.Generator(saved["device"]).set_state(saved["state"].cpu().clone())
+    n_step = state["n_step"] and NStep(**state["n_step"])
+    generator = state["generator"] and _generator(**state["generator"])
     calls, steps = state.get("samples", (0, 0))
 
     def restore_sampler(target: Sampler) -> None:
@@ -150,3 +151,16 @@ def _rest_of(
             buffer._restart_sampler()
 
     return restore_rest
+
+
+def _generator(device: str, state: torch.Tensor) -> torch.Generator | None:
+    try:
+        generator = torch.Generator(device)
+    except RuntimeError:
+        warnings.warn(
+            f"The checkpoint's generator is for {device}, which this machine lacks. The buffer "
+            "keeps its own, so its draws will differ from the saved buffer's.",
+            stacklevel=1,
+        )
+        return None
+    return generator.set_state(state.cpu().clone())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import TensorDictReplayBuffer
@@ -18,6 +19,8 @@ from torchrl_traj.store import OwnStore, head_of
 from torchrl_traj.timeline import Draw, Request, Ring
 from torchrl_traj.transforms import AlongTime, parts_of
 from torchrl_traj.windows import FutureWindows, HistoryWindows, NStep, lookahead
+
+_CPU = torch.device("cpu")
 
 
 class Core(TensorDictReplayBuffer):
@@ -61,7 +64,7 @@ class Core(TensorDictReplayBuffer):
         batch = collate(batch)
         if compat.has_transforms(transform):
             batch = self._transformed(batch, along_time)
-        return batch.pin_memory() if pin and self.storage.device.type == "cpu" else batch
+        return batch.pin_memory() if pin and getattr(batch, "device", _CPU) == _CPU else batch
 
     def _transformed(self, batch: TensorDictBase, along_time: bool) -> TensorDictBase:
         with handing(self._store.settings.keys):

@@ -217,10 +217,6 @@ def _serve(
         chosen = surviving(epoch.selection, chosen, ring, slicing.length if slicing else 1)
         if not chosen.numel():
             return None
-        draw = (
-            Draw(*ring.table.drawer.lay_out(ring.head, slicing, chosen))
-            if slicing
-            else Draw(chosen)
-        )
+        draw = ring.slices(slicing, chosen) if slicing else Draw(chosen)
         batch = buffer._gather(ring, draw)
     return buffer._deliver(batch)

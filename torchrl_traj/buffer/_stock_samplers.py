@@ -11,7 +11,7 @@ from torchrl.data import RandomSampler, SliceSampler
 from torchrl_traj import compat
 from torchrl_traj._checks import MOST_BATCH, whole
 from torchrl_traj.buffer._core import Core
-from torchrl_traj.kernels import integers, plain, refuse_capture, with_rank
+from torchrl_traj.kernels import integers, refuse_capture, with_rank
 from torchrl_traj.samplers import require_steps
 from torchrl_traj.schema import CUT_KEY, INDEX, as_path
 from torchrl_traj.timeline import Draw
@@ -43,9 +43,7 @@ def draw_stock(buffer: Core, batch_size: int) -> tuple[TensorDictBase, dict[Any,
     data = buffer._gather(ring, Draw(steps), checks)
     data.set(INDEX, torch.stack([row, lane], -1))
     if store.now.has_cuts and isinstance(sampler, SliceSampler):
-        cut = plain.links(ring.table.rule, ring.head, steps.view(-1), 0, 1).cut
-        assert cut is not None
-        data.set(CUT_KEY, cut[0].view(steps.shape))
+        data.set(CUT_KEY, ring.held().cut(steps))
     for key, value in info.items():
         value = torch.as_tensor(value, device=ring.device)
         if checks and as_path(key) == ring.table.mask_path:

@@ -10,7 +10,6 @@ from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import plain
 from torchrl_traj.schema import DEFAULT_KEYS, Keys, assemble, checked_keys, take_apart, time_dim_of
 from torchrl_traj.store import at_home, is_buffer, viewing
 from torchrl_traj.timeline import ring_of, runs_of
@@ -98,8 +97,7 @@ def _segments(buffer: ReplayBuffer, keys: Keys | None) -> list[tuple[int, int]]:
     """The serial of each one's first step, and its length."""
     with viewing(buffer, keys, "episodes") as view:
         ring = view.ring
-        links, usable = plain.links_and_usable(ring.table.rule, ring.head)
-        first, length = runs_of(usable, links.link)
+        first, length = runs_of(ring.usable().view(ring.length, ring.lanes), ring.links().link)
         return list(zip((first + ring.head.serial * ring.lanes).tolist(), length.tolist()))
 
 
@@ -112,6 +110,7 @@ def _segment(
         ring = view.ring
         first = serial - ring.head.serial * ring.lanes
         steps = torch.arange(length, device=ring.device) * ring.lanes + first
-        if first < 0 or not ring.usable(steps[[0, -1]]).all():
+        held = first >= 0 and first + (length - 1) * ring.lanes < ring.size
+        if not held or (ring.head.reach and not ring.usable(steps[:1])):
             return None
         return assemble(ring.read(steps), ring.table.groups, [length], ring.device, timed=True)

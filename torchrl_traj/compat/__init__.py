@@ -47,6 +47,7 @@ from torchrl_traj.compat._tensordict import (
     entry_at,
     set_entries,
     tensor_version,
+    tensor_versions,
     unchecked_tensordict,
 )
 
@@ -88,6 +89,7 @@ __all__ = [
     "share_storage",
     "stock_lock",
     "tensor_version",
+    "tensor_versions",
     "touch",
     "unchecked_tensordict",
     "update_if_present",

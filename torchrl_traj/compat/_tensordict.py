@@ -51,3 +51,8 @@ def set_entries(data: TensorDictBase, entries: Iterable[tuple[tuple[str, ...], T
 def tensor_version(tensor: Tensor) -> int:
     """A number that moves when this process changes the tensor in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def tensor_versions(tensors: list[Tensor]) -> list[int]:
+    """The same, and quicker, for tensors of which none was made in inference mode."""
+    return [tensor._version for tensor in tensors]

@@ -114,9 +114,9 @@ def _episodes(ring: Ring, links: plain.Links) -> Iterator[str]:
     reward = locate(ring.keys, "reward", ring.table.has)
     if reward is None:
         return
-    start = plain.episode_starts(ring.table.rule, ring.head)
-    first = (plain.positions(ended) - plain.linked_behind(links.link)).expand_as(ended)
-    complete = ended & start.gather(0, first)
+    behind = ring.held().linked_behind(ring.grid()).clamp(min=0)
+    first = ring.grid() // ring.lanes - behind
+    complete = ended & links.start.gather(0, first)
     if complete.any():
         rewards = ring.in_order(ring.table.leaves[reward]).reshape(ring.length, ring.lanes, -1)
         stop = ~links.link
@@ -124,7 +124,7 @@ def _episodes(ring: Ring, links: plain.Links) -> Iterator[str]:
             rewards.double().mean(2), None, None, stop, stop, gamma=1.0, time_dim=0
         )
         totals = totals.gather(0, first)[complete]
-        length = (plain.linked_behind(links.link)[complete] + 1).double().mean()
+        length = (behind[complete] + 1).double().mean()
         yield (
             f"returns of {len(totals)} whole episodes: mean {totals.mean():.4g}, min "
             f"{totals.min():.4g}, max {totals.max():.4g}; mean length {length:.1f}"

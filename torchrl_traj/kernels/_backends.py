@@ -77,7 +77,7 @@ def is_bare_memory(x: object) -> bool:
 
 def refuse_capture(device: torch.device, who: str) -> None:
     """The host chooses the rows that a kernel reads and writes, and a graph would freeze them."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if device.index is not None and capturing(device):  # The CPU has none, and this is quicker.
         raise RuntimeError(
             f"{who} cannot be captured in a CUDA graph, which would not follow the write head. "
             "Call it outside the graph, and copy the batch into the graph's inputs."

@@ -1,107 +1,173 @@
-"""What a read and a write ask of a back end, and the interface that each back end gives."""
+"""What each job asks of a back end, and the interface that the back ends give.
+
+A read has two stages. The first *finds*, for each route and step, which entries are wanted. The
+second copies them from each column, and knows nothing of time.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol, runtime_checkable
+from operator import itemgetter
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._ring import BEGINS, BURN_IN, OPENS, Head, Pool, Rule, Slicing
+from torchrl_traj.kernels._ring import Head, Pool, Rule
 
-# A walk notes ten 64-bit words for each step. These are byte offsets into them.
-PLACE, END_PLACE, TAKEN, BEHIND, SERIAL, SEEN = 0, 16, 32, 40, 56, 72
-VALID, WARMING, FIRST, PADDING, BEGINNING = range(64, 69)
-NOTE_WORDS, TAKE_RECORD, COPY_RECORD = 10, 14, 4
-ROLE_NOTED = {WARMING: BURN_IN, FIRST: OPENS, BEGINNING: BEGINS}
+# What the first stage finds is ``4 * place`` with these bits, or NOTHING for an entry of zeros.
+ASIDE = 1  # The place is in the column of next entries, or in the pool.
+FINITE = 2  # NaN and infinity become 0.
+NOTHING = -1
 
+# Which steps a route serves. The others read zeros.
+ALL_STEPS, VALID_STEPS, UNMASKED_STEPS = range(3)
+
+# The exponent bits of the floats in 8 bytes. A float that has all of them set is NaN or infinite.
 _EXPONENTS = {
-    torch.float16: 0x7C00,
-    torch.bfloat16: 0x7F80,
-    torch.float32: 0x7F80 << 16,
-    torch.float64: 0x7FF << 52,
+    torch.float16: 0x7C007C007C007C00,
+    torch.bfloat16: 0x7F807F807F807F80,
+    torch.float32: 0x7F8000007F800000,
+    torch.float64: 0x7FF0000000000000,
 }
 
 
-class Take(NamedTuple):
-    """One result of a read: a column at some consecutive ``times`` around each step."""
+class Route(NamedTuple):
+    """Some consecutive ``times`` around each step."""
 
-    shape: tuple[int, ...]  # of the result, for each step
-    column: Tensor  # [cells, ...]
     first: int = 0  # the first time, relative to the step
     times: int = 1
     at_end: bool = False  # Times are relative to the step's n-step endpoint.
-    repeat: bool = False  # Times before its segment read the segment's first entry, not zeros.
-    following: Tensor | Pool | None = None  # where the step's next entry, time +1, comes from
-    gated: bool = False  # Steps that are not valid read zeros.
-    ahead: bool = False  # Time ``first`` of the step and those after it; the last one repeats.
+    repeat: bool = False  # Times outside its segment read the nearest entry inside, not zeros.
+    serves: int = ALL_STEPS
 
 
-class Note(NamedTuple):
-    """One result of a read: something that the walk noted, repeated to fill ``shape``.
+class Take(NamedTuple):
+    """One result of a read: a column along a route."""
 
-    ``SEEN`` says instead, for the step and those after it, whether each is in its segment.
-    """
+    shape: tuple[int, ...]  # of the result, for each step
+    column: Tensor  # [cells, ...]; contiguous, or one entry that is expanded to all cells
+    route: Route = Route()
+    # If given, each time k > 0 reads the next entry of time k - 1, which is kept here.
+    following: Tensor | Pool | None = None
 
-    shape: tuple[int, ...]
-    offset: int
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.bool if self.offset >= VALID else torch.int64
+class Notes(NamedTuple):
+    """What a read can tell of each step; for a kernel, the addresses of those that it is to."""
+
+    place: int = 0  # int64 (row, lane)
+    end_place: int = 0  # the same, of the n-step endpoint
+    taken: int = 0  # int64: the steps from it to the endpoint, both included
+    serial: int = 0  # int64: its lasting number
+    valid: int = 0  # bool, as are the bits of its role that follow
+    burn_in: int = 0
+    opens: int = 0
+    begins: int = 0
+    total: int = 0  # the discounted sum of its rewards
+
+
+class RouteRecord(NamedTuple):
+    """A ``Route``, as compiled kernels read it from a table."""
+
+    first: int
+    times: int
+    at_end: int
+    repeat: int
+    serves: int
+    follows: int  # Its takes have a ``following``.
+    slots: int  # the address of ``Pool.slots``, or 0
+    capacity: int  # of the pool
+    start: int  # What is found for it lies this many entries a step after the first route's.
+
+
+class TakeRecord(NamedTuple):
+    """A ``Take``, as compiled kernels read it from a table."""
+
+    column: int  # an address
+    aside: int  # that of the next entries, or 0
+    stride: int  # bytes from one cell to the next
+    size: int  # bytes of an entry
+    times: int  # of its route
+    start: int  # of its route
+    unit: int  # the widest access, in bytes, for which all its entries are aligned
+    units: int  # of an entry
+    element: int  # bytes of a number
+    exponents: int  # 0 unless the numbers are floats
 
 
 class Reading(NamedTuple):
-    """A read gives its takes, then its notes, then the discounted sum of ``reward``, if given."""
+    """A read gives its takes, and then its notes."""
 
-    rule: Rule
     takes: Sequence[Take]
-    notes: Sequence[Note]
-    reward: Tensor | None  # [cells, ...]
-    checks: bool  # Works out which steps are valid. A step that is not held reads the oldest row.
-    sliced: bool  # Steps come with their roles, and padding has NaN and infinity set to 0.
+    notes: dict[str, tuple[int, ...]]  # their shapes for each step, by their field in ``Notes``
+    reward: Tensor | None = None  # [cells, ...], float32 or float64, for the note ``total``
+    checks: bool = False  # Works out which steps are valid. One that is not held reads time 0.
+    sliced: bool = False  # Each read comes with roles.
+
+    @property
+    def looks_back(self) -> bool:
+        return any(take.route.first < 0 for take in self.takes)
 
     @property
     def sight(self) -> int:
-        """The most steps that a take looks ahead, its own included."""
-        return max((take.times for take in self.takes if take.ahead), default=0)
+        """The most steps after its own that a take looks at."""
+        lasts = [x.route.first + x.route.times - 1 - (x.following is not None) for x in self.takes]
+        return max([*lasts, 0])
+
+    @property
+    def needs_ages(self) -> bool:
+        asks = any(take.route.serves == UNMASKED_STEPS for take in self.takes)
+        return asks or self.checks or self.looks_back or self.sight > 0 or "taken" in self.notes
 
     def results(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shape for each step, and the dtype, of each result."""
-        found = [(take.shape, take.column.dtype) for take in self.takes]
-        found += [(note.shape, note.dtype) for note in self.notes]
+        dtypes = dict.fromkeys(("place", "end_place", "taken", "serial"), torch.int64)
         if self.reward is not None:
-            dtype = torch.float64 if self.reward.dtype is torch.float64 else torch.float32
-            found.append((tuple(self.reward.shape[1:]), dtype))
-        return found
+            dtypes["total"] = self.reward.dtype
+        notes = [(shape, dtypes.get(name, torch.bool)) for name, shape in self.notes.items()]
+        return [(take.shape, take.column.dtype) for take in self.takes] + notes
 
-    def table(self) -> list[list[int]]:
-        """A record for each take and note, as compiled kernels read them."""
-        records = []
-        for _, column, first, count, at_end, repeat, following, gated, ahead in self.takes:
-            onward = [0, 0, 0]
+    def records(self) -> tuple[list[RouteRecord], list[TakeRecord]]:
+        """Takes that have a route in common share what is found for it."""
+        routes: dict[tuple[int, ...], RouteRecord] = {}
+        takes = []
+        for _, column, route, following in self.takes:
+            aside = slots = capacity = 0
             if isinstance(following, Pool):
-                onward = [following.entries.data_ptr(), following.slots.data_ptr()]
-                onward.append(following.capacity)
+                aside, slots = following.entries.data_ptr(), following.slots.data_ptr()
+                capacity = following.capacity
             elif following is not None:
-                onward[0] = following.data_ptr()
-            size = column[0].nbytes
-            exponent = _EXPONENTS.get(column.dtype, 0) if self.sliced else 0
-            word = (
-                column.element_size()
-                if exponent
-                else math.gcd(8, size, column.data_ptr(), onward[0])
+                aside = following.data_ptr()
+            kind = *route, following is not None, slots, capacity
+            start = sum(known.times for known in routes.values())
+            size, element = column[0].nbytes, column.element_size()
+            unit = math.gcd(16, size, column.data_ptr(), aside)
+            record = TakeRecord(
+                column=column.data_ptr(),
+                aside=aside,
+                stride=size if column.is_contiguous() else 0,
+                size=size,
+                times=route.times,
+                start=routes.setdefault(kind, RouteRecord._make([*kind, start])).start,
+                unit=unit,
+                units=size // unit,
+                element=element,
+                exponents=_EXPONENTS.get(column.dtype, 0),
             )
-            entry = [column.data_ptr(), size, first, count, at_end, repeat, gated]
-            records.append([*entry, *onward, exponent, word, -1, ahead])
-        for shape, offset in self.notes:
-            size = 16 if offset < TAKEN else 8 if offset < VALID else 1
-            count = 1 if offset < TAKEN else math.prod(shape)
-            records.append([0, size, 0, count, *[0] * 7, min(size, 8), offset, 0])
-        return records
+            takes.append(record)
+        return list(routes.values()), takes
+
+
+class CopyRecord(NamedTuple):
+    """A ``Copy``, as compiled kernels read it from a table. Sizes and strides are in bytes."""
+
+    column: int  # an address
+    size: int
+    time_stride: int
+    lane_stride: int
+    unit: int  # the widest access for which all its entries are aligned
 
 
 class Copy(NamedTuple):
@@ -111,54 +177,78 @@ class Copy(NamedTuple):
     time_stride: int  # in elements; each step's entry lies without gaps
     lane_stride: int
 
-    def record(self) -> list[int]:
-        column, size = self.column, self.column.element_size()
-        return [
-            column.data_ptr(),
-            column[0].nbytes,
-            self.time_stride * size,
-            self.lane_stride * size,
-        ]
+    def record(self) -> CopyRecord:
+        address, size = self.column.data_ptr(), self.column[0].nbytes
+        time_stride = self.time_stride * self.column.element_size()
+        lane_stride = self.lane_stride * self.column.element_size()
+        unit = math.gcd(16, address, size, time_stride, lane_stride)
+        return CopyRecord(address, size, time_stride, lane_stride, unit)
+
+
+class SimpleFlags(NamedTuple):
+    """The addresses of the flags that compiled kernels make ages from; 0 for those absent."""
+
+    done: int = 0
+    terminated: int = 0
+    truncated: int = 0
+    mask: int = 0
+    is_init: int = 0
+    traj_ids: int = 0
+
+    @classmethod
+    def of(cls, rule: Rule) -> SimpleFlags | None:
+        """None unless the flags are one bool a step, and any ids are int64."""
+        for field, x in rule.flags.items():
+            dtype = torch.int64 if field == "traj_ids" else torch.bool
+            if field not in cls._fields or x.dtype is not dtype or x.shape[1] != 1:
+                return None
+        return cls(**{field: x.data_ptr() for field, x in rule.flags.items()})
+
+
+class Ager(Protocol):
+    def __call__(self, row: int, steps: int, follows: bool, kept: int, first: int) -> None:
+        """Makes the ages and marks of ``steps`` rows, from the physical ``row`` on.
+
+        Args:
+            follows: the row before has its own already, and these go on from them.
+            kept: the bits of the rows' present marks that stay. With START, that is not derived.
+            first: more bits for the first row. Unless it ``follows``, its START is among these.
+        """
 
 
 class Reader(Protocol):
     def __call__(
         self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool
     ) -> list[Tensor]:
-        """The results of a ``Reading`` at contiguous ``steps``, with up to ``n`` steps summed."""
+        """The results of a ``Reading`` at contiguous ``steps``, with up to ``n`` steps summed.
+
+        With ``roles``, the learning steps are the valid ones, and padding has finite numbers.
+        """
 
 
 class Drawer(Protocol):
-    def draw(
-        self, head: Head, slicing: Slicing, count: int, rng: torch.Generator | None
-    ) -> Tensor | None:
+    def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
         """``count`` windows, uniform over the valid ones; None if too few are valid to hit."""
 
-    def lay_out(self, head: Head, slicing: Slicing, windows: Tensor) -> tuple[Tensor, Tensor]:
+
+class Slicer(Protocol):
+    def __call__(self, head: Head, windows: Tensor) -> tuple[Tensor, Tensor]:
         """The ``[windows, burn_in + length]`` steps of slices, and their roles."""
 
 
 class Writer(Protocol):
-    def __call__(
-        self, sources: Sequence[Tensor], row: int, steps: int, marks: Tensor | None, first: int
-    ) -> Tensor:
-        """Fills ``steps`` rows from ``row`` on, and returns their ``[cells, 2]`` (row, lane).
-
-        Args:
-            marks: the ``[steps, lanes]`` marks. Without them, START is derived from the flags.
-            first: more bits for the first row.
-        """
+    def __call__(self, sources: Sequence[Tensor], row: int, steps: int) -> Tensor:
+        """Fills ``steps`` rows from ``row`` on, and returns their ``[cells, 2]`` (row, lane)."""
 
 
-@runtime_checkable
 class Keeper(Protocol):
-    """A ``Writer`` that can fill a pool without telling the host how many entries it takes."""
-
-    def keep(
+    def __call__(
         self, told: Copy, source: Tensor, pool: Pool, counter: Tensor,
         row: int, steps: int, follows: bool, parity: int,
     ) -> None:  # fmt: skip
         """Keeps the next entries in ``source`` that differ from the rows that were just written.
+
+        It does not tell the host how many those are. Only a card has need of that.
 
         Args:
             told: the column of the steps' own entries, and the strides of ``source``.
@@ -170,12 +260,13 @@ class Keeper(Protocol):
 class Results:
     """Allocates the results of a ``Reading``."""
 
-    def __init__(self, reading: Reading) -> None:
-        device = reading.rule.device
+    def __init__(self, reading: Reading, device: torch.device) -> None:
         self._kinds = [
             (s, torch.empty(0, dtype=dtype, device=device)) for s, dtype in reading.results()
         ]
         self._makers: tuple[torch.Size | None, list[Callable[..., Tensor]]] = None, []
+        places = {name: len(reading.takes) + at for at, name in enumerate(reading.notes)}
+        self._notes = itemgetter(*[places.get(name, -1) for name in Notes._fields])
 
     def __call__(self, batch: torch.Size, pin: bool) -> list[Tensor]:
         known, makers = self._makers
@@ -183,3 +274,8 @@ class Results:
             makers = [partial(x.new_empty, *((*batch, *s) or [()])) for s, x in self._kinds]
             self._makers = batch, makers
         return [make(pin_memory=True) for make in makers] if pin else [make() for make in makers]
+
+    def addresses(self, results: list[Tensor]) -> tuple[list[int], tuple[int, ...]]:
+        """Those of all results, and those of the notes in the order of ``Notes``."""
+        addresses = [result.data_ptr() for result in results]
+        return addresses, self._notes([*addresses, 0])

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._ring import Head, Slicing
+from torchrl_traj.kernels._ring import Head
 
 FAN_OUT = 16
 # A valid window always has some mass, and no sum overflows.
@@ -48,19 +48,10 @@ class Tree:
 class Lottery(NamedTuple):
     """A window's priority is ``eta * max + (1 - eta) * mean`` over its learning steps."""
 
-    slicing: Slicing
     alpha: float
     eta: float
     priorities: Tensor  # float32, by slot
     tree: Tree
-
-    def arguments(self, rule_table: Tensor, head: Head) -> tuple[float, ...]:
-        """What compiled kernels take first."""
-        (length, _, pad, cross), tree = self.slicing, self.tree
-        return (
-            *(self.alpha, self.eta, rule_table.data_ptr(), *head[:4], length, int(pad), int(cross)),
-            *(self.priorities.data_ptr(), tree.addresses.data_ptr(), len(tree.levels)),
-        )
 
 
 class Update(NamedTuple):
@@ -70,6 +61,11 @@ class Update(NamedTuple):
     wanted: Tensor | None  # bool
     errors: Tensor  # float32; a row that is not finite is skipped
     eps: float
+
+
+def weights(masses: Tensor, beta: float) -> Tensor:
+    """The importance weights of a batch's windows, of which the greatest is 1."""
+    return masses.div_(masses.min()).pow_(-beta).float()
 
 
 class Weigher(Protocol):
@@ -86,5 +82,7 @@ class Weigher(Protocol):
         Those rows do not pass the end of time, ``rows``. Slots beyond the ring are ignored.
         """
 
-    def pick(self, head: Head, lottery: Lottery, chances: Tensor) -> tuple[Tensor, Tensor]:
-        """The windows that ``[2, count]`` uniform float64 numbers choose, and each one's mass."""
+    def pick(
+        self, head: Head, lottery: Lottery, chances: Tensor, beta: float
+    ) -> tuple[Tensor, Tensor]:
+        """The windows that ``[2, count]`` uniform float64 numbers choose, and their ``weights``."""

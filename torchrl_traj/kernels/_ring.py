@@ -1,4 +1,4 @@
-"""What the kernels that walk, gather and write are told about a ring.
+"""What the kernels that draw, read and write are told about a ring.
 
 A *cell* is ``row * lanes + lane`` over physical rows. A *step* is ``time * lanes + lane``, with
 time 0 the oldest row that is held, so the next step of a lane is ``step + lanes``.
@@ -6,24 +6,28 @@ time 0 the oldest row that is held, so the next step of a lane is ``step + lanes
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-# The bits of a step's state. A store keeps the first three itself, in one *mark* a cell.
+# The bits of a step's *mark*. A store saves the first three, which its flags cannot give again.
 CUT = 1  # The link to the next step is cut.
 SEVERED = 2  # The link from the step before is cut.
-START = 4  # If it is unmasked, the step begins an episode.
-DONE, TERMINATED, NOT_TERMINAL, MASKED, INIT = 8, 16, 32, 64, 128
+START = 4  # The step begins an episode. On padding: the next unmasked step does.
+DONE = 8
+TERMINATED = 16
+RESUMES = 32  # It is linked from the step before, or only a lost life lies between them.
+SAVED_MARKS = CUT | SEVERED | START
 
 # The bits of a slot's role in a slice. Padding has none.
-LEARNING, BURN_IN, OPENS, BEGINS = 1, 2, 4, 8  # It opens a slice or a segment; begins an episode.
+LEARNING = 1
+BURN_IN = 2
+OPENS = 4  # It is the first step of its slice, or of a segment.
+BEGINS = 8  # It opens, and begins an episode.
 
-# Compiled kernels get a Rule as a table of integers: a header, a record for each flag, and then
-# one for each of its ``ends`` and ``twins``.
-RULE_HEADER, FLAG_RECORD, PAIR_RECORD = 11, 6, 3
+MOST_AGE = (1 << 31) - 1  # Ages stop growing here.
 
 
 class Head(NamedTuple):
@@ -35,57 +39,37 @@ class Head(NamedTuple):
     horizon: int = 0  # linked steps from it on, unless its episode terminates sooner
     parity: int = 0  # which half of a Pool's front holds the newest row's entries
     serial: int = 0  # the lasting number of the oldest row
-    edits: int = 0  # moves when flags of steps that stay held may have changed
+    edits: Hashable = 0  # changes when flags of steps that stay held may have
     intact: bool = True  # Time 0 is the first row that the lanes ever had.
 
 
 class Rule(NamedTuple):
     """The columns that decide whether one step leads to the next."""
 
-    rows: int
-    lanes: int
-    device: torch.device
     flags: dict[str, Tensor]  # [cells, agents], by their field in Keys, or "cut"
-    marks: Tensor | None  # uint8 [cells]
-    marks_starts: bool  # whether the marks have START
     # A new id after a step is no missing link if one of ``ends`` is set there, and each of
     # ``twins`` holds in its first column what its second has a step later, or 0 if that is None.
     ends: Sequence[Tensor] = ()
     twins: Sequence[tuple[Tensor, Tensor | None]] = ()
 
-    def table(self) -> list[int]:
-        """A flag's record says: if all its entries are nonzero, or all zero, set these bits."""
-        flags = self.flags
-        infers = "done" in flags and "terminated" not in flags
-        bits = {
-            "done": DONE | TERMINATED if infers else DONE,
-            "terminated": DONE | TERMINATED,
-            "truncated": NOT_TERMINAL if infers else DONE,
-            "mask": MASKED,
-            "is_init": INIT if "episode_start" in flags else INIT | START,
-            "episode_start": START,
-            "cut": CUT,
-        }
-        records: list[int] = []
-        for field, x in flags.items():
-            if field != "traj_ids":
-                size = x.element_size()
-                significant = (1 << 8 * size - 1) - 1 if x.is_floating_point() else -1  # -0.0 is 0
-                records += x.data_ptr(), size, x.shape[1], significant, field != "mask", bits[field]
-        ids = flags.get("traj_ids")
-        pairs = [
-            (x.data_ptr(), 0 if y is None else y.data_ptr(), x[0].nbytes)
-            for x, y in (*[(end, None) for end in self.ends], *self.twins)
-        ]
-        return [
-            *(self.rows, self.lanes, len(records) // FLAG_RECORD),
-            0 if self.marks is None else self.marks.data_ptr(),
-            *((0, 0, 0) if ids is None else (ids.data_ptr(), ids.element_size(), ids[0].nbytes)),
-            *(self.marks_starts or "is_init" in flags, "is_init" in flags),
-            *(len(self.ends), len(self.twins)),
-            *records,
-            *[number for pair in pairs for number in pair],
-        ]
+
+class Ages(NamedTuple):
+    """All that readers know of boundaries, by cell.
+
+    A step's *age* is how many links lie behind it in its segment, or -1 on padding. So step t is
+    linked all the way to t + k exactly if ``age[t + k] >= k``. An age may count rows that have
+    left the ring, so a step sees ``min(age, time)`` steps behind it.
+    """
+
+    rows: int
+    lanes: int
+    age: Tensor  # int32
+    marks: Tensor  # uint8
+    # The same count over RESUMES, for history windows. It is ``age`` where they cannot differ.
+    memory: Tensor
+    # For slices that cross episodes; int64. From one row to the next it grows by 1 at an unmasked
+    # step, and by more than any ring's length where a slice cannot pass.
+    chain: Tensor | None = None
 
 
 class Slicing(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels import with_rank
-from torchrl_traj.schema import Leaves, Path
+from torchrl_traj.schema import Leaves, Path, moved
 
 
 class Lanes:
@@ -27,7 +27,7 @@ class Lanes:
         self.graphs: list[tuple[Path, np.ndarray, np.ndarray, Tensor]] = []  # key, rows, lanes
 
     def on_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array.copy()).to(self.device, non_blocking=True)
+        return moved(torch.from_numpy(array.copy()), self.device)
 
     def add_column(self, path: Path, like: Tensor) -> None:
         shape = (*self.notes["real"].shape, *like.shape[1:])
@@ -54,7 +54,7 @@ class Lanes:
         for path, leaf in leaves.items():
             column = self.columns[path]
             if leaf.device != self.device or leaf.dtype is not column.dtype:
-                leaf = leaf.to(self.device, column.dtype, non_blocking=self.device.type != "cpu")
+                leaf = moved(leaf, self.device).to(column.dtype)
             if leaf.requires_grad:
                 if torch.is_grad_enabled():
                     self.graphs.append((path, rows, lanes, leaf.clone()))

@@ -66,12 +66,12 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         self, store: Store, ring: Ring, slicing: Slicing, count: int, rng: torch.Generator | None
     ) -> Tensor:
         """``count`` uniform windows. Where few are valid, one scan serves until the next change."""
-        windows = ring.table.drawer.draw(ring.head, slicing, count, rng)
+        windows = ring.drawer(slicing)(ring.head, count, rng)
         if windows is not None:
             return windows
-        now = store.stamp(), ring.head.horizon, ring.keys, slicing
+        now = store.stamp(), ring.head, ring.keys, slicing
         if self._scanned is None or self._scanned[0] != now:
-            self._scanned = now, plain.all_windows(ring.table.rule, ring.head, slicing)
+            self._scanned = now, plain.all_windows(ring.ages(slicing.cross), slicing, ring.head)
         found = self._scanned[1]
         if not found.longest:
             raise no_usable_step(ring)

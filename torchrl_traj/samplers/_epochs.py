@@ -33,7 +33,7 @@ def select(
     known: Selection | None,
 ) -> Selection:
     """``known``, or a new one if the steps or the columns it ``reads`` changed."""
-    stamp = store.stamp(reads), ring.head.horizon
+    stamp = store.stamp(reads), ring.head
     return known if known and known.stamp == stamp else Selection(stamp, choose(), ring.head)
 
 

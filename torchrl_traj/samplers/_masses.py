@@ -32,8 +32,9 @@ class Masses:
     ) -> Lottery:
         head, priorities, known = ring.head, store.priorities(ring), self._known
         values = self._ranked if self._by else priorities.current(ring)
-        lottery = Lottery(slicing, alpha, eta, values, self._tree)
-        subject = slicing, alpha, eta, ring.keys, head.reach, head.horizon, store.edits()
+        lottery = Lottery(alpha, eta, values, self._tree)
+        edits = head.edits, store.edits()
+        subject = slicing, alpha, eta, ring.keys, head.reach, head.horizon, edits
         changed, place = priorities.changed_since(
             known[2] if known and known[0] == subject else None
         )
@@ -44,10 +45,10 @@ class Masses:
         if self._by and (changed or times):
             self._rank(store, ring, changed, times)
         for slots in changed:
-            ring.table.weigher.reweigh(head, lottery, slots, 1)
+            ring.weigher(slicing).reweigh(head, lottery, slots, 1)
         for start, stop in times:
             slots = self._lanes + (head.oldest + start) % ring.table.rows
-            ring.table.weigher.reweigh(head, lottery, slots, stop - start)
+            ring.weigher(slicing).reweigh(head, lottery, slots, stop - start)
         self._known = subject, head, place
         return lottery
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels import Slicing, plain
+from torchrl_traj.kernels import Slicing
 from torchrl_traj.samplers._base import no_usable_step
 from torchrl_traj.samplers._topk import ranking
 from torchrl_traj.timeline import Ring
@@ -38,14 +38,18 @@ def enough(windows: Tensor, count: int, length: int) -> Tensor:
 
 def cut(ring: Ring, allowed: Tensor | None, slicing: Slicing) -> Pieces:
     """Each chain of the usable steps that are ``allowed``, in pieces from its start on."""
-    found, usable = plain.links_and_usable(ring.table.rule, ring.head)
-    usable = usable if allowed is None else usable & allowed.view(usable.shape)
-    opens = (usable & ~found.joins(usable, slicing.cross)).T.reshape(-1)
-    steps, usable = ring.grid().T.reshape(-1), usable.T.reshape(-1)
-    if not usable.all():
-        steps, opens = steps[usable], opens[usable]
+    steps = ring.grid().T.reshape(-1)  # lane by lane
+    if allowed is not None or not ring.all_usable:
+        usable = ring.usable() if allowed is None else ring.usable() & allowed
+        steps = steps[usable[steps]]
     if not len(steps):
         raise no_usable_step(ring)
+    held, gaps = ring.held(slicing.cross), steps.diff()
+    if slicing.cross:
+        joined = (held.chain(steps).diff() == 1) & (gaps % ring.lanes == 0)
+    else:
+        joined = (held.age(steps[1:]) > 0) & (gaps == ring.lanes)
+    opens = torch.cat([joined.new_ones(1), ~joined])
     starts, length = opens.nonzero().view(-1), slicing.length
     stops = torch.cat([starts[1:], starts.new_full([1], len(steps))])
     counts = (stops - starts + length - 1) // length

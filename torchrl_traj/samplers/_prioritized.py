@@ -81,8 +81,8 @@ class Prioritized(RingSampler):
         lottery, rng = self._lottery(store, ring), self._rng
         source = ring.device if rng is None else rng.device
         chances = torch.rand(2, count, generator=rng, dtype=torch.float64, device=source)
-        windows, masses = ring.table.weigher.pick(ring.head, lottery, moved(chances, ring.device))
-        return windows, masses.div_(masses.min()).pow_(-self.beta).float()
+        weigher = ring.weigher(self._slicing(ring))
+        return weigher.pick(ring.head, lottery, moved(chances, ring.device), self.beta)
 
     def update_priority(
         self, index: Tensor | int, priority: Tensor | float, *, storage: TensorStorage | None = None
@@ -215,8 +215,8 @@ class PrioritizedTrajectorySliceSampler(Prioritized, TrajectorySliceSampler):
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
         self._check_batch_size(batch_size)
         windows, weights = self._pick(store, ring, batch_size // self.slice_len)
-        steps, roles = ring.table.drawer.lay_out(ring.head, self._slicing(ring), windows)
-        return Draw(steps, roles, weights.unsqueeze(1).expand(steps.shape).contiguous())
+        draw = ring.slices(self._slicing(ring), windows)
+        return draw._replace(weights=weights.unsqueeze(1).expand(draw.steps.shape).contiguous())
 
     def _learning(self, index: Tensor) -> Tensor | bool:
         if index.ndim != 3 or index.shape[1] != self.burn_in + self.slice_len:

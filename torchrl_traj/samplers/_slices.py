@@ -98,7 +98,7 @@ class TrajectorySliceSampler(RingSampler):
         self._check_batch_size(batch_size)
         slicing = self._slicing(ring)
         windows = self._windows(store, ring, slicing, batch_size // self.slice_len, self._rng)
-        return Draw(*ring.table.drawer.lay_out(ring.head, slicing, windows))
+        return ring.slices(slicing, windows)
 
 
 def checked_slicing(ring: Ring, slicing: Slicing) -> Slicing:

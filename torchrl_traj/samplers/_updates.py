@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import LEAST_PRIORITY, Update
+from torchrl_traj.kernels import LEAST_PRIORITY, Slicing, Update
 from torchrl_traj.schema import Key, Keys, as_path, moved
 from torchrl_traj.store import Store
 from torchrl_traj.timeline import Ring
@@ -24,6 +24,8 @@ class Updated(Protocol):
 
     @property
     def by(self) -> Key | None: ...
+
+    def _slicing(self, ring: Ring) -> Slicing: ...
 
     def _learning(self, index: Tensor) -> Tensor | bool: ...
 
@@ -81,7 +83,8 @@ def _update(
     errors: Tensor,
 ) -> None:
     errors = moved(errors.detach(), ring.device).float().reshape(serials.numel(), -1).contiguous()
-    store.prioritize(ring, Update(serials, wanted, errors, max(sampler.eps, LEAST_PRIORITY)))
+    update = Update(serials, wanted, errors, max(sampler.eps, LEAST_PRIORITY))
+    store.prioritize(ring, sampler._slicing(ring), update)
 
 
 def _takes_updates(sampler: Updated) -> bool:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchrl_traj.kernels import plain
 from torchrl_traj.schema import BURN_IN_MASK, Path
 from torchrl_traj.timeline import Ring, runs_of
 
@@ -33,12 +32,16 @@ class Timeline:
     """
 
     def __init__(self, ring: Ring, period: int | None) -> None:
-        self._ring, self._period, rule = ring, period, ring.table.rule
-        if ring.table.has(BURN_IN_MASK) and "mask" in rule.flags:
-            warming = ring.table.flat(BURN_IN_MASK).reshape(len(rule.flags["mask"]), -1)
-            rule = rule._replace(flags=rule.flags | {"mask": rule.flags["mask"].bool() | warming})
-        self._rule = rule
-        self._links, self.real = plain.links_and_usable(rule, ring.head)
+        table = ring.table
+        if table.has(BURN_IN_MASK) and "mask" in table.flag_paths:
+            mask, warming = [
+                table.leaves[path].bool().reshape(table.rows, table.lanes, -1)
+                for path in (table.mask_path, BURN_IN_MASK)
+            ]
+            leaves = table.leaves | {table.mask_path: mask | warming}
+            ring = Ring(table.variant(leaves, table.keys), ring.head)
+        self._ring, self._period, self._links = ring, period, ring.links()
+        self.real = ring.usable().view(ring.length, ring.lanes)
 
     def _joined(self, over_lost_lives: bool) -> Tensor:
         """Whether each real step leads to another."""
@@ -51,8 +54,8 @@ class Timeline:
     def segments(self, over_lost_lives: bool) -> Segments:
         lanes = self._ring.lanes
         first, length = runs_of(self.real, self._joined(over_lost_lives))
-        begins = plain.episode_starts(self._rule, self._ring.head, first)
-        if self._period and self._links.start is None:
+        begins = self._links.start.reshape(-1)[first]
+        if self._period and "is_init" not in self._ring.table.flag_paths:
             begins |= first % self._period == 0
         terminated = self._links.terminated.reshape(-1)[first + (length - 1) * lanes]
         found = Segments(first, length, begins, terminated)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import CUT, SEVERED, START, Head, Rule, plain, refuse_capture
+from torchrl_traj.kernels import CUT, SEVERED, START, plain, refuse_capture
 from torchrl_traj.schema import CUT_KEY, MARKS, Groups, Leaves, Path, moved, show, under
 from torchrl_traj.store._columns import Columns, first_layout
 from torchrl_traj.store._pool import Kept
@@ -71,32 +71,27 @@ class Appending(Published):
             scores: of a first write, the columns that later ones may leave out, as
                 ``first_layout`` takes them.
         """
-        refuse_capture(self.ring().device, "A write")
-        columns = self.columns if self.now.written else self._columns_for(write, scores)
-        assert columns is not None
+        columns = self.readable_columns()
+        if columns is None or not self.now.written:
+            columns = self._columns_for(write, scores)
+        refuse_capture(columns.table.device, "A write")
         plan = columns.plan(write, self.settings)
         readable, steps, rows = plan.readable(write), plan.steps, columns.layout.rows
-        marks = None
-        lost_track = self.now.first == self.now.written or steps == rows
-        if (
-            CUT_KEY in readable
-            or starts is not None
-            or (lost_track and columns.table.rule.marks_starts)
-        ):
-            marks = self._marks_of(write, columns.table, starts)
         kept: dict[Path, Kept | None] = {}
         if columns.pools:
             kept, columns = self._prepare_pools(write, plan, readable, columns)
             plan = columns.plan(write, self.settings)
 
+        ager, now = columns.table.age_keeper.ager, self.now
+        follows = now.first < now.written and not isinstance(starts, bool)
+
         # The rows that will be overwritten leave first, so an interrupted write shows no garbage.
-        now = self.now
         begin, row = now.written, now.written % rows
         if begin + steps - rows > now.first:
             self._publish(now := Counters(begin + steps - rows, now.changes + 1, *now[2:]))
             self._cursors.touch()
         severed = not continues and now.first < begin
-        index = plan.writer(plan.sources(readable), row, steps, marks, SEVERED * severed)
+        index = plan.writer(plan.sources(readable), row, steps)
         for path, found in kept.items():
             head, keeper = head_of(now, columns.table), columns.pools[path]
             if found is None:
@@ -106,6 +101,10 @@ class Appending(Published):
                 )
             else:
                 keeper.keep(found, plan.grid(write, readable, path)[-1], row, steps, head)
+        begins = starts if isinstance(starts, bool) else starts is None and not begin
+        marked = starts is not None or CUT_KEY in readable
+        told = _mark(columns.table, row, write, starts) if marked else 0
+        ager(row, steps, follows, told, SEVERED * severed | START * begins)
         if columns.stale:
             columns.mark_stale(row, steps, plan.omitted)
         if self.writer.tracks_generations:
@@ -130,26 +129,6 @@ class Appending(Published):
             self.move_cursors()
             raise
         return index
-
-    def _marks_of(self, write: Write, table: Table, starts: Tensor | bool | None) -> Tensor:
-        """The ``[steps, lanes]`` marks of a write whose kernel cannot derive them."""
-        now, shape = self.now, (write.steps, write.lanes)
-        marks = torch.zeros(shape, dtype=torch.uint8, device=table.device)
-        if isinstance(starts, Tensor):
-            marks |= moved(starts, table.device).to(torch.uint8) * START
-        elif table.rule.marks_starts:
-            waiting: Tensor | bool = not now.written if starts is None else starts
-            if starts is None and now.first < now.written:
-                waiting = plain.waiting_after(table.rule, (now.written - 1) % table.rows)
-            flags = {
-                path: write.grid(path) for path in table.flag_paths.values() if path in write.leaves
-            }
-            marks |= _starts_in(flags, shape, table, waiting).to(torch.uint8) * START
-        if CUT_KEY in write.leaves:
-            marks |= (
-                moved(write.grid(CUT_KEY).reshape(shape) != 0, table.device).to(torch.uint8) * CUT
-            )
-        return marks
 
     def _prepare_pools(
         self, write: Write, plan: WritePlan, readable: Leaves, columns: Columns
@@ -181,18 +160,13 @@ class Appending(Published):
             )
 
 
-def _starts_in(
-    flags: Leaves, shape: tuple[int, int], table: Table, waiting: Tensor | bool
-) -> Tensor:
-    """Which of ``[steps, lanes]`` with these flags start an episode, given that for the first."""
-    real = torch.ones(shape, dtype=torch.bool, device=table.device)
-    done = ~real
-    if flags:
-        flags = {path: moved(x, table.device) for path, x in flags.items()}
-        fields = {
-            f: flags[p].reshape(real.numel(), -1) for f, p in table.flag_paths.items() if p in flags
-        }
-        links = plain.links(Rule(*shape, table.device, fields, None, False), Head(0, shape[0]))
-        real, done = links.mask, links.done
-    first = moved(torch.as_tensor(waiting), table.device).expand(shape[1])
-    return plain.awaiting(done, real, first)[0]
+def _mark(table: Table, row: int, write: Write, starts: Tensor | bool | None) -> int:
+    """Marks the cuts and starts that come with a write at ``row``. Returns which bits it set."""
+    told = {START: starts} if isinstance(starts, Tensor) else {}
+    if CUT_KEY in write.leaves:
+        told[CUT] = write.grid(CUT_KEY).reshape(write.steps, write.lanes) != 0
+    for bit, where in told.items():
+        ages = table.age_keeper.ages
+        cells = plain.cells_in_rows(ages, row, write.steps)
+        ages.marks[cells] = plain.with_bit(ages.marks[cells], bit, moved(where, table.device))
+    return sum(told)

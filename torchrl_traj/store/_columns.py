@@ -46,11 +46,23 @@ class Columns:
         self.pools = {
             path: PoolKeeper(arrays, pool, leaves[path[1:]]) for path, pool in layout.pools.items()
         }
-        marks = arrays.bare("ring.marks", [rows * lanes], torch.uint8, device)
+
+        def side_array(name: str, dtype: torch.dtype) -> Tensor:
+            return arrays.bare(f"ring.{name}", [rows * lanes], dtype, device)
+
         pools = {path: keeper.pool for path, keeper in self.pools.items()}
         self.table = Table(
-            leaves, layout.groups, settings.keys, settings.streams, pools, marks, settings.futures
+            leaves,
+            layout.groups,
+            settings.keys,
+            settings.streams,
+            pools,
+            side_array,
+            settings.futures,
         )
+        flags = [leaves[path] for path in self.table.rule_paths if path in leaves]
+        self._flags = [x for x in flags if not x.is_inference()]
+        self.note_flags()
         self.stale = {
             path: arrays.bare(f"{column.name}.stale", [rows], torch.bool)
             for path, column in layout.columns.items()
@@ -71,6 +83,14 @@ class Columns:
     def have_moved(self) -> bool:
         """``share_memory_`` moves a tensor, and kernels hold addresses."""
         return [x.data_ptr() for x in self._movable] != self._addresses
+
+    def note_flags(self) -> None:
+        """Takes the flags, as they are now, for those that the ages were made from."""
+        self._flag_versions = compat.tensor_versions(self._flags)
+
+    def flags_were_edited(self) -> bool:
+        """Whether this process has changed a flag in place since then, past the store."""
+        return compat.tensor_versions(self._flags) != self._flag_versions
 
     def plan(self, write: Write, settings: Settings) -> WritePlan:
         kind = signature(write)

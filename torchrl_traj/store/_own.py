@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import NamedTuple
 
@@ -11,12 +10,12 @@ import torch
 from torch import Tensor
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import Head, plain
+from torchrl_traj.kernels import CUT, SAVED_MARKS, SEVERED, START, Head, plain
 from torchrl_traj.schema import INDEX, Leaves, Path, flag_paths, path_of
 from torchrl_traj.store._append import Appending
 from torchrl_traj.store._columns import Columns, score_column
 from torchrl_traj.store._priorities import Change
-from torchrl_traj.store._published import JOURNAL, head_of
+from torchrl_traj.store._published import head_of
 from torchrl_traj.store._sharing import Sharing
 from torchrl_traj.store._stock import StockStore
 from torchrl_traj.store._store import fill, fitted, stale_rows
@@ -55,13 +54,15 @@ class OwnStore(Appending):
         after = now._replace(changes=now.changes + 1, edits=now.edits + edited)
         if refreshing:
             after = after._replace(refreshes=now.refreshes + 1, refreshed=now.total)
-        put = Put(layout, values, cells, stale_rows(ring, unscored), after)
-        if self._sharing is not None:
-            self._sharing.save(JOURNAL, put)
-        self._whole(partial(self._apply, put))
+        lanes = None
+        if edited and cells is not None and not new:
+            lanes = (cells % ring.lanes).unique()
+        elif edited:
+            lanes = torch.arange(ring.lanes, device=ring.device)
+        self._commit(Put(layout, values, cells, stale_rows(ring, unscored), after, lanes))
 
     def _apply(self, put: Put) -> None:
-        layout, values, cells, stale, after = put
+        layout, values, cells, stale, after, lanes = put
         if self._sharing is not None:
             self._sharing.publish(self._sharing.counters()._replace(journal=1))
         columns = self.columns
@@ -78,8 +79,9 @@ class OwnStore(Appending):
             fill(table.leaves[path], head.oldest, x, cells)
             if cells is None and path in columns.stale:
                 plain.fill_rows(columns.stale[path], head.oldest, stale & x.is_floating_point())
-        if head.length and table.rule.marks_starts and values.keys() & table.flag_paths.values():
-            plain.mark_starts(table.rule, head, None)
+        if lanes is not None and len(lanes) and head.length:
+            _renew_ages(table, head, lanes)
+        columns.note_flags()
         self._publish_with(layout, after)
         self.move_cursors()
 
@@ -125,8 +127,8 @@ class OwnStore(Appending):
                 array[: len(rows)].copy_(rows)
             if self.writer.tracks_generations:
                 self._generations(saved.layout).copy_(saved.generations)
-            if not saved.has_starts:
-                _derive_starts(columns.table, head_of(after, columns.table))
+            _make_ages(columns.table, head_of(after, columns.table), saved.has_starts)
+            columns.note_flags()
             columns.priorities.load(
                 Ring(columns.table, head_of(after, columns.table)), saved.priorities
             )
@@ -161,7 +163,7 @@ class OwnStore(Appending):
         if ring.length:
             first, length = ring.head.oldest, ring.length
             columns.begins[0] = first
-            _derive_starts(columns.table, ring.head)
+            _make_ages(columns.table, ring.head, has_starts=False)
             counts = {"written": first + length, "total": length, "write_count": length}
             self._publish(self.now._replace(first=first, rollouts=1, changes=1, **counts))
             self.move_cursors()
@@ -201,11 +203,22 @@ class OwnStore(Appending):
         )
 
 
-def _derive_starts(table: Table, head: Head) -> None:
-    if head.length and table.rule.marks_starts:
-        plain.mark_starts(
-            table.rule, head, torch.full([table.lanes], head.intact, device=table.device)
-        )
+def _make_ages(table: Table, head: Head, has_starts: bool) -> None:
+    """For all that is held, whose marks have the cuts and perhaps the starts."""
+    kept = SAVED_MARKS if has_starts else CUT | SEVERED
+    first = START * (head.intact and not has_starts)
+    table.age_keeper.ager(head.oldest, head.length, False, kept, first)
+
+
+def _renew_ages(table: Table, head: Head, lanes: Tensor) -> None:
+    """For the lanes whose flags an edit has touched."""
+    rule, ages = table.rule, table.age_keeper.ages
+    if len(lanes) == table.lanes:
+        _make_ages(table, head, has_starts=True)
+    else:
+        plain.make_ages(rule, ages, head.oldest, head.length, False, SAVED_MARKS, 0, lanes)
+    if table.keeps_starts:
+        plain.renew_starts(ages, head, lanes)
 
 
 class Restored(NamedTuple):

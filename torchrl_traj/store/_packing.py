@@ -95,16 +95,12 @@ class _Packer:
         self._places = torch.zeros(0, dtype=torch.int64, device="cpu")
         # By lane, whether the next step of the stream that was being written starts an episode.
         self._due = torch.ones(self._lanes, dtype=torch.bool, device="cpu")
-        if ring.size and ring.table.rule.marks_starts:
-            self._due = self._due_now()
+        if ring.size and ring.table.keeps_starts:
+            self._due = ring.awaits_start().cpu()
         if self._keys.mask is None and self._lanes > 1:
             raise ValueError(
                 "Lanes of episodes need padding, but Keys(mask=None) ignores the mask."
             )
-
-    def _due_now(self) -> Tensor:
-        table, written = self._store.ring().table, self._store.now.written
-        return plain.waiting_after(table.rule, (written - 1) % table.rows).cpu()
 
     def take(self, leaves: Leaves, write: Write) -> None:
         """Checks an episode, which will then be stored."""
@@ -243,9 +239,9 @@ class _Packer:
 
     def _misleads(self) -> bool:
         """Whether the newest row would give a later write's first step the wrong start."""
-        table = self._store.ring().table
-        if not table.rule.marks_starts:
+        ring = self._store.ring()
+        if not ring.table.keeps_starts:
             return False
         # A start that is merely missed is worth a row of padding only to history windows.
-        wrong = self._due_now() != self._due
-        return bool((wrong if table.windows else wrong & ~self._due).any())
+        wrong = ring.awaits_start().cpu() != self._due
+        return bool((wrong if ring.table.windows else wrong & ~self._due).any())

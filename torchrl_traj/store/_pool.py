@@ -67,9 +67,7 @@ class PoolKeeper:
         """Takes the next entries of rows that were just written. ``has_room`` was True."""
         self._taken[1] += steps * self.pool.lanes
         self._start_rows(row, steps, self._taken[0])
-        keeper.keep(
-            told, source, self.pool, self._counter, row, steps, head.length > 0, head.parity
-        )
+        keeper(told, source, self.pool, self._counter, row, steps, head.length > 0, head.parity)
 
     def compare(self, head: Head, present: Tensor, following: Tensor) -> Kept:
         """Which of ``[T, lanes, ...]`` next entries, and of the newest row's, must be kept."""

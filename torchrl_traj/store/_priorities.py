@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels import Update, plain
+from torchrl_traj.kernels import Slicing, Update, plain
 from torchrl_traj.store._arrays import Arrays
 from torchrl_traj.timeline import Ring
 
@@ -59,9 +59,9 @@ class Priorities:
     def _by_lane(self) -> Tensor:
         return self._values[:-1].view(self.lanes, self.rows)
 
-    def update(self, ring: Ring, update: Update) -> Change:
+    def update(self, ring: Ring, slicing: Slicing, update: Update) -> Change:
         """A change that stores an update."""
-        stored, header, weigher = self.current(ring), self._header, ring.table.weigher
+        stored, header, weigher = self.current(ring), self._header, ring.weigher(slicing)
         if header[_UPDATING]:
             self.note(None)
 

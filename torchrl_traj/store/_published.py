@@ -66,6 +66,18 @@ class Published(Store):
     @abstractmethod
     def _apply(self, put: Put) -> None: ...
 
+    def _take_in_edits(self, columns: Columns) -> None:
+        """Makes the ages anew, after flags were edited in place."""
+        now, table = self.now, columns.table
+        after = now._replace(changes=now.changes + 1, edits=now.edits + 1)
+        lanes = torch.arange(table.lanes, device=table.device)
+        self._commit(Put(columns.layout, {}, None, torch.zeros(0), after, lanes))
+
+    def _commit(self, put: Put) -> None:
+        if self._sharing is not None:
+            self._sharing.save(JOURNAL, put)
+        self._whole(partial(self._apply, put))
+
     def _follow(self) -> None:
         """Catches up with other processes, and finishes the ``put`` of one that died in it."""
         assert self._sharing is not None
@@ -105,15 +117,22 @@ class Published(Store):
     def _generations(self, layout: Layout) -> Tensor:
         return self.arrays.bare("ring.generations", [layout.rows], torch.int64)
 
-    def ring(self, keys: Keys | None = None, one_step: bool = False) -> Ring:
-        columns, now = self.current(), self.now
-        if columns is None:
-            return Ring(Table({}, {}, overlaid(self.settings.keys, keys)), Head(0, 0))
-        if now.spoiled:
+    def readable_columns(self) -> Columns | None:
+        """``current``, with ages that are true to the flags. Raises if the steps are spoiled."""
+        columns = self.current()
+        if columns is not None and self.now.spoiled:
             raise RuntimeError(
                 "Another buffer wrote to this TrajectoryBuffer's storage. Others may read it, but "
                 "write through the TrajectoryBuffer alone; empty() makes it usable again."
             )
+        if columns is not None and columns.flags_were_edited():
+            self._take_in_edits(columns)
+        return columns
+
+    def ring(self, keys: Keys | None = None, one_step: bool = False) -> Ring:
+        columns, now = self.readable_columns(), self.now
+        if columns is None:
+            return Ring(Table({}, {}, overlaid(self.settings.keys, keys)), Head(0, 0))
         horizon, known = 0 if one_step else self._horizon(), self._known
         if known is None or known[0] is not now or known[1].head.horizon != horizon:
             known = self._known = now, Ring(columns.table, head_of(now, columns.table, horizon))

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels import CUT, SEVERED, START, plain
+from torchrl_traj.kernels import CUT, START, plain
 from torchrl_traj.schema import Keys, check_keys, path_of, paths_of, show
 from torchrl_traj.store._columns import Columns, score_column
 from torchrl_traj.store._own import OwnStore, Restored
 from torchrl_traj.store._pool import loaded_pool
 from torchrl_traj.store._published import head_of
 from torchrl_traj.store._values import Counters, Settings
-from torchrl_traj.timeline import Ring
 
 
 def saved_settings(settings: Settings) -> dict[str, Any]:
@@ -40,21 +39,14 @@ def saved_ring(store: OwnStore) -> dict[str, Any] | None:
     if columns is None:
         return None
     table, filled = ring.table, min(now.written, ring.table.rows)
-    assert table.marks is not None
-    marks = table.marks.view(table.rows, table.lanes)
+    marks = ring.ages().marks.view(table.rows, table.lanes)
     cut = (marks & CUT).bool()
-    if ring.length > 1:
-        plain.fill_rows(cut, ring.head.oldest, cuts_of(ring)[:-1])
-    starts = (
-        {"start": (marks[:filled] & START).bool()}
-        if table.streams or table.rule.marks_starts
-        else {}
-    )
+    plain.fill_rows(cut, ring.head.oldest, ring.links().cut)
+    keeps_starts = table.streams or table.keeps_starts
+    starts = {"start": (marks[:filled] & START).bool()} if keeps_starts else {}
     continuing = torch.zeros(ring.lanes, dtype=torch.bool, device=ring.device)
-    if table.rule.marks_starts and now.written:
-        continuing = ~plain.waiting_after(table.rule, (now.written - 1) % table.rows) | (
-            not ring.length
-        )
+    if table.keeps_starts and now.written:
+        continuing = ~ring.awaits_start() if ring.length else ~continuing
     counters: tuple[str, ...] = (
         "written",
         "first",
@@ -87,15 +79,6 @@ def saved_ring(store: OwnStore) -> dict[str, Any] | None:
             for path, keeper in columns.pools.items()
         ],
     }
-
-
-def cuts_of(ring: Ring) -> Tensor:
-    """By ``[length, lanes]``, whether the store's marks cut the link to the next step."""
-    assert ring.table.marks is not None
-    marks = ring.in_order(ring.table.marks.view(ring.table.rows, ring.lanes))
-    cut = (marks & CUT).bool()
-    cut[:-1] |= (marks[1:] & SEVERED).bool()
-    return cut
 
 
 def mismatch(what: str, saved: object, live: object) -> ValueError:
@@ -184,8 +167,8 @@ def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) ->
     begins, fresh = ring["rollouts"], torch.zeros(layout.rows, dtype=torch.bool)
 
     def contents(columns: Columns) -> list[tuple[Tensor, Tensor]]:
-        assert columns.table.marks is not None
-        pairs = [(columns.table.marks, marks.view(-1)), (torch.from_numpy(columns.begins), begins)]
+        live_marks = columns.table.age_keeper.ages.marks
+        pairs = [(live_marks, marks.view(-1)), (torch.from_numpy(columns.begins), begins)]
         pairs += [(columns.table.leaves[path], column["data"]) for path, column in saved.items()]
         stale = {path: saved[path]["stale"] for path in columns.stale}
         return pairs + [(columns.stale[p], fresh if x is None else x) for p, x in stale.items()]

@@ -37,7 +37,8 @@ class StockStore(Store):
         self._seen = 0  # how many rows had been written when these were last right
         self._checked = 0  # the same, when the end flags were last checked
         self._refreshes = 0, 0
-        self._writes = 0  # those that this process has seen
+        self._appends = 0  # the writes after the newest row that this process has seen
+        self._appended = 0  # how many rows had been written by the last of them
         self._priorities: Priorities | None = None
         self._loaded_priorities: dict[str, Any] | None = None  # They wait until they are used.
         self._table: tuple[Hashable, Table] | None = None
@@ -74,7 +75,7 @@ class StockStore(Store):
         return bool(self.stale or self._priorities or self._loaded_priorities)
 
     def edits(self) -> Hashable:
-        return compat.revision(self.storage) - self._writes, self._priorities
+        return self._priorities
 
     def refreshes(self) -> tuple[int, int]:
         return self._refreshes
@@ -109,8 +110,11 @@ class StockStore(Store):
         table = self._table[1].under_keys(keys)
         length = min(-(-len(storage) // table.lanes), table.rows)
         row, written = compat.write_head(storage, table.rows)
-        oldest, edits = row if length == table.rows else 0, compat.revision(storage)
-        serial = written - length
+        oldest, serial = row if length == table.rows else 0, written - length
+        # A write after the newest row moves each of these counts by one, and so is no edit.
+        counts = [compat.tensor_version(table.leaves[path]) for path in table.rule_paths]
+        counts = [count - self._appends for count in (*counts, compat.revision(storage))]
+        edits = (oldest - serial) % table.rows, *counts
         return Ring(table, Head(oldest, length, serial=serial, edits=edits, intact=serial <= 0))
 
     def put(
@@ -152,7 +156,9 @@ class StockStore(Store):
 
     def mark_update(self, index: Tensor | int) -> None:
         """Called by TorchRL after each write to the storage in this process."""
-        self._writes += 1
+        _, written = compat.write_head(self.storage, 1)
+        self._appends += written > self._appended
+        self._appended = written
         if self.stale:
             ring = self._ring()
             self._catch_up(ring, len(torch.atleast_1d(torch.as_tensor(index))) // ring.lanes)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl.data import TensorStorage
 
 from torchrl_traj._checks import hard_flag
-from torchrl_traj.kernels import Update, plain
+from torchrl_traj.kernels import Slicing, Update, plain
 from torchrl_traj.schema import END_FLAGS, MARKS, Keys, Leaves, Path, moved, path_of, show, under
 from torchrl_traj.store._priorities import Change, Priorities
 from torchrl_traj.timeline import Ring
@@ -70,8 +70,8 @@ class Store(ABC):
     def edits(self) -> Hashable:
         """Changes with whatever is neither a write nor in the log of the ``priorities``."""
 
-    def prioritize(self, ring: Ring, update: Update) -> None:
-        self._whole(self.priorities(ring).update(ring, update))
+    def prioritize(self, ring: Ring, slicing: Slicing, update: Update) -> None:
+        self._whole(self.priorities(ring).update(ring, slicing, update))
 
     @abstractmethod
     def refreshes(self) -> tuple[int, int]:

@@ -12,7 +12,6 @@ from torchrl_traj import compat
 from torchrl_traj.kernels import plain
 from torchrl_traj.schema import CUT_KEY, SCORE_FIELDS, Path, path_of, paths_of
 from torchrl_traj.store._own import OwnStore
-from torchrl_traj.store._saved import cuts_of
 from torchrl_traj.store._store import Store
 from torchrl_traj.store._write import Write, check_first, check_size
 from torchrl_traj.timeline import Ring
@@ -38,8 +37,8 @@ def _append_ring(
     table, lanes = ring.table, ring.lanes
     row_bytes = sum(table.like(path)[0].nbytes for path in paths)
     most = min(max(_BYTES_AT_ONCE // row_bytes, 1), -(-store.storage.max_size // lanes))
-    cuts = None if table.marks is None else cuts_of(ring)
-    known = ring.links().start if table.rule.marks_starts else None
+    cuts = ring.links().cut if table.keeps_marks else None
+    known = ring.links().start if table.keeps_starts else None
     for begin, end in pairwise(bounds):
         for start in range(begin, end, most):
             stop = min(start + most, end)

@@ -105,3 +105,4 @@ class Put(NamedTuple):
     cells: Tensor | None
     stale: Tensor  # without ``cells``, by time: which rows stay stale
     after: Counters
+    lanes: Tensor | None  # those whose flags it edits, if any

@@ -11,7 +11,6 @@ from torchrl.data import ReplayBuffer, TensorStorage
 from torchrl_traj import compat
 from torchrl_traj.schema import CUT_KEY, Keys, Leaves, checked_keys
 from torchrl_traj.store._own import OwnStore
-from torchrl_traj.store._saved import cuts_of
 from torchrl_traj.store._stock import store_of
 from torchrl_traj.store._store import NothingToDraw, Store
 from torchrl_traj.timeline import Ring, put_mask
@@ -47,7 +46,7 @@ class View(NamedTuple):
                 leaves.pop(ring.table.mask_path, None)
             put_mask(leaves, ring.table.mask_path, ring.usable().view(ring.length, ring.lanes))
         if isinstance(self.store, OwnStore) and self.store.now.has_cuts:
-            cuts = cuts_of(ring)
+            cuts = ring.links().cut
             leaves |= {CUT_KEY: cuts} if cuts.any() else {}
 
 

@@ -240,10 +240,11 @@ class WritePlan:
         ]
         copies = [self.copies[path] for path in self._copied]
         copies += [Copy(table.flat(path), 0, 0) for path in self.omitted]
-        self.writer: Writer = on_backend(
-            table.device, "write", lambda backend: backend.writer(table.rule, copies)
-        )
-        self.keeper = self.writer if isinstance(self.writer, Keeper) else None
+        device, size = table.device, (table.rows, table.lanes)
+        self.writer: Writer = on_backend(device, "write", lambda x: x.writer(*size, copies))
+        self.keeper: Keeper | None = None
+        if table.pools:
+            self.keeper = on_backend(device, "write", lambda backend: backend.keeper(device))
 
     def readable(self, write: Write) -> Leaves:
         """The tensors of a write, with copies in place of those that a kernel cannot read."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels import plain
 from torchrl_traj.schema import Path, differs, observations
 from torchrl_traj.timeline._ring import Ring
 
@@ -28,8 +27,7 @@ def jump_before(ring: Ring, newest: int) -> Path | None:
     paths = observation_paths(ring) if stop > 0 else []
     if not paths:
         return None
-    steps = torch.arange(stop - ring.lanes, stop, device=ring.device)
-    linked = plain.links(ring.table.rule, ring.head, steps, 0, 1).link[0]
+    linked = ring.held().age(torch.arange(stop, stop + ring.lanes, device=ring.device)) > 0
     return next(
         (p for p in paths if (jumps(ring, p, stop - ring.lanes, stop) & linked).any()), None
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -11,21 +12,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_traj.kernels import (
-    BEGINNING,
-    END_PLACE,
-    FIRST,
     LEARNING,
-    PLACE,
-    ROLE_NOTED,
-    SEEN,
-    SERIAL,
-    TAKEN,
-    VALID,
-    WARMING,
+    UNMASKED_STEPS,
+    VALID_STEPS,
+    Ages,
     Head,
-    Note,
     Reader,
     Reading,
+    Route,
     Take,
     is_bare_memory,
     on_backend,
@@ -53,8 +47,7 @@ from torchrl_traj.schema import (
 from torchrl_traj.timeline._streams import Future, Stream
 from torchrl_traj.timeline._table import Table
 
-_VALID: Path = ("", "valid")  # Results that only serve to finish others have keys like these.
-_TAKEN: Path = ("", "taken")
+_VALID: Path = ("", "valid")  # Results that only serve to finish others have keys like this.
 
 
 class Lookahead(NamedTuple):
@@ -76,9 +69,7 @@ class Draw(NamedTuple):
     """What a sampler gives."""
 
     steps: Tensor  # of any shape
-    roles: Tensor | None = (
-        None  # for slices: the bits LEARNING, BURN_IN, OPENS and BEGINS of each slot
-    )
+    roles: Tensor | None = None  # for slices: each slot's bits LEARNING, BURN_IN, OPENS and BEGINS
     weights: Tensor | None = None  # importance weights, shaped like ``steps``
 
 
@@ -94,45 +85,47 @@ class Request(NamedTuple):
 
 
 class Plan:
-    """Made once for a table and a request. A kernel walks from each step, then gathers."""
+    """Made once for a table and a request. A kernel finds the entries, and then copies them."""
 
     def __init__(self, table: Table, request: Request) -> None:
         self._table, self._request = table, request
         self._takes: dict[Path, Take] = {}
-        self._notes: dict[Path, Note] = {}
+        self._notes: dict[Path, tuple[str, tuple[int, ...]]] = {}  # a field of Notes, and a shape
         # These complete the rare results that kernels cannot give whole.
         self._finishers: list[Callable[[Leaves, Head], None]] = []
         self._reward: Path | None = None
-        self._odd_reward: Path | None = None  # one in a dtype that kernels cannot sum
-        paths = table.paths if request.paths is None else request.paths
-        self._walks_back = request.checks or any(path in table.windows for path in paths)
         ending = self._plan_n_step() if request.n_step else ()
-        for path in paths:
-            if path not in (self._reward, self._odd_reward):
+        for path in table.paths if request.paths is None else request.paths:
+            if path != self._reward:
                 self._plan_entry(path, path in ending)
         if request.masks or request.checks or request.sliced:
             self._plan_mask()
         if request.sliced:
-            for path, note in slice_notes(table.keys, self._shape).items():
-                self._note(path, note)
+            for path, (name, shape) in slice_notes(table.keys, self._shape).items():
+                self._note(path, name, shape)
         if request.indexed:
-            self._note(INDEX, Note((2,), PLACE))
-            self._note(INDEX_SERIAL, Note((), SERIAL))
+            self._notes[INDEX] = "place", (2,)
+            self._notes[INDEX_SERIAL] = "serial", ()
 
-        self._paths = [*self._takes, *self._notes, *filter(None, [self._reward])]
+        self._takes = {path: x for path, x in self._takes.items() if path not in self._notes}
+        self._paths = [*self._takes, *self._notes]
         self._assembly = Assembly(self._paths, table.groups)
-        reward = None if self._reward is None else table.flat(self._reward)
-        takes, notes = list(self._takes.values()), list(self._notes.values())
-        self._reader = _reader(
-            Reading(table.rule, takes, notes, reward, request.checks, request.sliced)
-        )
+        self._odd_reward = None if self._reward in self._notes else self._reward
+        reward = table.flat(self._reward) if self._reward and not self._odd_reward else None
+        notes = dict(self._notes.values())
+        reading = Reading(list(self._takes.values()), notes, reward, request.checks, request.sliced)
+        self._needs_ages = reading.needs_ages
+        self._reader = _reader(table.age_keeper.ages, reading)
 
     def _shape(self, path: Path) -> tuple[int, ...] | None:
         return tuple(self._table.like(path).shape[2:]) if self._table.has(path) else None
 
-    def _note(self, path: Path, note: Note) -> None:
-        self._takes.pop(path, None)
-        self._notes[path] = note
+    def _note(self, path: Path, name: str, shape: tuple[int, ...] = ()) -> None:
+        """Plans a note of one number a step, which is repeated to fill ``shape``."""
+        if math.prod(shape) != 1:
+            self._finishers.append(partial(_repeat, path, shape))
+            shape = ()
+        self._notes[path] = name, shape
 
     def _plan_n_step(self) -> set[Path]:
         """Plans the sum, and returns the entries that come from the endpoint."""
@@ -140,13 +133,12 @@ class Plan:
         require_end_flags(table.flag_paths, table.keys, "NStep")
         if STEPS_TO_NEXT in table.stored:
             raise ValueError("NStep needs one-step transitions, but got 'steps_to_next_obs'.")
-        reward = require(table.keys, "reward", table.has)
-        if table.like(reward).dtype in (torch.float32, torch.float64):
-            self._reward = reward
-        else:
-            self._odd_reward, self._notes[_TAKEN] = reward, Note((), TAKEN)
-        self._notes[STEPS_TO_NEXT] = Note(self._shape(reward) or (), TAKEN)
-        self._notes[ENDPOINT] = Note((2,), END_PLACE)
+        self._reward = require(table.keys, "reward", table.has)
+        shape = self._shape(self._reward) or ()
+        self._note(STEPS_TO_NEXT, "taken", shape)
+        self._notes[ENDPOINT] = "end_place", (2,)
+        if table.like(self._reward).dtype in (torch.float32, torch.float64):  # Kernels sum these.
+            self._notes[self._reward] = "total", shape
         flags = {table.flag_paths[field] for field in END_FLAGS if field in table.flag_paths}
         return flags | {path for path in table.paths if path[0] == "next"}
 
@@ -157,10 +149,10 @@ class Plan:
         elif path in table.futures:
             self._plan_future(path, table.futures[path])
         elif path in table.pools:
-            pool = table.pools[path]
-            self._takes[path] = Take(shape, table.flat(path[1:]), 1, 1, at_end, following=pool)
-        elif path not in self._notes:
-            self._takes[path] = Take(shape, table.flat(path), at_end=at_end)
+            route = Route(first=1, at_end=at_end)
+            self._takes[path] = Take(shape, table.flat(path[1:]), route, table.pools[path])
+        else:
+            self._takes[path] = Take(shape, table.flat(path), Route(at_end=at_end))
 
     def _plan_window(self, path: Path, stream: Stream, at_end: bool) -> None:
         table, source, length = self._table, stream.source, stream.length
@@ -177,40 +169,44 @@ class Plan:
         else:
             column, shape = table.flat(source), (length, *entry)
         if isinstance(following, Tensor) and _kind(following) != _kind(column):
-            self._takes[("", *path)] = Take(tuple(following.shape[1:]), following, at_end=at_end)
+            newest = Take(tuple(following.shape[1:]), following, Route(at_end=at_end))
+            self._takes[("", *path)] = newest
             self._finishers.append(partial(_set_newest, path, len(shape)))
             following = column
         elif squeezed and source not in table.pools:
             shape, squeezed, group = shape[1:], False, 0
         if group or squeezed:
             self._finishers.append(partial(_lay_window_out, path, stream, 1 + len(entry), group))
-        self._takes[path] = Take(shape, column, first, length, at_end, stream.repeat, following)
+        route = Route(first, length, at_end, stream.repeat)
+        self._takes[path] = Take(shape, column, route, following)
 
     def _plan_future(self, path: Path, future: Future) -> None:
         table, source, length = self._table, future.source, future.length
         group = group_shape(table.groups, path[:-1])
         if path == future.mask:
-            self._notes[path] = Note((length,), SEEN)
+            true = torch.ones(1, dtype=torch.bool, device=table.device)
+            route = Route(times=length, serves=UNMASKED_STEPS)
+            self._takes[path] = Take((length,), true.expand(table.rows * table.lanes), route)
             if group:
                 self._finishers.append(partial(_spread, path, group))
             return
         shape, pool = (length, *table.like(source).shape[2:]), table.pools.get(source)
         column = table.flat(source if pool is None else source[1:])
-        self._takes[path] = Take(
-            shape, column, int(pool is not None), length, following=pool, ahead=True
-        )
+        route = Route(first=int(pool is not None), times=length, repeat=True)
+        self._takes[path] = Take(shape, column, route, pool)
         if group:
             self._finishers.append(partial(_put_group_first, path, len(shape), len(group)))
 
     def _plan_mask(self) -> None:
         table, path = self._table, self._table.mask_path
         if "mask" not in table.flag_paths:
-            self._note(path, Note((), VALID))
+            self._note(path, "valid")
         elif self._request.checks or self._request.sliced:
             gated = table.like(path).dtype is torch.bool
-            self._takes[path] = Take(self._shape(path) or (), table.flat(path), gated=gated)
+            route = Route(serves=VALID_STEPS) if gated else Route()
+            self._takes[path] = Take(self._shape(path) or (), table.flat(path), route)
             if not gated:
-                self._notes[_VALID] = Note((), VALID)
+                self._note(_VALID, "valid")
                 self._finishers.append(lambda leaves, _: put_mask(leaves, path, leaves.pop(_VALID)))
 
     def leaves(
@@ -219,10 +215,10 @@ class Plan:
         leaves = dict(zip(self._paths, self._results(head, draw, ahead, pin)))
         if self._odd_reward is not None:
             reward, steps = self._table.flat(self._odd_reward), draw.steps
+            held, taken = plain.Held(self._table.age_keeper.ages, head), leaves[STEPS_TO_NEXT]
             total = plain.discounted(
-                self._table.rule, head, reward, steps.reshape(-1), leaves.pop(_TAKEN).view(-1),
-                ahead.n, ahead.gamma,
-            )  # fmt: skip
+                held, reward, steps.reshape(-1), taken.view(-1), ahead.n, ahead.gamma
+            )
             leaves[self._odd_reward] = total.view(steps.shape + reward.shape[1:])
         for finish in self._finishers:
             finish(leaves, head)
@@ -236,30 +232,33 @@ class Plan:
         return self._assembly(self._results(head, draw, ahead, pin), shape, table.device, timed)
 
     def _results(self, head: Head, draw: Draw, ahead: Lookahead, pin: bool) -> list[Tensor]:
-        if head.reach and not self._walks_back:
-            head = head._replace(reach=0)
+        if self._needs_ages:
+            self._table.age_keeper.current(head)
         return self._reader(head, draw.steps.contiguous(), draw.roles, ahead.n, ahead.gamma, pin)
 
 
-def _reader(reading: Reading) -> Reader:
+def _reader(ages: Ages, reading: Reading) -> Reader:
     """Compiled kernels read memory itself, so they cannot serve gradients or wrapped tensors."""
-    tensors = [reading.reward, *reading.rule.flags.values(), *reading.rule.ends]
-    tensors += [x for pair in reading.rule.twins for x in pair]
-    tensors += [x for take in reading.takes for x in (take.column, take.following)]  # type: ignore[misc]
-    if reading.rule.rows * reading.rule.lanes and all(map(is_bare_memory, tensors)):
-        return on_backend(reading.rule.device, "read", lambda backend: backend.reader(reading))
-    return plain.Reader(reading)
+    tensors = [
+        reading.reward,
+        *[x for take in reading.takes for x in (take.column, take.following)],
+    ]
+    if ages.rows * ages.lanes and all(map(is_bare_memory, tensors)):
+        return on_backend(ages.age.device, "read", lambda backend: backend.reader(ages, reading))
+    return plain.Reader(ages, reading)
 
 
-def slice_notes(keys: Keys, shape_of: Callable[[Path], Sequence[int] | None]) -> dict[Path, Note]:
+def slice_notes(
+    keys: Keys, shape_of: Callable[[Path], Sequence[int] | None]
+) -> dict[Path, tuple[str, tuple[int, ...]]]:
     """The entries that a slice has beside its mask, given the shapes of the stored ones."""
     is_init = path_of(keys, "is_init")
     stored = shape_of(is_init)
     shape = (1,) if stored is None else tuple(stored)
     return {
-        is_init: Note(shape, FIRST),
-        EPISODE_START: Note(shape, BEGINNING),
-        BURN_IN_MASK: Note((), WARMING),
+        is_init: ("opens", shape),
+        EPISODE_START: ("begins", shape),
+        BURN_IN_MASK: ("burn_in", ()),
     }
 
 
@@ -271,6 +270,11 @@ def put_mask(leaves: Leaves, path: Path, valid: Tensor) -> None:
 
 def _kind(column: Tensor) -> tuple[torch.dtype, torch.Size]:
     return column.dtype, column.shape[1:]
+
+
+def _repeat(path: Path, shape: tuple[int, ...], leaves: Leaves, _: Head) -> None:
+    x = leaves[path]
+    leaves[path] = with_rank(x, x.ndim + len(shape)).expand(*x.shape, *shape).contiguous()
 
 
 def _set_newest(path: Path, rank: int, leaves: Leaves, _: Head) -> None:
@@ -312,7 +316,7 @@ def slice_entries(leaves: Leaves, keys: Keys, roles: Tensor) -> Leaves:
         changes.pop(path_of(keys, "mask"), None)
     put_mask(changes, path_of(keys, "mask"), (roles & LEARNING).bool())
     notes = slice_notes(keys, lambda path: leaves[path].shape[2:] if path in leaves else None)
-    for path, (shape, offset) in notes.items():
-        flag = (roles & ROLE_NOTED[offset]).bool()
+    for path, (name, shape) in notes.items():
+        flag = (roles & plain.ROLE_NOTED[name]).bool()
         changes[path] = with_rank(flag, 2 + len(shape)).repeat(1, 1, *shape)
     return {path: x for path, x in changes.items() if x is not leaves.get(path)}

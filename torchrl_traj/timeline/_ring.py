@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -11,7 +12,22 @@ from torch import Tensor
 
 from torchrl_traj import compat
 from torchrl_traj._checks import hard_flag
-from torchrl_traj.kernels import Head, plain
+from torchrl_traj.kernels import (
+    CUT,
+    DONE,
+    RESUMES,
+    SEVERED,
+    START,
+    TERMINATED,
+    Ages,
+    Drawer,
+    Head,
+    Slicer,
+    Slicing,
+    Weigher,
+    on_backend,
+    plain,
+)
 from torchrl_traj.schema import (
     END_FLAGS,
     INDEX_SERIAL,
@@ -24,7 +40,7 @@ from torchrl_traj.schema import (
     take_apart,
     time_major,
 )
-from torchrl_traj.timeline._plan import Draw, Lookahead, Plan, Request
+from torchrl_traj.timeline._plan import Draw, Plan, Request
 from torchrl_traj.timeline._streams import Future, Stream
 from torchrl_traj.timeline._table import Table
 
@@ -52,7 +68,7 @@ class Ring:
         return (self.head.oldest + time) % self.table.rows
 
     def cells(self, steps: Tensor) -> Tensor:
-        return plain.cells_of(self.table.rule, self.head, steps)
+        return plain.cells_of(self.head, self.table.rows, self.lanes, steps)
 
     def steps(self, row: Tensor, lane: Tensor) -> Tensor:
         """The steps at physical coordinates; ``size`` or more where none is held."""
@@ -60,7 +76,7 @@ class Ring:
 
     def index(self, steps: Tensor) -> Tensor:
         """Physical ``[..., 2]`` (row, lane), as TorchRL's ``index``."""
-        return plain.coordinates(self.table.rule, self.cells(steps))
+        return plain.coordinates(self.cells(steps), self.lanes)
 
     def named_by(self, batch: TensorDictBase, who: str) -> tuple[Tensor, Tensor | None]:
         """The serials of a sampled batch's steps, and any mask; 1-D and contiguous."""
@@ -119,22 +135,76 @@ class Ring:
             not self.head.reach and self.head.horizon <= 1 and "mask" not in self.table.flag_paths
         )
 
+    def ages(self, cross: bool = False) -> Ages:
+        """By cell. ``cross`` asks for the count that slices need to cross episodes."""
+        keeper = self.table.age_keeper
+        return keeper.chained(self.head) if cross else keeper.current(self.head)
+
+    def held(self, cross: bool = False) -> plain.Held:
+        return plain.Held(self.ages(cross), self.head)
+
+    def by_time(self, cells: Tensor) -> Tensor:
+        """One number a cell as ``[length, lanes]``."""
+        return self.in_order(cells.view(self.table.rows, self.lanes))
+
     def links(self) -> plain.Links:
         """The boundary rule over all that is held, as ``[length, lanes]``."""
-        return plain.links(self.table.rule, self.head)
+        ages = self.ages()
+        age, marks = self.by_time(ages.age), self.by_time(ages.marks)
+        return plain.Links(
+            mask=age >= 0,
+            done=(marks & DONE).bool(),
+            terminated=(marks & TERMINATED).bool(),
+            link=_of_next_step(age > 0),
+            goes_on=_of_next_step((marks & RESUMES).bool()),
+            start=(marks & START).bool(),
+            cut=(marks & CUT).bool() | _of_next_step((marks & SEVERED).bool()),
+        )
+
+    def awaits_start(self) -> Tensor:
+        """By lane, whether the first unmasked step after the newest will start an episode."""
+        newest = torch.arange(self.size - self.lanes, self.size, device=self.device)
+        return plain.waiting_after(self.ages(), self.cells(newest))
 
     def usable(self, steps: Tensor | None = None) -> Tensor:
         """Which of ``steps``, or of all, are held, unmasked, and have their past and future."""
-        if self.all_usable:
-            if steps is None:
-                return torch.ones(self.size, dtype=torch.bool, device=self.device)
-            return steps < self.size
         if steps is None:
-            return plain.links_and_usable(self.table.rule, self.head)[1].reshape(-1)
-        ahead = Lookahead(max(self.head.horizon, 1))
-        leaves = self.plan(Request((), checks=True)).leaves(self.head, Draw(steps), ahead)
+            if self.all_usable:
+                return torch.ones(self.size, dtype=torch.bool, device=self.device)
+            if not self.head.reach and self.head.horizon <= 1:
+                return self.by_time(self.ages().age).view(-1) >= 0
+            steps = self.grid().view(-1)
+        if self.all_usable:
+            return steps < self.size
+        leaves = self.plan(Request((), checks=True)).leaves(self.head, Draw(steps))
         mask = leaves[self.table.mask_path]
         return mask if mask.ndim == steps.ndim else mask.flatten(steps.ndim).any(-1)
+
+    def drawer(self, slicing: Slicing) -> Drawer:
+        return self._kernel("draw", "drawer", slicing)
+
+    def weigher(self, slicing: Slicing) -> Weigher:
+        return self._kernel("lottery", "weigher", slicing)
+
+    def slices(self, slicing: Slicing, windows: Tensor) -> Draw:
+        """The steps and roles of these windows."""
+        slicer: Slicer = self._kernel("draw", "slicer", slicing)
+        return Draw(*slicer(self.head, windows))
+
+    def _kernel(self, job: str, maker: str, slicing: Slicing) -> Any:
+        """What a back end's ``maker`` gives for this table, whose ages are then current."""
+        ages = self.ages(slicing.cross)
+
+        def make() -> object:
+            return on_backend(self.device, job, lambda x: getattr(x, maker)(ages, slicing))
+
+        return self.table.derived((maker, slicing), make)
+
+
+def _of_next_step(flags: Tensor) -> Tensor:
+    result = flags.roll(-1, 0)
+    result[-1:] = False
+    return result
 
 
 def runs_of(real: Tensor, link: Tensor) -> tuple[Tensor, Tensor]:
@@ -154,24 +224,12 @@ def rollout_ring(
     """A ring of exactly these ``[T, lanes, ...]`` tensors, on the device of their reward."""
     if not leaves:
         raise ValueError("The data holds no tensors.")
-    length, lanes = next(iter(leaves.values())).shape[:2]
     device = home_device(leaves, keys)
-    marks = torch.zeros(length * lanes, dtype=torch.uint8, device=device) if streams else None
-    table = Table(
-        {p: moved(x, device) for p, x in leaves.items()},
-        groups,
-        keys,
-        streams,
-        None,
-        marks,
-        futures,
-    )
+    leaves = {path: moved(x, device) for path, x in leaves.items()}
+    table = Table(leaves, groups, keys, streams, futures=futures)
     for field in (*END_FLAGS, "mask"):
         hard_flag(field, table.leaves.get(table.flag_paths.get(field, ())))
-    head = Head(0, length, table.reach)
-    if streams and length and table.rule.marks_starts:
-        plain.mark_starts(table.rule, head, torch.ones(lanes, dtype=torch.bool, device=device))
-    return Ring(table, head)
+    return Ring(table, Head(0, table.rows, table.reach))
 
 
 def ring_of(

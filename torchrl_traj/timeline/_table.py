@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels import Drawer, Pool, Rule, Weigher, on_backend
+from torchrl_traj.kernels import CUT, SAVED_MARKS, SEVERED, Pool, Rule
 from torchrl_traj.schema import (
     DEFAULT_KEYS,
     END_FLAGS,
@@ -27,6 +27,7 @@ from torchrl_traj.schema import (
     renumbering,
     show,
 )
+from torchrl_traj.timeline._ages import AgeFollower, AgeKeeper, Allocator
 from torchrl_traj.timeline._streams import Future, Stream, futures_per_tensor, per_tensor
 
 Kernel = TypeVar("Kernel")
@@ -38,11 +39,9 @@ class Table:
     Args:
         streams: history windows. They are rebuilt, whether or not ``leaves`` has them.
         pools: by its key under "next", what stands in for each ``store_once`` column.
-        marks: one byte a cell, with the bits CUT, SEVERED and START.
+        side_array: given by a store that makes ages as it writes. Others' are made on demand.
         futures: future windows, which are rebuilt too.
     """
-
-    _heeds_starts = True
 
     def __init__(
         self,
@@ -51,11 +50,12 @@ class Table:
         keys: Keys,
         streams: Sequence[Stream] = (),
         pools: Mapping[Path, Pool] | None = None,
-        marks: Tensor | None = None,
+        side_array: Allocator | None = None,
         futures: Sequence[Future] = (),
     ) -> None:
         self.leaves, self.groups, self.keys = leaves, dict(groups), keys
-        self.pools, self.marks = pools or {}, marks
+        self.pools, self._side_array = pools or {}, side_array
+        self._origin: Table | None = None  # the table that this is a variant of
         example = next(iter(leaves.values())) if leaves else torch.empty(1, 1, device="cpu")
         self.rows, self.lanes, self.device = *example.shape[:2], example.device
         self.streams = per_tensor(streams, [*leaves, *self.pools], "the data")
@@ -109,15 +109,27 @@ class Table:
         """The same columns, for a reader that has names of its own."""
         if keys is None or keys is self.keys:
             return self
-        rest = overlaid(self.keys, keys), self.streams, self.pools, self.marks, self._futures
+        variant = partial(self.variant, self.leaves, overlaid(self.keys, keys))
+        return self.derived((keys, named(keys)), variant)
 
-        def renamed() -> Table:
-            table = Table(self.leaves, self.groups, *rest)
-            # The marks were derived from this table's flags. Windows have nothing else to go by.
-            table._heeds_starts = bool(self.streams) or table.flag_paths == self.flag_paths
-            return table
+    def variant(self, leaves: Leaves, keys: Keys) -> Table:
+        """The same steps with other names, or some other columns. A store's cuts hold for it."""
+        table = Table(leaves, self.groups, keys, self.streams, self.pools, None, self._futures)
+        table._origin = self._origin or self
+        return table
 
-        return self.derived((keys, named(keys)), renamed)
+    @property
+    def keeps_marks(self) -> bool:
+        """Whether a store has marked cuts, which the flags do not show."""
+        return (self._origin or self)._side_array is not None
+
+    @property
+    def keeps_starts(self) -> bool:
+        """Whether a store has marked where episodes start, since no flag does."""
+        origin = self._origin or self
+        # Under other flags those marks may be wrong, but windows have nothing else to go by.
+        heeds = bool(self.streams) or self.flag_paths == origin.flag_paths
+        return self.keeps_marks and heeds and "is_init" not in self.flag_paths
 
     @cached_property
     def flag_paths(self) -> dict[str, Path]:
@@ -159,7 +171,6 @@ class Table:
             return x.view(len(x), math.prod(x.shape[1:]))
 
         flags = {field: rows(path) for field, path in self.flag_paths.items()}
-        starts = self.marks is not None and "is_init" not in flags and self._heeds_starts
         ends, seen = self.renumbering
         twins = [
             (self.pools[twin].slots.unsqueeze(1), None)
@@ -167,13 +178,24 @@ class Table:
             else (rows(twin), rows(path))
             for path in seen
         ]
-        ending = [rows(path) for path in ends]
-        return Rule(self.rows, self.lanes, self.device, flags, self.marks, starts, ending, twins)
+        return Rule(flags, [rows(path) for path in ends], twins)
 
     @cached_property
-    def drawer(self) -> Drawer:
-        return on_backend(self.device, "draw", lambda backend: backend.drawer(self.rule))
+    def age_keeper(self) -> AgeKeeper:
+        origin, subject = self._origin, (self.rule, self.rows, self.lanes, self.reach)
+        if self._side_array is not None:
+            return AgeKeeper(*subject, self._side_array)
+        if origin is not None and self._has_rule_of(origin):
+            return origin.age_keeper
+        if origin is not None and self.keeps_marks:
+            bits = SAVED_MARKS if self.keeps_starts else CUT | SEVERED
+            return AgeFollower(*subject, self._new_array, origin.age_keeper.ages.marks, bits)
+        return AgeFollower(*subject, self._new_array)
 
-    @cached_property
-    def weigher(self) -> Weigher:
-        return on_backend(self.device, "lottery", lambda backend: backend.weigher(self.rule))
+    def _has_rule_of(self, other: Table) -> bool:
+        same_names = self.flag_paths == other.flag_paths and self.rule_paths == other.rule_paths
+        return same_names and self.leaves is other.leaves
+
+    @torch.inference_mode(False)
+    def _new_array(self, name: str, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(self.rows * self.lanes, dtype=dtype, device=self.device)

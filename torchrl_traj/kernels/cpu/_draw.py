@@ -10,30 +10,31 @@ from torch import Tensor
 from torchrl_traj.kernels._ring import (
     BEGINS,
     BURN_IN,
-    DONE,
     LEARNING,
     OPENS,
+    START,
+    Ages,
     Head,
-    Rule,
     Slicing,
     integers,
 )
-from torchrl_traj.kernels.cpu._intrinsics import compiled, inline, kernel, write
-from torchrl_traj.kernels.cpu._rule import (
+from torchrl_traj.kernels.cpu._intrinsics import INT64, compiled, inline, kernel, read, write
+from torchrl_traj.kernels.cpu._ring import (
+    RING,
     Ring,
-    begins_episode,
-    linked,
-    number,
-    onward,
-    open_ring,
+    age,
+    along_chain,
+    chain_ahead,
+    marked,
     opens_chain,
-    request_state,
-    state,
+    request,
+    rings_of,
     usable,
+    usable_behind,
 )
 
 _LARGEST = (1 << 63) - 1
-_AHEAD = 16  # Proposals whose flags are being loaded while one is tested.
+_AHEAD = 16  # Proposals whose ages are being loaded while one is tested.
 
 
 @inline
@@ -46,117 +47,91 @@ def _random(seed: int, counter: int) -> int:
 
 
 @inline
-def _accepts(ring: Ring, t: int, lane: int, overhang: int, needed: int, cross: int) -> bool:
-    """Whether a window is valid. It needs ``needed`` steps of one chain."""
-    bits = state(ring, t, lane)
-    if overhang and not opens_chain(ring, t, lane, bits, cross):
-        return False
-    if not usable(ring, t, lane, bits):
-        return False
-    for _ in range(needed - 1):
-        t, bits = onward(ring, t, lane, bits, cross)
-        if t < 0:
-            return False
-    return True
+def _fits(ring: Ring, slicing: Slicing, anchor: int, overhang: int) -> bool:
+    """Whether a window at a usable step is valid."""
+    if slicing.pad:
+        return overhang == 0 or opens_chain(ring, anchor)
+    return chain_ahead(ring, anchor, slicing.length - 1) == slicing.length - 1
 
 
 @kernel
-def _draw(
-    table: int, oldest: int, held: int, reach: int, horizon: int,
-    length: int, pad: int, cross: int, seed: int, windows: int, count: int,
-) -> int:  # fmt: skip
+def _draw(ring: Ring, slicing: Slicing | None, seed: int, windows: int, count: int) -> int:
     """Proposes windows until ``count`` are valid, or too many were not. Returns how many were."""
-    ring = open_ring(table, oldest, held, reach, horizon)
-    overhangs = length if pad else 1
-    choices = held * ring.lanes * overhangs
+    length = overhangs = 1
+    if slicing is not None:
+        length, overhangs = slicing.length, slicing.length if slicing.pad else 1
+    choices = ring.size * overhangs
     fair = _LARGEST // choices * choices  # Larger numbers would favour the first windows.
-    queue = np.full((_AHEAD, 3), -1)
     found = 0
     for attempt in range((64 * count + 512) * overhangs):
-        slot = attempt % _AHEAD
-        t, lane, overhang = queue[slot, 0], queue[slot, 1], queue[slot, 2]
-        if t >= 0 and _accepts(ring, t, lane, overhang, 1 if pad else length, cross):
-            write(windows, found, (t * ring.lanes + lane) * length + overhang)
+        request(ring, _random(seed, attempt + _AHEAD) % choices // overhangs)
+        bits = _random(seed, attempt)
+        anchor, overhang = divmod(bits % choices, overhangs)
+        if bits >= fair or not usable(ring, anchor):
+            continue
+        if slicing is None or _fits(ring, slicing, anchor, overhang):
+            write(windows, found, anchor * length + overhang)
             found += 1
             if found == count:
                 break
-        bits = _random(seed, attempt)
-        step, overhang = divmod(bits % choices, overhangs)
-        t, lane = divmod(step, ring.lanes)
-        queue[slot, 0], queue[slot, 1], queue[slot, 2] = t if bits < fair else -1, lane, overhang
-        request_state(ring, t, lane)
-        request_state(ring, max(t - 1, 0), lane)
     return found
 
 
 @kernel
-def _lay_out(
-    table: int, oldest: int, held: int, reach: int, intact: int,
-    length: int, burn_in: int, cross: int, windows: int, count: int, steps: int, roles: int,
-) -> int:  # fmt: skip
-    ring = open_ring(table, oldest, held, reach, 0)
+def _lay_out(ring: Ring, slicing: Slicing, windows: int, count: int, steps: int, roles: int) -> int:
+    length, burn_in = slicing.length, slicing.burn_in
     for i in range(count):
-        anchor, overhang = divmod(number(windows, i), length)
-        first, lane = divmod(anchor, ring.lanes)
-        base = i * (burn_in + length) + burn_in
-        for t in range(first, min(first + length, held)):
-            request_state(ring, t, lane)
-
-        t, bits, real = first, state(ring, first, lane), True
-        for slot in range(length):
-            role = LEARNING if real else 0
-            if slot and real:
-                later, after = onward(ring, t, lane, bits, cross)
-                real = later >= 0 and slot < length - overhang
-                role = 0
-                if real:
-                    # Only a done step leads on without a link, and then to an episode's start.
-                    t, bits, role = later, after, LEARNING | (OPENS | BEGINS if bits & DONE else 0)
-            write(steps, base + slot, t * ring.lanes + lane)
-            write(roles, base + slot, np.uint8(role))
-
-        t, bits, real = first, state(ring, first, lane), True
-        for slot in range(1, burn_in + 1):
-            if real:
-                earlier = state(ring, t - 1, lane)
-                real = linked(ring, t - 1, lane, earlier, bits) and usable(
-                    ring, t - 1, lane, earlier
-                )
-                if real:
-                    t, bits = t - 1, earlier
-            write(steps, base - slot, t * ring.lanes + lane)
-            write(roles, base - slot, np.uint8(BURN_IN if real else 0))
-        role = OPENS | (BEGINS if begins_episode(ring, t, lane, bits, intact) else 0)
-        write(roles, base - (first - t), np.uint8(role | (BURN_IN if t < first else LEARNING)))
+        anchor, overhang = divmod(read(windows, i, INT64), length)
+        first = -max(usable_behind(ring, anchor, burn_in), 0)
+        last = chain_ahead(ring, anchor, length - 1 - overhang)
+        step = anchor + first * ring.lanes
+        for slot in range(-burn_in, length):  # Padding repeats the nearest real step.
+            role = 0
+            if first < slot <= last:
+                step = along_chain(ring, step, 1)
+            if first <= slot <= last:
+                role = BURN_IN if slot < 0 else LEARNING
+                if slot == first or (ring.chain and age(ring, step) == 0):
+                    role |= OPENS | BEGINS * marked(ring, step, START)
+            at = i * (burn_in + length) + burn_in + slot
+            write(steps, at, step)
+            write(roles, at, np.uint8(role))
     return count
 
 
-class Drawer:
-    def __init__(self, rule: Rule) -> None:
-        self._rule, self._table = rule, torch.tensor(rule.table(), device="cpu")
-        self._draw, self._lay_out = compiled(_draw), compiled(_lay_out)
+def as_integers(slicing: Slicing) -> Slicing | None:
+    """None for single steps, whose kernels are then compiled without the code for slices."""
+    return None if slicing == Slicing() else Slicing._make(map(int, slicing))
 
-    def draw(
-        self, head: Head, slicing: Slicing, count: int, rng: torch.Generator | None
-    ) -> Tensor | None:
-        length, _, pad, cross = slicing
-        seed = integers(_LARGEST, 1, rng, self._rule.device).item()
-        windows = self._table.new_empty(count)
-        found = self._draw(
-            self._table.data_ptr(), *head[:4], length, pad, cross, seed, windows.data_ptr(), count
-        )
+
+class Drawer:
+    def __init__(self, ages: Ages, slicing: Slicing) -> None:
+        self._ring = rings_of(ages)
+        self._ages, self._slicing = ages, as_integers(slicing)
+        self._kernel = compiled(_draw, ring=RING, slicing=self._slicing)
+
+    def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
+        seed = integers(_LARGEST, 1, rng, self._ages.age.device)
+        windows, ring = seed.new_empty(count), self._ring(head)
+        found = self._kernel(ring, self._slicing, seed.item(), windows.data_ptr(), count)
         return windows if found == count else None
 
-    def lay_out(self, head: Head, slicing: Slicing, windows: Tensor) -> tuple[Tensor, Tensor]:
-        length, burn_in, _, cross = slicing
-        count = windows.numel()
-        steps = windows.new_empty(count, burn_in + length)
+
+class Slicer:
+    def __init__(self, ages: Ages, slicing: Slicing) -> None:
+        self._ring = rings_of(ages)
+        self._ages, self._slicing = ages, Slicing._make(map(int, slicing))
+        self._kernel = compiled(_lay_out, ring=RING, slicing=self._slicing)
+
+    def __call__(self, head: Head, windows: Tensor) -> tuple[Tensor, Tensor]:
+        slicing, count = self._slicing, windows.numel()
+        steps = windows.new_empty(count, slicing.burn_in + slicing.length)
         roles = torch.empty_like(steps, dtype=torch.uint8)
-        self._lay_out(
-            self._table.data_ptr(), *head[:3], head.intact, length, burn_in, cross,
-            windows.data_ptr(), count, steps.data_ptr(), roles.data_ptr(),
+        self._kernel(
+            self._ring(head), slicing, windows.data_ptr(), count,
+            steps.data_ptr(), roles.data_ptr(),
         )  # fmt: skip
         return steps, roles
 
 
-drawer = Drawer
+drawer, slicer = Drawer, Slicer

@@ -5,11 +5,15 @@ Addresses spare each call the cost of wrapping every tensor in an array.
 
 from __future__ import annotations
 
+import inspect
 import zlib
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numba
+import numpy as np
 from llvmlite import ir
 from llvmlite.ir import IRBuilder as Builder
 from llvmlite.ir import Value
@@ -22,10 +26,14 @@ from numba.extending import intrinsic
 from numba.types import Type
 
 WIDTH = 8
+# These tell ``read`` what to read.
+BYTE, INT32, INT64 = np.uint8(0), np.int32(0), np.int64(0)
+FLOAT32, FLOAT64 = np.float32(0), np.float64(0)
 # Numba's cache watches only the file that a kernel is in, and kernels are also made of these.
-_SHARED = ("_intrinsics.py", "_rule.py", "../_ring.py", "../_jobs.py", "../_lottery.py")
+_SHARED = ("_intrinsics.py", "_ring.py", "../_ring.py", "../_jobs.py", "../_lottery.py")
 _SHARED_CODE = zlib.crc32(b"".join((Path(__file__).parent / name).read_bytes() for name in _SHARED))
 
+Record = TypeVar("Record", bound=NamedTuple)
 Values = tuple[Value, ...]
 Intrinsic = tuple[Signature, Callable[..., Value]]
 
@@ -44,14 +52,33 @@ def kernel(function: Callable[..., object]) -> Dispatcher:
         return numba.njit(nogil=True, error_model="numpy")(function)
 
 
-def compiled(function: Dispatcher, *numbers: Type) -> Callable[..., int]:
-    """A kernel's one compiled form. It takes ``numbers`` first, and integers for the rest."""
-    integers = function.py_func.__code__.co_argcount - len(numbers)
-    return function.compile((*numbers, *[types.intp] * integers))
+def compiled(function: Dispatcher, **examples: object) -> Callable[..., int]:
+    """A kernel's compiled form for arguments like these. The others are integers or addresses.
+
+    Calling it directly spares Numba a look at the type of each argument. So a plain tuple may
+    stand for a named one.
+    """
+    names = inspect.signature(function.py_func).parameters
+    return function.compile(tuple(numba.typeof(examples.get(name, 0)) for name in names))
 
 
-def _element(builder: Builder, address: Value, index: Value, element_type: ir.Type) -> Value:
-    return builder.gep(builder.inttoptr(address, element_type.as_pointer()), [index])
+def blank(kind: type[Record]) -> Record:
+    """A named tuple of zeros, as an example for ``compiled``."""
+    return kind._make([0] * len(kind._fields))
+
+
+def table(records: Iterable[Iterable[int]]) -> array[int]:
+    """Records end to end, for ``record`` to read."""
+    return array("q", [field for fields in records for field in fields])
+
+
+def address(numbers: array[int]) -> int:
+    start, _ = numbers.buffer_info()
+    return start
+
+
+def _element(builder: Builder, start: Value, index: Value, element_type: ir.Type) -> Value:
+    return builder.gep(builder.inttoptr(start, element_type.as_pointer()), [index])
 
 
 @intrinsic
@@ -66,6 +93,17 @@ def read(typing: object, source: Type, index: Type, absent: Type) -> Intrinsic:
         return builder.load(_element(builder, args[0], args[1], args[2].type))
 
     return absent(source, types.intp, absent), build
+
+
+@intrinsic
+def record(typing: object, kind: Type, source: Type, index: Type) -> Intrinsic:
+    """One of the named tuples of integers that lie end to end at an address."""
+    fields = types.NamedUniTuple(types.int64, len(kind.instance_class._fields), kind.instance_class)
+
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
+        return builder.load(_element(builder, args[1], args[2], context.get_value_type(fields)))
+
+    return fields(kind, types.intp, types.intp), build
 
 
 @intrinsic
@@ -100,11 +138,39 @@ def move(typing: object, target: Type, source: Type, size: Type) -> Intrinsic:
     """Copies ``size`` bytes between two addresses."""
 
     def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
-        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2]]
+        pointers = [builder.inttoptr(start, cgutils.voidptr_t) for start in args[:2]]
         cgutils.raw_memcpy(builder, *pointers, args[2], 1)
         return context.get_dummy_value()
 
     return types.none(types.intp, types.intp, types.intp), build
+
+
+@intrinsic
+def clear(typing: object, target: Type, size: Type) -> Intrinsic:
+    """Sets ``size`` bytes at an address to 0."""
+
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
+        cgutils.memset(builder, builder.inttoptr(args[0], cgutils.voidptr_t), args[1], 0)
+        return context.get_dummy_value()
+
+    return types.none(types.intp, types.intp), build
+
+
+@inline
+def copy_entry(target: int, source: int, size: int) -> None:
+    """Copies ``size`` bytes. The commonest sizes need no call."""
+    if size == 1:
+        move(target, source, 1)
+    elif size == 4:
+        move(target, source, 4)
+    elif size == 8:
+        move(target, source, 8)
+    elif 16 <= size <= 128:
+        for offset in range(0, size - 16, 16):
+            move(target + offset, source + offset, 16)
+        move(target + size - 16, source + size - 16, 16)
+    else:
+        move(target, source, size)
 
 
 @intrinsic
@@ -138,8 +204,8 @@ def scan_vectors(
         flags = ir.VectorType(ir.IntType(8), WIDTH)
 
         def vector(position: int, index: Value, kind: ir.Type) -> Value:
-            array = context.make_array(signature.args[position])(context, builder, args[position])
-            return builder.gep(builder.bitcast(array.data, kind.as_pointer()), [index])
+            found = context.make_array(signature.args[position])(context, builder, args[position])
+            return builder.gep(builder.bitcast(found.data, kind.as_pointer()), [index])
 
         def pick(source: Value, slots: list[int]) -> Value:
             order = ir.Constant(ir.VectorType(ir.IntType(32), WIDTH), slots)

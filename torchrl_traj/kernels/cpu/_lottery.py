@@ -3,6 +3,9 @@
 
 from __future__ import annotations
 
+from array import array
+from typing import NamedTuple
+
 import numba
 import numpy as np
 import torch
@@ -16,8 +19,14 @@ from torchrl_traj.kernels._lottery import (
     Lottery,
     Update,
 )
-from torchrl_traj.kernels._ring import MASKED, Head, Rule
+from torchrl_traj.kernels._ring import Ages, Head, Slicing
+from torchrl_traj.kernels.cpu._draw import as_integers
 from torchrl_traj.kernels.cpu._intrinsics import (
+    BYTE,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    address,
     compiled,
     helper,
     inline,
@@ -26,64 +35,81 @@ from torchrl_traj.kernels.cpu._intrinsics import (
     read,
     write,
 )
-from torchrl_traj.kernels.cpu._rule import (
+from torchrl_traj.kernels.cpu._ring import (
+    RING,
     Ring,
-    number,
-    onward,
-    open_ring,
+    along_chain,
+    chain_ahead,
     opens_chain,
-    request_state,
-    row_at,
-    state,
+    request,
+    rings_of,
     usable,
-    word,
 )
 
-_RUN = 2048  # anchors that are weighed from one walk
+_RUN = 2048  # anchors whose priorities are gathered at once
 _AHEAD = 8  # Slots whose data is being loaded while one is weighed.
-_summing = numba.njit(fastmath={"reassoc", "nnan", "nsz"}, forceinline=True)
+_summing = numba.njit(
+    fastmath={"reassoc", "nnan", "nsz"},
+    forceinline=True,
+    no_cpython_wrapper=True,
+    no_cfunc_wrapper=True,
+)
+
+
+class _Urn(NamedTuple):
+    """A ``Lottery``, with addresses for its arrays."""
+
+    alpha: float
+    eta: float
+    priorities: int
+    masses: int  # the tree's first level
+    levels: int  # the address of the addresses of all its levels
+    depth: int
+    chain: int  # room for the priorities of ``_RUN`` anchors and of their windows, as float64
 
 
 @inline
-def _slot(ring: Ring, t: int, lane: int) -> int:
-    return lane * ring.rows + row_at(ring, t)
+def _slot_of(ring: Ring, step: int) -> int:
+    time, lane = divmod(step, ring.lanes)
+    row = ring.oldest + time
+    return lane * ring.rows + (row - ring.rows if row >= ring.rows else row)
 
 
 @inline
-def _place(ring: Ring, slot: int) -> tuple[int, int]:
-    """The time and lane of a slot."""
+def _step_of(ring: Ring, slot: int) -> int:
     lane, row = divmod(slot, ring.rows)
-    return row - ring.oldest + (ring.rows if row < ring.oldest else 0), lane
+    time = row - ring.oldest
+    return (time + ring.rows if time < 0 else time) * ring.lanes + lane
 
 
 @inline
-def _mass(greatest: float, mean: float, alpha: float, eta: float) -> float:
-    return min(max((eta * greatest + (1 - eta) * mean) ** alpha, LEAST_MASS), MOST_MASS)
+def _mass(urn: _Urn, greatest: float, mean: float) -> float:
+    priority = urn.eta * greatest + (1 - urn.eta) * mean
+    return min(max(priority**urn.alpha, LEAST_MASS), MOST_MASS)
 
 
 @_summing
-def _whole_mass(values: int, count: int, alpha: float, eta: float) -> float:
-    """That of the window over ``count`` priorities at an address."""
+def _whole_mass(urn: _Urn, first: int, count: int) -> float:
+    """That of the window over ``count`` priorities of the chain."""
     greatest, total = 0, 0.0
-    for k in range(count):
-        greatest = max(greatest, number(values, k))  # Positive floats are ordered as their bits.
-        total += read(values, k, 0.0)
-    return _mass(np.int64(greatest).view(np.float64), total / count, alpha, eta)
+    for k in range(first, first + count):
+        greatest = max(greatest, read(urn.chain, k, INT64))  # Positive floats sort as their bits.
+        total += read(urn.chain, k, FLOAT64)
+    return _mass(urn, np.int64(greatest).view(np.float64), total / count)
 
 
 @helper
-def _cropped_masses(
-    values: int, count: int, length: int, alpha: float, eta: float, target: float
-) -> tuple[float, int, float]:
-    """Adds up the windows of every overhang, until ``target`` is passed.
+def _cropped_masses(urn: _Urn, count: int, length: int, target: float) -> tuple[float, int, float]:
+    """Adds up the windows of every overhang at the chain's start, until ``target`` is passed.
 
     Returns the sum, and the overhang and mass of the last one.
     """
     greatest, total, mass, masses = 0.0, 0.0, 0.0, 0.0
     for k in range(length):
         if k < count:
-            greatest, total = max(greatest, read(values, k, 0.0)), total + read(values, k, 0.0)
-            mass = _mass(greatest, total / (k + 1), alpha, eta)
+            greatest = max(greatest, read(urn.chain, k, FLOAT64))
+            total += read(urn.chain, k, FLOAT64)
+            mass = _mass(urn, greatest, total / (k + 1))
         masses += mass
         if masses > target:
             return masses, length - 1 - k, mass
@@ -91,210 +117,213 @@ def _cropped_masses(
 
 
 @helper
-def _follow(
-    ring: Ring, t: int, lane: int, last: int, length: int, cross: int,
-    priorities: int, times: int, values: int,
-) -> int:  # fmt: skip
-    """Notes the times and priorities of a chain, for its windows from ``t`` to ``last``."""
-    count, beyond, bits = 0, 0, state(ring, t, lane)
-    while t >= 0:
-        write(times, count, t)
-        write(values, count, np.float64(read(priorities, _slot(ring, t, lane), np.float32(0))))
-        count, beyond = count + 1, beyond + (t >= last)
-        if beyond >= length or length == 1:
-            break
-        t, bits = onward(ring, t, lane, bits, cross)
+def _gather_chain(ring: Ring, urn: _Urn, step: int, limit: int) -> int:
+    """Gathers the priorities of a usable step and up to ``limit`` more. Returns how many."""
+    count = chain_ahead(ring, step, limit) + 1
+    for k in range(count):
+        write(urn.chain, k, np.float64(read(urn.priorities, _slot_of(ring, step), FLOAT32)))
+        step = along_chain(ring, step, 1)
     return count
 
 
+@helper
+def _weigh_slices(ring: Ring, urn: _Urn, slicing: Slicing, step: int, last: int) -> None:
+    """Weighs the anchors of one lane from ``step`` to ``last``."""
+    for anchor in range(step, last + 1, ring.lanes):
+        write(urn.masses, _slot_of(ring, anchor), 0.0)
+    while step <= last:
+        if not usable(ring, step):
+            step += ring.lanes
+            continue
+        anchors = min((last - step) // ring.lanes + 1, _RUN)
+        count = _gather_chain(ring, urn, step, anchors + slicing.length - 2)
+        for k in range(min(anchors, count)):
+            size = min(count - k, slicing.length)
+            if slicing.pad and k == 0 and opens_chain(ring, step):
+                mass, _, _ = _cropped_masses(urn, size, slicing.length, np.inf)
+            else:
+                mass = _whole_mass(urn, k, size) if slicing.pad or size == slicing.length else 0.0
+            write(urn.masses, _slot_of(ring, step), mass)
+            step = along_chain(ring, step, 1)
+            if step > last:
+                break
+
+
 @_summing
-def _group_sum(group: int) -> float:
+def _group_sum(level: int, group: int) -> float:
     total = 0.0
     for child in range(FAN_OUT):
-        total += read(group, child, 0.0)
+        total += read(level, FAN_OUT * group + child, FLOAT64)
     return total
 
 
 @helper
-def _sum_up(levels: int, depth: int, first: int, last: int) -> None:
+def _sum_up(urn: _Urn, first: int, last: int) -> None:
     """Makes anew the sums above the slots from ``first`` to ``last``."""
-    for level in range(1, depth):
-        first, last, below = first // FAN_OUT, last // FAN_OUT, number(levels, level - 1)
+    for level in range(1, urn.depth):
+        first, last = first // FAN_OUT, last // FAN_OUT
+        below, sums = read(urn.levels, level - 1, INT64), read(urn.levels, level, INT64)
         for group in range(first, last + 1):
-            write(number(levels, level), group, _group_sum(below + 8 * FAN_OUT * group))
-
-
-@helper
-def _weigh(
-    ring: Ring, lane: int, first: int, last: int, length: int, pad: int, cross: int,
-    alpha: float, eta: float, priorities: int, levels: int, depth: int, times: int, values: int,
-) -> None:  # fmt: skip
-    """Weighs the anchors of one lane at the times from ``first`` to ``last``."""
-    masses = number(levels, 0)
-    for t in range(first, last + 1):
-        write(masses, _slot(ring, t, lane), 0.0)
-        if t + length < ring.length:
-            request_state(ring, t + length, lane)
-    t = first
-    while t <= min(last, ring.length - 1):
-        bits = state(ring, t, lane)
-        if usable(ring, t, lane, bits):
-            count = _follow(ring, t, lane, last, length, cross, priorities, times, values)
-            for i in range(count):
-                t, size, mass = number(times, i), min(count - i, length), 0.0
-                if t > last:
-                    break
-                if pad and not i and opens_chain(ring, t, lane, bits, cross):
-                    mass = _cropped_masses(values, size, length, alpha, eta, np.inf)[0]
-                elif pad or size == length:
-                    mass = _whole_mass(values + 8 * i, size, alpha, eta)
-                write(masses, _slot(ring, t, lane), mass)
-        t += 1
-    low, high = _slot(ring, first, lane), _slot(ring, last, lane)
-    if high < low:
-        _sum_up(levels, depth, lane * ring.rows, high)
-        high = (lane + 1) * ring.rows - 1
-    _sum_up(levels, depth, low, high)
+            write(sums, group, _group_sum(below, group))
 
 
 @kernel
 def _reweigh(
-    alpha: float, eta: float, table: int, oldest: int, held: int, reach: int, horizon: int,
-    length: int, pad: int, cross: int, priorities: int, levels: int, depth: int,
-    slots: int, count: int, span: int,
-) -> int:  # fmt: skip
-    ring = open_ring(table, oldest, held, reach, horizon)
-    size, room = ring.rows * ring.lanes, _RUN + min(length, held)
-    scratch = np.zeros(2 * room, np.int64)
-    times, i = np.int64(scratch.ctypes.data), 0
+    ring: Ring, urn: _Urn, slicing: Slicing | None, slots: int, count: int, span: int
+) -> int:
+    cells, i = ring.rows * ring.lanes, 0
     while i < count:
-        if i + _AHEAD < count and number(slots, i + _AHEAD) < size:
-            later = number(slots, i + _AHEAD)
-            for level in range(min(depth, 2)):
-                group = 8 * FAN_OUT * (later // FAN_OUT ** (level + 1))
-                prefetch(number(levels, level), group)
-                prefetch(number(levels, level), group + 64)
-            prefetch(priorities, 4 * later)
-            t, lane = _place(ring, later)
-            request_state(ring, t, lane)
-        slot, i = number(slots, i), i + 1
-        if slot >= size:
+        if i + _AHEAD < count:
+            soon = read(slots, i + _AHEAD, INT64)
+            request(ring, _step_of(ring, soon))
+            for level in range(min(urn.depth, 2)):
+                soon //= FAN_OUT
+                prefetch(read(urn.levels, level, INT64), 8 * FAN_OUT * soon)
+                prefetch(read(urn.levels, level, INT64), 8 * FAN_OUT * soon + 64)
+        slot = read(slots, i, INT64)
+        i += 1
+        if slot >= cells:
             continue
-        first, lane = _place(ring, slot)
-        last = first + span - 1
-        while (
-            i < count and span == 1 and last + 1 < ring.rows
-        ):  # The steps of a slice make one run.
-            if number(slots, i) != _slot(ring, last + 1, lane):
-                break
-            last, i = last + 1, i + 1
-        # Windows from before reach into the run, and it decides if the next step opens a chain.
-        wanted = length - 1
-        while wanted and first > 0:
-            first -= 1
-            wanted -= not (cross and state(ring, first, lane) & MASKED)
-        wanted = pad
-        while wanted and last + 1 < held:
-            last += 1
-            wanted -= not (cross and state(ring, last, lane) & MASKED)
-        for begin in range(first, last + 1, _RUN):
-            _weigh(
-                ring, lane, begin, min(begin + _RUN - 1, last), length, pad, cross,
-                alpha, eta, priorities, levels, depth, times, times + 8 * room,
-            )  # fmt: skip
-    return scratch[0]  # Reading it here keeps it alive until its address is no longer in use.
+        first = _step_of(ring, slot)
+        last = first + (span - 1) * ring.lanes
+        if slicing is None:
+            for step in range(first, last + 1, ring.lanes):
+                at = _slot_of(ring, step)
+                priority = np.float64(read(urn.priorities, at, FLOAT32))
+                write(urn.masses, at, _mass(urn, priority, priority) if usable(ring, step) else 0.0)
+        else:
+            while i < count and span == 1 and last + ring.lanes < cells:  # A slice is one run.
+                if read(slots, i, INT64) != _slot_of(ring, last + ring.lanes):
+                    break
+                last += ring.lanes
+                i += 1
+            # Windows from before reach into the run, and it decides if the next step opens a chain.
+            if first < ring.size:
+                first = max(along_chain(ring, first, 1 - slicing.length), first % ring.lanes)
+            if slicing.pad and last < ring.size:
+                after = along_chain(ring, last, 1)
+                last = after if after < ring.size else last
+            _weigh_slices(ring, urn, slicing, first, last)
+        low, high = _slot_of(ring, first), _slot_of(ring, last)
+        if high < low:  # The run passes the last physical row.
+            lane_start = low - low % ring.rows
+            _sum_up(urn, lane_start, high)
+            high = lane_start + ring.rows - 1
+        _sum_up(urn, low, high)
+    return count
 
 
 @kernel
 def _pick(
-    alpha: float, eta: float, table: int, oldest: int, held: int, reach: int, horizon: int,
-    length: int, pad: int, cross: int, priorities: int, levels: int, depth: int,
-    chances: int, count: int, windows: int, masses: int,
+    ring: Ring, urn: _Urn, slicing: Slicing | None,
+    beta: float, chances: int, count: int, windows: int, weights: int,
 ) -> int:  # fmt: skip
-    """All draws descend a level at a time, so that their loads overlap."""
-    ring, room = open_ring(table, oldest, held, reach, horizon), min(length, held)
-    total = _group_sum(number(levels, depth - 1))
+    """All draws descend a level at a time, so that their loads overlap.
+
+    Meanwhile ``windows`` holds the group that each has reached, and ``masses`` what is left of its
+    target.
+    """
+    masses = np.empty(count)
+    total = _group_sum(read(urn.levels, urn.depth - 1, INT64), np.int64(0))
     for i in range(count):
         write(windows, i, 0)
-        write(masses, i, read(chances, i, 0.0) * total)
-    for level in range(depth - 1, -1, -1):
+        masses[i] = read(chances, i, FLOAT64) * total
+    for level in range(urn.depth - 1, -1, -1):
+        sums, below = read(urn.levels, level, INT64), read(urn.levels, max(level - 1, 0), INT64)
         for i in range(count):
-            group, target = number(windows, i) * FAN_OUT, read(masses, i, 0.0)
+            group, target = read(windows, i, INT64) * FAN_OUT, masses[i]
             chosen, left, before = 0, target, 0.0
             for child in range(FAN_OUT):
-                mass = read(number(levels, level), group + child, 0.0)
+                mass = read(sums, group + child, FLOAT64)
                 takes = (mass > 0) & (before <= target)
-                chosen, left = child if takes else chosen, target - before if takes else left
+                chosen = child if takes else chosen
+                left = target - before if takes else left
                 before += mass
             write(windows, i, group + chosen)
-            write(masses, i, left)
+            masses[i] = left
             for line in range(3 if level else 0):
-                prefetch(number(levels, level - 1), 8 * FAN_OUT * (group + chosen) + 63 * line)
-    scratch = np.zeros(2 * room, np.int64)
-    times = np.int64(scratch.ctypes.data)
-    for i in range(count if total else 0):
-        t, lane = _place(ring, number(windows, i))
-        overhang, mass = 0, read(number(levels, 0), number(windows, i), 0.0)
-        if pad and opens_chain(ring, t, lane, state(ring, t, lane), cross):
-            values, target = times + 8 * room, read(chances, count + i, 0.0) * mass
-            size = _follow(ring, t, lane, t, length, cross, priorities, times, values)
-            _, overhang, mass = _cropped_masses(values, size, length, alpha, eta, target)
-        write(windows, i, (t * ring.lanes + lane) * length + overhang)
-        write(masses, i, mass)
-    return scratch[0]
+                prefetch(below, 8 * FAN_OUT * (group + chosen) + 63 * line)
+    least = np.inf
+    for i in range(count):
+        slot = read(windows, i, INT64)
+        window, mass = _step_of(ring, slot), read(urn.masses, slot, FLOAT64)
+        if slicing is not None:
+            anchor, overhang = window, 0
+            if slicing.pad and mass and opens_chain(ring, anchor):
+                size = _gather_chain(ring, urn, anchor, slicing.length - 1)
+                target = read(chances, count + i, FLOAT64) * mass
+                _, overhang, mass = _cropped_masses(urn, size, slicing.length, target)
+            window = anchor * slicing.length + overhang
+        write(windows, i, window)
+        masses[i], least = mass, min(least, mass)
+    for i in range(count):
+        write(weights, i, np.float32((masses[i] / least) ** -beta))
+    return count
 
 
 @kernel
 def _update(
-    eps: float, table: int, oldest: int, held: int, serial: int, serials: int, wanted: int,
-    errors: int, count: int, width: int, priorities: int, greatest: int, slots: int,
+    ring: Ring, serial: int, serials: int, wanted: int, errors: int, count: int, width: int,
+    eps: float, priorities: int, greatest: int, slots: int,
 ) -> int:  # fmt: skip
-    ring, zero = open_ring(table, oldest, held, 0, 0), np.float32(0)
-    values = np.zeros(count, np.float32)
+    """The first pass clears the slots, so that the second can keep each one's greatest value."""
     for i in range(count):
-        step, slot = number(serials, i) - serial * ring.lanes, ring.rows * ring.lanes
-        taken = 0 <= step < held * ring.lanes and (not wanted or word(wanted + i, 1) != 0)
-        for k in range(width):
-            value = abs(read(errors, i * width + k, zero)) + np.float32(eps)
-            values[i], taken = max(values[i], value), taken and value <= MOST_PRIORITY
-        if taken:
-            t, lane = divmod(step, ring.lanes)
-            slot = _slot(ring, t, lane)
-            write(greatest, 0, max(read(greatest, 0, zero), values[i]))
+        step = read(serials, i, INT64) - serial * ring.lanes
+        taken = 0 <= step < ring.size and (not wanted or read(wanted, i, BYTE) != 0)
+        for k in range(i * width, (i + 1) * width):
+            taken = taken and abs(read(errors, k, FLOAT32)) + np.float32(eps) <= MOST_PRIORITY
+        slot = _slot_of(ring, step) if taken else ring.rows * ring.lanes
         write(slots, i, slot)
-        write(priorities, slot, values[i])
+        write(priorities, slot, FLOAT32)
     for i in range(count):
-        slot = number(slots, i)
-        write(priorities, slot, max(read(priorities, slot, zero), values[i]))
+        slot = read(slots, i, INT64)
+        for k in range(i * width, (i + 1) * width if slot < ring.rows * ring.lanes else 0):
+            value = abs(read(errors, k, FLOAT32)) + np.float32(eps)
+            write(priorities, slot, max(read(priorities, slot, FLOAT32), value))
+            write(greatest, 0, max(read(greatest, 0, FLOAT32), value))
     return count
 
 
 class Weigher:
-    def __init__(self, rule: Rule) -> None:
-        self._rule, self._table = rule, torch.tensor(rule.table(), device="cpu")
-        self._reweigh, self._pick = [compiled(k, *[numba.float64] * 2) for k in (_reweigh, _pick)]
-        self._update = compiled(_update, numba.float64)
+    def __init__(self, ages: Ages, slicing: Slicing) -> None:
+        self._ring = rings_of(ages)
+        self._ages, self._slicing = ages, as_integers(slicing)
+        self._chain = array("q", bytes(8 * min(_RUN + slicing.length, ages.rows)))
+        urn = _Urn(alpha=1.0, eta=1.0, priorities=0, masses=0, levels=0, depth=0, chain=0)
+        self._reweigh = compiled(_reweigh, ring=RING, urn=urn, slicing=self._slicing)
+        self._pick = compiled(_pick, ring=RING, urn=urn, slicing=self._slicing, beta=1.0)
+        self._update = compiled(_update, ring=RING, eps=1.0)
+
+    def _arguments(self, head: Head, lottery: Lottery) -> tuple[object, ...]:
+        tree = lottery.tree
+        urn = _Urn(
+            lottery.alpha, lottery.eta, lottery.priorities.data_ptr(), tree.numbers.data_ptr(),
+            tree.addresses.data_ptr(), len(tree.levels), address(self._chain),
+        )  # fmt: skip
+        return self._ring(head), urn, self._slicing
 
     def update(self, head: Head, update: Update, priorities: Tensor, greatest: Tensor) -> Tensor:
         serials, wanted, errors, eps = update
         slots = torch.empty_like(serials)
         self._update(
-            eps, self._table.data_ptr(), *head[:2], head.serial, serials.data_ptr(),
-            0 if wanted is None else wanted.data_ptr(), errors.data_ptr(), *errors.shape,
+            self._ring(head), head.serial, serials.data_ptr(),
+            0 if wanted is None else wanted.data_ptr(), errors.data_ptr(), *errors.shape, eps,
             priorities.data_ptr(), greatest.data_ptr(), slots.data_ptr(),
         )  # fmt: skip
         return slots
 
     def reweigh(self, head: Head, lottery: Lottery, slots: Tensor, span: int) -> None:
-        arguments = lottery.arguments(self._table, head)
-        self._reweigh(*arguments, slots.data_ptr(), slots.numel(), span)
+        self._reweigh(*self._arguments(head, lottery), slots.data_ptr(), slots.numel(), span)
 
-    def pick(self, head: Head, lottery: Lottery, chances: Tensor) -> tuple[Tensor, Tensor]:
+    def pick(
+        self, head: Head, lottery: Lottery, chances: Tensor, beta: float
+    ) -> tuple[Tensor, Tensor]:
         count = chances.shape[1]
-        windows, masses = self._table.new_empty(count), chances.new_empty(count)
-        results = windows.data_ptr(), masses.data_ptr()
-        self._pick(*lottery.arguments(self._table, head), chances.data_ptr(), count, *results)
-        return windows, masses
+        windows = lottery.tree.addresses.new_empty(count)
+        weights = lottery.priorities.new_empty(count)
+        results = windows.data_ptr(), weights.data_ptr()
+        self._pick(*self._arguments(head, lottery), beta, chances.data_ptr(), count, *results)
+        return windows, weights
 
 
 weigher = Weigher

@@ -1,259 +1,287 @@
-"""Walking and gathering in Numba. The kernel moves bytes, so one compilation serves any columns."""
+"""Finding and copying entries in Numba. It moves bytes, so one compilation serves any columns."""
 
 from __future__ import annotations
 
 import functools
 import math
 from array import array
+from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchrl_traj.kernels._jobs import (
-    END_PLACE,
-    NOTE_WORDS,
-    PADDING,
-    PLACE,
-    SEEN,
-    TAKE_RECORD,
-    VALID,
+    ASIDE,
+    FINITE,
+    NOTHING,
+    UNMASKED_STEPS,
+    VALID_STEPS,
+    Notes,
     Reading,
     Results,
+    RouteRecord,
+    TakeRecord,
 )
-from torchrl_traj.kernels._ring import BEGINS, BURN_IN, LEARNING, MASKED, OPENS, Head
+from torchrl_traj.kernels._ring import BEGINS, BURN_IN, LEARNING, OPENS, Ages, Head
 from torchrl_traj.kernels.cpu._intrinsics import (
+    BYTE,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    address,
+    blank,
+    clear,
     compiled,
-    helper,
+    copy_entry,
     inline,
     kernel,
-    move,
     prefetch,
     read,
+    record,
+    table,
     write,
 )
-from torchrl_traj.kernels.cpu._rule import (
+from torchrl_traj.kernels.cpu._ring import (
+    RING,
     Ring,
-    cell_at,
-    complete,
-    copy_entry,
-    number,
-    open_ring,
-    request_state,
-    row_at,
-    state,
-    walk,
-    word,
+    age,
+    ahead,
+    behind,
+    cell_of,
+    request,
+    rings_of,
+    usable,
 )
 from torchrl_traj.kernels.cpu._threads import in_threads, shares
 
 _CACHED_BYTES = 1 << 16  # Results of a block of steps, whose sources then stay in the cache.
 _BYTES_PER_THREAD = 1 << 22
-_AHEAD = 24  # Entries that are being loaded while one is copied.
+_AHEAD = 24  # Steps or entries that are being loaded while one is worked on.
+
+
+class _Job(NamedTuple):
+    """What is the same in each read of a ``Reading``."""
+
+    routes: int  # the address of their records
+    route_count: int
+    takes: int
+    take_count: int
+    entries: int  # that are found for each step
+    block: int  # steps that are found, and then copied
+    sight: int
+    checks: int
+    needs_ages: int
+    reward: int  # an address, or 0
+    reward_width: int  # numbers a step
+    reward_element: int  # bytes of each
+
+
+class _Call(NamedTuple):
+    steps: int  # an address, as are the next two
+    roles: int  # or 0
+    targets: int  # of the addresses of the takes' results
+    n: int
+    parity: int
+    serial: int
+
+
+class _Step(NamedTuple):
+    """What is known of a step that is read."""
+
+    own: int
+    end: int  # its n-step endpoint
+    seen: int  # how many steps after it a route may read
+    valid: bool
+    present: bool  # It is held, and is no padding of a slice.
+    finite: int  # FINITE or 0
 
 
 @inline
-def _note(
-    ring: Ring, step: int, role: int, n: int, sight: int, checks: int, serial: int, notes: int
-) -> None:
-    """Walks from a step, and writes the words whose offsets ``_jobs`` names."""
-    t, lane = divmod(step, ring.lanes)
-    held = t < ring.length
-    t = t if held else 0
-    behind, ahead, seen, valid = 0, 0, 0, role & LEARNING != 0
-    if checks or ring.reach or sight or n > 1:
-        bits = state(ring, t, lane)
-        behind, oldest = walk(ring, t, lane, bits, ring.reach, -1)
-        seen, newest = walk(ring, t, lane, bits, max(n, sight) - 1, 1)
-        ahead, seen = min(seen, n - 1), seen if role and held and not bits & MASKED else -1
-        if checks:
-            valid = held and complete(ring, bits, behind, oldest, ahead, newest)
-    flags = valid | (role & BURN_IN != 0) << 8 | (role & OPENS != 0) << 16 | (role == 0) << 24
-    flags |= (role & BEGINS != 0) << 32
-    row, end, lasting = row_at(ring, t), row_at(ring, t + ahead), serial * ring.lanes + step
-    words = row, lane, end, lane, ahead + 1, behind, t, lasting, flags, seen
-    for index in range(NOTE_WORDS):
-        write(notes, index, words[index])
+def _note(ring: Ring, job: _Job, call: _Call, notes: Notes, gamma: float, i: int) -> _Step:
+    """Looks at step ``i`` of a call, and writes its notes."""
+    asked = read(call.steps, i, INT64)
+    role = read(call.roles, i, BYTE) if call.roles else LEARNING
+    held = 0 <= asked < ring.size
+    own = asked if held else asked % ring.lanes
+    valid = held and usable(ring, own) if job.checks and not call.roles else role & LEARNING != 0
+    later = ahead(ring, own, max(call.n - 1, job.sight))
+    taken = min(later + 1, call.n)
+    end = own + (taken - 1) * ring.lanes
 
-
-@inline
-def _source(ring: Ring, record: int, notes: int, slot: int, parity: int) -> int:
-    """The address of one entry of a take, or 0 if it is zeros."""
-    column, size, lag = number(record, 0), number(record, 1), number(record, 2) + slot
-    lane, depth, t = number(notes, 1), number(notes, 5), number(notes, 6)
-    if number(record, 13):
-        t, lag = t + max(min(slot, number(notes + SEEN, 0)), 0), number(record, 2)
-    if number(record, 4):
-        t, depth = t + number(notes, 4) - 1, depth + number(notes, 4) - 1
-    if (lag < -depth and not number(record, 5)) or (
-        number(record, 6) and not word(notes + VALID, 1)
-    ):
-        return 0
-    if lag > 0:
-        following, slots, capacity = number(record, 7), number(record, 8), number(record, 9)
-        if not slots:
-            return following + cell_at(ring, t, lane) * size
-        if t == ring.length - 1:
-            return following + (parity * ring.lanes + lane) * size
-        entry = number(slots, cell_at(ring, t, lane))
-        if entry:
-            return following + (2 * ring.lanes + (entry - 1) % capacity) * size
-    return column + cell_at(ring, t + max(lag, -depth), lane) * size
-
-
-@inline
-def _copy_entries(column: int, size: int, places: int, lanes: int, steps: int, target: int) -> None:
-    """Copies a column's entries at the (row, lane) that each step's notes have at ``places``."""
-    for i in range(-_AHEAD, steps):
-        if i + _AHEAD < steps:
-            later = places + 8 * NOTE_WORDS * (i + _AHEAD)
-            at = (number(later, 0) * lanes + number(later, 1)) * size
-            prefetch(column, at)
-            if size > 8:
-                prefetch(column, at + min(size, 128) - 1)
-        if i >= 0:
-            own = places + 8 * NOTE_WORDS * i
-            at = (number(own, 0) * lanes + number(own, 1)) * size
-            copy_entry(target + i * size, column + at, size)
-
-
-@helper
-def _gather(ring: Ring, record: int, notes: int, steps: int, target: int, parity: int) -> None:
-    """Fills one result for a block of steps."""
-    size, count, note = number(record, 1), number(record, 3), number(record, 12)
-    stride = 8 * NOTE_WORDS
-    if note == SEEN:
-        for i in range(steps):
-            for slot in range(count):
-                write(
-                    target, i * count + slot, np.uint8(slot <= number(notes + i * stride + SEEN, 0))
-                )
-    elif note >= 0:
-        if size == 1 and count == 1:
-            for i in range(steps):
-                move(target + i, notes + i * stride + note, 1)
-        else:
-            for i in range(steps):
-                for slot in range(count):
-                    copy_entry(target + (i * count + slot) * size, notes + i * stride + note, size)
-    elif count == 1 and not (number(record, 2) | number(record, 6)):  # There is nothing to decide.
-        places = notes + (END_PLACE if number(record, 4) else PLACE)
-        # With a constant for the size, the compiler makes a loop for it.
-        if size == 1:
-            _copy_entries(number(record, 0), 1, places, ring.lanes, steps, target)
-        elif size == 4:
-            _copy_entries(number(record, 0), 4, places, ring.lanes, steps, target)
-        else:
-            _copy_entries(number(record, 0), size, places, ring.lanes, steps, target)
-    else:
-        for i in range(steps):
-            own = notes + i * stride
-            if i + _AHEAD < steps:
-                later = _source(ring, record, own + _AHEAD * stride, count - 1, parity)
-                prefetch(later, 0)
-                prefetch(later, min(size, 128) - 1)
-            for slot in range(count):
-                at = target + (i * count + slot) * size
-                source = _source(ring, record, own, slot, parity)
-                if source:
-                    copy_entry(at, source, size)
-                else:
-                    _clear(at, size)
-    exponent, unit = number(record, 10), number(record, 11)
-    if not exponent:
-        return
-    for i in range(steps):
-        if word(notes + i * stride + PADDING, 1):
-            for element in range(target + i * count * size, target + (i + 1) * count * size, unit):
-                if word(element, unit) & exponent == exponent:  # NaN or infinity
-                    _clear(element, unit)
-
-
-@inline
-def _clear(address: int, size: int) -> None:
-    for byte in range(size):
-        write(address, byte, np.uint8(0))
-
-
-@inline
-def _sum(
-    ring: Ring, notes: int, gamma: float, reward: int, width: int, wide: int, total: int
-) -> None:
-    for k in range(width):
-        result, discount = 0.0, 1.0
-        for lag in range(number(notes, 4)):
-            at = cell_at(ring, number(notes, 6) + lag, number(notes, 1)) * width + k
-            term = read(reward, at, 0.0) if wide else np.float64(read(reward, at, np.float32(0)))
-            result, discount = result + discount * term, discount * gamma
+    for target, step in ((notes.place, own), (notes.end_place, end)):
+        if target:
+            row, lane = divmod(cell_of(ring, step), ring.lanes)
+            write(target, 2 * i, row)
+            write(target, 2 * i + 1, lane)
+    if notes.taken:
+        write(notes.taken, i, taken)
+    if notes.serial:
+        write(notes.serial, i, call.serial * ring.lanes + asked)
+    if notes.valid:
+        write(notes.valid, i, np.uint8(valid))
+    for target, bit in ((notes.burn_in, BURN_IN), (notes.opens, OPENS), (notes.begins, BEGINS)):
+        if target:
+            write(target, i, np.uint8(role & bit != 0))
+    for k in range(job.reward_width):
+        total, discount, wide = 0.0, 1.0, job.reward_element == 8
+        for step in range(own, end + 1, ring.lanes):
+            at = cell_of(ring, step) * job.reward_width + k
+            reward = read(job.reward, at, FLOAT64) if wide else read(job.reward, at, FLOAT32)
+            total += discount * reward
+            discount *= gamma
         if wide:
-            write(total, k, result)
+            write(notes.total, i * job.reward_width + k, total)
         else:
-            write(total, k, np.float32(result))
+            write(notes.total, i * job.reward_width + k, np.float32(total))
+    present = held and role != 0
+    return _Step(own, end, later * present, valid, present, 0 if role else FINITE)
+
+
+@inline
+def _next_entry(ring: Ring, route: RouteRecord, parity: int, step: int) -> int:
+    """What is found for the next entry of a step."""
+    if not route.slots:
+        return 4 * cell_of(ring, step) | ASIDE
+    if step >= ring.size - ring.lanes:
+        return 4 * (parity * ring.lanes + step % ring.lanes) | ASIDE
+    slot = read(route.slots, cell_of(ring, step), INT64)
+    if slot:
+        return 4 * (2 * ring.lanes + (slot - 1) % route.capacity) | ASIDE
+    return 4 * cell_of(ring, step + ring.lanes)
+
+
+@inline
+def _find(ring: Ring, route: RouteRecord, parity: int, step: _Step, found: int) -> None:
+    """Writes what a route finds at each of its times around a step."""
+    origin = step.end if route.at_end else step.own
+    depth = max(behind(ring, origin), 0) if route.first < 0 else 0
+    served = step.valid or route.serves != VALID_STEPS
+    if route.serves == UNMASKED_STEPS:
+        served = step.present and age(ring, step.own) >= 0
+    for slot in range(route.times):
+        time = route.first + slot
+        follows = route.follows != 0 and time > 0
+        offset = time - follows
+        nearest = max(min(offset, step.seen), -depth)
+        at = origin + nearest * ring.lanes
+        entry = _next_entry(ring, route, parity, at) if follows else 4 * cell_of(ring, at)
+        wanted = served and (route.repeat != 0 or nearest == offset)
+        write(found, slot, entry | step.finite if wanted else NOTHING)
+
+
+@inline
+def _source(take: TakeRecord, entry: int) -> int:
+    return (take.aside if entry & ASIDE else take.column) + (entry >> 2) * take.stride
+
+
+@inline
+def _copy(take: TakeRecord, size: int, found: int, count: int, target: int) -> None:
+    for i in range(-_AHEAD, count):
+        if i + _AHEAD < count:
+            later = _source(take, read(found, i + _AHEAD, INT64))
+            prefetch(later, 0)
+            if size > 8:
+                prefetch(later, min(size, 128) - 1)
+        if i >= 0:
+            entry = read(found, i, INT64)
+            if entry == NOTHING:
+                clear(target + i * size, size)
+            else:
+                copy_entry(target + i * size, _source(take, entry), size)
+
+
+@inline
+def _make_finite(take: TakeRecord, found: int, count: int, target: int) -> None:
+    """The last two bytes of a float hold its exponent."""
+    exponent = take.exponents >> 48
+    for i in range(count):
+        if read(found, i, INT64) & FINITE:
+            for number in range(target + i * take.size, target + (i + 1) * take.size, take.element):
+                if read(number + take.element - 2, 0, np.uint16(0)) & exponent == exponent:
+                    clear(number, take.element)
 
 
 @kernel
 def _read(
-    gamma: float, table: int, oldest: int, held: int, reach: int, horizon: int, parity: int,
-    serial: int, n: int, steps: int, roles: int, targets: int, records: int, count: int,
-    sight: int, checks: int, block: int, reward: int, width: int, wide: int,
-    start: int, stop: int,
-) -> int:  # fmt: skip
-    ring = open_ring(table, oldest, held, reach, horizon)
-    scratch = np.empty(block * NOTE_WORDS, np.int64)
-    notes = np.int64(scratch.ctypes.data)
-    for begin in range(start, stop, block):
-        size = min(block, stop - begin)
-        for i in range(-8, size):
-            if i + 8 < size and (checks or reach or sight or n > 1):
-                t, lane = divmod(number(steps, begin + i + 8), ring.lanes)
-                for near in range(
-                    max(t - min(reach, 4), 0), min(t + max(min(n, 4), min(sight, 16)), held)
-                ):
-                    request_state(ring, near, lane)
-                    prefetch(reward, cell_at(ring, near, lane) * width * (4 << wide))
+    ring: Ring, job: _Job, call: _Call, notes: Notes, gamma: float, start: int, stop: int
+) -> int:
+    """Reads the steps ``start:stop`` of a call."""
+    scratch = np.empty(job.entries * job.block + 1, np.int64)
+    found = np.int64(scratch.ctypes.data)
+    for begin in range(start, stop, job.block):
+        count = min(job.block, stop - begin)
+        for i in range(-_AHEAD, count):
+            if job.needs_ages and i + _AHEAD < count:
+                soon = read(call.steps, begin + i + _AHEAD, INT64)
+                request(ring, soon + (call.n - 1) * ring.lanes)
+                for lag in range(min(call.n, 4) if job.reward else 0):
+                    cell = cell_of(ring, soon + lag * ring.lanes)
+                    prefetch(job.reward, cell * job.reward_width * job.reward_element)
             if i >= 0:
-                role = word(roles + begin + i, 1) if roles else LEARNING
-                step, own = number(steps, begin + i), notes + 8 * NOTE_WORDS * i
-                _note(ring, step, role, n, sight, checks, serial, own)
-        for i in range(size if reward else 0):
-            total = number(targets, count) + (begin + i) * width * (4 << wide)
-            _sum(ring, notes + 8 * NOTE_WORDS * i, gamma, reward, width, wide, total)
-        for result in range(count):
-            record = records + 8 * TAKE_RECORD * result
-            target = number(targets, result) + begin * number(record, 1) * number(record, 3)
-            _gather(ring, record, notes, size, target, parity)
+                step = _note(ring, job, call, notes, gamma, begin + i)
+                for index in range(job.route_count):
+                    route = record(RouteRecord, job.routes, index)
+                    at = route.start * count + i * route.times
+                    _find(ring, route, call.parity, step, found + 8 * at)
+
+        for index in range(job.take_count):
+            take = record(TakeRecord, job.takes, index)
+            entries, total = found + 8 * take.start * count, count * take.times
+            target = read(call.targets, index, INT64) + begin * take.times * take.size
+            # With a constant for the size, the compiler makes a loop for it.
+            if take.size == 1:
+                _copy(take, np.int64(1), entries, total, target)
+            elif take.size == 4:
+                _copy(take, np.int64(4), entries, total, target)
+            else:
+                _copy(take, take.size, entries, total, target)
+            if call.roles and take.exponents:
+                _make_finite(take, entries, total, target)
     return scratch[0]  # Reading it here keeps it alive until its address is no longer in use.
 
 
 class Reader:
-    def __init__(self, reading: Reading) -> None:
-        self._reading, self._kernel = reading, compiled(_read, numba.float64)
-        records, reward = reading.table(), reading.reward
-        self._rule = array("q", reading.rule.table())
-        self._records = array("q", [field for record in records for field in record])
-        self._bytes = max(sum(record[1] * record[3] for record in records), 1)
-        self._results, self._table = Results(reading), self._rule.buffer_info()[0]
-        self._fixed = (
-            *(self._records.buffer_info()[0], len(records), reading.sight, reading.checks),
-            min(max(_CACHED_BYTES // self._bytes, 1), 256),
-            *((0, 0, 0) if reward is None else (reward.data_ptr(), math.prod(reward.shape[1:]))),
-            *(() if reward is None else (reward.dtype is torch.float64,)),
+    def __init__(self, ages: Ages, reading: Reading) -> None:
+        self._ring = rings_of(ages)
+        self._held = ages, reading  # The kernel has only the addresses of their tensors.
+        self._results = Results(reading, ages.age.device)
+        routes, takes = reading.records()
+        self._routes, self._takes, reward = table(routes), table(takes), reading.reward
+        self._bytes = max(sum(take.size * take.times for take in takes), 1)
+        entries = sum(route.times for route in routes)
+        self._job = _Job(
+            routes=address(self._routes),
+            route_count=len(routes),
+            takes=address(self._takes),
+            take_count=len(takes),
+            entries=entries,
+            block=min(max(_CACHED_BYTES // max(self._bytes, 8 * entries), 1), 256),
+            sight=reading.sight,
+            checks=reading.checks,
+            needs_ages=reading.needs_ages,
+            reward=0 if reward is None else reward.data_ptr(),
+            reward_width=0 if reward is None else math.prod(reward.shape[1:]),
+            reward_element=0 if reward is None else reward.element_size(),
+        )
+        self._kernel = compiled(
+            _read, ring=RING, job=blank(_Job), call=blank(_Call), notes=Notes(), gamma=1.0
         )
 
     def __call__(
         self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool
     ) -> list[Tensor]:
-        count = steps.numel()
+        count, job = steps.numel(), self._job
         size = count * self._bytes
         if size >> 20:
             _keep_mapped(size >> 20)
         results = self._results(steps.shape, pin)
-        targets = array("q", [result.data_ptr() for result in results])
-        arguments = (
-            gamma, self._table, *head[:6], n, steps.data_ptr(),
-            0 if roles is None else roles.data_ptr(), targets.buffer_info()[0], *self._fixed,
-        )  # fmt: skip
+        addresses, notes = self._results.addresses(results)
+        targets = array("q", addresses)
+        role_address = 0 if roles is None else roles.data_ptr()
+        call = steps.data_ptr(), role_address, address(targets), n, head.parity, head.serial
+        arguments = self._ring(head), job, call, notes, gamma
+
         threads = size // _BYTES_PER_THREAD
         if threads <= 1 or (threads := min(threads, torch.get_num_threads())) == 1:
             self._kernel(*arguments, 0, count)

@@ -2,18 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from torchrl_traj.kernels import plain
 from torchrl_traj.kernels._later import Later
-from torchrl_traj.kernels._ring import Head, Rule, Slicing, integers
-from torchrl_traj.kernels.gpu import _draw_kernels
-from torchrl_traj.kernels.gpu._launch import launcher, table
-from torchrl_traj.kernels.gpu._trust import trusted
+from torchrl_traj.kernels._ring import Ages, Head, Slicing, integers
+from torchrl_traj.kernels.gpu import _trust
+from torchrl_traj.kernels.gpu._draw_kernels import draw, lay_out
+from torchrl_traj.kernels.gpu._launch import THREADS, Launch, grid_for
+from torchrl_traj.kernels.gpu._ring import ring_of
 
 _LARGEST = (1 << 63) - 1
 _ROUNDS = 256  # A draw that needs more rounds of proposals is better served by a scan.
 _RENEW_EVERY = 64  # draws
+# Proposals a round. Fewer slices are valid than steps, and with padding only one in their length.
+_TRIES_FOR_A_STEP, _TRIES_FOR_A_SLICE, _TRIES_WITH_PADDING = 4, 32, THREADS
+
+
+class _Witness(NamedTuple):
+    """A window that was valid."""
+
+    subject: Hashable  # what that depends on, beside the rows held
+    serial: int  # of its row
+
+
+class _Renewal(NamedTuple):
+    """A draw on its way to the host."""
+
+    subject: Hashable
+    serial: int  # of the oldest row at the time
+    found: Later
 
 
 class Drawer:
@@ -24,59 +46,70 @@ class Drawer:
     from later draws, whenever those have finished.
     """
 
-    def __init__(self, rule: Rule) -> None:
-        self._rule, self._table = rule, table(rule.table(), rule.device)
-        self._steps = launcher(_draw_kernels.draw, rule.device, 32, 4)
-        self._slices = launcher(_draw_kernels.draw, rule.device, 1, 128)
-        self._lay_out = launcher(_draw_kernels.lay_out, rule.device, 32, warps=1)
-        self._witness: tuple[object, int] = None, 0  # what it holds for, and its row's serial
-        self._renewal: tuple[object, int, Later] | None = None
+    def __init__(self, ages: Ages, slicing: Slicing) -> None:
+        self._ages, self._length, self._device = ages, slicing.length, ages.age.device
+        slices = slicing.length > 1
+        pad = slices and slicing.pad
+        tries = _TRIES_WITH_PADDING if pad else _TRIES_FOR_A_SLICE if slices else _TRIES_FOR_A_STEP
+        self._per_block = THREADS // tries
+        self._launch = Launch(
+            draw, self._device, SLICES=slices, PAD=pad, DRAWS=self._per_block, TRIES=tries
+        )
+        self._zero = torch.zeros(1, dtype=torch.int64, device=self._device)
+        self._witness = _Witness(None, 0)
+        self._renewal: _Renewal | None = None
         self._draws = 0
 
-    def draw(
-        self, head: Head, slicing: Slicing, count: int, rng: torch.Generator | None
-    ) -> Tensor | None:
-        rule, (length, _, pad, cross) = self._rule, slicing
-        subject = head.edits, head.reach, head.horizon, slicing
-        if self._renewal is not None and self._renewal[2].ready():
+    def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
+        subject, ring = (head.edits, head.reach, head.horizon), ring_of(self._ages, head)
+        if self._renewal is not None and self._renewal.found.ready():
             self._take_witness()
-        certain = self._witness[0] == subject and self._witness[1] - head.reach >= head.serial
+        witness = self._witness
+        certain = witness.subject == subject and witness.serial - head.reach >= head.serial
         # With one valid window among all, a draw fails these rounds with a chance of e^-64.
-        rounds = _ROUNDS + 16 * head.length * rule.lanes * length * certain
-        on_card = rng is None or rng.device.type == rule.device.type
-        seed = integers(_LARGEST, 1, rng, rule.device if on_card else torch.device("cpu"))
-        found = torch.empty(2, count, dtype=torch.int64, device=rule.device)
-        launch, blocks = (self._steps, -(-count // 32)) if length == 1 else (self._slices, count)
-        launch(
-            (blocks, 1), (), self._table.data_ptr(), *head[:4], length, int(pad), int(cross),
-            *((0, seed.data_ptr()) if on_card else (int(seed), 0)), found.data_ptr(), count, rounds,
-        )  # fmt: skip
+        rounds = _ROUNDS + 16 * ring.size * self._length * certain
+        if rng is None or rng.device.type == self._device.type:
+            seed = integers(_LARGEST, 1, rng, self._device), 0
+        else:
+            seed = self._zero, int(integers(_LARGEST, 1, rng, torch.device("cpu")))
+        found = self._zero.new_empty(2, count)
+        grid = grid_for(count, self._per_block)
+        self._launch(grid, *ring, self._length, *seed, found, count, rounds)
         self._draws += 1
-        aging = self._witness[1] < head.serial + head.length // 2
+        aging = witness.serial < head.serial + head.length // 2
         if not certain or (self._renewal is None and (aging or not self._draws % _RENEW_EVERY)):
-            self._renewal = subject, (head.serial * rule.lanes) * length, Later(found)
-        return found[0] if certain or self._take_witness() else None
+            self._renewal = _Renewal(subject, head.serial, Later(found))
+        windows, _ = found
+        return windows if certain or self._take_witness() else None
 
     def _take_witness(self) -> bool:
-        assert self._renewal is not None
-        (subject, origin, later), self._renewal = self._renewal, None
-        window, rounds = later.get().numpy().max(1).tolist()
-        serial = (origin + window) // (subject[3].length * self._rule.lanes)  # type: ignore[index]
-        self._witness = subject if rounds <= _ROUNDS else None, serial
+        renewal, self._renewal = self._renewal, None
+        assert renewal is not None
+        window, rounds = renewal.found.get().numpy().max(1).tolist()
+        serial = renewal.serial + window // (self._length * self._ages.lanes)
+        self._witness = _Witness(renewal.subject if rounds <= _ROUNDS else None, serial)
         return rounds <= _ROUNDS
 
-    def lay_out(self, head: Head, slicing: Slicing, windows: Tensor) -> tuple[Tensor, Tensor]:
-        length, burn_in, _, cross = slicing
-        count = windows.numel()
+
+class Slicer:
+    def __init__(self, ages: Ages, slicing: Slicing) -> None:
+        self._ages, self._slicing = ages, slicing
+        self._launch = Launch(lay_out, ages.age.device, BLOCK=THREADS)
+
+    def __call__(self, head: Head, windows: Tensor) -> tuple[Tensor, Tensor]:
+        length, burn_in, count = self._slicing.length, self._slicing.burn_in, windows.numel()
         steps = windows.new_empty(count, burn_in + length)
         roles = torch.empty_like(steps, dtype=torch.uint8)
-        self._lay_out(
-            (-(-count // 32), 1), (), self._table.data_ptr(), *head[:3], int(head.intact),
-            length, burn_in, int(cross), windows.data_ptr(), count,
-            steps.data_ptr(), roles.data_ptr(),
-        )  # fmt: skip
+        ring, grid = ring_of(self._ages, head), grid_for(steps.numel())
+        self._launch(grid, *ring, length, burn_in, windows, count, steps, roles)
         return steps, roles
 
 
-def drawer(rule: Rule) -> Drawer:
-    return trusted(Drawer, "draw", rule.device)(rule)
+def drawer(ages: Ages, slicing: Slicing) -> Drawer:
+    _trust.check(_trust.draws, Drawer, None, ages.age.device, _trust.like(slicing))
+    return Drawer(ages, slicing)
+
+
+def slicer(ages: Ages, slicing: Slicing) -> Slicer:
+    _trust.check(_trust.slices, Slicer, plain.slicer, ages.age.device, _trust.like(slicing))
+    return Slicer(ages, slicing)

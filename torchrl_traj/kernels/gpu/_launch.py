@@ -6,8 +6,7 @@ of our kernels run. Here that is done once, for arguments of fixed types.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -20,48 +19,53 @@ if TYPE_CHECKING:
 
 
 class Launch:
-    """One kernel. Its parameters are tensors, then numbers that vary, then ``fixed``.
+    """One kernel. Its parameters are those that vary, and then the ``fixed`` ones.
 
     Each call gives tensors of the same dtypes, or None in the same places. Integers that vary must
     be declared ``do_not_specialize``, with a type, so that their values do not shape the kernel.
+
+    Args:
+        aligned: the kernel is compiled to make use of tensors that start on 16 bytes.
     """
 
     def __init__(
-        self, kernel: JITFunction, device: torch.device, fixed: Sequence[object], warps: int = 4
+        self, kernel: JITFunction, device: torch.device, aligned: bool = False, **fixed: object
     ) -> None:
-        self._kernel, self._device, self._fixed, self._warps = kernel, device, tuple(fixed), warps
+        self._kernel, self._device, self._aligned = kernel, device, aligned
+        self._fixed = [fixed[name] for name in kernel.arg_names if name in fixed]
         self._compiled: CompiledKernel | None = None
         self._may_go_direct = device.type == "cuda"
 
-    def __call__(
-        self, grid: tuple[int, int], tensors: Sequence[Tensor | None], *numbers: float
-    ) -> None:
-        addresses = [None if x is None else x.data_ptr() for x in tensors]
-        # The kernel that is kept was compiled for addresses that are multiples of 16.
-        aligned = not any([address & 15 for address in addresses if address])
+    def __call__(self, grid: tuple[int, int], *arguments: Tensor | float | None) -> None:
+        fits = not self._aligned or all(
+            [x.data_ptr() % 16 == 0 for x in arguments if isinstance(x, Tensor)]
+        )
         compiled, index = self._compiled, self._device.index
-        if compiled is not None and aligned and torch._C._cuda_getDevice() == index:
+        if compiled is not None and fits and torch._C._cuda_getDevice() == index:
+            bare = [x.data_ptr() if isinstance(x, Tensor) else x for x in arguments]
             try:
                 stream = torch._C._cuda_getCurrentRawStream(index)
                 setup = stream, compiled.function, compiled.packed_metadata, None, None, None
-                return compiled.run(*grid, 1, *setup, *addresses, *numbers, *self._fixed)
+                return compiled.run(*grid, 1, *setup, *bare, *self._fixed)
             except (TypeError, AttributeError):  # A Triton release that is laid out otherwise.
                 self._compiled, self._may_go_direct = None, False
-        with self._on_device():
-            compiled = self._kernel[grid](*tensors, *numbers, *self._fixed, num_warps=self._warps)
-        if aligned and self._may_go_direct:
+        with self._on_device():  # Triton 3.9 warns unless it is told whether to fuse.
+            compiled = self._kernel[grid](*arguments, *self._fixed, enable_fp_fusion=True)
+        if fits and self._may_go_direct:
             self._compiled = compiled
 
     def _on_device(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
 
-@functools.cache
-def launcher(kernel: JITFunction, device: torch.device, *fixed: int, warps: int = 4) -> Launch:
-    """The one ``Launch`` of a kernel that takes numbers alone, and so serves every ring."""
-    return Launch(kernel, device, fixed, warps)
+THREADS = 128  # of a block: Triton's default of four warps
 
 
-def table(numbers: Sequence[int], device: torch.device) -> Tensor:
-    """Integers for a kernel to read. The copy is complete, for any stream, when this returns."""
-    return torch.tensor(numbers, dtype=torch.int64, device=device)
+def grid_for(count: int, per_block: int = THREADS) -> tuple[int, int]:
+    return -(-count // per_block), 1
+
+
+def table(records: Iterable[Iterable[int]], device: torch.device) -> Tensor:
+    """Records for a kernel to read. The copy is complete, for any stream, when this returns."""
+    numbers = [field for record in records for field in record]
+    return torch.tensor(numbers or [0], dtype=torch.int64, device=device)

@@ -5,37 +5,45 @@ from __future__ import annotations
 from torch import Tensor
 
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels._lottery import Lottery
-from torchrl_traj.kernels._ring import Head, Rule
-from torchrl_traj.kernels.gpu import _lottery_kernels
-from torchrl_traj.kernels.gpu._launch import launcher, table
-from torchrl_traj.kernels.gpu._trust import trusted
-
-_BLOCK = 128
+from torchrl_traj.kernels._lottery import Lottery, weights
+from torchrl_traj.kernels._ring import Ages, Head, Slicing
+from torchrl_traj.kernels.gpu import _trust
+from torchrl_traj.kernels.gpu._launch import THREADS, Launch, grid_for
+from torchrl_traj.kernels.gpu._lottery_kernels import pick, reweigh
+from torchrl_traj.kernels.gpu._ring import ring_of
 
 
 class Weigher(plain.Weigher):
     """Its ``update`` is that of plain PyTorch, which does not wait."""
 
-    def __init__(self, rule: Rule) -> None:
-        super().__init__(rule)
-        self._table = table(rule.table(), rule.device)
-        self._reweigh = launcher(_lottery_kernels.reweigh, rule.device, _BLOCK)
-        self._pick = launcher(_lottery_kernels.pick, rule.device, _BLOCK)
+    def __init__(self, ages: Ages, slicing: Slicing) -> None:
+        super().__init__(ages, slicing)
+        device, slices = ages.age.device, slicing.length > 1
+        pad = slices and slicing.pad
+        self._beside = slicing.length if slices else 0  # threads a slot, beside those of its span
+        self._reweigh = Launch(reweigh, device, SLICES=slices, PAD=pad, BLOCK=THREADS)
+        self._pick = Launch(pick, device, PAD=pad, BLOCK=THREADS)
+
+    def _arguments(self, head: Head, lottery: Lottery) -> tuple[Tensor | float | None, ...]:
+        urn = lottery.alpha, lottery.eta, lottery.priorities, self._slicing.length
+        return *ring_of(self._ages, head), *urn
 
     def reweigh(self, head: Head, lottery: Lottery, slots: Tensor, span: int) -> None:
-        count, arguments = slots.numel(), lottery.arguments(self._table, head)
-        blocks = -(-count * (span + lottery.slicing.length) // _BLOCK)
-        self._reweigh((blocks, 1), (), *arguments, slots.data_ptr(), count, span)
+        count, masses = slots.numel(), lottery.tree.numbers
+        grid = grid_for(count * (span + self._beside))
+        self._reweigh(grid, *self._arguments(head, lottery), masses, slots, count, span)
         lottery.tree.sum_all()
 
-    def pick(self, head: Head, lottery: Lottery, chances: Tensor) -> tuple[Tensor, Tensor]:
-        count, arguments = chances.shape[1], lottery.arguments(self._table, head)
-        windows, masses = self._table.new_empty(count), chances.new_empty(count)
-        results = windows.data_ptr(), masses.data_ptr()
-        self._pick((-(-count // _BLOCK), 1), (), *arguments, chances.data_ptr(), count, *results)
-        return windows, masses
+    def pick(
+        self, head: Head, lottery: Lottery, chances: Tensor, beta: float
+    ) -> tuple[Tensor, Tensor]:
+        count, levels = chances.shape[1], lottery.tree.addresses
+        windows, masses = levels.new_empty(count), chances.new_empty(count)
+        arguments = *self._arguments(head, lottery), levels, len(levels), chances, count
+        self._pick(grid_for(count), *arguments, windows, masses)
+        return windows, weights(masses, beta)
 
 
-def weigher(rule: Rule) -> Weigher:
-    return trusted(Weigher, "lottery", rule.device)(rule)
+def weigher(ages: Ages, slicing: Slicing) -> Weigher:
+    _trust.check(_trust.picks, Weigher, plain.Weigher, ages.age.device, _trust.like(slicing))
+    return Weigher(ages, slicing)

@@ -1,4 +1,4 @@
-"""Walking and gathering on CUDA: one launch for each."""
+"""Reading on CUDA: one launch finds the entries, and one copies them."""
 
 from __future__ import annotations
 
@@ -7,33 +7,35 @@ import math
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._jobs import NOTE_WORDS, TAKE_RECORD, Reading, Results
-from torchrl_traj.kernels._ring import Head
-from torchrl_traj.kernels.gpu._launch import launcher, table
-from torchrl_traj.kernels.gpu._read_kernels import ADDRESSES, gather, note
-from torchrl_traj.kernels.gpu._trust import trusted
-
-_STEPS_A_BLOCK, _WORDS_A_BLOCK = 128, 512
+from torchrl_traj.kernels import _jobs, plain
+from torchrl_traj.kernels._jobs import Reading, Results
+from torchrl_traj.kernels._ring import Ages, Head
+from torchrl_traj.kernels.gpu import _trust
+from torchrl_traj.kernels.gpu._copy import MOST_UNITS, CopyTables
+from torchrl_traj.kernels.gpu._copy_kernels import gather
+from torchrl_traj.kernels.gpu._find_kernels import find
+from torchrl_traj.kernels.gpu._launch import THREADS, Launch, grid_for, table
+from torchrl_traj.kernels.gpu._ring import ring_of
 
 
 class Reader:
-    def __init__(self, reading: Reading) -> None:
-        self._reading, self._results = reading, Results(reading)
-        device, reward, records = reading.rule.device, reading.reward, reading.table()
-        self._tables = table(reading.rule.table(), device), table(sum(records, []), device)
-        self._note = launcher(note, device, _STEPS_A_BLOCK)
-        self._gather = launcher(gather, device, _WORDS_A_BLOCK)
-        self._fixed = (reading.sight, int(reading.checks), 0, 0, 0)
-        if reward is not None:
-            wide = int(reward.dtype is torch.float64)
-            self._fixed = (*self._fixed[:2], reward.data_ptr(), math.prod(reward.shape[1:]), wide)
-        words = [record[1] * record[3] // record[11] for record in records]
-        # For each launch: its first result, how many, and the most words a step among them.
-        self._groups = [
-            (first, len(part), max(*part, 1))
-            for first in range(0, len(words), ADDRESSES)
-            if (part := words[first : first + ADDRESSES])
-        ]
+    def __init__(self, ages: Ages, reading: Reading) -> None:
+        device, reward = ages.age.device, reading.reward
+        self._ages, self._reading, self._results = ages, reading, Results(reading, device)
+        routes, takes = reading.records()
+        self._entries = sum(route.times for route in routes)  # that are found for each step
+        self._tables = CopyTables(takes, [take.times * take.units for take in takes], device)
+        self._fixed = (
+            table(routes, device),
+            len(routes),
+            reading.sight,
+            int(reading.checks),
+            0 if reward is None else reward.data_ptr(),
+            0 if reward is None else math.prod(reward.shape[1:]),
+            int(reward is not None and reward.dtype is torch.float64),
+        )
+        self._find = Launch(find, device, BLOCK=THREADS)
+        self._gather = Launch(gather, device, PADDED=reading.sliced)
 
     def __call__(
         self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool
@@ -41,23 +43,20 @@ class Reader:
         count, results = steps.numel(), self._results(steps.shape, False)
         if not count:
             return results
-        targets = [result.data_ptr() for result in results]
-        notes = steps.new_empty(count * NOTE_WORDS)
-        rule, records = self._tables[0].data_ptr(), self._tables[1].data_ptr()
-        self._note(
-            (-(-count // _STEPS_A_BLOCK), 1), (), gamma, rule, *head[:4], n, head.serial,
-            steps.data_ptr(), 0 if roles is None else roles.data_ptr(), count, notes.data_ptr(),
-            targets[-1], *self._fixed,
+        addresses, notes = self._results.addresses(results)
+        found = steps.new_empty(max(count * self._entries, 1))
+        self._find(
+            grid_for(count), *ring_of(self._ages, head), head.parity, head.serial, steps,
+            0 if roles is None else roles.data_ptr(), count, n, gamma, found, *notes, *self._fixed,
         )  # fmt: skip
-        targets += [0] * ADDRESSES
-        for first, size, words in self._groups:
-            self._gather(
-                (-(-count * words // _WORDS_A_BLOCK), size), (), rule, *head[:2], head.parity,
-                notes.data_ptr(), count, records + 8 * TAKE_RECORD * first,
-                *targets[first : first + ADDRESSES],
-            )  # fmt: skip
+        for blocks, tables, targets in self._tables.launches(count, addresses):
+            if blocks:
+                self._gather((blocks, 1), *tables, found, count, *targets)
         return results
 
 
-def reader(reading: Reading) -> Reader:
-    return trusted(Reader, "read", reading.rule.device)(reading)
+def reader(ages: Ages, reading: Reading) -> _jobs.Reader:
+    if any(take.column[0].nbytes > MOST_UNITS for take in reading.takes):
+        return plain.Reader(ages, reading)
+    _trust.check(_trust.reads, Reader, plain.Reader, ages.age.device, reading.sliced)
+    return Reader(ages, reading)

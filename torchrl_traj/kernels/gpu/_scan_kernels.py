@@ -3,8 +3,8 @@
 
 A thread takes four consecutive steps, a *quad*, and solves them in its registers. Only the quads
 are scanned across threads. They lie newest first, so that scan runs forwards, while the steps of a
-quad ascend, so that in rows each quad is one vector load. A value of the four steps is a tuple of
-four ``[LANES, QUADS]`` tiles.
+quad ascend, so that in aligned rows each quad is one vector load. A value of the four steps is a
+tuple of four ``[LANES, QUADS]`` tiles.
 
 Triton reads annotations as kernel types, so only constants and scalars carry one.
 """
@@ -48,12 +48,12 @@ def _pick(tile, wanted):
 
 
 @triton.jit
-def _load(source, place, absent, VECTORS: tl.constexpr):
+def _load(source, place, absent, ROWS: tl.constexpr):
     """An operand at the four steps. ``absent`` stands in for None."""
     at, hop, inside, row_at, row_inside = place
     if source is None:
         return absent, absent, absent, absent
-    elif VECTORS:
+    elif ROWS:
         row = tl.load(source + row_at, mask=row_inside, other=0)
         even, odd = tl.split(tl.reshape(row, (at.shape[0], at.shape[1], 2, 2)))
         x0, x2 = tl.split(even)
@@ -69,9 +69,9 @@ def _load(source, place, absent, VECTORS: tl.constexpr):
 
 
 @triton.jit
-def _store(target, place, x, VECTORS: tl.constexpr):
+def _store(target, place, x, ROWS: tl.constexpr):
     at, hop, inside, row_at, row_inside = place
-    if VECTORS:
+    if ROWS:
         row = tl.join(tl.join(x[0], x[2]), tl.join(x[1], x[3]))
         tl.store(target + row_at, tl.reshape(row, row_at.shape), mask=row_inside)
     else:
@@ -133,14 +133,14 @@ def scan(
     that offsets need 64 bits. With several chunks the kernel runs twice: first to SUMMARIZE each
     chunk as one map, then to start each chunk from the maps of the newer ones.
     """
-    VECTORS: tl.constexpr = ALIGNED and LAYOUT == "rows"
+    ROWS: tl.constexpr = LAYOUT == "rows"
     zero = tl.zeros((LANES, QUADS), first.dtype.element_ty)
     caps = tl.full((), rho_max, zero.dtype), tl.full((), c_max, zero.dtype)
     block, chunk = tl.program_id(0), tl.program_id(1)
     if WIDE:
         block, steps, inner = block.to(tl.int64), steps.to(tl.int64), inner.to(tl.int64)
     # Rounding changes no value here. It shows the compiler the alignment.
-    if VECTORS:
+    if ALIGNED and ROWS:
         steps = steps // 4 * 4
     elif ALIGNED:
         lanes, inner = lanes // 4 * 4, inner // 4 * 4
@@ -178,14 +178,14 @@ def scan(
         at = origin + t * hop
         place = at, hop, inside, origin + (start + order), in_lanes & (start + order < steps)
         operands = (
-            _load(reward, place, zero, VECTORS),
-            _load(value, place, zero, VECTORS),
-            _load(next_value, place, zero, VECTORS),
-            _load(done, place, zero, VECTORS),
-            _load(terminated, place, zero, VECTORS),
-            _load(rho, place, zero, VECTORS),
-            _load(gamma, place, zero + tl.full((), fixed_gamma, zero.dtype), VECTORS),
-            _load(lmbda, place, zero + tl.full((), fixed_lmbda, zero.dtype), VECTORS),
+            _load(reward, place, zero, ROWS),
+            _load(value, place, zero, ROWS),
+            _load(next_value, place, zero, ROWS),
+            _load(done, place, zero, ROWS),
+            _load(terminated, place, zero, ROWS),
+            _load(rho, place, zero, ROWS),
+            _load(gamma, place, zero + tl.full((), fixed_gamma, zero.dtype), ROWS),
+            _load(lmbda, place, zero + tl.full((), fixed_lmbda, zero.dtype), ROWS),
         )
         # Only returns must know whether the step after a quad is masked: for the other kinds, its
         # x of 0 has the effect of a missing link.
@@ -194,7 +194,7 @@ def scan(
             beyond = tl.load(mask + at + 4 * hop, mask=beyond, other=0) != 0
         real = inside[0], inside[1], inside[2], inside[3], beyond
         if mask is not None:
-            flags = _load(mask, place, zero, VECTORS)
+            flags = _load(mask, place, zero, ROWS)
             real = flags[0] != 0, flags[1] != 0, flags[2] != 0, flags[3] != 0, beyond
 
         s0 = _step(operands, real, caps, 0, KIND, rho is not None)
@@ -213,9 +213,9 @@ def scan(
             r2 = _results(s2, real[2], r3[0], KIND)
             r1 = _results(s1, real[1], r2[0], KIND)
             r0 = _results(s0, real[0], r1[0], KIND)
-            _store(first, place, (r0[1], r1[1], r2[1], r3[1]), VECTORS)
+            _store(first, place, (r0[1], r1[1], r2[1], r3[1]), ROWS)
             if second is not None:
-                _store(second, place, (r0[2], r1[2], r2[2], r3[2]), VECTORS)
+                _store(second, place, (r0[2], r1[2], r2[2], r3[2]), ROWS)
             if LOOPS:
                 carry = _pick(r0[0], quad == QUADS - 1)
 

@@ -1,104 +1,162 @@
-"""Each family of kernels proves itself once, against plain PyTorch on a tiny ring.
+"""Each kernel proves itself before its first use, against plain PyTorch on a tiny input.
 
-They are tested without a card, so this catches a card or a Triton release on which they go wrong.
+This catches a card or a Triton release on which it goes wrong. A *trial* takes what makes a job's
+callable, and gives tensors. It calls twice, since only a second launch is direct.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+import functools
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels._jobs import (
-    PLACE,
-    TAKEN,
-    VALID,
+    VALID_STEPS,
+    Ager,
     Copy,
     Drawer,
     Keeper,
-    Note,
     Reader,
     Reading,
+    Route,
+    Slicer,
     Take,
     Writer,
 )
 from torchrl_traj.kernels._lottery import Lottery, Tree, Weigher
-from torchrl_traj.kernels._ring import START, Head, Pool, Rule, Slicing
+from torchrl_traj.kernels._ring import LEARNING, START, Ages, Head, Pool, Rule, Slicing
 
-Maker = TypeVar("Maker", bound=Callable[..., object])
-
+_CPU = torch.device("cpu")
 _ROWS, _LANES = 8, 2
 _HEAD = Head(oldest=5, length=7, reach=1)
-_passed: set[tuple[str, torch.device]] = set()
 
 
-def trusted(make: Maker, job: str, device: torch.device) -> Maker:
-    """``make``, if what it makes does ``job`` right on ``device``. Raises if not."""
-    if (job, device) not in _passed:
-        run, reference = {
-            "draw": (_drawn, plain.Drawer),
-            "lottery": (_picked, plain.Weigher),
-            "read": (_read, plain.Reader),
-            "write": (_written, plain.Writer),
-        }[job]
-        expected = run(reference, _rule(torch.device("cpu")))  # type: ignore[operator]
-        for found, wanted in zip(run(make, _rule(device)), expected, strict=True):  # type: ignore[operator]
-            if not torch.equal(found.cpu(), wanted):
-                raise RuntimeError(f"its {job} kernels give wrong results on a test input")
-        _passed.add((job, device))
-    return make
+@functools.cache
+def check(
+    trial: Callable[..., Sequence[Tensor]], make: Hashable, reference: Hashable | None,
+    device: torch.device, *details: Hashable,
+) -> None:  # fmt: skip
+    """Raises unless a trial gives what it does with a reference or, without one, only True."""
+    found = [x.cpu() for x in trial(make, device, *details)]
+    if reference is None:
+        right = all(x.all() for x in found)
+    else:
+        pairs = zip(found, trial(reference, _CPU, *details), strict=True)
+        right = all(torch.allclose(x.double(), y.double(), 1e-4, 1e-4) for x, y in pairs)
+    if not right:
+        raise RuntimeError(f"its kernel for {trial.__name__} gives wrong results on a test input")
 
 
-def _rule(device: torch.device) -> Rule:
+def like(slicing: Slicing) -> Slicing:
+    """A short one that the same kernels serve."""
+    return Slicing(min(slicing.length, 3), 1, slicing.pad, slicing.cross)
+
+
+def _flags(device: torch.device) -> Rule:
     cells = torch.arange(_ROWS * _LANES, device=device).unsqueeze(1)
-    flags = {"done": cells % 7 == 3, "mask": (cells != 12).float(), "traj_ids": cells // 15}
-    return Rule(_ROWS, _LANES, device, flags, (cells[:, 0] == 5).to(torch.uint8) * START, True)
+    return Rule({"done": cells % 7 == 3, "mask": cells != 12, "traj_ids": cells // 15})
 
 
-def _numbers(rule: Rule) -> Tensor:
-    return torch.arange(_ROWS * _LANES * 3, dtype=torch.float32, device=rule.device).view(-1, 3)
+def _blank(device: torch.device) -> Ages:
+    age = torch.zeros(_ROWS * _LANES, dtype=torch.int32, device=device)
+    return Ages(_ROWS, _LANES, age, age.to(torch.uint8), age)
 
 
-def _drawn(make: Callable[[Rule], Drawer], rule: Rule) -> list[Tensor]:
-    """Whether draws are valid, and the slices of all valid windows."""
-    drawer, results = make(rule), []
-    for slicing in (Slicing(), Slicing(3, 1, pad=True, cross=True)):
-        anchors, openings, _ = plain.all_windows(rule, _HEAD, slicing)
-        valid = torch.cat([anchors * slicing.length, openings * 3 + 1, openings * 3 + 2])
-        drawn = drawer.draw(_HEAD, slicing, 2, torch.Generator().manual_seed(0))
-        results += [torch.isin(valid if drawn is None else drawn, valid).all()]
-    return [*results, *drawer.lay_out(_HEAD, slicing, valid)]
+def _ages(device: torch.device, cross: bool = False) -> Ages:
+    made = _blank(device)
+    plain.make_ages(_flags(device), made, _HEAD.oldest, _HEAD.length, False, 0, START)
+    if cross:
+        made = made._replace(chain=made.age.long())
+        plain.make_chain(made, _HEAD.oldest, _HEAD.length)
+    return made
 
 
-def _picked(make: Callable[[Rule], Weigher], rule: Rule) -> list[Tensor]:
-    weigher, tree = make(rule), Tree(_ROWS * _LANES, rule.device)
-    lottery = Lottery(Slicing(3, 0, True, True), 1.0, 1.0, _numbers(rule).view(-1) + 1, tree)
-    weigher.reweigh(_HEAD, lottery, torch.tensor([5, 13], device=rule.device), _ROWS)
-    chances = torch.arange(1, 17, dtype=torch.float64, device=rule.device).view(2, 8) * 0.618 % 1
-    windows, masses = weigher.pick(_HEAD, lottery, chances)
-    return [tree.numbers.round(), windows, masses.round()]
+def _numbers(device: torch.device) -> Tensor:
+    """``[cells, 4]``, so that an entry is one vector."""
+    return torch.arange(_ROWS * _LANES * 4, dtype=torch.float32, device=device).view(-1, 4)
 
 
-def _read(make: Callable[[Reading], Reader], rule: Rule) -> list[Tensor]:
-    x = _numbers(rule)
-    takes = [Take((2, 3), x, -1, 2), Take((2, 3), x, 0, 2, at_end=True, following=-x)]
-    notes = [Note((2,), PLACE), Note((1,), TAKEN), Note((), VALID)]
-    steps = torch.arange(_ROWS * _LANES, device=rule.device)
-    return make(Reading(rule, takes, notes, x, True, False))(_HEAD, steps, None, 3, 0.5, False)
+def _valid_windows(held: Ages, slicing: Slicing) -> Tensor:
+    anchors, openings, _ = plain.all_windows(held, slicing, _HEAD)
+    cropped = [openings * slicing.length + overhang for overhang in range(1, slicing.length)]
+    return torch.cat([anchors * slicing.length, *cropped])
 
 
-def _written(make: Callable[[Rule, list[Copy]], Writer], rule: Rule) -> list[Tensor]:
-    x, source = _numbers(rule), -_numbers(rule)[:6]
-    writer = make(rule, [Copy(x, 3, 9)])
-    index = writer([source], 6, 3, None, 2)
-    kept = torch.ones(1, dtype=torch.bool, device=rule.device)
-    if isinstance(writer, Keeper):  # Of the next entries, only that of cell 13 is no repeat.
-        told = x[[14, 15, 0, 1, 2, 3]] + (torch.arange(6, device=rule.device) == 1).unsqueeze(1)
-        pool, counter = Pool(index.new_zeros(16), x.new_zeros(6, 3), _LANES), index.new_zeros(1)
-        writer.keep(Copy(x, 6, 3), told, pool, counter, 6, 3, False, 0)
-        kept = (pool.entries[2:5] == told[[4, 5, 1]]).all() & (pool.slots[13] == 1) & (counter == 1)
-    assert rule.marks is not None
-    return [x, index, rule.marks, kept]
+def ages(make: Callable[[Rule, Ages], Ager], device: torch.device) -> list[Tensor]:
+    made = _blank(device)
+    ager = make(_flags(device), made)
+    ager(5, 4, False, 0, START)
+    ager(1, 3, True, 0, 0)
+    return [made.age, made.marks]
+
+
+def draws(
+    make: Callable[[Ages, Slicing], Drawer], device: torch.device, slicing: Slicing
+) -> list[Tensor]:
+    held = _ages(device, slicing.cross)
+    drawer, valid = make(held, slicing), _valid_windows(held, slicing)
+    drawn = [drawer(_HEAD, 2, torch.Generator().manual_seed(seed)) for seed in range(2)]
+    return [torch.tensor(False) if x is None else torch.isin(x, valid) for x in drawn]
+
+
+def slices(
+    make: Callable[[Ages, Slicing], Slicer], device: torch.device, slicing: Slicing
+) -> list[Tensor]:
+    held = _ages(device, slicing.cross)
+    slicer = make(held, slicing)
+    return [x for part in _valid_windows(held, slicing).chunk(2) for x in slicer(_HEAD, part)]
+
+
+def picks(
+    make: Callable[[Ages, Slicing], Weigher], device: torch.device, slicing: Slicing
+) -> list[Tensor]:
+    weigher, tree = make(_ages(device, slicing.cross), slicing), Tree(_ROWS * _LANES, device)
+    lottery = Lottery(0.5, 0.75, _numbers(device).view(-1) + 1, tree)
+    for lane in range(_LANES):
+        slots = torch.tensor([lane * _ROWS + _HEAD.oldest], device=device)
+        weigher.reweigh(_HEAD, lottery, slots, _ROWS)
+    chances = torch.arange(1, 17, dtype=torch.float64, device=device).view(2, 2, 4) * 0.618 % 1
+    return [tree.numbers, *[x for some in chances for x in weigher.pick(_HEAD, lottery, some, 1.0)]]
+
+
+def reads(
+    make: Callable[[Ages, Reading], Reader], device: torch.device, sliced: bool
+) -> list[Tensor]:
+    x = _numbers(device)
+    x[2, 1] = torch.inf
+    takes = [
+        Take((2, 4), x, Route(first=-1, times=2)),
+        Take((2, 4), x, Route(times=2, at_end=True), following=-x),
+        Take((), x[:, 0].to(torch.uint8), Route(serves=VALID_STEPS)),
+    ]
+    notes = {"place": (2,), "taken": (), "valid": (), "total": (4,)}
+    reader, results = make(_ages(device), Reading(takes, notes, x, not sliced, sliced)), []
+    for steps in torch.arange(_ROWS * _LANES, device=device).chunk(2):
+        roles = (steps % 2).to(torch.uint8) * LEARNING if sliced else None
+        results += reader(_HEAD, steps, roles, 3, 0.5, False)
+    return results
+
+
+def writes(make: Callable[[int, int, list[Copy]], Writer], device: torch.device) -> list[Tensor]:
+    columns = [_numbers(device), _numbers(device)[:, 0].to(torch.uint8)]
+    sources = [x.flip(0)[:6] for x in columns]
+    copies = [Copy(x, time_stride=x[0].numel(), lane_stride=3 * x[0].numel()) for x in columns]
+    writer = make(_ROWS, _LANES, copies)
+    return [writer(sources, 6, 3), writer(sources, 2, 1), *columns]
+
+
+def keeps(make: Callable[[torch.device], Keeper], device: torch.device) -> list[Tensor]:
+    """Three rows from row 6 on. Of their next entries, only that of cell 13 is no repeat."""
+    x, keeper = _numbers(device), make(device)
+    results: list[Tensor] = []
+    told = x[[14, 15, 0, 1, 2, 3]]
+    told[1] += 1
+    for _ in range(2):
+        slots = torch.zeros(_ROWS * _LANES, dtype=torch.int64, device=device)
+        pool, counter = Pool(slots, x.new_zeros(6, 4), _LANES), slots.new_zeros(1)
+        keeper(Copy(x, time_stride=8, lane_stride=4), told, pool, counter, 6, 3, False, 0)
+        results += pool.entries[2:5] == told[[4, 5, 1]], slots[13] == 1, counter == 1
+    return results

@@ -1,4 +1,4 @@
-"""Writing rows on CUDA: one launch copies, one marks, and one serves each ``store_once`` column."""
+"""Writing rows on CUDA: one launch copies, and one serves each ``store_once`` column."""
 
 from __future__ import annotations
 
@@ -7,57 +7,63 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._jobs import COPY_RECORD, Copy
-from torchrl_traj.kernels._ring import Pool, Rule
-from torchrl_traj.kernels.gpu._launch import launcher, table
-from torchrl_traj.kernels.gpu._trust import trusted
-from torchrl_traj.kernels.gpu._write_kernels import ADDRESSES, copy, keep, mark
+from torchrl_traj.kernels import _jobs, plain
+from torchrl_traj.kernels._jobs import Copy
+from torchrl_traj.kernels._ring import Pool
+from torchrl_traj.kernels.gpu import _trust
+from torchrl_traj.kernels.gpu._copy import MOST_UNITS, CopyTables, blocks_for
+from torchrl_traj.kernels.gpu._copy_kernels import scatter
+from torchrl_traj.kernels.gpu._launch import Launch
+from torchrl_traj.kernels.gpu._pool_kernels import keep
 
-_BLOCK = 512
+_WORDS_COMPARED_AT_ONCE = 512
 
 
 class Writer:
-    def __init__(self, rule: Rule, copies: Sequence[Copy]) -> None:
-        self._rule, self._copies, device = rule, copies, rule.device
+    def __init__(self, rows: int, lanes: int, copies: Sequence[Copy]) -> None:
+        self._rows, self._lanes, self._copies = rows, lanes, copies
+        self._device = device = copies[0].column.device
         records = [copy.record() for copy in copies]
-        self._tables = table(rule.table(), device), table(sum(records, []), device)
-        self._row_words = rule.lanes * max(-(-record[1] // 8) for record in records)
-        self._copy, self._mark, self._keep = [
-            launcher(k, device, _BLOCK) for k in (copy, mark, keep)
-        ]
+        self._tables = CopyTables(records, [copy.size // copy.unit for copy in records], device)
+        self._launch = Launch(scatter, device)
 
-    def __call__(
-        self, sources: Sequence[Tensor], row: int, steps: int, marks: Tensor | None, first: int
-    ) -> Tensor:
-        rule, count = self._rule, len(sources)
-        index = torch.empty(steps * rule.lanes, 2, dtype=torch.int64, device=rule.device)
-        addresses = [source.data_ptr() for source in sources] + [0] * ADDRESSES
-        ring, records = self._tables[0].data_ptr(), self._tables[1].data_ptr()
-        for at in range(0, count, ADDRESSES):
-            self._copy(
-                (-(-steps * self._row_words // _BLOCK), min(count - at, ADDRESSES)), (), ring, row,
-                steps, records + 8 * COPY_RECORD * at, *addresses[at : at + ADDRESSES],
-            )  # fmt: skip
-        self._mark(
-            (-(-steps * rule.lanes // _BLOCK), 1), (), ring, (row - 1) % rule.rows, steps,
-            0 if marks is None else marks.data_ptr(), first, index.data_ptr(),
-            int(rule.marks_starts and marks is None),
-        )  # fmt: skip
+    def __call__(self, sources: Sequence[Tensor], row: int, steps: int) -> Tensor:
+        count = steps * self._lanes
+        index = torch.empty(count, 2, dtype=torch.int64, device=self._device)
+        index_blocks, addresses = blocks_for(count), [source.data_ptr() for source in sources]
+        for blocks, tables, some in self._tables.launches(count, addresses):
+            place = self._rows, self._lanes, row, steps
+            if blocks + index_blocks:
+                self._launch(
+                    (blocks + index_blocks, 1), *tables, *place, index, index_blocks, *some
+                )
+            index_blocks = 0
         return index
 
-    def keep(
+
+class Keeper:
+    def __init__(self, device: torch.device) -> None:
+        self._launch = Launch(keep, device, BLOCK=_WORDS_COMPARED_AT_ONCE)
+
+    def __call__(
         self, told: Copy, source: Tensor, pool: Pool, counter: Tensor,
         row: int, steps: int, follows: bool, parity: int,
     ) -> None:  # fmt: skip
-        """Fills a pool for rows that were just written. See ``kernels.Keeper``."""
-        column, size, *strides = told.record()
-        self._keep(
-            ((steps + follows) * pool.lanes, 1), (), self._tables[0].data_ptr(),
-            (row - 1) % self._rule.rows, steps, int(follows), parity, source.data_ptr(), *strides,
-            column, size, pool.slots.data_ptr(), pool.entries.data_ptr(), pool.capacity,
-            counter.data_ptr(),
+        copy, lanes = told.record(), pool.lanes
+        self._launch(
+            ((steps + follows) * lanes, 1), len(pool.slots) // lanes, lanes, row, steps,
+            int(follows), parity, source.data_ptr(), copy.time_stride, copy.lane_stride,
+            copy.column, copy.size, pool.slots, pool.entries.data_ptr(), pool.capacity, counter,
         )  # fmt: skip
 
 
-def writer(rule: Rule, copies: Sequence[Copy]) -> Writer:
-    return trusted(Writer, "write", rule.device)(rule, copies)
+def writer(rows: int, lanes: int, copies: Sequence[Copy]) -> _jobs.Writer:
+    if max(lanes, *[copy.column[0].nbytes for copy in copies]) > MOST_UNITS:
+        return plain.Writer(rows, lanes, copies)
+    _trust.check(_trust.writes, Writer, plain.Writer, copies[0].column.device)
+    return Writer(rows, lanes, copies)
+
+
+def keeper(device: torch.device) -> Keeper:
+    _trust.check(_trust.keeps, Keeper, None, device)
+    return Keeper(device)

@@ -1,58 +1,61 @@
 """Plain PyTorch: the reference for the other back ends, and the fallback on any device."""
 
-from torchrl_traj.kernels.plain._draw import Drawer, Windows, all_windows
+from torchrl_traj.kernels.plain._ages import (
+    ager,
+    awaiting,
+    cells_in_rows,
+    forget_starts,
+    make_ages,
+    make_chain,
+    renew_starts,
+    waiting_after,
+    with_bit,
+)
+from torchrl_traj.kernels.plain._draw import Windows, all_windows, drawer, slicer
+from torchrl_traj.kernels.plain._links import Links, ended_any, endings, renumbered, stops
 from torchrl_traj.kernels.plain._lottery import Weigher
 from torchrl_traj.kernels.plain._read import (
+    ROLE_NOTED,
     Reader,
-    coordinates,
     discounted,
     indexable,
     with_finite_padding,
 )
-from torchrl_traj.kernels.plain._rule import (
-    Links,
-    awaiting,
-    cells_of,
-    ended_any,
-    endings,
-    episode_starts,
-    linked_behind,
-    links,
-    links_and_usable,
-    positions,
-    renumbered,
-    stops,
-)
+from torchrl_traj.kernels.plain._ring import Held, cells_of, coordinates
 from torchrl_traj.kernels.plain._scan import ratio, ratio_solver, solve
-from torchrl_traj.kernels.plain._write import Writer, fill_rows, mark_starts, waiting_after
+from torchrl_traj.kernels.plain._write import Writer, fill_rows
 
 __all__ = [
-    "Drawer",
+    "Held",
     "Links",
+    "ROLE_NOTED",
     "Reader",
     "Weigher",
     "Windows",
     "Writer",
+    "ager",
     "all_windows",
     "awaiting",
+    "cells_in_rows",
     "cells_of",
     "coordinates",
     "discounted",
+    "drawer",
     "ended_any",
     "endings",
-    "episode_starts",
     "fill_rows",
+    "forget_starts",
     "indexable",
-    "linked_behind",
-    "links",
-    "links_and_usable",
-    "mark_starts",
-    "positions",
+    "make_ages",
+    "make_chain",
     "ratio",
     "ratio_solver",
+    "renew_starts",
     "renumbered",
+    "slicer",
     "solve",
     "stops",
     "waiting_after",
+    "with_bit",
     "with_finite_padding",
 ]

@@ -12,42 +12,45 @@ from torchrl_traj.kernels._lottery import (
     MOST_PRIORITY,
     Lottery,
     Update,
+    weights,
 )
-from torchrl_traj.kernels._ring import Head, Rule
-from torchrl_traj.kernels.plain._draw import Drawer
+from torchrl_traj.kernels._ring import Ages, Head, Slicing
+from torchrl_traj.kernels.plain._ring import Held
 
 _SLOTS_AT_ONCE = 1 << 20
 
 
 class Weigher:
-    def __init__(self, rule: Rule) -> None:
-        self._rule, self._drawer = rule, Drawer(rule)
+    def __init__(self, ages: Ages, slicing: Slicing) -> None:
+        self._ages, self._slicing = ages, slicing
 
     def _slots(self, head: Head, steps: Tensor) -> Tensor:
-        rows, lanes = self._rule[:2]
+        rows, lanes = self._ages.rows, self._ages.lanes
         return steps % lanes * rows + (steps // lanes + head.oldest) % rows
 
     def _steps(self, head: Head, slots: Tensor) -> Tensor:
-        rows, lanes = self._rule[:2]
+        rows, lanes = self._ages.rows, self._ages.lanes
         return (slots - head.oldest) % rows * lanes + slots // rows
 
     def _masses(self, head: Head, lottery: Lottery, anchors: Tensor) -> Tensor:
         """``[length, anchors]``: in row k, that of the window that may take k + 1 steps, or 0."""
-        slicing, alpha, eta, priorities, _ = lottery
-        offsets, real, _ = self._drawer.follow(head, slicing, anchors)
-        values = priorities[self._slots(head, anchors + offsets * self._rule.lanes)].double() * real
+        held, length, eta = Held(self._ages, head), self._slicing.length, lottery.eta
+        offsets = torch.arange(length, device=anchors.device).unsqueeze(1)
+        real = (offsets <= held.chain_ahead(anchors, length - 1)) & held.usable(anchors)
+        slots = self._slots(head, held.along_chain(anchors, offsets))
+        values = lottery.priorities[slots].double().where(real, 0.0)
         mean = values.cumsum(0) / real.cumsum(0).clamp(min=1)
-        masses = (eta * values.cummax(0).values + (1 - eta) * mean) ** alpha
+        masses = (eta * values.cummax(0).values + (1 - eta) * mean) ** lottery.alpha
         valid = torch.zeros_like(real)
-        if slicing.pad and slicing.length > 1:
-            valid[:] = real[0] & self._drawer.opening(head, anchors, slicing.cross)[1]
-        valid[-1] = real[0 if slicing.pad else -1]
+        if self._slicing.pad:
+            valid[:] = real[0] & held.opens_chain(anchors)
+        valid[-1] = real[0 if self._slicing.pad else -1]
         return masses.clamp(LEAST_MASS, MOST_MASS).where(valid, 0.0)
 
     def update(self, head: Head, update: Update, priorities: Tensor, greatest: Tensor) -> Tensor:
         serials, wanted, errors, eps = update
-        steps, values = serials - head.serial * self._rule.lanes, errors.abs().amax(1).add_(eps)
-        taken = (steps >= 0) & (steps < head.length * self._rule.lanes) & (values <= MOST_PRIORITY)
+        steps, values = serials - head.serial * self._ages.lanes, errors.abs().amax(1).add_(eps)
+        taken = (steps >= 0) & (steps < head.length * self._ages.lanes) & (values <= MOST_PRIORITY)
         taken = taken if wanted is None else taken & wanted
         slots = self._slots(head, steps).where(taken, len(priorities) - 1)
         values = values.where(taken, 0.0)
@@ -56,24 +59,22 @@ class Weigher:
         return slots
 
     def reweigh(self, head: Head, lottery: Lottery, slots: Tensor, span: int) -> None:
-        rule, length = self._rule, lottery.slicing.length
-        size = rule.rows * rule.lanes
-        if (
-            lottery.slicing.cross and "mask" in rule.flags
-        ):  # Padding leaves a window's rows unknown.
-            anchors = torch.arange(size, device=rule.device)
-        else:
-            near = torch.arange(1 - length, span + 1, device=rule.device) * rule.lanes
-            anchors = (self._steps(head, slots[slots < size]).unsqueeze(1) + near).view(-1)
-            anchors = anchors.clamp(0, size - 1).unique()
-        for some in anchors.split(max(_SLOTS_AT_ONCE // (length + head.reach + head.horizon), 1)):
-            lottery.tree.numbers[self._slots(head, some)] = self._masses(
-                head, lottery, some
-            ).cumsum(0)[-1]
+        held, length = Held(self._ages, head), self._slicing.length
+        size = self._ages.rows * held.lanes
+        first = self._steps(head, slots[slots < size]).unsqueeze(1)
+        own = first + torch.arange(span, device=slots.device) * held.lanes
+        # Windows from before reach into the rows, and they decide if the next step opens a chain.
+        before = held.along_chain(first, -torch.arange(length, device=slots.device))
+        anchors = torch.cat([before, own, held.along_chain(own[:, -1:], 1)], 1)
+        for some in anchors.clamp(0, size - 1).unique().split(max(_SLOTS_AT_ONCE // length, 1)):
+            masses = self._masses(head, lottery, some)
+            lottery.tree.numbers[self._slots(head, some)] = masses.cumsum(0)[-1]
         lottery.tree.sum_all()
 
-    def pick(self, head: Head, lottery: Lottery, chances: Tensor) -> tuple[Tensor, Tensor]:
-        levels, length = lottery.tree.levels, lottery.slicing.length
+    def pick(
+        self, head: Head, lottery: Lottery, chances: Tensor, beta: float
+    ) -> tuple[Tensor, Tensor]:
+        levels, length = lottery.tree.levels, self._slicing.length
         slots = torch.zeros_like(chances[0], dtype=torch.int64)
         target = chances[0] * levels[-1].sum()
         for level in reversed(levels):
@@ -82,7 +83,8 @@ class Weigher:
         anchors = self._steps(head, slots)
         masses = self._masses(head, lottery, anchors).T
         taken, _ = _first_above(masses, chances[1] * masses.sum(1))
-        return anchors * length + length - 1 - taken, masses.gather(1, taken.unsqueeze(1)).view(-1)
+        masses = masses.gather(1, taken.unsqueeze(1)).view(-1)
+        return anchors * length + length - 1 - taken, weights(masses, beta)
 
 
 def _first_above(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
