@@ -35,6 +35,7 @@ from torchrl_traj import (
     refresh,
     trajectories,
 )
+from torchrl_traj.buffer._batches import deliver
 
 HISTORY = HistoryWindows({"observation": 2, "action": 1})
 SCORE = Compose(RhoTransform(), ReturnsTransform(0.9, True), VTraceTransform(0.9))
@@ -248,4 +249,4 @@ def test_a_cpu_environment_with_a_gpu_policy(policy_device, device):
 def test_a_batch_that_a_transform_has_moved_is_not_pinned(second):
     buffer = TrajectoryBuffer(10, pin_memory=True, transform=lambda batch: batch.to(second))
     batch = World(2).rollout(3).to("cpu")
-    assert buffer._deliver(batch)["observation"].device == torch.device(second)
+    assert deliver(buffer, batch)["observation"].device == torch.device(second)

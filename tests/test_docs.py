@@ -1,7 +1,6 @@
 """The README and the manual: their code runs, and what they name exists."""
 
 import contextlib
-import inspect
 import re
 import shlex
 import subprocess
@@ -19,12 +18,11 @@ from torchrl.objectives import ClipPPOLoss, DQNLoss
 
 import torchrl_traj
 import torchrl_traj.gym
-from tests import reference
+from tests import api_reference, reference
 from tests.world import assert_near, discrete_actor
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-UNSEEN = ("self", "_ray_trace_ctx")  # Ray adds that one to the classes that it hosts.
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -93,23 +91,14 @@ def test_commands_and_links_lead_somewhere(page):
             assert anchor in [title.lower().replace("`", "").replace(" ", "-") for title in titles]
 
 
-def written(name, function):
-    parameters = inspect.signature(function).parameters.values()
-    plain = [p.replace(annotation=p.empty) for p in parameters if p.name not in UNSEEN]
-    return f"`{name}{inspect.Signature(plain)}`"
+def test_the_reference_is_up_to_date():
+    assert api_reference.PAGE.read_text() == api_reference.page(), "python -m tests.api_reference"
 
 
-@pytest.mark.parametrize("module", [torchrl_traj, torchrl_traj.functional, torchrl_traj.gym])
-def test_every_public_name_is_in_the_reference_and_has_an_example(module):
-    rows = (ROOT / "docs/api.md").read_text().splitlines()
-    for name in set(module.__all__) - {"functional"}:
-        thing = getattr(module, name)
-        (row,) = [row for row in rows if re.match(rf"\| `{name}\b", row)]
-        assert ">>>" in thing.__doc__
-        if name != "Keys":
-            assert written(name, thing.__init__ if inspect.isclass(thing) else thing) in row
-        for method in set(re.findall(r"`(\w+)\(", row)) - {name}:
-            assert written(method, getattr(thing, method)) in row
+@pytest.mark.parametrize("module", api_reference.MODULES)
+def test_every_public_name_has_an_example(module):
+    names = set(module.__all__) - {"functional"}
+    assert [name for name in names if ">>>" not in getattr(module, name).__doc__] == []
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=12), st.floats(0, 1), st.floats(0, 1))

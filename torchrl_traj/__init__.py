@@ -10,8 +10,10 @@ from torchrl_traj.recording import Recorder
 from torchrl_traj.samplers import (
     PrioritizedStepSampler,
     PrioritizedTrajectorySliceSampler,
+    Steps,
     StepSampler,
     TopKAdvantageSampler,
+    TrajectorySampler,
     TrajectorySliceSampler,
 )
 from torchrl_traj.schema import Keys
@@ -33,8 +35,10 @@ __all__ = [
     "ReturnsTransform",
     "RhoTransform",
     "StepSampler",
+    "Steps",
     "TopKAdvantageSampler",
     "TrajectoryBuffer",
+    "TrajectorySampler",
     "TrajectorySliceSampler",
     "VTraceTransform",
     "Window",

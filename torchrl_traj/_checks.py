@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
+
+Value = TypeVar("Value")
 
 # Far above real use. Larger numbers are mistakes, which would exhaust memory or time.
 MOST_STEPS = 1 << 24  # along time: n, burn_in, slice_len, a window
@@ -71,3 +75,37 @@ def hard_flag(name: str, flag: object) -> None:
                 f"{name} must be 0 or 1, but holds {float(soft[0].detach()):.3g}. For a chance of "
                 "ending, pass a per-step gamma to torchrl_traj.functional: gamma * (1 - chance)."
             )
+
+
+class Checked(Generic[Value]):
+    """An attribute that passes through ``check(name, value)`` whenever it is set."""
+
+    def __init__(self, check: Callable[[str, Any], Value], default: Any = None) -> None:
+        self._check, self._default = check, default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> Value:
+        stored: dict[str, Any] = {} if instance is None else vars(instance)
+        return stored.get(self._name, self._default)
+
+    def __set__(self, instance: object, value: object) -> None:
+        vars(instance)[self._name] = self._check(self._name, value)
+
+
+def truth(name: str, value: object) -> bool:
+    return bool(value)
+
+
+def finite(name: str, value: object) -> float:
+    """Returns ``value`` as a finite float of at least 0."""
+    number = nonnegative(name, value)
+    if math.isinf(number):
+        raise ValueError(f"{name} must be finite, got {number}.")
+    return number
+
+
+def optional(check: Callable[[str, Any], Value]) -> Callable[[str, Any], Value | None]:
+    """``check``, which then lets None pass."""
+    return lambda name, value: None if value is None else check(name, value)

@@ -15,9 +15,7 @@ from torchrl.data import (
     ReplayBufferEnsemble,
     RoundRobinWriter,
     TensorDictReplayBuffer,
-    TensorStorageCheckpointer,
 )
-from torchrl.data.replay_buffers import Sequence
 from torchrl.envs import RewardScaling
 
 from tests.world import MASK, World, assert_same, seeded, uids
@@ -72,11 +70,9 @@ def held(world, field="uid"):
 @pytest.mark.parametrize(
     ("options", "cure"),
     [
-        ({"checkpointer": TensorStorageCheckpointer()}, "Leave out checkpointer="),
         ({"consume_after_n_samples": 1}, r"StepSampler\(replacement=False\)"),
         ({"delayed_init": True}, "Leave out delayed_init="),
         ({"dim_extend": 0}, "Leave out dim_extend="),
-        ({"sample_unit": Sequence(2)}, "TrajectorySliceSampler"),
         ({"shared": True, "compilable": True}, "Leave that out"),
         ({"batch_size": 10**12}, "at most 268,435,456"),
     ],
@@ -114,16 +110,14 @@ def test_factories_and_other_arguments_work():
     batch = buffer.sample(3)
     assert batch["collated"].all() and (batch["next", "reward"] - 1).abs().max() < 1e-3
     assert uids(trajectories(buffer)) == held(world)
-    assert "index" not in buffer.sample(3, include_info=False)
+    assert not {"index", "index_serial"} & set(buffer.sample(3, include_info=False).keys())
 
 
 def test_methods_that_could_not_be_right_are_refused():
     buffer = demanding(shared=True)[0]
-    for name in ("register_save_hook", "register_load_hook", "set_storage", "set_writer"):
-        with pytest.raises(TypeError, match="trajectories|Build a new one"):
+    for name in ("set_storage", "set_writer"):
+        with pytest.raises(TypeError, match="Build a new one"):
             getattr(buffer, name)(print)
-    with pytest.raises(ValueError, match=r"copy\(\)"):
-        buffer.share(False)
 
 
 def test_counts():
@@ -266,8 +260,8 @@ def test_subclasses_copy_and_pickle(cls, how):
     assert twin.itself is twin and uids(trajectories(twin)) == uids(data)
 
 
-def test_an_ensemble_is_refused_with_the_cure():
-    with pytest.raises(TypeError, match="torch.cat"):
+def test_an_ensemble_that_cannot_be_right_warns():
+    with pytest.warns(UserWarning, match="join the batches"):
         ReplayBufferEnsemble(demanding()[0], demanding()[0], sample_from_all=True).sample(4)
 
 

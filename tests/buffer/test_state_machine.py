@@ -16,7 +16,7 @@ from torchrl.data import RandomSampler
 from tests import reference
 from tests.store.test_processes import in_a_child
 from tests.store.test_whole_or_absent import at_line, interrupt
-from tests.world import MASK, assert_near, identity_critic, locate, make_buffer, uids, worlds
+from tests.world import MASK, World, assert_near, identity_critic, locate, make_buffer, uids, worlds
 from torchrl_traj import (
     GAETransform,
     HistoryWindows,
@@ -160,7 +160,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.rollouts)
     @rule(data=st.data(), reward=st.integers(-9, 9), flag=st.booleans())
     def edit(self, data, reward, flag):
-        """Changes one step's reward and, unless padding or a cut follows it, its flags."""
+        """Changes one step's reward and, unless padding follows it, its flags."""
         lane = data.draw(st.integers(0, len(self.lanes) - 1))
         t = data.draw(st.integers(0, len(self.lanes[0]) - 1))
         step, following = self.lanes[lane][t], self.lanes[lane][t + 1 : t + 2]
@@ -168,11 +168,11 @@ class Machine(RuleBasedStateMachine):
         where = rows.index(step.uid), lane
         self.buffer.set_at_(("next", "reward"), torch.tensor(reward), where)
         step.reward = float(reward)
-        if step.mask and not step.cut and following and following[0].mask:
+        if step.mask and following and following[0].mask:
             for name in ("done", "terminated"):
                 self.buffer.set_at_(("next", name), torch.tensor(flag), where)
             step.done = step.terminated = flag
-            if step.is_init is None:
+            if step.is_init is None and not step.cut:
                 following[0].start = flag
 
     @precondition(lambda self: self.rollouts)
@@ -198,6 +198,35 @@ class Machine(RuleBasedStateMachine):
         self.buffer, self.has_scores, self.scores = self.buffer + other, False, {}
         self.waiting, self.latents, self.earlier_batch = [True] * len(self.lanes), {}, None
         self.append(steps, False, True)
+
+    @precondition(lambda self: self.rollouts)
+    @rule(data=st.data())
+    def set_flags_to_themselves(self, data):
+        """An edit that changes nothing must move no start, beside cuts and datasets too."""
+        lane = data.draw(st.sampled_from([0, slice(None)]))
+        done = self.buffer.storage[:]["next", "done"][:, lane].clone()
+        self.buffer.set_at_(("next", "done"), done, (slice(None), lane))
+
+    @precondition(lambda self: self.rollouts and len(self.lanes) == 1 and not self.world.partial)
+    @rule(steps=st.integers(1, 3))
+    def add_an_episode(self, steps):
+        """It is linked to nothing, and the stream then goes on as if it had not come."""
+        world, (lane,) = self.world, self.lanes
+        source = World(1, ending=0, is_init=world.is_init, ids=world.ids)
+        source.uids, source.upcoming = world.uids, [next(world.uids)]
+        data, before = source.rollout(steps), self.buffer.write_count
+        if MASK in self.buffer.storage[:] or world.padding:
+            data[MASK] = torch.ones(data.shape, dtype=torch.bool)
+        self.buffer.add_episodes([data[0]])
+        lane[-1].cut = source.lanes[0][-1].cut = True
+        lane += source.lanes[0]
+        if self.buffer.write_count > before + steps:  # A row of padding hands the start on.
+            lane.append(reference.Step(0, 0, 0.0, False, False, False, None, None))
+        self.priorities |= dict.fromkeys(
+            [s.uid for s in source.lanes[0]], self.priorities["greatest"]
+        )
+        self.rollouts.append(self.buffer.write_count - before)
+        self.trim()
 
     @precondition(lambda self: self.earlier_batch is not None)
     @rule(number=st.integers(1, 9), line=st.integers(0, 400))

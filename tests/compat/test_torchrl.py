@@ -26,7 +26,7 @@ STATE = {
     "sampler": "_empty _remaining_batches _rng _set_sample_names",
     "tensordict": "_new_unsafe _td_dim_names _tensordict",
     "compose": "_modules",
-    "tensor": "_version",
+    "tensor": "_is_zerotensor _version",
     "forward_ad": "_current_level",
     "torch_c": "_are_functorch_transforms_active",
 }

@@ -1,4 +1,4 @@
-"""What the first release saved still opens, whole, and its calls still work."""
+"""What the releases saved still opens, whole, and their calls still work."""
 
 import json
 import pickle
@@ -10,7 +10,7 @@ import torch
 
 import torchrl_traj
 import torchrl_traj.gym
-from tests.released import scenarios
+from tests.released import scenarios, second_release
 from torchrl_traj import Recorder
 
 
@@ -18,6 +18,7 @@ from torchrl_traj import Recorder
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("version_1")
     shutil.unpack_archive(Path(__file__).with_name("version_1.zip"), folder)
+    shutil.unpack_archive(Path(__file__).with_name("second_release.zip"), folder / "second")
     return folder
 
 
@@ -29,17 +30,19 @@ def assert_as_then(now, file):
         torch.testing.assert_close({key: found[key] for key in wanted}, wanted, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", scenarios.BUFFERS)
+@pytest.mark.parametrize("name", [*scenarios.BUFFERS, *second_release.BUFFERS])
 @pytest.mark.parametrize("form", ["dumps", "state_dict", "pickle"])
 def test_buffers(name, form, saved):
-    buffer, file = scenarios.empty_buffer(name, seed=9), saved / name / form
+    release = scenarios if name in scenarios.BUFFERS else second_release
+    saved = saved if release is scenarios else saved / "second"
+    buffer, file = release.empty_buffer(name, seed=9), saved / name / form
     if form == "dumps":
         buffer.loads(file)
     elif form == "state_dict":
         buffer.load_state_dict(torch.load(file, weights_only=not name.startswith("stock")))
     else:
         buffer = pickle.loads(file.read_bytes())
-    assert_as_then(scenarios.observe(name, buffer), saved / name / "seen")
+    assert_as_then(release.observe(name, buffer), saved / name / "seen")
 
 
 def test_the_other_parts(saved):
@@ -59,8 +62,14 @@ def test_a_recorder(saved):
         assert data["collector", "traj_ids"].tolist() == [[0, 0, 2], [1, 1, 1]]
 
 
-def test_signatures_only_gain_optional_parameters(saved):
-    for name, then in json.loads((saved / "signatures.json").read_text()).items():
+def test_a_loader_of_slices(saved):
+    loader = pickle.loads((saved / "second/loader.pickle").read_bytes())
+    assert_as_then([dict(x.items(True, True)) for x in loader] + [0], saved / "second/loader.seen")
+
+
+@pytest.mark.parametrize("release", [".", "second"])
+def test_signatures_only_gain_optional_parameters(release, saved):
+    for name, then in json.loads((saved / release / "signatures.json").read_text()).items():
         owner, _, method = name.partition(".")
         modules = torchrl_traj, torchrl_traj.functional, torchrl_traj.gym
         thing = next(getattr(module, owner) for module in modules if owner in module.__all__)

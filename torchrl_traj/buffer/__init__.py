@@ -2,5 +2,3 @@
 
 from torchrl_traj.buffer._buffer import TrajectoryBuffer
 from torchrl_traj.buffer._trajectories import episodes, trajectories
-
-__all__ = ["TrajectoryBuffer", "episodes", "trajectories"]

@@ -1,51 +1,68 @@
-"""``TrajectoryBuffer``: its constructor and its draws."""
+"""``TrajectoryBuffer``: TorchRL's interface over a store. Each method hands its work to a part."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable
+import copy
+import math
+import pathlib
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from multiprocessing.context import get_spawning_popen
+from typing import Any, NoReturn
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import ReplayBuffer, TensorStorage
+from torch import Tensor
+from torchrl.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer, TensorStorage
 from torchrl.data.replay_buffers import Sampler
+from torchrl.envs import Transform
 
-from torchrl_traj import compat
-from torchrl_traj._checks import MOST_BATCH, missing_extra, whole
+from torchrl_traj import _state, compat
+from torchrl_traj._checks import MOST_BATCH, missing_extra, nonnegative, optional, whole
+from torchrl_traj.buffer import _editing as editing
+from torchrl_traj.buffer._batches import deliver, gather, run_transforms
+from torchrl_traj.buffer._checkpoint import OwnedStorageCheckpointer, capture, load, restore, save
 from torchrl_traj.buffer._construction import (
+    blueprint,
     check_arguments,
     check_parts,
     check_sampler,
+    from_blueprint,
+    make_sampler,
+    make_settings,
     make_storage,
-    once_keys,
-    settle_keys,
     why_not_shareable,
 )
-from torchrl_traj.buffer._copies import Copying
-from torchrl_traj.buffer._editing import Editing
 from torchrl_traj.buffer._epochs import Loader
-from torchrl_traj.buffer._inherited import Inherited
 from torchrl_traj.buffer._prefetch import Prefetcher
 from torchrl_traj.buffer._stock_samplers import draw_stock
-from torchrl_traj.buffer._writing import Writing
-from torchrl_traj.samplers import RingSampler, StepSampler, draw_from, drawn_with, is_ours
-from torchrl_traj.schema import INDEX, Key, Keys
-from torchrl_traj.store import OwnStore, Settings, store_of, take_over
-from torchrl_traj.windows import (
-    FutureWindows,
-    HistoryWindows,
-    NStep,
-    futures_of,
-    horizon,
-    keys_of,
-    lookahead,
-    streams_of,
+from torchrl_traj.buffer._trajectories import trajectories
+from torchrl_traj.buffer._write_back import write_back
+from torchrl_traj.buffer._writing import restart_sampler, write_episodes, write_steps
+from torchrl_traj.samplers import (
+    RingSampler,
+    draw_from,
+    drawn_with,
+    has_own_priorities,
+    is_ours,
+    is_prioritized,
+    update_at,
+    update_from_batch,
 )
+from torchrl_traj.schema import INDEX, Key, Keys, as_path, assemble, path_or_none, tensors_of, under
+from torchrl_traj.store import OwnStore, concatenate, store_of, take_over, time_of_write
+from torchrl_traj.timeline import Draw
+from torchrl_traj.windows import FutureWindows, HistoryWindows, NStep, horizon, lookahead
+
+_SAVED = "_torchrl_traj_state"  # the key of the state dict in a pickle
+_LONGEST_NAP = 0.005  # seconds
 
 
-class TrajectoryBuffer(Writing, Editing, Copying, Inherited):
+class TrajectoryBuffer(TensorDictReplayBuffer):
     """A replay buffer of ``[B, T]`` trajectories that knows its write head and its rollouts.
 
     Writes are checked before anything moves. Its transforms see the finished batch, with masks,
@@ -74,6 +91,11 @@ class TrajectoryBuffer(Writing, Editing, Copying, Inherited):
         ([8, 10], 18, torch.Size([4]))
     """
 
+    _store: OwnStore  # the steps, and every change to them
+    _prefetcher: Prefetcher
+    _built_with: frozenset[str]  # Any other attribute is a subclass's, or a user's.
+    _last_source: str | None = None  # the Ray worker that wrote last
+
     def __init__(
         self,
         capacity: int | None = None,
@@ -100,44 +122,26 @@ class TrajectoryBuffer(Writing, Editing, Copying, Inherited):
     def _build(self, **given: Any) -> None:
         """The constructor, which copies call past a subclass's own."""
         before = set(self.__dict__)
-        history, n_step, sampler = given.pop("history"), given.pop("n_step"), given.pop("sampler")
+        history, n_step = given.pop("history"), given.pop("n_step")
         future = given.pop("future", None)  # The first release's pickles have none.
-        for name, value, kind, arguments in (
-            ("history", history, HistoryWindows, '{"observation": 4}'),
-            ("n_step", n_step, NStep, "3, gamma=0.99"),
-            ("future", future, FutureWindows, '{"action": 16}'),
-        ):
-            if value is not None and not isinstance(value, kind):
-                raise TypeError(
-                    f"{name} must be a {kind.__name__}, got {type(value).__name__}. Write "
-                    f"{name}={kind.__name__}({arguments}), for instance."
-                )
-        batch_size, max_rollouts, num_envs = [
-            None if (value := given.pop(name)) is None else whole(name, value, most=most)
-            for name, most in (
-                ("batch_size", MOST_BATCH),
-                ("max_rollouts", None),
-                ("num_envs", None),
-            )
-        ]
-        check_arguments(given)
-        sampler = StepSampler() if sampler is None else sampler() if callable(sampler) else sampler
-        check_sampler(sampler, n_step, batch_size, given.get("sample_unit"))
-        parts = keys_of(history), *[getattr(part, "keys", None) for part in (n_step, future)]
-        keys = settle_keys(given.pop("keys"), parts, sampler)
-        once = once_keys(given.pop("store_once"))
-        streams, looks_ahead = streams_of(history, keys), n_step is not None
-        settings = Settings(
-            keys, streams, once, max_rollouts, num_envs, looks_ahead, futures_of(future)
+        batch_size = optional(partial(whole, most=MOST_BATCH))(
+            "batch_size", given.pop("batch_size")
         )
+        sampler = make_sampler(given.pop("sampler"))
+        others = {key: given.pop(key) for key in ("keys", "store_once", "max_rollouts", "num_envs")}
+        settings = make_settings(
+            history=history, n_step=n_step, future=future, sampler=sampler, **others
+        )
+        check_arguments(given)
+        check_sampler(sampler, n_step, batch_size, given.get("sample_unit"))
         place = [given.pop(name, None) for name in ("capacity", "storage", "device")]
         storage = make_storage(*place)
         shared, entities = given.pop("shared", False), list(compat.attached(storage))
-        self._history, self._future, self._n_step, self._pid = history, future, n_step, os.getpid()
+        self._history, self._future, self._n_step = history, future, n_step
         try:
             # The store reads TorchRL's cursors before this buffer's writer can confuse them.
             stock = store_of(storage, attach=False)
-            held = stock.ring(keys)
+            held = stock.ring(settings.keys)
             super().__init__(
                 storage=storage, sampler=sampler, batch_size=batch_size, delayed_init=False, **given
             )
@@ -150,12 +154,23 @@ class TrajectoryBuffer(Writing, Editing, Copying, Inherited):
                 compat.prefetch_in_order(self)
             self._store = OwnStore(storage, self.writer, settings, partial(horizon, n_step))
             take_over(self._store, stock, held)
+            storage.checkpointer = OwnedStorageCheckpointer(storage.checkpointer)
             self.share(shared)
         except BaseException:
             compat.attached(storage)[:] = entities  # The storage can then serve another attempt.
             raise
         ours = self.__dict__.keys() - before | {"_built_with", "_last_source"}
         self._built_with = compat.LATE_ATTRIBUTES | ours
+
+    @contextmanager
+    def _at_rest(self) -> Iterator[None]:
+        """Locks the store, and takes back the batches that were drawn ahead."""
+        with compat.prefetch_lock(self):
+            self._prefetcher.rewind(self, self._store)
+            with self._store.locked():
+                yield
+
+    # What it holds
 
     @property
     def history(self) -> HistoryWindows | None:
@@ -178,10 +193,86 @@ class TrajectoryBuffer(Writing, Editing, Copying, Inherited):
         with self._store.locked():
             return self._store.sizes()
 
+    def __len__(self) -> int:
+        with self._store.locked():
+            return self._store.size
+
+    @property
+    def write_count(self) -> int:
+        """The rows written so far, as TorchRL counts them."""
+        with self._store.locked():
+            self._store.current()
+            return self._store.now.write_count
+
+    def stats(self) -> dict[str, Any]:
+        """TorchRL's figures, for the steps that are held."""
+        with self._store.locked():
+            stats = super().stats() | {"storage_size": len(self), "write_count": self.write_count}
+        return stats | {"utilization": stats["size"] / stats["capacity"]}
+
+    # Writing
+
+    def extend(
+        self,
+        data: TensorDictBase,
+        *,
+        continues: bool = True,
+        new_rollout: bool = True,
+        update_priority: bool | None = None,
+    ) -> Tensor:
+        """Stores a detached copy of ``[B, T]`` steps, and leaves ``data`` as it was.
+
+        A dim named "time" is time wherever it stands; all other batch dims flatten into lanes.
+
+        Args:
+            data: the same lanes, keys and shapes as the first write's. Columns that ``refresh``
+                made may be left out, and read NaN until they are scored.
+            continues: False cuts the link from the steps before.
+            new_rollout: False adds the steps to the newest rollout.
+            update_priority: False ignores a ``td_error`` entry, as in TorchRL.
+
+        Returns:
+            The ``[T * B, 2]`` storage coordinates (row, lane) of the steps.
+        """
+        time_dim = time_of_write(data, self._store.settings.num_envs)
+        return write_steps(
+            self, data, time_dim,
+            continues=continues, new_rollout=new_rollout, prioritize=update_priority is not False,
+        )  # fmt: skip
+
+    def add(self, data: TensorDictBase, *, continues: bool = True) -> Tensor:
+        """Stores one ``[B]`` step of each lane, as part of the newest rollout. See ``extend``."""
+        timed = isinstance(data, TensorDictBase) and "time" in compat.dim_names(data)
+        if timed and data.numel() > 1:
+            raise ValueError(f'add takes one step, but {list(data.shape)} has "time". Use extend.')
+        return write_steps(self, data, None, continues=continues, new_rollout=False)
+
+    @torch.compiler.disable
+    def add_episodes(self, episodes: Iterable[TensorDictBase] | TensorDictBase) -> None:
+        """Packs whole episodes into the lanes, as one rollout. They are linked to nothing.
+
+        It streams, and holds the lock meanwhile. If an episode is refused, the error names its
+        position, those before it are stored, and it and the later ones are not.
+
+        Args:
+            episodes: 1-D TensorDicts of any lengths, or one that the boundary rule splits. Without
+                next observations, each step takes the following one's: a terminated last step
+                repeats its own, and any other only serves the step before, which is then truncated.
+
+        Example:
+            >>> buffer = TrajectoryBuffer(100, num_envs=2)
+            >>> buffer.add_episodes(rollout(lanes=1, steps=length)[0] for length in (5, 2, 2))
+            >>> buffer.sizes, len(buffer)
+            ([9], 10)
+        """
+        write_episodes(self, episodes)
+
     def empty(self, empty_write_count: bool = True) -> None:
         """Forgets every step. Lanes, keys and shapes stay as they were."""
         with self._at_rest():
             self._store.clear(not empty_write_count, partial(compat.reset_sampler, self.sampler))
+
+    # Drawing
 
     def sample(
         self,
@@ -198,27 +289,34 @@ class TrajectoryBuffer(Writing, Editing, Copying, Inherited):
             return torch.compiler.disable(self.sample)(
                 batch_size, return_info, include_info, **waiting
             )
-        store, sampler = self._store, compat.parts(self)[0]
+        store, sampler = self._store, compat.sampler_of(self)
         size = compat.direct_batch_size(self, batch_size)
         simple = not (waiting or return_info or include_info is False or self._tracks_generations)
         if size is not None and simple and is_ours(sampler):
             with store.locked():
                 ring, draw = draw_from(sampler, store, size)
-                batch = self._gather(ring, draw)
+                batch = gather(self, ring, draw)
                 compat.count_sample(self, draw.steps.numel())
-            return self._deliver(batch)
+            return deliver(self, batch)
+        if waiting.get("wait") and compat.options(self)["prefetch"]:  # Ctrl-C must end a wait.
+            self.wait_until_sampleable(
+                batch_size, waiting.get("timeout"), waiting.get("cancel_event")
+            )
+            waiting["timeout"] = 0
         request = lookahead(self._n_step), batch_size or self.batch_size, drawn_with(sampler, store)
         with self._prefetcher.serving(self, store, request):
             # The batch has its info already, which is all that the direct base class would add.
             batch, info = ReplayBuffer.sample(self, batch_size, True, **waiting)
-        batch = batch.exclude(*info) if include_info is False else batch
+        if include_info is False:
+            serial = path_or_none(store.settings.keys, "index_serial")
+            batch = batch.exclude(*info, *filter(None, [serial]))
         return (batch, info) if return_info else batch
 
     def _sample(self, batch_size: int) -> tuple[TensorDictBase, dict[Any, Any]]:
         store, sampler = self._store, self.sampler
         with store.locked(), self._prefetcher.drawing(self):
             if isinstance(sampler, RingSampler):
-                batch = self._gather(*draw_from(sampler, store, batch_size))
+                batch = gather(self, *draw_from(sampler, store, batch_size))
                 info: dict[Any, Any] = {"index": batch.get(INDEX).unbind(-1)}
             else:
                 batch, info = draw_stock(self, batch_size)
@@ -226,7 +324,7 @@ class TrajectoryBuffer(Writing, Editing, Copying, Inherited):
                 generation = self.writer.generations_of(info["index"])
                 batch["index_generation"] = info["index_generation"] = generation
         with self._prefetcher.on_callers_stream():
-            return self._deliver(batch), info
+            return deliver(self, batch), info
 
     def loader(
         self,
@@ -275,6 +373,330 @@ class TrajectoryBuffer(Writing, Editing, Copying, Inherited):
             cross_episodes=cross_episodes,
         )
 
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        """Whether ``sample`` has a batch to give now."""
+        with self._store.locked():
+            return super().can_sample(batch_size) and len(self) > 0
+
+    def wait_until_sampleable(
+        self,
+        min_items: int | None = None,
+        timeout: float | None = None,
+        cancel_event: threading.Event | None = None,
+    ) -> bool:
+        """As in TorchRL. It polls, since a process could die holding a shared condition."""
+        size = whole("min_items", self.batch_size if min_items is None else min_items)
+        deadline = time.monotonic() + (
+            math.inf if timeout is None else nonnegative("timeout", timeout)
+        )
+        nap = _LONGEST_NAP / 64
+        while self.is_alive:
+            if cancel_event is not None and cancel_event.is_set():
+                return False
+            if self.can_sample(size):
+                return True
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(nap := min(2 * nap, _LONGEST_NAP))
+        raise RuntimeError("The buffer was shut down, so there is nothing to wait for.")
+
+    def _notify_replay_state_change(self) -> None:
+        """Nobody waits to be told."""
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        with self._at_rest():  # So that the sampler knows where its epoch stands.
+            return super().__iter__()
+
+    # What a learner gives back
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """Sets the priorities of a sampled batch's steps from its ``td_error``.
+
+        With our samplers, it skips masked steps, those overwritten since the draw, and errors
+        that are not finite. A step that occurs twice gets the greater priority.
+        """
+        if not is_prioritized(sampler := compat.sampler_of(self)):
+            return super().update_tensordict_priority(data)
+        with self._store.locked():
+            update_from_batch(sampler, self._store, data, self.priority_key)
+
+    def update_priority(self, index: Tensor | tuple[Tensor, ...], priority: Tensor) -> None:
+        """Sets the priorities at ``[..., 2]`` (row, lane) places, whichever steps lie there now."""
+        with self._store.locked():
+            if is_prioritized(self.sampler):
+                update_at(self.sampler, self._store, index, priority)
+            else:
+                super().update_priority(index, priority)
+
+    @torch.compiler.disable
+    def write_back(self, batch: TensorDictBase, *keys: Key) -> None:
+        """Stores entries of a sampled batch at its steps: a latent, say, or a recurrent state.
+
+        It skips masked steps, burn-in included, and those overwritten since the draw. Of a step
+        that occurs twice, the last occurrence counts. A new column reads NaN, or 0, elsewhere, and
+        writes may leave it out.
+
+        Example:
+            >>> buffer = TrajectoryBuffer(100)
+            >>> _ = buffer.extend(rollout(lanes=1, steps=1))
+            >>> buffer.write_back(buffer.sample(1).set("latent", torch.full([1], 7.0)), "latent")
+            >>> _ = buffer.add(rollout(lanes=1, steps=2)[:, 1])
+            >>> buffer["latent"]
+            tensor([[7., nan]])
+        """
+        if not isinstance(batch, TensorDictBase) or not keys:
+            raise TypeError(
+                "Call write_back(batch, *keys), with a sampled batch and some of its keys."
+            )
+        with self._store.locked():
+            write_back(self._store, batch, list(map(as_path, keys)), self._n_step is not None)
+
+    # Direct access, in physical order
+
+    @torch.compiler.disable
+    def __getitem__(self, index: object) -> TensorDictBase:
+        """One-step data at an index into ``[B, T]`` in physical order, or a column by key.
+
+        Windows are rebuilt. Transforms along time do not run; ``trajectories`` gives time order.
+        """
+        by_key = editing.is_key(index)
+        with self._store.locked():
+            ring = self._store.ring(one_step=True)
+            steps = editing.steps_at(self._store, ring, slice(None) if by_key else index)
+            paths = under(ring.table.paths, [as_path(index)]) if by_key else []
+            if paths and ring.table.mask_path not in paths and not len(self.transform):
+                return assemble(
+                    ring.read(steps, paths), ring.table.groups, steps.shape, ring.device
+                )[index]
+            batch = gather(self, ring, Draw(steps, unchecked=ring.head.reach > 0), sampled=False)
+        batch = deliver(self, batch, along_time=False)
+        return batch[index] if by_key else batch
+
+    def __setitem__(self, index: object, value: TensorDictBase | Tensor) -> None:
+        """Overwrites stored entries in physical order: a column by key, or steps by index.
+
+        As in TorchRL, steps pass through the inverse of the buffer's transforms.
+        """
+        if not editing.is_key(index):
+            if not isinstance(value, TensorDictBase):
+                raise TypeError(f"Steps are set from a TensorDict, got {type(value).__name__}.")
+            if len(self.transform):
+                value = self.transform.inv(value.clone())
+        with self._store.locked():
+            editing.set_item(self._store, index, value)
+
+    def set_(self, key: Key, value: Tensor) -> TrajectoryBuffer:
+        """Overwrites a stored column with ``[T, B, ...]`` values in physical order."""
+        return self.set_at_(key, value, slice(None))
+
+    def set_at_(self, key: Key, value: Tensor, index: object) -> TrajectoryBuffer:
+        """Like ``set_``, at an index into ``[T, B]``."""
+        with self._store.locked():
+            editing.set_at(self._store, {as_path(key): value}, index)
+        return self
+
+    def update_(
+        self,
+        input_dict_or_td: Mapping[Key, object],
+        clone: bool = False,
+        *,
+        keys_to_update: Iterable[Key] | None = None,
+        **options: object,
+    ) -> TrajectoryBuffer:
+        """Like ``set_``, for several columns."""
+        for name in options:
+            raise TypeError(f"update_ has no argument {name!r}.")
+        leaves = tensors_of(input_dict_or_td, {})
+        if keys_to_update is not None:
+            leaves = {path: leaves[path] for path in under(leaves, map(as_path, keys_to_update))}
+        with self._store.locked():
+            editing.set_at(self._store, leaves, slice(None))
+        return self
+
+    def update_if_present(self, *, patch: Mapping[Key, object], **options: Any) -> TensorDictBase:
+        """TorchRL's conditional update. Steps that ``max_rollouts`` has dropped are not present."""
+        with self._store.locked():
+            return editing.update_if_present(self, self._store, patch, **options)
+
+    def query(self, predicate: object = None, **options: Any) -> list[Any]:
+        """TorchRL's ``query``, over a copy of the steps that are held."""
+        if not len(self):
+            return []
+        return _as_stock(run_transforms(self, trajectories(self), along_time=False)).query(
+            predicate, **options
+        )
+
+    def export(self, exporter: object, /, **options: Any) -> object:
+        """TorchRL's ``export``, of a copy of the held steps, lane by lane in time order."""
+        stock = _as_stock(trajectories(self).reshape(-1)) if len(self) else ReplayBuffer()
+        return stock.export(exporter, **options)
+
+    # Checkpoints and copies
+
+    def state_dict(self) -> dict[str, Any]:
+        """A snapshot of everything, as tensors and JSON values."""
+        with self._at_rest():
+            return _state.cloned(capture(self))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores a ``state_dict``: ours, or a stock two-dimensional buffer's."""
+        with self._at_rest():
+            restore(self, state_dict)
+
+    def dumps(self, path: str | pathlib.Path) -> None:
+        """Saves everything into a folder, atomically: it holds the old checkpoint or the new."""
+        with self._at_rest():
+            save(self, path)
+
+    def loads(self, path: str | pathlib.Path) -> None:
+        """Loads what ``dumps`` saved: ours, or a stock two-dimensional buffer's.
+
+        A damaged, foreign, newer or mismatched checkpoint raises, and changes nothing.
+        """
+        with self._at_rest():
+            load(self, path)
+
+    def register_save_hook(self, hook: Callable[[Any], Any]) -> None:
+        """Has no effect on ``dumps``, which saves the steps as they are, and warns of that."""
+        _warn_of_hook()
+        super().register_save_hook(hook)
+
+    def register_load_hook(self, hook: Callable[[Any], Any]) -> None:
+        """Has no effect on ``loads``, and warns of that."""
+        _warn_of_hook()
+        super().register_load_hook(hook)
+
+    def copy(self) -> TrajectoryBuffer:
+        """An equal buffer that shares no memory with this one, and no other process."""
+        return copy.deepcopy(self)
+
+    def __add__(self, other: TrajectoryBuffer) -> TrajectoryBuffer:
+        """A new buffer with this one's settings: its rollouts, then ``other``'s, never linked."""
+        if not isinstance(other, TrajectoryBuffer) or compat.ray_actor(other) is not None:
+            return NotImplemented
+        with ExitStack() as locks:
+            for buffer in sorted({self, other}, key=id):
+                locks.enter_context(buffer._store.locked())
+            total = self._empty_twin()
+            concatenate(total._store, [self._store, other._store])
+            generator = compat.options(self)["generator"]
+        total.__dict__.update(copy.deepcopy(self._additions()))
+        total.set_rng(generator and generator.clone_state())
+        restart_sampler(total)
+        return total
+
+    def _empty_twin(self) -> TrajectoryBuffer:
+        return from_blueprint(type(self), blueprint(self, self._store.settings))
+
+    def _additions(self) -> dict[str, object]:
+        return {name: x for name, x in self.__dict__.items() if name not in self._built_with}
+
+    def __deepcopy__(self, memo: dict[int, object]) -> TrajectoryBuffer:
+        hooks = ("__getstate__", "__setstate__", "state_dict", "load_state_dict")
+        with self._at_rest():
+            twin = memo[id(self)] = self._empty_twin()
+            if all(getattr(type(self), hook) is getattr(TrajectoryBuffer, hook) for hook in hooks):
+                restore(twin, capture(self))  # From views: the steps may not fit in memory.
+                twin.__dict__.update(copy.deepcopy(self._additions(), memo))
+            else:
+                twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        if get_spawning_popen() is not None:  # A child process gets this very buffer.
+            self.share()
+            return object.__new__, (type(self),), self.__getstate__()
+        with self._at_rest():
+            arguments = type(self), blueprint(self, self._store.settings)
+            return from_blueprint, arguments, self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if get_spawning_popen() is not None:
+            return super().__getstate__()
+        return self._additions() | {_SAVED: self.state_dict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_store" not in self.__dict__:
+            super().__setstate__(state)
+        elif _SAVED in state:
+            self.__dict__.update({name: x for name, x in state.items() if name != _SAVED})
+            self.load_state_dict(state[_SAVED])
+        elif "format" in state:  # The first release saved the state dict alone.
+            self.load_state_dict(state)
+        else:
+            raise TypeError(
+                f"{type(self).__name__}.__getstate__ must start from super().__getstate__(), "
+                "not from self.__dict__."
+            )
+
+    # Parts that can be replaced
+
+    def set_rng(self, generator: torch.Generator | None) -> None:
+        """Replaces the generator, for batches that were drawn ahead too."""
+        with self._at_rest() if "_store" in self.__dict__ and not self.shared else nullcontext():
+            super().set_rng(generator)
+
+    def set_sampler(self, sampler: Sampler) -> Sampler:
+        """Replaces the sampler, and returns the one before."""
+        options = compat.options(self)
+        check_sampler(sampler, self._n_step, None, options["sample_unit"])
+        if self.shared and has_own_priorities(sampler):
+            raise ValueError("A PrioritizedSampler keeps its priorities in one process. Use ours.")
+        with self._at_rest():
+            previous = super().set_sampler(sampler)
+            self.set_rng(options["generator"])
+            if has_own_priorities(sampler) and sampler is not previous:
+                restart_sampler(self)
+        return previous
+
+    def append_transform(self, transform: Transform, *, invert: bool = False) -> TrajectoryBuffer:
+        """As in TorchRL, for batches that were drawn ahead too."""
+        with self._at_rest():
+            return super().append_transform(transform, invert=invert)
+
+    def insert_transform(
+        self, index: int, transform: Transform, *, invert: bool = False
+    ) -> TrajectoryBuffer:
+        """As in TorchRL, for batches that were drawn ahead too."""
+        with self._at_rest():
+            return super().insert_transform(index, transform, invert=invert)
+
+    def set_storage(self, storage: object, collate_fn: object = None) -> NoReturn:
+        """Not supported: the write head and the rollouts belong to one storage."""
+        raise TypeError("A TrajectoryBuffer keeps its storage. Build a new one with storage=.")
+
+    def set_writer(self, writer: object) -> NoReturn:
+        """Not supported: the write head and the rollouts belong to one writer."""
+        raise TypeError("A TrajectoryBuffer keeps its writer. Build a new one with writer=.")
+
+    # Other processes
+
+    def share(self, shared: bool = True) -> TrajectoryBuffer:
+        """Lets processes that start afterwards use this buffer too. It cannot be undone."""
+        if "_store" not in self.__dict__:  # TorchRL's constructor comes this way.
+            return super().share(False)
+        if self.shared and not shared:
+            warnings.warn(
+                "A shared buffer stays shared. For a private one, use its copy().", stacklevel=2
+            )
+        if shared and not self.shared:
+            if fault := why_not_shareable(self):
+                raise ValueError(f"This buffer cannot be shared between processes: {fault}.")
+            with self._store.locked():
+                self._store.share()
+                compat.share_buffer(self)
+        return self
+
+    def as_dataset(self, *, num_batches: int | None = None) -> Iterable[TensorDictBase]:
+        """As in TorchRL. The buffer becomes shared if it can, so that workers see later writes."""
+        if self.batch_size is not None and why_not_shareable(self) is None:
+            self.share()
+        return super().as_dataset(num_batches=num_batches)
+
+    @property
+    def _requires_shared_state(self) -> bool:
+        return not self.shared
+
     @classmethod
     def _ServiceClass(
         cls, service_backend: str, *args: Any, service_backend_options: Any = None, **kwargs: Any
@@ -289,3 +711,19 @@ class TrajectoryBuffer(Writing, Editing, Copying, Inherited):
 
         options = service_backend_options or {}
         return RayTrajectoryBuffer(*args, replay_buffer_cls=cls, **options, **kwargs)
+
+
+def _as_stock(data: TensorDictBase) -> ReplayBuffer:
+    stock = ReplayBuffer(
+        storage=LazyTensorStorage(data.numel(), ndim=data.ndim, device=data.device)
+    )
+    stock.extend(data)
+    return stock
+
+
+def _warn_of_hook() -> None:
+    warnings.warn(
+        "A TrajectoryBuffer saves its steps as they are, and runs no hooks. To save them in "
+        "another form, convert trajectories(buffer).",
+        stacklevel=3,
+    )

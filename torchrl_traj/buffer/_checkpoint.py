@@ -10,24 +10,26 @@ import pathlib
 import tempfile
 import warnings
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, SupportsIndex
 
 import torch
-from torchrl.data import ReplayBuffer
-from torchrl.data.replay_buffers import Sampler
+from torchrl.data import ReplayBuffer, TensorStorage
+from torchrl.data.replay_buffers import Sampler, StorageCheckpointerBase
 
 from torchrl_traj import _state, compat
-from torchrl_traj.buffer._core import Core
 from torchrl_traj.buffer._stock_checkpoint import (
     is_stock_folder,
     stock_folder_ring,
     stock_state_ring,
 )
+from torchrl_traj.buffer._writing import restart_sampler
 from torchrl_traj.samplers import RingSampler
 from torchrl_traj.store import (
     check_settings,
     converted,
     mismatch,
+    owner_of,
     restorable,
     saved_ring,
     saved_settings,
@@ -40,7 +42,25 @@ _FORMAT, _VERSION = "torchrl_traj.TrajectoryBuffer", 1
 _N_STEP = ("n", "gamma", "incomplete")
 
 
-def capture(buffer: Core, stock_sampler: bool = True) -> dict[str, Any]:
+class OwnedStorageCheckpointer:
+    """TorchRL's checkpointer for our storage. A load would put other steps under the write head."""
+
+    def __init__(self, stock: StorageCheckpointerBase) -> None:
+        self._stock = stock
+
+    def loads(self, storage: TensorStorage, path: str | pathlib.Path) -> None:
+        if owner_of(storage) is not None:
+            raise TypeError("This storage belongs to a TrajectoryBuffer. Call the buffer's loads.")
+        self._stock.loads(storage, path)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stock, name)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        return copy.copy, (self._stock,)  # A copy of the storage is a stock one.
+
+
+def capture(buffer: ReplayBuffer, stock_sampler: bool = True) -> dict[str, Any]:
     """The state of a locked buffer; its tensors are views of the live ones."""
     generator, sampler, n_step = compat.options(buffer)["generator"], buffer.sampler, buffer._n_step
     included, stats = stock_sampler or isinstance(sampler, RingSampler), buffer.stats()
@@ -63,7 +83,7 @@ def capture(buffer: Core, stock_sampler: bool = True) -> dict[str, Any]:
     }
 
 
-def save(buffer: Core, path: str | pathlib.Path) -> None:
+def save(buffer: ReplayBuffer, path: str | pathlib.Path) -> None:
     def stock_sampler(folder: pathlib.Path) -> None:  # Its state may be more than tensors.
         if not isinstance(buffer.sampler, RingSampler):
             buffer.sampler.dumps(folder / "sampler")
@@ -71,7 +91,7 @@ def save(buffer: Core, path: str | pathlib.Path) -> None:
     _state.save(path, capture(buffer, stock_sampler=False), stock_sampler)
 
 
-def load(buffer: Core, path: str | pathlib.Path) -> None:
+def load(buffer: ReplayBuffer, path: str | pathlib.Path) -> None:
     path = pathlib.Path(path)
     if not (path / _state.MANIFEST).exists() and is_stock_folder(path):
         return _restore_stock(buffer, stock_folder_ring(path))
@@ -84,7 +104,7 @@ def load(buffer: Core, path: str | pathlib.Path) -> None:
         restore(buffer, state, folder / "sampler")
 
 
-def restore(buffer: Core, state: Any, sampler_folder: pathlib.Path | None = None) -> None:
+def restore(buffer: ReplayBuffer, state: Any, sampler_folder: pathlib.Path | None = None) -> None:
     """Puts ``state`` into a locked buffer."""
     if isinstance(state, dict) and "_storage" in state and "_writer" in state:
         return _restore_stock(buffer, stock_state_ring(state))
@@ -102,16 +122,16 @@ def restore(buffer: Core, state: Any, sampler_folder: pathlib.Path | None = None
         store.restore(ring, rest)
 
 
-def _restore_stock(buffer: Core, ring: Ring) -> None:
+def _restore_stock(buffer: ReplayBuffer, ring: Ring) -> None:
     store, twin = buffer._store, converted(buffer._store, ring)
     if (saved := saved_ring(twin)) is None:
-        store.clear(also=buffer._restart_sampler)
+        store.clear(also=partial(restart_sampler, buffer))
     else:
-        store.restore(restorable(store, saved, {}), buffer._restart_sampler)
+        store.restore(restorable(store, saved, {}), partial(restart_sampler, buffer))
 
 
 def _rest_of(
-    buffer: Core, state: dict[str, Any], sampler_folder: pathlib.Path | None
+    buffer: ReplayBuffer, state: dict[str, Any], sampler_folder: pathlib.Path | None
 ) -> Callable[[], None]:
     """Checks the state of all but the store, and gives a function that restores it."""
     transform, batch_size, sampler = state["transform"], state["batch_size"], state["sampler"]
@@ -148,7 +168,7 @@ def _rest_of(
         if alike:
             restore_sampler(buffer.sampler)
         else:
-            buffer._restart_sampler()
+            restart_sampler(buffer)
 
     return restore_rest
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import importlib.util
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,12 +18,13 @@ from torchrl.data import (
     Storage,
     TensorStorage,
 )
-from torchrl.data.replay_buffers import Sampler
+from torchrl.data.replay_buffers import Sampler, Transition
 
 from torchrl_traj import compat
-from torchrl_traj._checks import whole
+from torchrl_traj._checks import optional, whole
 from torchrl_traj.samplers import (
     RingSampler,
+    StepSampler,
     TrajectorySliceSampler,
     check_batch_size,
     has_own_priorities,
@@ -40,7 +42,14 @@ from torchrl_traj.schema import (
     show,
 )
 from torchrl_traj.store import Settings, owner_of
-from torchrl_traj.windows import NStep
+from torchrl_traj.windows import (
+    FutureWindows,
+    HistoryWindows,
+    NStep,
+    futures_of,
+    keys_of,
+    streams_of,
+)
 
 
 def make_storage(
@@ -66,7 +75,48 @@ def make_storage(
     return storage
 
 
-def settle_keys(keys: Keys | None, parts: Iterable[Keys | None], sampler: Sampler) -> Keys:
+def make_sampler(sampler: Sampler | Callable[[], Sampler] | None) -> Sampler:
+    if sampler is None:
+        return StepSampler()
+    return sampler() if callable(sampler) else sampler
+
+
+def make_settings(
+    *,
+    history: HistoryWindows | None,
+    n_step: NStep | None,
+    future: FutureWindows | None,
+    sampler: Sampler,
+    keys: Keys | None,
+    store_once: Key | Iterable[Key],
+    max_rollouts: int | None,
+    num_envs: int | None,
+) -> Settings:
+    _check_kind("history", history, HistoryWindows, '{"observation": 4}')
+    _check_kind("n_step", n_step, NStep, "3, gamma=0.99")
+    _check_kind("future", future, FutureWindows, '{"action": 16}')
+    keys_of_parts = keys_of(history), *[getattr(part, "keys", None) for part in (n_step, future)]
+    keys = _settle_keys(keys, keys_of_parts, sampler)
+    return Settings(
+        keys=keys,
+        streams=streams_of(history, keys),
+        store_once=_once_keys(store_once),
+        max_rollouts=optional(whole)("max_rollouts", max_rollouts),
+        num_envs=optional(whole)("num_envs", num_envs),
+        looks_ahead=n_step is not None,
+        futures=futures_of(future),
+    )
+
+
+def _check_kind(name: str, value: object, kind: type, example: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(
+            f"{name} must be a {kind.__name__}, got {type(value).__name__}. Write "
+            f"{name}={kind.__name__}({example}), for instance."
+        )
+
+
+def _settle_keys(keys: Keys | None, parts: Iterable[Keys | None], sampler: Sampler) -> Keys:
     """The names that the buffer, its windows and its n-step give; failing those, its sampler's."""
     settled = checked_keys(keys) or DEFAULT_KEYS
     for part in filter(None, parts):
@@ -83,7 +133,7 @@ def settle_keys(keys: Keys | None, parts: Iterable[Keys | None], sampler: Sample
     return settled
 
 
-def once_keys(store_once: Key | Iterable[Key]) -> list[Path]:
+def _once_keys(store_once: Key | Iterable[Key]) -> list[Path]:
     paths = [as_path(key) for key in ([store_once] if isinstance(store_once, str) else store_once)]
     for path in paths:
         if path[0] == "next":
@@ -103,7 +153,6 @@ def check_parts(buffer: ReplayBuffer) -> None:
 
 _REFUSED = {
     "delayed_init": "it is built at once",
-    "checkpointer": "dumps saves the write head and the rollouts too, in a format of its own",
     "consume_after_n_samples": "removing sampled steps would break the order of time. For epochs, "
     "use StepSampler(replacement=False)",
 }
@@ -128,10 +177,11 @@ def check_sampler(
             "n_step cannot be combined with a slice sampler: slices stay one-step. Call "
             "NStep.build on the sampled slices instead."
         )
-    if isinstance(sampler, RingSampler) and sample_unit is not None:
-        raise ValueError(
-            f"sample_unit= does not work with a {type(sampler).__name__}. For sequences use "
-            "TrajectorySliceSampler, or pass one of TorchRL's samplers."
+    if isinstance(sampler, RingSampler) and not isinstance(sample_unit, Transition | None):
+        warnings.warn(
+            f"sample_unit= has no effect with a {type(sampler).__name__}. For sequences use "
+            "TrajectorySliceSampler, or pass one of TorchRL's samplers.",
+            stacklevel=1,
         )
     if isinstance(sampler, RingSampler) and batch_size is not None:
         check_batch_size(sampler, batch_size)
@@ -150,20 +200,6 @@ def why_not_shareable(buffer: ReplayBuffer) -> str | None:
     elif compat.options(buffer)["prefetch"]:
         fault = "it prefetches. Leave out prefetch="
     return fault
-
-
-def check_foreign_write(buffer: ReplayBuffer) -> None:
-    """Refuses a write from a forked process that the others would never see."""
-    if not buffer.shared:
-        raise RuntimeError(
-            "This buffer was forked without being shared, so the parent would not see this write. "
-            "Pass shared=True, or call share() before starting the process; or write to a copy()."
-        )
-    if not buffer.storage.initialized and not compat.allocates_anywhere(buffer.storage):
-        raise RuntimeError(
-            "This buffer was forked before its storage was allocated. Write to it once and empty() "
-            "it before starting the process, or use a storage with shared_init=True."
-        )
 
 
 def blueprint(buffer: ReplayBuffer, settings: Settings) -> dict[str, Any]:

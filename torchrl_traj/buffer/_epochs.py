@@ -13,11 +13,12 @@ from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
 from torchrl_traj._checks import MOST_BATCH, one_of, whole
-from torchrl_traj.buffer._core import Core
+from torchrl_traj.buffer._batches import deliver, gather
 from torchrl_traj.kernels import Slicing, refuse_capture
 from torchrl_traj.samplers import (
     Selection,
     TrajectorySliceSampler,
+    batch_count,
     check_batch_size,
     checked_slicing,
     cut,
@@ -30,7 +31,7 @@ from torchrl_traj.samplers import (
     top_steps,
 )
 from torchrl_traj.schema import path_of, paths_of
-from torchrl_traj.store import UNSCORED_POLICIES, NothingToDraw, at_home, candidates
+from torchrl_traj.store import UNSCORED_POLICIES, NothingToDraw, call_with_buffer, candidates
 from torchrl_traj.timeline import Draw, Ring
 
 
@@ -85,7 +86,9 @@ class Loader:
             one_of("unscored", unscored, UNSCORED_POLICIES),
             slicing,
         )
-        if not slicing and (newest := at_home(buffer, _newest_size, self._request.num_rollouts)):
+        if not slicing and (
+            newest := call_with_buffer(buffer, _newest_size, self._request.num_rollouts)
+        ):
             self._batches(newest)
 
     def _batches(self, count: int) -> int:
@@ -98,7 +101,7 @@ class Loader:
                 f"{'slices' if self._request.slicing else 'steps'}, and drop_last=True. Use a "
                 "smaller batch, more rollouts, or drop_last=False."
             )
-        return count // self._rows if self._drop_last else -(-count // self._rows)
+        return batch_count(count, self._rows, self._drop_last)
 
     @property
     def _rows(self) -> int:
@@ -106,12 +109,12 @@ class Loader:
         return (self._batch_size or 0) // (slicing.length if slicing else 1)
 
     def _planned(self) -> _Epoch:
-        self._epoch = at_home(self._buffer, _plan_epoch, self._request, self._epoch)
+        self._epoch = call_with_buffer(self._buffer, _plan_epoch, self._request, self._epoch)
         return self._epoch
 
     def _order(self, epoch: _Epoch) -> Tensor:
         if self._drawn is None or self._drawn[0].selection.stamp != epoch.selection.stamp:
-            self._drawn = epoch, at_home(self._buffer, _shuffle, epoch, self._request)
+            self._drawn = epoch, call_with_buffer(self._buffer, _shuffle, epoch, self._request)
         return self._drawn[1]
 
     def __len__(self) -> int:
@@ -131,24 +134,28 @@ class Loader:
         try:
             self._under_way = batches if slicing and self._request.reuse == "random" else None
             for chosen in order.split(self._rows or len(order))[:batches]:
-                batch = at_home(self._buffer, _serve, chosen, moment, slicing)
+                batch = call_with_buffer(self._buffer, _serve, chosen, moment, slicing)
                 if batch is not None:
                     yield batch
         finally:
             self._under_way = None
 
     def __getstate__(self) -> dict[str, object]:
-        passing = ("_epoch", "_selection", "_drawn", "_under_way")
-        return {name: x for name, x in self.__dict__.items() if name not in passing}
+        return {
+            "_buffer": self._buffer,
+            "_batch_size": self._batch_size,
+            "_drop_last": self._drop_last,
+            "_request": self._request,
+        }
 
 
-def _newest_size(buffer: Core, num_rollouts: int) -> int:
+def _newest_size(buffer: ReplayBuffer, num_rollouts: int) -> int:
     with buffer._store.locked():
         return sum(buffer._store.sizes(num_rollouts))
 
 
 @torch.compiler.disable
-def _plan_epoch(buffer: Core, wanted: _Wanted, known: _Epoch | None) -> _Epoch:
+def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> _Epoch:
     store = buffer._store
     with store.locked():
         ring, count = store.ring(one_step=wanted.slicing is not None), 0
@@ -158,19 +165,18 @@ def _plan_epoch(buffer: Core, wanted: _Wanted, known: _Epoch | None) -> _Epoch:
 
         def choose() -> Tensor:
             nonlocal count
-            count, within = sum(store.sizes(wanted.num_rollouts)), None
-            if wanted.reuse == "none" and (first := store.bounds(wanted.num_rollouts)[0]):
-                within = ring.grid().view(-1) >= first * ring.lanes
-            allowed = candidates(store, ring, wanted.unscored, within, training=True)
+            count = sum(store.sizes(wanted.num_rollouts))
+            since = store.bounds(wanted.num_rollouts)[0] if wanted.reuse == "none" else 0
+            allowed = candidates(store, ring, wanted.unscored, since, training=True)
             if not count:
                 raise NothingToDraw("The newest rollouts are all padding. Raise num_rollouts.")
             if (slicing := wanted.slicing) is not None:
-                pieces = cut(ring, allowed, checked_slicing(ring, slicing))
+                pieces = cut(ring, allowed, checked_slicing(ring, slicing), since)
                 topk = wanted.reuse == "topk"
                 return pieces.best(ring, count, slicing.length) if topk else pieces.windows
             if wanted.reuse == "topk":
                 return top_steps(ring, allowed, count)
-            return steps_among(ring, allowed)
+            return steps_among(ring, allowed, since)
 
         reads = [path_of(ring.keys, "advantage"), *store.stale]
         selection = select(store, ring, reads, choose, known and known.selection)
@@ -180,7 +186,7 @@ def _plan_epoch(buffer: Core, wanted: _Wanted, known: _Epoch | None) -> _Epoch:
         return _Epoch(selection, count, store.now.generation)
 
 
-def _warn_if_never_scored(buffer: Core, ring: Ring) -> None:
+def _warn_if_never_scored(buffer: ReplayBuffer, ring: Ring) -> None:
     """Warns of a stochastic policy's steps that would reach a loss with no advantage."""
     has, keys = ring.table.has, ring.keys
     on_policy = any(map(has, paths_of(keys, "action_log_prob")))
@@ -194,7 +200,7 @@ def _warn_if_never_scored(buffer: Core, ring: Ring) -> None:
         )
 
 
-def _shuffle(buffer: Core, epoch: _Epoch, wanted: _Wanted) -> Tensor:
+def _shuffle(buffer: ReplayBuffer, epoch: _Epoch, wanted: _Wanted) -> Tensor:
     with buffer._at_rest():
         order = shuffled(epoch.selection.steps, compat.options(buffer)["generator"])
     if wanted.slicing is None:
@@ -203,7 +209,7 @@ def _shuffle(buffer: Core, epoch: _Epoch, wanted: _Wanted) -> Tensor:
 
 
 def _serve(
-    buffer: Core, chosen: Tensor, epoch: _Epoch, slicing: Slicing | None
+    buffer: ReplayBuffer, chosen: Tensor, epoch: _Epoch, slicing: Slicing | None
 ) -> TensorDictBase | None:
     """The batch of those steps or windows that no write has displaced since the epoch's plan."""
     if torch.compiler.is_compiling():
@@ -218,5 +224,5 @@ def _serve(
         if not chosen.numel():
             return None
         draw = ring.slices(slicing, chosen) if slicing else Draw(chosen)
-        batch = buffer._gather(ring, draw)
-    return buffer._deliver(batch)
+        batch = gather(buffer, ring, draw)
+    return deliver(buffer, batch)

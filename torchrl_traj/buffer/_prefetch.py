@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import signal
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -52,7 +54,7 @@ class Prefetcher:
         if not compat.options(buffer)["prefetch"]:
             yield
             return
-        with compat.prefetch_lock(buffer):
+        with _ctrl_c_deferred(), compat.prefetch_lock(buffer):
             device = store.storage.device
             on_card = device != "auto" and device.type == "cuda"
             if on_card:
@@ -71,3 +73,20 @@ class Prefetcher:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Prefetcher, ()
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """An interrupt inside Python's futures can leave one of their locks held for ever."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    pending = []
+    try:
+        signal.signal(signal.SIGINT, lambda number, frame: pending.append(number))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pending:
+            handler(signal.SIGINT, None)

@@ -8,16 +8,15 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import RayReplayBuffer
+from torchrl.data import RayReplayBuffer, ReplayBuffer
 
-from torchrl_traj.buffer._core import Core
 from torchrl_traj.buffer._epochs import Loader
 from torchrl_traj.schema import Key
-from torchrl_traj.store import at_home
+from torchrl_traj.store import call_with_buffer
 
 
 def _write_as(
-    buffer: Core, source: str, method: str, data: TensorDictBase, options: dict[str, Any]
+    buffer: ReplayBuffer, source: str, method: str, data: TensorDictBase, options: dict[str, Any]
 ) -> Tensor:
     # Every Ray collector numbers its trajectories from 0, so ids cannot tell two of them apart.
     if buffer._last_source not in (None, source):
@@ -35,7 +34,7 @@ class _Client:
 
     def _write(self, method: str, data: TensorDictBase, options: dict[str, Any]) -> Tensor:
         data = data if self._stock.has_gpu else data.cpu()
-        return at_home(self, _write_as, self._source, method, data, options)
+        return call_with_buffer(self, _write_as, self._source, method, data, options)
 
     def extend(self, data: TensorDictBase, **options: Any) -> Tensor:
         return self._write("extend", data, options)
@@ -54,7 +53,7 @@ class _Client:
 
     @property
     def sizes(self) -> list[int]:
-        return at_home(self, getattr, "sizes")
+        return call_with_buffer(self, getattr, "sizes")
 
     def loader(self, *args: Any, **kwargs: Any) -> Loader:
         return Loader(self, *args, **kwargs)

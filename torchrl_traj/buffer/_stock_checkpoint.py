@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from torchrl_traj.kernels import Head
 from torchrl_traj.schema import DEFAULT_KEYS, INDEX, show, take_apart
+from torchrl_traj.store import stock_head
 from torchrl_traj.timeline import Ring, Table
 
 
@@ -60,5 +60,4 @@ def _ring(contents: TensorDictBase, size: int, cursor: int) -> Ring:
         raise ValueError(f"The TorchRL checkpoint has non-tensor {', '.join(map(show, others))}.")
     leaves.pop(INDEX, None)
     table = Table(leaves, groups, DEFAULT_KEYS)
-    length = min(-(-size // table.lanes), table.rows)
-    return Ring(table, Head(cursor if length == table.rows else 0, length))
+    return Ring(table, stock_head(table, size, cursor))

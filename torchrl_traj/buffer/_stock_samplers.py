@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import RandomSampler, SliceSampler
+from torchrl.data import RandomSampler, ReplayBuffer, SliceSampler
 
 from torchrl_traj import compat
 from torchrl_traj._checks import MOST_BATCH, whole
-from torchrl_traj.buffer._core import Core
+from torchrl_traj.buffer._batches import gather
 from torchrl_traj.kernels import integers, refuse_capture, with_rank
 from torchrl_traj.samplers import require_steps
 from torchrl_traj.schema import CUT_KEY, INDEX, as_path
 from torchrl_traj.timeline import Draw
 
 
-def draw_stock(buffer: Core, batch_size: int) -> tuple[TensorDictBase, dict[Any, Any]]:
+def draw_stock(buffer: ReplayBuffer, batch_size: int) -> tuple[TensorDictBase, dict[Any, Any]]:
     """A batch from a locked buffer, with what should not have been drawn masked; and its info."""
     store, sampler, options = buffer._store, buffer.sampler, compat.options(buffer)
     ring, batch_size = store.ring(), whole("batch_size", batch_size, most=MOST_BATCH)
@@ -35,12 +35,13 @@ def draw_stock(buffer: Core, batch_size: int) -> tuple[TensorDictBase, dict[Any,
         index, info = options["sample_unit"].expand(index, info, store.storage)
     parts = index if isinstance(index, tuple) else index.unbind(-1)
     row, lane = [torch.as_tensor(part, device=ring.device).long() for part in parts]
-    steps = ring.steps(row, lane)
+    steps = ring.checked_steps(row, lane)
+    row, lane = row % ring.table.rows, lane % ring.lanes
 
     # Without max_rollouts, rows that are not held remain only after an interrupted write.
     dropped = store.settings.max_rollouts or ring.length < min(store.now.written, ring.table.rows)
     checks = bool(dropped or not ring.all_usable or buffer._n_step or ring.table.windows)
-    data = buffer._gather(ring, Draw(steps), checks)
+    data = gather(buffer, ring, Draw(steps, unchecked=checks))
     data.set(INDEX, torch.stack([row, lane], -1))
     if store.now.has_cuts and isinstance(sampler, SliceSampler):
         data.set(CUT_KEY, ring.held().cut(steps))

@@ -11,7 +11,7 @@ from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
 from torchrl_traj.schema import DEFAULT_KEYS, Keys, assemble, checked_keys, take_apart, time_dim_of
-from torchrl_traj.store import at_home, is_buffer, viewing
+from torchrl_traj.store import call_with_buffer, is_buffer, viewing
 from torchrl_traj.timeline import ring_of, runs_of
 
 
@@ -35,7 +35,7 @@ def trajectories(buffer: ReplayBuffer, *, keys: Keys | None = None) -> TensorDic
     """
     if not is_buffer(buffer):
         raise TypeError(f"trajectories needs a replay buffer, got {type(buffer).__name__}.")
-    return at_home(buffer, _trajectories, keys)
+    return call_with_buffer(buffer, _trajectories, keys)
 
 
 def _trajectories(buffer: ReplayBuffer, keys: Keys | None) -> TensorDictBase:
@@ -77,8 +77,8 @@ def episodes(
         raise TypeError(
             f"episodes needs a TensorDict or a replay buffer, got {type(data).__name__}."
         )
-    segments = at_home(data, _segments, keys) if len(data) else []
-    found = (at_home(data, _segment, keys, *segment) for segment in segments)
+    segments = call_with_buffer(data, _segments, keys) if len(data) else []
+    found = (call_with_buffer(data, _segment, keys, *segment) for segment in segments)
     return (episode for episode in found if episode is not None)
 
 

@@ -18,7 +18,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
-from torchrl.data.replay_buffers import Sampler, SamplerEnsemble
+from torchrl.data.replay_buffers import Sampler
 from torchrl.envs import Compose
 
 from torchrl_traj.compat._storage import drop_locks
@@ -99,9 +99,21 @@ def options(buffer: ReplayBuffer) -> dict[str, Any]:
     }
 
 
-def parts(buffer: ReplayBuffer) -> tuple[Sampler, Compose, Callable[..., Any], bool]:
-    """A buffer's sampler, transform, collate function and ``pin_memory``, without delay."""
-    return buffer._sampler, buffer._transform, buffer._collate_fn, buffer._pin_memory
+def sampler_of(buffer: ReplayBuffer) -> Sampler:
+    """``buffer.sampler``, without the delay of TorchRL's wrapper."""
+    return buffer._sampler
+
+
+def transform_of(buffer: ReplayBuffer) -> Compose:
+    return buffer._transform
+
+
+def collated(buffer: ReplayBuffer, batch: TensorDictBase) -> TensorDictBase:
+    return buffer._collate_fn(batch)
+
+
+def pins_memory(buffer: ReplayBuffer) -> bool:
+    return buffer._pin_memory
 
 
 def has_transforms(transform: Compose) -> bool:
@@ -154,18 +166,13 @@ def ray_actor(buffer: object) -> Any:
 
 
 _UPDATE_FROM_BATCH = inspect.unwrap(TensorDictReplayBuffer.update_tensordict_priority).__code__
-_ENSEMBLE_FILE = SamplerEnsemble.sample.__code__.co_filename
-
-
-def asked_by_ensemble() -> bool:
-    """Whether a ``SamplerEnsemble`` called the caller. It gives no other sign."""
-    return sys._getframe(2).f_code.co_filename == _ENSEMBLE_FILE
 
 
 def batch_being_prioritized() -> tuple[TensorDictBase | None, Any]:
     """If ``update_tensordict_priority`` led to the caller: its batch, and the key of the errors.
 
-    TorchRL passes a sampler neither the batch's mask nor, for slices, the lanes of its index.
+    TorchRL passes a sampler neither the batch's mask nor, for slices, the lanes of its index,
+    and has no hook for them. So this looks for its frame on the stack.
     """
     frame: FrameType | None = sys._getframe(2)
     for _ in range(6):  # Wrappers and subclasses stand between.

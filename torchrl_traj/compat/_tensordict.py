@@ -56,3 +56,7 @@ def tensor_version(tensor: Tensor) -> int:
 def tensor_versions(tensors: list[Tensor]) -> list[int]:
     """The same, and quicker, for tensors of which none was made in inference mode."""
     return [tensor._version for tensor in tensors]
+
+
+# Whether a tensor is zeros with no memory behind it, as autograd makes for a vanishing gradient.
+is_zero_tensor = Tensor._is_zerotensor

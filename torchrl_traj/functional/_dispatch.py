@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torchrl_traj import compat
 from torchrl_traj._checks import hard_flag
 from torchrl_traj.functional._problem import broadcast, checked_factor, pose, result_dtype
 from torchrl_traj.kernels import (
@@ -99,7 +100,7 @@ def _signature(operands: Sequence[Operand], *settings: object) -> Signature:
     for x in operands:
         parts.append(type(x))
         if isinstance(x, Tensor):
-            if x.requires_grad and torch.is_grad_enabled():
+            if (x.requires_grad and torch.is_grad_enabled()) or compat.is_zero_tensor(x):
                 return ()
             parts += x.shape, x.stride(), x.dtype, x.device, x.is_neg()
     return tuple(parts)

@@ -3,7 +3,7 @@
 from torchrl_traj._checks import missing_extra
 
 try:
-    import gymnasium  # noqa: F401
+    import gymnasium
 except ImportError as error:
     raise missing_extra("torchrl_traj.gym", "gymnasium", "gym") from error
 

@@ -2,5 +2,3 @@
 
 from torchrl_traj.inspection._describe import describe
 from torchrl_traj.inspection._plot import plot
-
-__all__ = ["describe", "plot"]

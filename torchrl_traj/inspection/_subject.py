@@ -11,7 +11,7 @@ from torchrl.data import ReplayBuffer
 
 from torchrl_traj.recording import Recorder, held_steps
 from torchrl_traj.schema import DEFAULT_KEYS, STEPS_TO_NEXT, Keys, checked_keys, time_dim_of
-from torchrl_traj.store import View, at_home, is_buffer, viewing
+from torchrl_traj.store import View, call_with_buffer, is_buffer, viewing
 from torchrl_traj.timeline import ring_of
 
 Result = TypeVar("Result")
@@ -31,7 +31,7 @@ def is_empty(data: Subject) -> bool:
 def examine(data: Subject, keys: Keys | None, look: Callable[[View], Result]) -> Result:
     """``look`` at data that is not empty, where it lives."""
     if is_buffer(data):
-        return at_home(data, _examine_buffer, keys, look)
+        return call_with_buffer(data, _examine_buffer, keys, look)
     with torch.no_grad():
         steps = held_steps(data) if isinstance(data, Recorder) else data
         dim = time_dim_of(steps)

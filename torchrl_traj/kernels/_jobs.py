@@ -243,7 +243,7 @@ class Writer(Protocol):
 
 class Keeper(Protocol):
     def __call__(
-        self, told: Copy, source: Tensor, pool: Pool, counter: Tensor,
+        self, copy: Copy, source: Tensor, pool: Pool, counter: Tensor,
         row: int, steps: int, follows: bool, parity: int,
     ) -> None:  # fmt: skip
         """Keeps the next entries in ``source`` that differ from the rows that were just written.
@@ -251,7 +251,7 @@ class Keeper(Protocol):
         It does not tell the host how many those are. Only a card has need of that.
 
         Args:
-            told: the column of the steps' own entries, and the strides of ``source``.
+            copy: the column of the steps' own entries, and the strides of ``source``.
             counter: how many entries the pool has ever taken.
             follows: the row before is held, with its entries in half ``parity`` of the front.
         """

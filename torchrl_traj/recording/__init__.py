@@ -8,5 +8,3 @@ from torchrl_traj.recording._recorder import (
     pending_steps,
     record_all,
 )
-
-__all__ = ["Recorder", "check_step", "end_episodes", "held_steps", "pending_steps", "record_all"]

@@ -8,7 +8,15 @@ from torchrl_traj.samplers._base import (
     is_ours,
     require_steps,
 )
-from torchrl_traj.samplers._epochs import Selection, select, shuffled, steps_among, surviving
+from torchrl_traj.samplers._custom import Steps, TrajectorySampler
+from torchrl_traj.samplers._epochs import (
+    Selection,
+    batch_count,
+    select,
+    shuffled,
+    steps_among,
+    surviving,
+)
 from torchrl_traj.samplers._pieces import cut, enough
 from torchrl_traj.samplers._prioritized import (
     PrioritizedStepSampler,
@@ -21,32 +29,3 @@ from torchrl_traj.samplers._slices import TrajectorySliceSampler, checked_slicin
 from torchrl_traj.samplers._steps import StepSampler
 from torchrl_traj.samplers._topk import TopKAdvantageSampler, selected_by, top_steps
 from torchrl_traj.samplers._updates import update_at, update_from_batch
-
-__all__ = [
-    "PrioritizedStepSampler",
-    "PrioritizedTrajectorySliceSampler",
-    "RingSampler",
-    "Selection",
-    "StepSampler",
-    "TopKAdvantageSampler",
-    "TrajectorySliceSampler",
-    "bookmark",
-    "check_batch_size",
-    "checked_slicing",
-    "cut",
-    "draw_from",
-    "drawn_with",
-    "enough",
-    "has_own_priorities",
-    "is_ours",
-    "is_prioritized",
-    "require_steps",
-    "select",
-    "selected_by",
-    "shuffled",
-    "steps_among",
-    "surviving",
-    "top_steps",
-    "update_at",
-    "update_from_batch",
-]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import pathlib
 import threading
+import warnings
 from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -19,15 +20,26 @@ from torchrl.data.replay_buffers import Sampler
 from torchrl_traj import _state, compat
 from torchrl_traj._checks import MOST_BATCH, whole
 from torchrl_traj.kernels import Slicing, plain, refuse_capture
-from torchrl_traj.schema import INDEX_SERIAL, WEIGHT, Keys, checked_keys, take_apart
+from torchrl_traj.schema import WEIGHT, Keys, Leaves, keys_attribute, path_or_none, take_apart
 from torchrl_traj.store import NothingToDraw, ScoreCarrier, Store, store_of
 from torchrl_traj.timeline import Draw, Ring, slice_entries
 
 _FORMAT, _VERSION = "torchrl_traj.Sampler", 1
 Progress = dict[str, Any] | None
 
-# A stock buffer gathers between ``sample`` and ``_set_sample_names``, in one thread.
-_in_flight = threading.local()
+
+class _Unfinished(NamedTuple):
+    """What a batch still needs when a stock buffer has gathered it."""
+
+    keys: Keys
+    roles: Tensor | None
+    entries: Leaves
+    matters: bool  # Without it the batch would be wrong, and not merely lack some entries.
+
+
+# A stock buffer calls ``sample``, gathers, and calls ``_set_sample_names`` with nothing but the
+# batch. Its prefetching threads do that side by side, so each has its own ``_Unfinished``.
+_this_thread = threading.local()
 
 
 class _OwnArguments(type(Sampler)):  # type: ignore[misc]
@@ -43,10 +55,11 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
     An option that is added later needs a class attribute as its default, for old pickles.
     """
 
+    keys = keys_attribute()
     _scanned: tuple[Hashable, plain.Windows] | None = None
 
     def __init__(self, keys: Keys | None) -> None:
-        self.keys = checked_keys(keys)
+        self.keys = keys
         self._empty()
 
     @abstractmethod
@@ -58,6 +71,10 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
 
     @abstractmethod
     def _settings(self) -> dict[str, object]: ...
+
+    @property
+    def _may_pad(self) -> bool:
+        return False
 
     def _check_batch_size(self, batch_size: int) -> None:
         """Raises if no batch could have this size."""
@@ -85,24 +102,24 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
 
     def sample(self, storage: TensorStorage, batch_size: int) -> tuple[Any, dict[str, Any]]:
         """Storage coordinates of one batch, as TorchRL's buffers ask for them."""
-        return self._coordinates(storage, batch_size, compat.asked_by_ensemble())
-
-    def _coordinates(
-        self, storage: TensorStorage, batch_size: int, for_ensemble: bool
-    ) -> tuple[Any, dict[str, Any]]:
+        left = vars(_this_thread).pop("unfinished", None)
+        if left is not None and left.matters:
+            warnings.warn(
+                "The last batch was gathered past its buffer, as by a ReplayBufferEnsemble, which "
+                "neither marks the padding of slices nor reads a [B, T] storage rightly. Sample "
+                "each buffer, and join the batches.",
+                stacklevel=1,
+            )
         store = store_of(storage)
         with store.locked():
-            ring, (steps, roles, weights) = draw_from(self, store, batch_size)
-            if for_ensemble and (roles is not None or storage.ndim == 2):
-                raise TypeError(
-                    "A ReplayBufferEnsemble reads storages itself, so it cannot serve [B, T] "
-                    "storages or slices. Sample each buffer, and join the batches with torch.cat."
-                )
-            _in_flight.slices = None if roles is None else (ring.keys, roles)
-            _in_flight.entries = {}
+            ring, (steps, roles, weights, _) = draw_from(self, store, batch_size)
+            entries = {}
             if weights is not None:
-                serials = steps + ring.head.serial * ring.lanes
-                _in_flight.entries = {WEIGHT: weights, INDEX_SERIAL: serials}
+                entries[WEIGHT] = weights
+                if serial := path_or_none(ring.keys, "index_serial"):
+                    entries[serial] = steps + ring.head.serial * ring.lanes
+            matters = storage.ndim == 2 or self._may_pad
+            _this_thread.unfinished = _Unfinished(ring.keys, roles, entries, matters)
             return ring.cells(steps) if storage.ndim == 1 else ring.index(steps).unbind(-1), {}
 
     def can_sample(self, storage: TensorStorage, batch_size: int) -> bool:
@@ -118,12 +135,15 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         return True
 
     def _set_sample_names(self, data: TensorDictBase) -> TensorDictBase:
-        slices, _in_flight.slices = getattr(_in_flight, "slices", None), None
-        if slices is not None:
+        left: _Unfinished | None = vars(_this_thread).pop("unfinished", None)
+        if left is None:
+            return data
+        if left.roles is not None:
+            changes = slice_entries(take_apart(data)[0], left.keys, left.roles)
             with data.unlock_() if data.is_locked else nullcontext():
-                compat.set_entries(data, slice_entries(take_apart(data)[0], *slices).items())
+                compat.set_entries(data, changes.items())
                 data.names = [None, "time"]
-        compat.set_entries(data, vars(_in_flight).pop("entries", {}).items())
+        compat.set_entries(data, left.entries.items())
         return data
 
     def _empty(self) -> None:

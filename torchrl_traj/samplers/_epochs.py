@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchrl_traj._checks import Checked, truth
 from torchrl_traj.kernels import Head
 from torchrl_traj.samplers._base import Progress, RingSampler, no_usable_step
 from torchrl_traj.schema import Path, moved
@@ -52,9 +53,15 @@ def surviving(selection: Selection, steps: Tensor, ring: Ring, length: int = 1) 
     return steps[(steps >= 0) & ring.usable(steps.clamp(min=0) // length)]
 
 
-def steps_among(ring: Ring, allowed: Tensor | None) -> Tensor:
-    """The steps at which ``allowed`` holds, or all. Raises if there are none."""
-    steps = ring.grid().view(-1) if allowed is None else allowed.nonzero().view(-1)
+def batch_count(count: int, batch_size: int, drop_last: bool) -> int:
+    """How many batches an epoch of ``count`` steps, or slices, has."""
+    return count // batch_size if drop_last else -(-count // batch_size)
+
+
+def steps_among(ring: Ring, allowed: Tensor | None, since: int = 0) -> Tensor:
+    """The steps from the time ``since`` on that are ``allowed``, or all. Raises if none is."""
+    first = since * ring.lanes
+    steps = ring.grid(since).view(-1) if allowed is None else allowed.nonzero().view(-1) + first
     if not len(steps):
         raise no_usable_step(ring)
     return steps
@@ -63,7 +70,7 @@ def steps_among(ring: Ring, allowed: Tensor | None) -> Tensor:
 class EpochSampler(RingSampler):
     """Serves each selected step once an epoch. A write, a refresh or a new selection ends it."""
 
-    drop_last = False
+    drop_last = Checked(truth, default=False)
     ran_out = False
     _selection: Selection | None = None
     _refreshes = 0
@@ -85,6 +92,10 @@ class EpochSampler(RingSampler):
         self._remaining_batches = RingSampler._remaining_batches
 
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
+        self._update_selection(store, ring, batch_size)
+
+    def _update_selection(self, store: Store, ring: Ring, batch_size: int) -> None:
+        """Ends the epoch under way, unless the selection is still the same."""
         choose = partial(self._select, store, ring)
         selection = select(store, ring, self._reads(store, ring), choose, self._selection)
         if selection is not self._selection:
@@ -105,15 +116,18 @@ class EpochSampler(RingSampler):
             )
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
-        self._probe(store, ring, batch_size)
+        self._update_selection(store, ring, batch_size)
         assert self._selected is not None
         smallest = batch_size if self.drop_last else 1
         if self._rest is None or self._rest.shape[0] < smallest:
             self._rest = shuffled(self._selected, self._rng)
-        steps, self._rest = self._rest[:batch_size], self._rest[batch_size:]
-        self._remaining_batches = (self._rest.shape[0] + batch_size - smallest) // batch_size
+        return self._next_batch(self._rest, batch_size)
+
+    def _next_batch(self, rest: Tensor, batch_size: int) -> Draw:
+        self._rest = rest[batch_size:]
+        self._remaining_batches = batch_count(self._rest.shape[0], batch_size, self.drop_last)
         self.ran_out = not self._remaining_batches
-        return Draw(steps)
+        return Draw(rest[:batch_size])
 
     def _progress(self) -> Progress:
         return {

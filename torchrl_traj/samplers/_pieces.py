@@ -36,12 +36,11 @@ def enough(windows: Tensor, count: int, length: int) -> Tensor:
     return windows[: int((sizes_of(windows, length).cumsum(0) < count).sum()) + 1]
 
 
-def cut(ring: Ring, allowed: Tensor | None, slicing: Slicing) -> Pieces:
-    """Each chain of the usable steps that are ``allowed``, in pieces from its start on."""
-    steps = ring.grid().T.reshape(-1)  # lane by lane
-    if allowed is not None or not ring.all_usable:
-        usable = ring.usable() if allowed is None else ring.usable() & allowed
-        steps = steps[usable[steps]]
+def cut(ring: Ring, allowed: Tensor | None, slicing: Slicing, since: int = 0) -> Pieces:
+    """Each chain of the ``allowed`` steps from the time ``since`` on, in pieces from its start."""
+    steps = ring.grid(since).T.reshape(-1)  # lane by lane
+    if allowed is not None:
+        steps = steps[allowed.view(-1, ring.lanes).T.reshape(-1)]
     if not len(steps):
         raise no_usable_step(ring)
     held, gaps = ring.held(slicing.cross), steps.diff()

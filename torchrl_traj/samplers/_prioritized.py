@@ -13,13 +13,13 @@ from torchrl.data import PrioritizedSampler, TensorStorage
 from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
-from torchrl_traj._checks import nonnegative, unit
-from torchrl_traj.kernels import Lottery, Slicing
+from torchrl_traj._checks import Checked, finite, unit
+from torchrl_traj.kernels import Slicing, Weighting
 from torchrl_traj.samplers._base import Progress, RingSampler
-from torchrl_traj.samplers._masses import Masses
 from torchrl_traj.samplers._slices import TrajectorySliceSampler
+from torchrl_traj.samplers._tree import TreeKeeper
 from torchrl_traj.samplers._updates import update_at, update_from_batch
-from torchrl_traj.schema import INDEX_SERIAL, Key, Keys, as_path, moved
+from torchrl_traj.schema import Key, Keys, as_path, moved, path_or_none
 from torchrl_traj.store import Store, store_of
 from torchrl_traj.timeline import Draw, Ring
 
@@ -32,17 +32,15 @@ class Prioritized(RingSampler):
     requires_shared_state = False
     # TorchRL's buffers read these two. NaN stands for no priority, and is skipped.
     reduction, default_priority = "max", math.nan
-    eta = 1.0
-    _masses: Masses | None = None
+    alpha = Checked(finite)
+    beta = Checked(finite)
+    eps = Checked(finite)
+    eta = Checked(unit, default=1.0)
+    _tree_keeper: TreeKeeper | None = None
 
     def _prioritize_by(self, alpha: float, beta: float, eps: float, by: Key | None) -> None:
         self.alpha, self.beta, self.eps = alpha, beta, eps
         self._by = None if by is None else as_path(by)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in ("alpha", "beta", "eps") and math.isinf(value := nonnegative(name, value)):
-            raise ValueError(f"{name} must be finite, got {value}.")
-        super().__setattr__(name, unit(name, value) if name == "eta" else value)
 
     @property
     def by(self) -> Key | None:
@@ -55,34 +53,28 @@ class Prioritized(RingSampler):
     def _settings(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in ("alpha", "beta", "eps", "by")}
 
-    def _lottery(self, store: Store, ring: Ring) -> Lottery:
+    def _weighting(self, store: Store, ring: Ring) -> Weighting:
         """Raises if there is nothing to draw."""
-        masses, slicing, table = self._masses, self._slicing(ring), ring.table
-        if masses is None or masses.home != (
-            store,
-            table.rows,
-            table.lanes,
-            table.device,
-            self.eps,
-        ):
-            masses = self._masses = Masses(store, ring, self._by, self.eps)
-        lottery = masses.lottery(store, ring, slicing, self.alpha, self.eta)
+        keeper, slicing = self._tree_keeper, self._slicing(ring)
+        if keeper is None or not keeper.serves(store, ring, self.eps):
+            keeper = self._tree_keeper = TreeKeeper(store, ring, self._by, self.eps)
+        weighting = keeper.weighting(store, ring, slicing, self.alpha, self.eta)
         certain = ring.all_usable and (slicing.pad or slicing.length == 1)
-        if not certain and (ring.device.type == "cuda" or lottery.tree.is_empty()):
+        if not certain and (ring.device.type == "cuda" or weighting.tree.is_empty()):
             # The uniform draw says why, and can tell without waiting for a card.
             self._windows(store, ring, slicing, 1, torch.Generator())
-        return lottery
+        return weighting
 
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
-        self._lottery(store, ring)
+        self._weighting(store, ring)
 
     def _pick(self, store: Store, ring: Ring, count: int) -> tuple[Tensor, Tensor]:
         """Windows, and their importance weights."""
-        lottery, rng = self._lottery(store, ring), self._rng
+        weighting, rng = self._weighting(store, ring), self._rng
         source = ring.device if rng is None else rng.device
-        chances = torch.rand(2, count, generator=rng, dtype=torch.float64, device=source)
-        weigher = ring.weigher(self._slicing(ring))
-        return weigher.pick(ring.head, lottery, moved(chances, ring.device), self.beta)
+        uniforms = torch.rand(2, count, generator=rng, dtype=torch.float64, device=source)
+        tree_kernels = ring.tree_kernels(self._slicing(ring))
+        return tree_kernels.pick(ring.head, weighting, moved(uniforms, ring.device), self.beta)
 
     def update_priority(
         self, index: Tensor | int, priority: Tensor | float, *, storage: TensorStorage | None = None
@@ -93,7 +85,8 @@ class Prioritized(RingSampler):
         store, index = store_of(storage), torch.as_tensor(index)
         batch, key = compat.batch_being_prioritized()
         with store.locked():
-            if batch is not None and INDEX_SERIAL in batch:
+            serial = path_or_none(store.ring(self.keys).keys, "index_serial")
+            if batch is not None and serial is not None and serial in batch:
                 update_from_batch(self, store, batch, key)
             # TorchRL's constructor gives the default to a flat index of all that is stored.
             elif (
@@ -126,7 +119,7 @@ class Prioritized(RingSampler):
         self.beta = state_dict.get("beta", self.beta)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_masses": None}
+        return super().__getstate__() | {"_tree_keeper": None}
 
 
 # TorchRL's ``update_tensordict_priority`` serves only samplers of this class.

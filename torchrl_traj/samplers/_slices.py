@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torchrl.data import TensorStorage
 from torchrl.envs.transforms import ActionChunkTransform, BurnInTransform
 
 from torchrl_traj import compat
-from torchrl_traj._checks import MOST_BATCH, MOST_STEPS, whole
+from torchrl_traj._checks import MOST_BATCH, MOST_STEPS, Checked, truth, whole
 from torchrl_traj.kernels import Slicing
 from torchrl_traj.samplers._base import RingSampler
 from torchrl_traj.schema import Keys, require_end_flags
@@ -43,6 +44,10 @@ class TrajectorySliceSampler(RingSampler):
     """
 
     requires_shared_state = False
+    slice_len = Checked(partial(whole, most=MOST_STEPS))
+    burn_in = Checked(partial(whole, minimum=0, most=MOST_STEPS))
+    pad = Checked(truth)
+    cross_episodes = Checked(truth)
 
     def __init__(
         self,
@@ -54,13 +59,16 @@ class TrajectorySliceSampler(RingSampler):
         keys: Keys | None = None,
     ) -> None:
         super().__init__(keys)
-        self.slice_len = whole("slice_len", slice_len, most=MOST_STEPS)
-        self.burn_in = whole("burn_in", burn_in, 0, MOST_STEPS)
-        self.pad, self.cross_episodes = bool(pad), bool(cross_episodes)
+        self.slice_len, self.burn_in = slice_len, burn_in
+        self.pad, self.cross_episodes = pad, cross_episodes
 
     def _settings(self) -> dict[str, object]:
         names = ("slice_len", "burn_in", "pad", "cross_episodes")
         return {name: getattr(self, name) for name in names}
+
+    @property
+    def _may_pad(self) -> bool:
+        return self.pad or self.burn_in > 0
 
     def _check_batch_size(self, batch_size: int) -> None:
         if batch_size % self.slice_len:
@@ -76,7 +84,7 @@ class TrajectorySliceSampler(RingSampler):
         for buffer in compat.attached(storage):
             if getattr(buffer, "sampler", None) is self:
                 self._check_transforms(buffer.transform.modules())
-        return self._coordinates(storage, batch_size, compat.asked_by_ensemble())
+        return super().sample(storage, batch_size)
 
     def _check_transforms(self, parts: Iterable[object]) -> None:
         for part in parts:

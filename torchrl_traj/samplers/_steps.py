@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
+from torchrl_traj._checks import Checked, truth
 from torchrl_traj.kernels import Slicing, integers
-from torchrl_traj.samplers._epochs import EpochSampler, steps_among
-from torchrl_traj.schema import Keys
+from torchrl_traj.samplers._base import Progress
+from torchrl_traj.samplers._epochs import EpochSampler, shuffled, steps_among
+from torchrl_traj.schema import Keys, moved
 from torchrl_traj.store import Store
 from torchrl_traj.timeline import Draw, Ring
 
 _STEPS = Slicing()
+_LARGE = 1 << 15  # steps. Shuffling fewer takes well under a millisecond.
 
 
 class StepSampler(EpochSampler):
@@ -31,9 +36,14 @@ class StepSampler(EpochSampler):
         [4, 4, 2]
     """
 
+    replacement = Checked(truth)
+    # In a large buffer, an epoch's order is drawn as it is needed, since a write may end it soon.
+    _drawn: Tensor | None = None  # the part of that order that is known so far
+    _drawn_for: Hashable = None  # what the usable steps then depended on; None after a load
+
     def __init__(self, replacement: bool = True, *, keys: Keys | None = None) -> None:
         super().__init__(keys)
-        self.replacement = bool(replacement)
+        self.replacement = replacement
 
     @property
     def requires_shared_state(self) -> bool:
@@ -47,14 +57,57 @@ class StepSampler(EpochSampler):
         return steps_among(ring, None if ring.all_usable else ring.usable())
 
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
-        if not self.replacement:
-            super()._probe(store, ring, batch_size)
-        elif not ring.all_usable:
+        if not ring.all_usable:
             self._windows(store, ring, _STEPS, 1, torch.Generator())
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
-        if not self.replacement:
-            return super()._draw(store, ring, batch_size)
+        if self.replacement:
+            return Draw(self._uniform(store, ring, batch_size))
+        counts, subject = (ring.written, store.refreshes()[0]), (ring.head.edits, ring.head.horizon)
+        outdated = self._drawn is not None and self._drawn_for not in (None, subject)
+        if outdated or (self._written, self._refreshes) != counts:
+            self._empty()
+            if ring.size >= _LARGE:
+                self._drawn = self._rest = torch.empty(0, dtype=torch.int64, device=ring.device)
+                self._written, self._refreshes = counts
+        self._drawn_for = subject
+        while self._drawn is not None and self._rest is not None:
+            if len(self._rest) > batch_size:
+                return self._next_batch(moved(self._rest, ring.device), batch_size)
+            self._draw_more(store, ring, moved(self._drawn, ring.device), batch_size)
+        return super()._draw(store, ring, batch_size)
+
+    def _uniform(self, store: Store, ring: Ring, count: int) -> Tensor:
         if ring.all_usable:
-            return Draw(integers(ring.size, batch_size, self._rng, ring.device))
-        return Draw(self._windows(store, ring, _STEPS, batch_size, self._rng))
+            return integers(ring.size, count, self._rng, ring.device)
+        return self._windows(store, ring, _STEPS, count, self._rng)
+
+    def _draw_more(self, store: Store, ring: Ring, drawn: Tensor, batch_size: int) -> None:
+        """Doubles the known part of the order or, once repeats are common, completes it."""
+        assert self._rest is not None
+        rest, count = moved(self._rest, ring.device), max(2 * batch_size, len(drawn))
+        more = drawn[:0]
+        if 16 * count < ring.size:
+            more = self._uniform(store, ring, count).unique()
+            more = more[~torch.isin(more, drawn)]
+        if 2 * len(more) > count:
+            self._drawn = torch.cat([drawn, more])
+        else:
+            self._update_selection(store, ring, batch_size)
+            assert self._selected is not None
+            more, self._drawn = self._selected[~torch.isin(self._selected, drawn)], None
+        self._rest = torch.cat([rest, shuffled(more, self._rng)])
+
+    def _empty(self) -> None:
+        super()._empty()
+        self._drawn = self._drawn_for = None
+
+    def _progress(self) -> Progress:
+        return (super()._progress() or {}) | {"drawn": self._drawn}
+
+    def _resume(self, progress: Progress) -> None:
+        super()._resume(progress)
+        self._drawn = progress.get("drawn") if progress else None
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_drawn_for": None}

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj._checks import one_of, unit, whole
+from torchrl_traj._checks import Checked, one_of, optional, truth, unit, whole
 from torchrl_traj.samplers._base import no_usable_step
 from torchrl_traj.samplers._epochs import EpochSampler
 from torchrl_traj.schema import Keys, Path, path_of, require, show
 from torchrl_traj.store import UNSCORED_POLICIES, Store, candidates
 from torchrl_traj.timeline import Ring
+
+
+def _share(name: str, value: float) -> float:
+    if not 0 < value <= 1:
+        raise ValueError(f"{name} must lie in (0, 1], got {value}.")
+    return unit(name, value)
 
 
 class TopKAdvantageSampler(EpochSampler):
@@ -41,6 +48,11 @@ class TopKAdvantageSampler(EpochSampler):
         [-5.0, 3.0]
     """
 
+    k = Checked(optional(whole))
+    fraction = Checked(optional(_share))
+    signed = Checked(truth)
+    unscored = Checked(partial(one_of, choices=UNSCORED_POLICIES))
+
     def __init__(
         self,
         k: int | None = None,
@@ -54,12 +66,8 @@ class TopKAdvantageSampler(EpochSampler):
         super().__init__(keys)
         if (k is None) == (fraction is None):
             raise ValueError(f"Give either k or fraction, got k={k} and fraction={fraction}.")
-        if fraction is not None and not (fraction > 0 and fraction <= 1):
-            raise ValueError(f"fraction must lie in (0, 1], got {fraction}.")
-        self.k = None if k is None else whole("k", k)
-        self.fraction = None if fraction is None else unit("fraction", fraction)
-        self.signed, self.drop_last = bool(signed), bool(drop_last)
-        self.unscored = one_of("unscored", unscored, UNSCORED_POLICIES)
+        self.k, self.fraction, self.signed = k, fraction, signed
+        self.drop_last, self.unscored = drop_last, unscored
 
     def _settings(self) -> dict[str, object]:
         names = ("k", "fraction", "signed", "drop_last", "unscored")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import LEAST_PRIORITY, Slicing, Update
-from torchrl_traj.schema import Key, Keys, as_path, moved
+from torchrl_traj.schema import Key, Keys, as_path, moved, own_copy
 from torchrl_traj.store import Store
 from torchrl_traj.timeline import Ring
 
@@ -83,6 +83,7 @@ def _update(
     errors: Tensor,
 ) -> None:
     errors = moved(errors.detach(), ring.device).float().reshape(serials.numel(), -1).contiguous()
+    errors = own_copy(errors) if compat.is_zero_tensor(errors) else errors
     update = Update(serials, wanted, errors, max(sampler.eps, LEAST_PRIORITY))
     store.prioritize(ring, sampler._slicing(ring), update)
 

@@ -30,3 +30,8 @@ def index_on(index: object, device: torch.device) -> object:
     if isinstance(index, tuple):
         return tuple(index_on(part, device) for part in index)
     return moved(index, device) if isinstance(index, Tensor) else index
+
+
+def own_copy(x: Tensor) -> Tensor:
+    """A contiguous copy. Unlike ``clone``, it gives memory to autograd's zeros, which have none."""
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)

@@ -7,13 +7,10 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from torchrl_traj.schema._keys import EPISODE_START, Has, Keys, Path, locate, path_of, show
+from torchrl_traj.schema._keys import Has, Keys, Path, locate, path_of, show
 
 # True on a step whose link to the next was cut by ``extend(..., continues=False)`` or ``+``.
 CUT_KEY: Path = ("collector", "cut")
-
-# TorchRL's AsyncBatchedCollector interleaves its environments, and tells them apart by this alone.
-_ENV_INDEX: Path = ("env_index",)
 
 _NOT_OBSERVED = {"reward", "done", "terminated", "truncated", "is_init", "policy_version"}
 
@@ -26,10 +23,11 @@ def flag_paths(keys: Keys, has: Has) -> dict[str, Path]:
     found = {field: locate(keys, field, has) for field in FLAG_FIELDS}
     if found["done"] and found["terminated"]:
         found["truncated"] = None
-    if found["is_init"] and has(EPISODE_START):
-        found["episode_start"] = EPISODE_START
-    if found["traj_ids"] is None and keys.traj_ids is not None and has(_ENV_INDEX):
-        found["traj_ids"] = _ENV_INDEX
+    if found["is_init"] and keys.episode_start and has(path := path_of(keys, "episode_start")):
+        found["episode_start"] = path
+    lacks_ids = found["traj_ids"] is None and keys.traj_ids is not None
+    if lacks_ids and keys.env_index and has(path := path_of(keys, "env_index")):
+        found["traj_ids"] = path
     found["cut"] = CUT_KEY if has(CUT_KEY) else None
     return {field: path for field, path in found.items() if path is not None}
 

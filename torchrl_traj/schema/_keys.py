@@ -5,18 +5,18 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
+from torchrl_traj._checks import Checked
+
 Key = str | tuple[str, ...]
 Path = tuple[str, ...]
 Has = Callable[[Path], bool]
 
 INDEX: Path = ("index",)  # TorchRL's note of where a step was stored
-INDEX_SERIAL: Path = ("index_serial",)  # a sampled step's number, which no later step gets
 WEIGHT: Path = ("priority_weight",)
 STEPS_TO_NEXT: Path = ("steps_to_next_obs",)  # marks n-step transitions
 ENDPOINT: Path = ("endpoint_index",)  # where an n-step transition ends
 BURN_IN_MASK: Path = ("burn_in_mask",)
-EPISODE_START: Path = ("episode_start",)  # in slices, whose is_init also marks their own start
-MARKS = "rewritten"  # the group in which refresh notes what it has rewritten
+REWRITTEN = "rewritten"  # the group in which refresh notes what it has rewritten
 
 SCORE_FIELDS = (
     "value",
@@ -28,7 +28,7 @@ SCORE_FIELDS = (
     "value_target",
 )
 _HEADS = ("action", "action_log_prob", "target_log_prob")
-_IGNORABLE = ("traj_ids", "is_init", "mask")
+_IGNORABLE = ("traj_ids", "is_init", "mask", "env_index", "episode_start", "index_serial")
 _OUTCOMES = ("reward", "done", "terminated", "truncated")
 
 
@@ -51,6 +51,8 @@ class Keys:
     TorchRL's ``set_keys``. ``terminated`` and ``truncated`` default to the group of ``done``, and
     ``next_value`` to ``("next", value)``. ``action`` and the log-probabilities may be lists, with
     one key per action head. None for ``traj_ids``, ``is_init`` or ``mask`` ignores that entry.
+    Another name or None for ``env_index``, ``episode_start`` or ``index_serial`` leaves that name
+    to a column of your own.
 
     Example:
         >>> Keys(reward=("next", "agents", "reward"), value=("agents", "state_value"))
@@ -73,6 +75,10 @@ class Keys:
     returns: Key = _DefaultName("returns")
     advantage: Key = _DefaultName("advantage")
     value_target: Key = _DefaultName("value_target")
+    # TorchRL's AsyncBatchedCollector interleaves its environments, and tells them apart by this.
+    env_index: Key | None = _DefaultName("env_index")
+    episode_start: Key | None = _DefaultName("episode_start")  # Slices bring it.
+    index_serial: Key | None = _DefaultName("index_serial")  # a drawn step's lasting number
 
     def __post_init__(self) -> None:
         paths, named = {}, []
@@ -132,6 +138,10 @@ def path_of(keys: Keys, field: str) -> Path:
     return paths_of(keys, field)[0]
 
 
+def path_or_none(keys: Keys, field: str) -> Path | None:
+    return None if getattr(keys, field) is None else path_of(keys, field)
+
+
 def locate(keys: Keys, field: str, has: Has) -> Path | None:
     """Where the data holds an optional entry. Raises if the user named it and it is not there."""
     path = path_of(keys, field)
@@ -180,6 +190,10 @@ def checked_keys(keys: Keys | None) -> Keys | None:
     if keys is not None and not isinstance(keys, Keys):
         raise TypeError(f"keys must be a Keys(...), got {type(keys).__name__}.")
     return keys
+
+
+def keys_attribute() -> Checked[Keys | None]:
+    return Checked(lambda _, keys: checked_keys(keys))
 
 
 def overlaid(base: Keys, own: Keys | None) -> Keys:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import nullcontext
-from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -34,6 +33,7 @@ from torchrl_traj.schema import (
 )
 from torchrl_traj.scoring._model import check_modules, device_of
 from torchrl_traj.scoring._scores import Scores, score, value_heads
+from torchrl_traj.scoring._segments import Order
 from torchrl_traj.scoring._source import Source, read_transforms, warn_of_read_transforms
 from torchrl_traj.scoring._transform import (
     in_time_order,
@@ -42,10 +42,11 @@ from torchrl_traj.scoring._transform import (
     score_outputs,
     transform_inputs,
 )
-from torchrl_traj.store import View, at_home, is_buffer, owner_of, viewing
+from torchrl_traj.store import View, call_with_buffer, is_buffer, owner_of, viewing
 from torchrl_traj.timeline import Ring, put_mask, rollout_ring
 
 Data = TypeVar("Data")
+_WHO = "refresh(sequences=True)"
 
 
 class _Job(NamedTuple):
@@ -58,11 +59,9 @@ class _Job(NamedTuple):
     sequences: bool | None
     buffer_transforms: bool | None
 
-    def scores(self, source: Source, period: Callable[[], int | None]) -> Scores:
+    def scores(self, source: Source, order: Order) -> Scores:
         heads = value_heads(self.critic, self.transform, source.ring.keys)
-        return score(
-            source, self.actor, self.critic, heads, self.sequences, self.chunk_size, period
-        )
+        return score(source, self.actor, self.critic, heads, self.sequences, self.chunk_size, order)
 
     def transformed(
         self, work: TensorDictBase, ring: Ring, fresh: Collection[Path], laid_out: bool
@@ -140,7 +139,7 @@ def refresh(
     elif is_buffer(data):
         if compat.ray_actor(data) is not None and not getattr(data, "has_gpu", False):
             job = job._replace(actor=_on_cpu(actor), critic=_on_cpu(critic))
-        at_home(data, _refresh_buffer, job)
+        call_with_buffer(data, _refresh_buffer, job)
     else:
         raise TypeError(
             f"refresh needs a TensorDict or a replay buffer, got {type(data).__name__}."
@@ -165,12 +164,12 @@ def _refresh_rollout(data: TensorDictBase, job: _Job) -> None:
     lined = lined.transpose(dim, last) if dim != last else lined
     flat = {p: x.flatten(0, last).unsqueeze(1) for p, x in take_apart(lined)[0].items()}
     ring = rollout_ring(flat, groups, keys)
-
-    def period() -> int:
-        _require_one_step(ring)
-        return batch[require_time_dim(data, "refresh(sequences=True)")]
-
-    scores, written = job.scores(Source(ring), period), {}
+    order = _order_of(ring)
+    try:
+        order = order._replace(steps_per_lane=batch[require_time_dim(data, _WHO)])
+    except ValueError as error:
+        order = Order(fault=order.fault or error)
+    scores, written = job.scores(Source(ring), order), {}
     if scores.unscored is not None:
         raise ValueError(
             f"{int(scores.unscored.sum())} steps belong to episodes that began before this data, "
@@ -201,7 +200,7 @@ def _refresh_buffer(buffer: ReplayBuffer, job: _Job) -> None:
     ):
         ring, table = view.ring, view.ring.table
         source = Source(ring, read_transforms(buffer, ring.keys) if job.buffer_transforms else ())
-        scores = job.scores(source, partial(_require_one_step, ring))
+        scores = job.scores(source, _order_of(ring))
         grid = (ring.length, ring.lanes)
         if job.buffer_transforms is None and compat.has_transforms(buffer.transform):
             warn_of_read_transforms(buffer, ring, scores.read)
@@ -255,6 +254,8 @@ def _widened(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() and x.element_size() < 4 else x
 
 
-def _require_one_step(ring: Ring) -> None:
-    if ring.table.has(STEPS_TO_NEXT):
-        raise ValueError("Sequences need one-step transitions, but got 'steps_to_next_obs'.")
+def _order_of(ring: Ring) -> Order:
+    if not ring.table.has(STEPS_TO_NEXT):
+        return Order()
+    fault = "Sequences need one-step transitions, but got 'steps_to_next_obs'."
+    return Order(fault=ValueError(fault))

@@ -1,6 +1,6 @@
 """A transform that rewrites a column from itself, as reward scaling does, must not compound.
 
-A rewritten step gets a *mark*: a fingerprint of its new value. Marks are entries of the data, so
+A rewritten step gets a fingerprint of its new value. Fingerprints are entries of the data, so
 they follow it into buffers, copies and checkpoints.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from torchrl.envs import Transform
 
 from torchrl_traj.schema import (
-    MARKS,
+    REWRITTEN,
     SCORE_FIELDS,
     Keys,
     Path,
@@ -27,8 +27,8 @@ from torchrl_traj.scoring._source import declared
 from torchrl_traj.transforms import ScoreTransform, parts_of
 
 
-def mark_of(path: Path) -> Path:
-    return (MARKS, "_".join(path))
+def fingerprint_key(path: Path) -> Path:
+    return (REWRITTEN, "_".join(path))
 
 
 def suspects(
@@ -45,7 +45,7 @@ def suspects(
     found = set(under(leaves, reads)) & set(under(leaves, writes))
     if not all(declared(part, "out_keys") for part in parts):  # A bare function may touch anything.
         scores = {path for field in SCORE_FIELDS for path in paths_of(keys, field)}
-        found |= {path for path in leaves if path not in scores and path[0] != MARKS}
+        found |= {path for path in leaves if path not in scores and path[0] != REWRITTEN}
     return [path for path in found if path not in fresh and leaves[path].dtype is not torch.bool]
 
 

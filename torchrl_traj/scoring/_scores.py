@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,8 +13,8 @@ from torchrl_traj.kernels import with_rank
 from torchrl_traj.schema import Keys, Leaves, Path, as_path, overlaid, path_of, show
 from torchrl_traj.scoring._model import Model, Module, share_a_trunk
 from torchrl_traj.scoring._recurrent import rnn_states, rnns_in, states_of, transformers_in
-from torchrl_traj.scoring._rewrites import mark_of
-from torchrl_traj.scoring._segments import Timeline
+from torchrl_traj.scoring._rewrites import fingerprint_key
+from torchrl_traj.scoring._segments import Order, Timeline
 from torchrl_traj.scoring._sequences import Sequential, spanned
 from torchrl_traj.scoring._source import Source
 from torchrl_traj.scoring._steps import Stepwise
@@ -50,12 +49,12 @@ def score(
     heads: dict[Path, Path],
     sequences: bool | None,
     chunk_size: int,
-    period: Callable[[], int | None],
+    order: Order,
 ) -> Scores:
-    """``period`` gives ``Timeline``'s, and raises if the steps are in no known order."""
+    """Runs the modules over every step: along sequences, if that is asked for or needed."""
     ring, table = source.ring, source.ring.table
     modules = [module for module in (actor, critic) if module is not None]
-    timeline = functools.cache(lambda: Timeline(ring, period()))
+    timeline = functools.cache(lambda: Timeline(ring, order))
     leaves: Leaves = {}
     if any(map(transformers_in, modules)):
         if sequences is False:
@@ -64,14 +63,16 @@ def score(
             )
         sequences = True
     for state in [path for module in modules for path in states_of(module)]:
-        if sequences is False or (table.has(state) and not sequences and not _in_order(period)):
+        if sequences is False or (table.has(state) and not sequences and order.fault):
             continue
-        # Once its zeros are replaced, only a mark tells that a state was never the policy's.
-        if not table.has(state) or table.has(mark_of(state)):
+        # Once its zeros are replaced, only its fingerprint shows that the policy never had it.
+        if not table.has(state) or table.has(fingerprint_key(state)):
             sequences = True
         elif timeline().never_ran(state):
             sequences = True
-            leaves[mark_of(state)] = torch.ones(ring.size, dtype=torch.bool, device=ring.device)
+            leaves[fingerprint_key(state)] = torch.ones(
+                ring.size, dtype=torch.bool, device=ring.device
+            )
     together = actor is not None and critic is not None and share_a_trunk(actor, critic)
     pairs = [(actor, critic)] if together else [(None, critic), (actor, None)]
     models = [
@@ -96,14 +97,6 @@ def score(
             unscored = spanned(ring, sequential.orphans) & ~masked
     read = [path for model in models for path in model.inputs.values() if path is not None]
     return Scores(leaves, unscored, read)
-
-
-def _in_order(period: Callable[[], int | None]) -> bool:
-    try:
-        period()
-    except ValueError:
-        return False
-    return True
 
 
 def _check_states(modules: list[Module]) -> None:

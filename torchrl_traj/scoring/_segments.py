@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchrl_traj.schema import BURN_IN_MASK, Path
@@ -24,14 +25,19 @@ class Segments(NamedTuple):
         return Segments(*[x[index] for x in self])
 
 
+class Order(NamedTuple):
+    """What is known of the order of a ring's steps."""
+
+    steps_per_lane: int | None = None  # for a rollout whose lanes lie end to end as one
+    fault: ValueError | None = None  # why they cannot be taken as sequences
+
+
 class Timeline:
-    """The links of a ring as a module with memory sees them: burn-in steps are real too.
+    """The links of a ring as a module with memory sees them: burn-in steps are real too."""
 
-    Args:
-        period: for a rollout whose lanes lie end to end as one, their length.
-    """
-
-    def __init__(self, ring: Ring, period: int | None) -> None:
+    def __init__(self, ring: Ring, order: Order) -> None:
+        if order.fault is not None:
+            raise order.fault
         table = ring.table
         if table.has(BURN_IN_MASK) and "mask" in table.flag_paths:
             mask, warming = [
@@ -40,45 +46,47 @@ class Timeline:
             ]
             leaves = table.leaves | {table.mask_path: mask | warming}
             ring = Ring(table.variant(leaves, table.keys), ring.head)
-        self._ring, self._period, self._links = ring, period, ring.links()
+        self._ring, self._steps_per_lane, self._links = ring, order.steps_per_lane, ring.links()
         self.real = ring.usable().view(ring.length, ring.lanes)
 
     def _joined(self, over_lost_lives: bool) -> Tensor:
         """Whether each real step leads to another."""
         link = self._links.goes_on if over_lost_lives else self._links.link
         link = link & self.real & self.real.roll(-1, 0)
-        if self._period:
-            link[self._period - 1 :: self._period] = False
+        if self._steps_per_lane:
+            link[self._steps_per_lane - 1 :: self._steps_per_lane] = False
         return link
 
     def segments(self, over_lost_lives: bool) -> Segments:
         lanes = self._ring.lanes
         first, length = runs_of(self.real, self._joined(over_lost_lives))
         begins = self._links.start.reshape(-1)[first]
-        if self._period and "is_init" not in self._ring.table.flag_paths:
-            begins |= first % self._period == 0
+        if self._steps_per_lane and "is_init" not in self._ring.table.flag_paths:
+            begins |= first % self._steps_per_lane == 0
         terminated = self._links.terminated.reshape(-1)[first + (length - 1) * lanes]
         found = Segments(first, length, begins, terminated)
         return found.at(length.argsort(descending=True, stable=True))
 
     def never_ran(self, state: Path) -> bool:
-        """Whether a state is all zeros at a step where a running module would have left one."""
+        """Whether a state is all zeros twice in a row, or wherever a running module leaves one."""
         ring = self._ring
-        zero = self._joined(False).roll(1, 0).view(-1)
+        follows = self._joined(False).roll(1, 0).view(-1)
+        blank = follows.clone()
         if state in ring.table.leaves:  # One number of each state rules out nearly all.
             first = ring.table.leaves[state].view(ring.table.rows, ring.lanes, -1)[..., 0]
-            zero = zero & (ring.in_order(first).reshape(-1) == 0)
-        return self._any_blank(state, zero.nonzero().view(-1))
+            blank &= ring.in_order(first).reshape(-1) == 0
+        for steps in blank.nonzero().view(-1).split(_STEPS_AT_ONCE):
+            blank[steps] = self._is_blank(state, steps)
+        twice = blank[ring.lanes :] & blank[: -ring.lanes]
+        return bool(twice.any() or (blank.any() and torch.equal(blank, follows)))
 
     def forgets(self, state: Path, segments: Segments) -> bool:
         """Whether a segment begins in mid-episode with no memory, and no burn-in to rebuild it."""
         table, steps = self._ring.table, segments.first[~segments.begins_episode]
         if not len(steps) or table.has(BURN_IN_MASK):
             return False
-        return not table.has(state) or self._any_blank(state, steps)
+        parts = steps.split(_STEPS_AT_ONCE)
+        return not table.has(state) or any(self._is_blank(state, some).any() for some in parts)
 
-    def _any_blank(self, state: Path, steps: Tensor) -> bool:
-        return any(
-            len(some) and not self._ring.read(some, [state])[state].view(len(some), -1).any(1).all()
-            for some in steps.split(_STEPS_AT_ONCE)
-        )
+    def _is_blank(self, state: Path, steps: Tensor) -> Tensor:
+        return ~self._ring.read(steps, [state])[state].unsqueeze(-1).flatten(1).bool().any(1)

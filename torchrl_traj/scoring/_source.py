@@ -23,7 +23,7 @@ from torchrl_traj.schema import (
     as_path,
     assemble,
     group_shape,
-    handing,
+    lending_keys,
     moved,
     paths_of,
     show,
@@ -67,7 +67,7 @@ class Source:
 
     def _transformed(self, data: TensorDictBase) -> TensorDictBase:
         shape = data.shape
-        with handing(self.ring.keys):
+        with lending_keys(self.ring.keys):
             for part in self._parts:
                 if (data := part(data)).shape != shape:
                     raise ValueError(

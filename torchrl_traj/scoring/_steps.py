@@ -105,12 +105,12 @@ class Stepwise:
         size = self._chunk_size * (1 if ring.device.type == "cpu" or ring.table.windows else 4)
         for start in range(0, followed, size):
             stop = min(start + size, followed)
-            told = self._source.inputs(model.next_inputs, range(start, stop))
+            nexts = self._source.inputs(model.next_inputs, range(start, stop))
             found = self._source.inputs(inputs, range(start + ring.lanes, stop + ring.lanes))
             for path, x in found.items():
-                y = told.get(path)
+                y = nexts.get(path)
                 alike = y is not None and x.dtype == y.dtype and x.numel() == y.numel()
-                unlike[start:stop] |= differs(told[path], x) if alike else True
+                unlike[start:stop] |= differs(nexts[path], x) if alike else True
         return (unlike if usable is None else unlike & usable).nonzero().view(-1)
 
 

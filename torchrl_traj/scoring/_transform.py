@@ -13,7 +13,7 @@ from torchrl.envs import Transform
 from torchrl_traj.kernels import plain
 from torchrl_traj.schema import (
     CUT_KEY,
-    MARKS,
+    REWRITTEN,
     STEPS_TO_NEXT,
     Keys,
     Leaves,
@@ -21,7 +21,7 @@ from torchrl_traj.schema import (
     as_path,
     differs,
     flag_paths,
-    handing,
+    lending_keys,
     moved,
     overlaid,
     path_of,
@@ -30,7 +30,7 @@ from torchrl_traj.schema import (
     take_apart,
     under,
 )
-from torchrl_traj.scoring._rewrites import compounding, fingerprints, mark_of, suspects
+from torchrl_traj.scoring._rewrites import compounding, fingerprint_key, fingerprints, suspects
 from torchrl_traj.scoring._source import Source, declared, versions, written_since
 from torchrl_traj.store import View
 from torchrl_traj.transforms import ScoreTransform, fields_read, fields_written, parts_of
@@ -62,7 +62,7 @@ def transform_inputs(
     transform: Transform | None, shapes: Mapping[Path, torch.Size | None], keys: Keys
 ) -> list[Path]:
     """Which entries a transform gets, given their shapes a step (None for windows)."""
-    wanted = [STEPS_TO_NEXT, (MARKS,)]
+    wanted = [STEPS_TO_NEXT, (REWRITTEN,)]
     for part in parts_of(transform):
         if isinstance(part, ScoreTransform):
             names = overlaid(keys, part.keys)
@@ -127,7 +127,7 @@ def run_transform(
             raise ValueError(f"The transform changed {show(path)}, which refresh never overwrites.")
     for path in before.keys() & written.keys():
         after = fingerprints(written[path], batch)
-        changed, mark = after != before[path], leaves.get(mark_of(path))
+        changed, mark = after != before[path], leaves.get(fingerprint_key(path))
         applied = changed & False if mark is None else moved(mark, after.device) == before[path]
         if (applied & changed).any():
             outcomes = []
@@ -139,13 +139,13 @@ def run_transform(
                 outcomes.append(fingerprints(again.get(path, x), batch))
             if not torch.equal(*outcomes):
                 raise compounding(path)
-        written[mark_of(path)] = after * (changed | applied)
+        written[fingerprint_key(path)] = after * (changed | applied)
     return written
 
 
 def _written(transform: Transform, work: TensorDictBase, keys: Keys, laid_out: bool) -> Leaves:
     before = versions(work)
-    with handing(keys, laid_out):
+    with lending_keys(keys, laid_out):
         result = transform(work)
     result = work if result is None else result
     if not isinstance(result, TensorDictBase) or result.batch_size != work.batch_size:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import multiprocessing.util
 import os
 import pathlib
 import shutil
@@ -11,18 +12,26 @@ import tempfile
 import uuid
 import weakref
 from collections.abc import Collection, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from tensordict import MemoryMappedTensor
 from torch import Tensor
 
+SHARED_HEADER = "ring.header"  # Only a store that is shared has this array.
 _CPU = torch.device("cpu")
 
 
 def _remove(folder: pathlib.Path, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
+    """Child processes may still use a shared folder. It then stays until they have been joined."""
+    if os.getpid() != owner:
+        return
+    remove = partial(shutil.rmtree, folder, ignore_errors=True)
+    if (folder / SHARED_HEADER).exists() and multiprocessing.active_children():
+        multiprocessing.util.Finalize(None, remove, exitpriority=-1)
+    else:
+        remove()
 
 
 class Arrays:

@@ -74,7 +74,7 @@ class Columns:
         # How often each column was edited. Columns that share a slot only cause needless work.
         self.versions = arrays.bare("ring.versions", [_VERSION_SLOTS], torch.int64).numpy().data
         self.slot = {path: number % _VERSION_SLOTS for number, path in enumerate(leaves)}
-        self.notes = {path for path, column in layout.columns.items() if column.note}
+        self.optional_columns = {path for path, column in layout.columns.items() if column.optional}
         self.priorities = Priorities(arrays, rows, lanes, device)
         self._plans: dict[Hashable, WritePlan] = {}
         self._movable = [x for x in leaves.values() if x.is_cpu]
@@ -124,7 +124,7 @@ def first_layout(
 ) -> Layout:
     """Columns like the ``[T, lanes, ...]`` tensors. TorchRL allocates them, if it has not yet.
 
-    ``scores`` has the columns that writes may leave out, each with its ``Column.note``.
+    ``scores`` has the columns that writes may leave out, each with its ``Column.optional``.
     """
     pooled = settings.pooled(likes)
     likes = {path: x for path, x in likes.items() if path not in pooled}

@@ -26,7 +26,7 @@ from torchrl_traj.schema import (
     time_dim_of,
     under,
 )
-from torchrl_traj.store._published import Published
+from torchrl_traj.store._own import OwnStore
 from torchrl_traj.store._write import Write, check_first, write_of
 from torchrl_traj.timeline import Table, rollout_ring, runs_of
 
@@ -40,7 +40,7 @@ def each_episode(
         return
     if not episodes.batch_size.numel():
         return
-    whole = write_of(episodes, time_dim_of(episodes) or 0)
+    whole = write_of(episodes, time_dim_of(episodes) or 0, keys)
     grids = {path: whole.grid(path) for path in whole.leaves}
     links = rollout_ring(grids, whole.groups, keys).links()
     for first, length in zip(*[x.tolist() for x in runs_of(links.mask, links.link)]):
@@ -52,7 +52,7 @@ def each_episode(
 class Conformer:
     """Gives episodes, laid end to end, their next observations and the store's own flags."""
 
-    def __init__(self, store: Published) -> None:
+    def __init__(self, store: OwnStore) -> None:
         columns, self._settings = store.current(), store.settings
         self._keys = store.settings.keys
         self.optional: set[Path] = set()
@@ -105,7 +105,8 @@ class Conformer:
         if ends := {field: leaves[own[field]].bool() for field in END_FLAGS if field in own}:
             done, terminated = plain.endings(ends)
             if "done" in stored and not stored.keys() & {"terminated", "truncated"}:
-                done = terminated  # Alone, it would say that. The cut ends the episode as well.
+                # A store that has only ``done`` reads it as terminated, so a time limit is a cut.
+                done = terminated
             made = dict(
                 zip(
                     [path_of(keys, field) for field in END_FLAGS],
@@ -118,7 +119,7 @@ class Conformer:
         made[path_of(keys, "traj_ids")] = -1 - starts.cumsum(0)  # A collector's are not negative.
         made |= {(field,): starts & False for field in END_FLAGS}  # TorchRL's, at the root
         made[("next", *path_of(keys, "is_init"))] = starts & False
-        # Without these, nothing inside a whole episode changes.
+        # Inside a whole episode these flags say nothing, so a store that lacks them loses nothing.
         spare = made.keys() - {path_of(keys, "mask")}
         if not stored.keys() & END_FLAGS:
             spare -= {own.get(field) for field in END_FLAGS}

@@ -1,35 +1,243 @@
-"""The store of a ``TrajectoryBuffer``. Nothing else changes its state."""
+"""The store of a ``TrajectoryBuffer``: its state, and how a change to it takes effect."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from itertools import pairwise
 from multiprocessing.context import get_spawning_popen
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torchrl.data import LazyMemmapStorage, RoundRobinWriter, TensorStorage
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import CUT, SAVED_MARKS, SEVERED, START, Head, plain
-from torchrl_traj.schema import INDEX, Leaves, Path, flag_paths, path_of
-from torchrl_traj.store._append import Appending
-from torchrl_traj.store._columns import Columns, score_column
-from torchrl_traj.store._priorities import Change
-from torchrl_traj.store._published import head_of
+from torchrl_traj.schema import INDEX, Groups, Keys, Leaves, Path, flag_paths, overlaid
+from torchrl_traj.store._arrays import Arrays
+from torchrl_traj.store._columns import Columns, first_layout, score_column
+from torchrl_traj.store._head import head_of
+from torchrl_traj.store._priorities import Change, Priorities
 from torchrl_traj.store._sharing import Sharing
 from torchrl_traj.store._stock import StockStore
-from torchrl_traj.store._store import fill, fitted, stale_rows
-from torchrl_traj.store._values import Counters, Layout, Put
-from torchrl_traj.store._write import Write
+from torchrl_traj.store._store import Store, fill, fitted, stale_rows
+from torchrl_traj.store._values import Counters, Layout, Put, Settings
 from torchrl_traj.timeline import Ring, Table
 
+_JOURNAL = "ring.journal"
+FORKED_UNSHARED = (
+    "This buffer was forked without being shared, so it does not follow the other process. Pass "
+    "shared=True, or call share() before starting the process; or use a copy()."
+)
 
-class OwnStore(Appending):
-    """There are four changes: ``append``, ``put``, ``clear`` and ``restore``.
 
-    Each prepares all that can fail, and takes effect when it publishes new ``Counters``. The last
-    three overwrite what is held, so they run through ``_whole``.
+class OwnStore(Store):
+    """The ``Counters`` in force, and the ``Columns`` that they name.
+
+    There are four changes: ``_append.append``, ``put``, ``clear`` and ``restore``. Each prepares
+    all that can fail, and takes effect when it publishes new counters. The last three overwrite
+    what is held, so they run through ``_whole``.
+
+    Args:
+        horizon: gives the future that a step needs at present, which n-step returns set.
     """
+
+    # What each process has for itself. One that joins starts from these, and finds the rest.
+    now = Counters()
+    columns: Columns | None = None
+    has_warned_of_seam = False
+    _known: tuple[Counters, Ring] | None = None
+    _changes_on_disk: Tensor | None = None  # Tells a fork of a memmap that it has fallen behind.
+
+    def __init__(
+        self,
+        storage: TensorStorage,
+        writer: RoundRobinWriter,
+        settings: Settings,
+        horizon: Callable[[], int] = int,
+    ) -> None:
+        self.storage, self.writer, self.settings, self._horizon = storage, writer, settings, horizon
+        self.arrays, self.stale = Arrays(), {}
+        if isinstance(storage, LazyMemmapStorage):
+            self.arrays = self.arrays.in_files()
+            self._changes_on_disk = self.arrays.bare("ring.changes", [], torch.int64)
+        self._sharing: Sharing | None = None
+        self._threads, self.pid = threading.RLock(), os.getpid()
+
+    @cached_property
+    def _cursors(self) -> compat.Cursors:
+        return compat.Cursors(self.storage, self.writer)
+
+    # Reading
+
+    def locked(self) -> AbstractContextManager[object]:
+        return self._threads if self._sharing is None else self._sharing.acquire(self._follow)
+
+    def _follow(self) -> None:
+        """Catches up with other processes, and finishes the ``put`` of one that died in it."""
+        assert self._sharing is not None
+        self._unfinished = None
+        if (now := self._sharing.counters()).journal:
+            self._whole(partial(self._apply, self._sharing.load(_JOURNAL)))
+        elif now != self.now:
+            self.now = now
+
+    def current(self) -> Columns | None:
+        """The columns of the published state, which ``now`` then is too."""
+        if self._unfinished is not None:
+            self._finish()
+        if self._sharing is not None and (now := self._sharing.counters()) != self.now:
+            self.now = now
+        columns, number = self.columns, self.now.layout
+        if number and (columns is None or columns.layout.number != number):
+            columns = self._bind(self._layout_numbered(number))
+        elif columns is not None and columns.have_moved():
+            columns = self._bind(columns.layout)
+        return columns if number else None
+
+    def _layout_numbered(self, number: int) -> Layout:
+        if self._sharing is not None:
+            return self._sharing.load(f"layout-{number}")
+        return self._published_layout
+
+    def _bind(self, layout: Layout) -> Columns:
+        columns = Columns(layout, self.arrays, self.storage, self.settings)
+        if self.writer.tracks_generations:
+            compat.set_generations(self.writer, self.generations(layout))
+        self._known, self.stale, self.optional_columns = (
+            None,
+            columns.stale,
+            columns.optional_columns,
+        )
+        self.columns = columns
+        self.arrays.keep(layout.names(), delete=False)
+        return columns
+
+    def generations(self, layout: Layout) -> Tensor:
+        return self.arrays.bare("ring.generations", [layout.rows], torch.int64)
+
+    def readable_columns(self) -> Columns | None:
+        """``current``, with ages that are true to the flags. Raises if the steps are spoiled."""
+        columns = self.current()
+        if columns is not None and self.now.spoiled:
+            raise RuntimeError(
+                "Another buffer wrote to this TrajectoryBuffer's storage. Others may read it, but "
+                "write through the TrajectoryBuffer alone; empty() makes it usable again."
+            )
+        forked = self._changes_on_disk is not None and os.getpid() != self.pid
+        if forked and self._changes_on_disk != self.now.changes:
+            raise RuntimeError(FORKED_UNSHARED)
+        if columns is not None and columns.flags_were_edited():
+            self._take_in_edits(columns)
+        return columns
+
+    def ring(self, keys: Keys | None = None, one_step: bool = False) -> Ring:
+        columns, now = self.readable_columns(), self.now
+        if columns is None:
+            return Ring(Table({}, {}, overlaid(self.settings.keys, keys)), Head(0, 0))
+        horizon, known = 0 if one_step else self._horizon(), self._known
+        if known is None or known[0] is not now or known[1].head.horizon != horizon:
+            known = self._known = now, Ring(columns.table, head_of(now, columns.table, horizon))
+        return known[1] if keys is None else Ring(columns.table.under_keys(keys), known[1].head)
+
+    def stamp(self, paths: Iterable[Path] = ()) -> Hashable:
+        columns, now = self.current(), self.now
+        versions = columns and [
+            columns.versions[columns.slot[p]] for p in paths if p in columns.slot
+        ]
+        foreign = compat.revision(self.storage) - now.changes  # Edits that went past the buffer.
+        return id(self), now.total, now.first, now.edits, now.refreshes, foreign, *(versions or ())
+
+    def priorities(self, ring: Ring) -> Priorities:
+        assert self.columns is not None
+        return self.columns.priorities
+
+    def edits(self) -> Hashable:
+        return self.now.edits, compat.revision(self.storage) - self.now.changes
+
+    def refreshes(self) -> tuple[int, int]:
+        return self.now.refreshes, self.now.refreshed
+
+    def bounds(self, newest: int | None = None) -> list[int]:
+        """The times at which the held rollouts, or the ``newest`` few, begin; then the length."""
+        columns = self.current()
+        return [0] if columns is None else columns.bounds(self.now, newest)
+
+    def sizes(self, newest: int | None = None) -> list[int]:
+        """The unmasked steps of each rollout that is held, or of the ``newest`` few."""
+        ring, bounds = self.ring(), self.bounds(newest)
+        if not ring.size or "mask" not in ring.table.flag_paths:
+            return [(stop - start) * ring.lanes for start, stop in pairwise(bounds)]
+        mask = ring.column(ring.table.mask_path, bounds[0] * ring.lanes)
+        per_row = mask.reshape(ring.length - bounds[0], ring.lanes, -1).bool().any(2).sum(1).cpu()
+        ends = np.concatenate([[0], per_row.numpy().cumsum()])
+        return np.diff(ends[np.array(bounds) - bounds[0]]).tolist()
+
+    @property
+    def columns_may_change(self) -> bool:
+        """A collector primes a shared buffer with a dummy, whose keys may not be its workers'."""
+        return bool(self.now.primed) and self._sharing is not None
+
+    @property
+    def size(self) -> int:
+        """The steps held, padding included."""
+        columns = self.current()
+        return 0 if columns is None else (self.now.written - self.now.first) * columns.layout.lanes
+
+    # Publishing
+
+    def publish(self, counters: Counters) -> None:
+        if self._sharing is not None:
+            self._sharing.publish(counters)
+        elif self._changes_on_disk is not None:
+            self._changes_on_disk.fill_(counters.changes)
+        self.now = counters
+
+    def _publish_with(self, layout: Layout, counters: Counters) -> None:
+        """Publishes counters that may name a new layout, whose arrays are ready."""
+        if self._sharing is not None and layout.number != self._sharing.counters().layout:
+            self._sharing.save(f"layout-{layout.number}", layout)
+        self._published_layout = layout
+        self.publish(counters._replace(layout=layout.number))
+        self.arrays.keep(layout.names(), delete=True)
+
+    def adopt(self, layout: Layout) -> Columns:
+        """Changes to a layout that holds the same steps."""
+        self._whole(partial(self._publish_with, layout, self.now))
+        return self._bind(layout)
+
+    def move_cursors(self, changed: bool = True) -> None:
+        """Makes TorchRL's own view of the storage agree with the published state."""
+        if (columns := self.columns) is not None:
+            now, layout = self.now, columns.layout
+            self._cursors.move(now.written, layout.rows, layout.lanes, now.write_count, changed)
+
+    def mark_update(self, index: object) -> None:
+        """Called by TorchRL after a write of its own to the storage."""
+        with self.locked():
+            self.current()
+            self.publish(self.now._replace(spoiled=1, changes=self.now.changes + 1))
+
+    def release_rows(self, first: int) -> None:
+        """Stops holding the rows before the one numbered ``first``."""
+        self.publish(self.now._replace(first=first, changes=self.now.changes + 1))
+        self._cursors.touch()
+
+    # Changes
+
+    def allocate(self, likes: Leaves, groups: Groups, scores: Mapping[Path, bool]) -> Columns:
+        """Gives an empty store columns like these ``[T, lanes, ...]`` tensors."""
+        layout = first_layout(self.storage, self.settings, likes, groups, scores)
+        if self._sharing is not None:
+            compat.share_contents(self.storage)
+        if self.writer.tracks_generations and not self.now.layout:
+            self.generations(layout).fill_(-1)
+        return self.adopt(layout)
 
     def put(
         self,
@@ -47,7 +255,7 @@ class OwnStore(Appending):
             for path, x in values.items()
             if path not in layout.columns
         }
-        new = {path: column._replace(note=not refreshing) for path, column in new.items()}
+        new = {path: column._replace(optional=not refreshing) for path, column in new.items()}
         layout = layout.successor(columns=layout.columns | new) if new else layout
         flags = flag_paths(ring.keys, layout.columns.__contains__) | ring.table.flag_paths
         edited = any(path in values for path in (*flags.values(), *ring.table.rule_paths))
@@ -60,6 +268,18 @@ class OwnStore(Appending):
         elif edited:
             lanes = torch.arange(ring.lanes, device=ring.device)
         self._commit(Put(layout, values, cells, stale_rows(ring, unscored), after, lanes))
+
+    def _take_in_edits(self, columns: Columns) -> None:
+        """Makes the ages anew, after flags were edited in place."""
+        now, table = self.now, columns.table
+        after = now._replace(changes=now.changes + 1, edits=now.edits + 1)
+        lanes = torch.arange(table.lanes, device=table.device)
+        self._commit(Put(columns.layout, {}, None, torch.zeros(0), after, lanes))
+
+    def _commit(self, put: Put) -> None:
+        if self._sharing is not None:
+            self._sharing.save(_JOURNAL, put)
+        self._whole(partial(self._apply, put))
 
     def _apply(self, put: Put) -> None:
         layout, values, cells, stale, after, lanes = put
@@ -94,11 +314,11 @@ class OwnStore(Appending):
 
         def change() -> None:
             if columns is not None and self.writer.tracks_generations:
-                generations = self._generations(columns.layout)
+                generations = self.generations(columns.layout)
                 generations[generations >= 0] += 1
             if columns is not None:
                 columns.priorities.forget()
-            self._publish(after)
+            self.publish(after)
             self.move_cursors()
             also()
 
@@ -126,7 +346,7 @@ class OwnStore(Appending):
             for array, rows in saved.contents(columns):
                 array[: len(rows)].copy_(rows)
             if self.writer.tracks_generations:
-                self._generations(saved.layout).copy_(saved.generations)
+                self.generations(saved.layout).copy_(saved.generations)
             _make_ages(columns.table, head_of(after, columns.table), saved.has_starts)
             columns.note_flags()
             columns.priorities.load(
@@ -134,22 +354,13 @@ class OwnStore(Appending):
             )
             self._publish_with(saved.layout, after)
             self.move_cursors()
-            self._warned = False
+            self.has_warned_of_seam = False
             also()
 
         self._whole(change)
 
     def note_episodes(self) -> None:
-        self._publish(self.now._replace(has_episodes=1))
-
-    def make_room_for_flags(self, write: Write) -> None:
-        """Adds the ids or the mask that a write brings, and that a dataset's steps came without."""
-        ring = self.ring()
-        for field in ("traj_ids", "mask") if ring.size else ():
-            if (path := path_of(ring.keys, field)) in write.leaves and not ring.table.has(path):
-                like = write.grid(path)
-                shape = ring.length, ring.lanes, *like.shape[2:]
-                self.put({path: like.new_full(shape, 1 if field == "mask" else -1)})
+        self.publish(self.now._replace(has_episodes=1))
 
     def take_over(self, ring: Ring, stale: dict[Path, Tensor]) -> None:
         """Makes the steps that the storage holds already its first rollout."""
@@ -165,7 +376,7 @@ class OwnStore(Appending):
             columns.begins[0] = first
             _make_ages(columns.table, ring.head, has_starts=False)
             counts = {"written": first + length, "total": length, "write_count": length}
-            self._publish(self.now._replace(first=first, rollouts=1, changes=1, **counts))
+            self.publish(self.now._replace(first=first, rollouts=1, changes=1, **counts))
             self.move_cursors()
 
     # Other processes
@@ -180,7 +391,7 @@ class OwnStore(Appending):
         sharing.publish(self.now)
 
         def change() -> None:
-            self.arrays, self._sharing = arrays, sharing
+            self.arrays, self._sharing, self._changes_on_disk = arrays, sharing, None
             if columns is not None:
                 self._bind(columns.layout)
             compat.share_storage(self.storage, self.writer)
@@ -195,7 +406,7 @@ class OwnStore(Appending):
                 (StockStore,),
                 {"storage": self.storage, "seen": 0, "refreshed": 0},
             )
-        shared = ("storage", "writer", "settings", "_horizon", "arrays", "_sharing")
+        shared = ("storage", "writer", "settings", "pid", "_horizon", "arrays", "_sharing")
         return (
             object.__new__,
             (OwnStore,),

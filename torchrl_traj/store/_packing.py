@@ -16,6 +16,7 @@ from torchrl_traj.schema import (
     CUT_KEY,
     END_FLAGS,
     Groups,
+    Keys,
     Leaves,
     Path,
     flag_paths,
@@ -37,13 +38,15 @@ def pack(
     transformed: Callable[[Write], Write | None],
     append: Callable[..., object],
 ) -> None:
-    """``add_episodes`` for a locked store. ``append`` takes the arguments of the buffer's own."""
+    """``add_episodes`` for a locked store. ``append`` stores a ``Write``, as ours does."""
     # A generator may fill the same tensors again for its next episode.
     packer = _Packer(store, append, copies=not isinstance(episodes, (Sequence, TensorDictBase)))
     try:
         for position, episode in enumerate(each_episode(episodes, store.settings.keys)):
             try:
-                if (write := _as_write(episode)) is not None and (found := transformed(write)):
+                if (write := _as_write(episode, store.settings.keys)) is not None and (
+                    found := transformed(write)
+                ):
                     packer.take(write.leaves if found is write else _one_lane(found), found)
             except (KeyError, TypeError, ValueError) as error:
                 kind = next(k for k in (KeyError, TypeError, ValueError) if isinstance(error, k))
@@ -55,14 +58,14 @@ def pack(
         packer.finish()
 
 
-def _as_write(episode: object) -> Write | None:
+def _as_write(episode: object, keys: Keys) -> Write | None:
     if isinstance(episode, Write):
         return episode
     if not isinstance(episode, TensorDictBase):
         raise TypeError(f"An episode is a TensorDict, got {type(episode).__name__}.")
     if episode.ndim != 1:
         raise ValueError(f"An episode has one batch dim, got {list(episode.shape)}.")
-    return write_of(episode, 0) if episode.batch_size[0] else None
+    return write_of(episode, 0, keys) if episode.batch_size[0] else None
 
 
 def _one_lane(write: Write) -> Leaves:
@@ -94,9 +97,9 @@ class _Packer:
         self._waiting: Leaves = {}
         self._places = torch.zeros(0, dtype=torch.int64, device="cpu")
         # By lane, whether the next step of the stream that was being written starts an episode.
-        self._due = torch.ones(self._lanes, dtype=torch.bool, device="cpu")
+        self._awaits_start = torch.ones(self._lanes, dtype=torch.bool, device="cpu")
         if ring.size and ring.table.keeps_starts:
-            self._due = ring.awaits_start().cpu()
+            self._awaits_start = ring.awaits_start().cpu()
         if self._keys.mask is None and self._lanes > 1:
             raise ValueError(
                 "Lanes of episodes need padding, but Keys(mask=None) ignores the mask."
@@ -193,7 +196,8 @@ class _Packer:
         self._store_rows(leaves, real.view(-1, lanes), first=not start)
 
     def _store_rows(self, leaves: Leaves, real: Tensor, first: bool) -> None:
-        store, mask, optional = self._store, path_of(self._keys, "mask"), {}
+        store, mask = self._store, path_of(self._keys, "mask")
+        optional = {}
         if not real.all():
             padding = (~real).view(-1).nonzero().view(-1)
             leaves.setdefault(mask, torch.ones(real.numel(), dtype=torch.bool, device="cpu"))
@@ -207,19 +211,24 @@ class _Packer:
         starts = self._starts(Write(leaves, self._groups, real.shape, 0), real)
         for row in range(0, len(real), self._rows):
             rows = slice(row, row + self._rows)
-            part, opens = {path: x[rows] for path, x in leaves.items()}, first and not row
-            told = None if starts is None else starts[rows]
-            write = Write(part, self._groups, real[rows].shape, 0)
-            self._append(write, not opens, opens, True, told, optional)
+            part = {path: x[rows] for path, x in leaves.items()}
+            is_first = first and not row
+            self._append(
+                Write(part, self._groups, real[rows].shape, 0),
+                continues=not is_first,
+                new_rollout=is_first,
+                starts=None if starts is None else starts[rows],
+                scores=optional,
+            )
 
     def _starts(self, write: Write, real: Tensor) -> Tensor | None:
-        """Which steps start an episode, if the store must be told. Padding passes ``_due`` on."""
+        """Which steps start an episode, or on padding whether the next will; None with is_init."""
         if "is_init" in flag_paths(self._keys, write.leaves.__contains__):
             return None
         links, cut = write.ring(self._store.settings).links(), write.leaves[CUT_KEY]
         ended = cut | (links.done & links.mask).cpu()
         before, self._ended = self._ended, ended[-1:]
-        return torch.cat([before, ended[:-1]]).where(real, self._due)
+        return torch.cat([before, ended[:-1]]).where(real, self._awaits_start)
 
     def finish(self) -> None:
         """Writes all that is left. A later write finds its stream as it was, and no link."""
@@ -233,15 +242,17 @@ class _Packer:
             if self._store.now.total > self._count:
                 self._store.note_episodes()
                 if self._keys.mask is not None and (self._torn or self._misleads()):
-                    likes = self._conform.likes | {CUT_KEY: self._due}
+                    likes = self._conform.likes | {CUT_KEY: self._awaits_start}
                     padding = {p: x.new_zeros(self._lanes, *x.shape[1:]) for p, x in likes.items()}
-                    self._store_rows(padding, self._due.new_zeros(1, self._lanes), first=False)
+                    self._store_rows(
+                        padding, self._awaits_start.new_zeros(1, self._lanes), first=False
+                    )
 
     def _misleads(self) -> bool:
         """Whether the newest row would give a later write's first step the wrong start."""
         ring = self._store.ring()
         if not ring.table.keeps_starts:
             return False
-        # A start that is merely missed is worth a row of padding only to history windows.
-        wrong = ring.awaits_start().cpu() != self._due
-        return bool((wrong if ring.table.windows else wrong & ~self._due).any())
+        # A false start always needs a row of padding. A missed one matters only to history windows.
+        wrong = ring.awaits_start().cpu() != self._awaits_start
+        return bool((wrong if ring.table.windows else wrong & ~self._awaits_start).any())

@@ -62,12 +62,12 @@ class PoolKeeper:
         return room >= 0
 
     def keep_on_card(
-        self, keeper: Keeper, told: Copy, source: Tensor, row: int, steps: int, head: Head
+        self, keeper: Keeper, copy: Copy, source: Tensor, row: int, steps: int, head: Head
     ) -> None:
         """Takes the next entries of rows that were just written. ``has_room`` was True."""
         self._taken[1] += steps * self.pool.lanes
         self._start_rows(row, steps, self._taken[0])
-        keeper(told, source, self.pool, self._counter, row, steps, head.length > 0, head.parity)
+        keeper(copy, source, self.pool, self._counter, row, steps, head.length > 0, head.parity)
 
     def compare(self, head: Head, present: Tensor, following: Tensor) -> Kept:
         """Which of ``[T, lanes, ...]`` next entries, and of the newest row's, must be kept."""
@@ -79,11 +79,11 @@ class PoolKeeper:
             own = present[t : t + chunk]
             pairs.append((t, following[t - 1 : t - 1 + len(own)], own))
         positions, entries = [self._counter[:0]], [plain.indexable(front[:0])]
-        for t, told, own in pairs:
-            told, own = [x.reshape(-1, *front.shape[1:]) for x in (told, own)]
-            if len(unlike := differs(told, own).nonzero().view(-1)):
+        for t, nexts, own in pairs:
+            nexts, own = [x.flatten(0, x.ndim - front.ndim) for x in (nexts, own)]
+            if len(unlike := differs(nexts, own).nonzero().view(-1)):
                 positions.append(unlike + t * lanes)
-                entries.append(plain.indexable(told)[unlike])
+                entries.append(plain.indexable(nexts)[unlike])
         return Kept(torch.cat(positions), torch.cat(entries))
 
     def resized_for(self, head: Head, count: int, on_card: bool) -> PoolLayout:

@@ -20,7 +20,7 @@ _FILLED, _LOGGED, _LOGGING, _REWRITES, _KEPT, _UPDATING = range(6)
 
 
 class Priorities:
-    """Arrays are made at first use. Priorities lie by slot, as ``kernels.Lottery`` has them.
+    """Arrays are made at first use. Priorities lie by slot, as ``kernels.Weighting`` has them.
 
     A new step gets the greatest priority so far. That changes only in an update, so the step is
     given it when priorities are next used, and a write need not know of them.
@@ -61,13 +61,13 @@ class Priorities:
 
     def update(self, ring: Ring, slicing: Slicing, update: Update) -> Change:
         """A change that stores an update."""
-        stored, header, weigher = self.current(ring), self._header, ring.weigher(slicing)
+        stored, header, tree_kernels = self.current(ring), self._header, ring.tree_kernels(slicing)
         if header[_UPDATING]:
             self.note(None)
 
         def change() -> None:
             header[_UPDATING] = 1  # If this process dies here, the others start anew.
-            slots = weigher.update(ring.head, update, stored, self._greatest)
+            slots = tree_kernels.update(ring.head, update, stored, self._greatest)
             self.note(slots)
             header[_UPDATING] = 0
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torchrl_traj.kernels import CUT, START, plain
 from torchrl_traj.schema import Keys, check_keys, path_of, paths_of, show
 from torchrl_traj.store._columns import Columns, score_column
+from torchrl_traj.store._head import head_of
 from torchrl_traj.store._own import OwnStore, Restored
 from torchrl_traj.store._pool import loaded_pool
-from torchrl_traj.store._published import head_of
 from torchrl_traj.store._values import Counters, Settings
 
 
@@ -66,7 +66,7 @@ def saved_ring(store: OwnStore) -> dict[str, Any] | None:
                 "key": list(path),
                 "data": leaf[:filled],
                 "stale": columns.stale[path][:filled] if path in columns.stale else None,
-                "note": path in columns.notes,
+                "note": path in columns.optional_columns,
             }
             for path, leaf in table.leaves.items()
         ],
@@ -146,13 +146,13 @@ def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) ->
     columns = store.current()
     if columns is None or store.columns_may_change:
         likes = {path: c["data"] for path, c in saved.items() if c["stale"] is None}
-        columns = store.allocate(likes, {tuple(p): tuple(extra) for p, extra in ring["groups"]})
+        columns = store.allocate(likes, {tuple(p): tuple(extra) for p, extra in ring["groups"]}, {})
     layout, table, kinds = columns.layout, columns.table, {}
     for path, column in saved.items():
         x, kind = column["data"], layout.columns.get(path)
         kind = kind or score_column(store.arrays, layout, x.shape[2:], x.dtype, table.device)
         kinds[path] = kind._replace(
-            score=kind.score or column["stale"] is not None, note=column.get("note", False)
+            score=kind.score or column["stale"] is not None, optional=column.get("note", False)
         )
     head = head_of(counters, table)
     pools = {

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from torchrl_traj.store._arrays import Arrays
+from torchrl_traj.store._arrays import SHARED_HEADER, Arrays
 from torchrl_traj.store._values import Counters, Layout, Put
 
 _COUNTERS = struct.Struct(f"{len(Counters._fields)}q")
@@ -34,7 +34,7 @@ class Sharing:
         self._lock_file = str(self._folder / "ring.lock")
         # Two slots of counters, then one byte that says which is in force.
         self._header = (
-            arrays.bare("ring.header", [2 * _COUNTERS.size + 1], torch.uint8).numpy().data
+            arrays.bare(SHARED_HEADER, [2 * _COUNTERS.size + 1], torch.uint8).numpy().data
         )
         _watch_forks()
 

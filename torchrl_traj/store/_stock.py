@@ -15,6 +15,7 @@ from torchrl_traj._checks import hard_flag
 from torchrl_traj.kernels import Head
 from torchrl_traj.schema import DEFAULT_KEYS, END_FLAGS, Keys, Leaves, Path, take_apart
 from torchrl_traj.store._arrays import Arrays
+from torchrl_traj.store._head import stock_head
 from torchrl_traj.store._priorities import Priorities
 from torchrl_traj.store._store import Store, blank, fill, fitted, stale_rows
 from torchrl_traj.timeline import Ring, Table
@@ -108,14 +109,11 @@ class StockStore(Store):
             self._table = place if lasting else None, Table(grids, groups, DEFAULT_KEYS)  # type: ignore[assignment]
         assert self._table is not None
         table = self._table[1].under_keys(keys)
-        length = min(-(-len(storage) // table.lanes), table.rows)
-        row, written = compat.write_head(storage, table.rows)
-        oldest, serial = row if length == table.rows else 0, written - length
+        head = stock_head(table, len(storage), *compat.write_head(storage, table.rows))
         # A write after the newest row moves each of these counts by one, and so is no edit.
         counts = [compat.tensor_version(table.leaves[path]) for path in table.rule_paths]
         counts = [count - self._appends for count in (*counts, compat.revision(storage))]
-        edits = (oldest - serial) % table.rows, *counts
-        return Ring(table, Head(oldest, length, serial=serial, edits=edits, intact=serial <= 0))
+        return Ring(table, head._replace(edits=((head.oldest - head.serial) % table.rows, *counts)))
 
     def put(
         self,

@@ -13,7 +13,17 @@ from torchrl.data import TensorStorage
 
 from torchrl_traj._checks import hard_flag
 from torchrl_traj.kernels import Slicing, Update, plain
-from torchrl_traj.schema import END_FLAGS, MARKS, Keys, Leaves, Path, moved, path_of, show, under
+from torchrl_traj.schema import (
+    END_FLAGS,
+    REWRITTEN,
+    Keys,
+    Leaves,
+    Path,
+    moved,
+    path_of,
+    show,
+    under,
+)
 from torchrl_traj.store._priorities import Change, Priorities
 from torchrl_traj.timeline import Ring
 
@@ -33,7 +43,7 @@ class Store(ABC):
 
     storage: TensorStorage
     stale: dict[Path, Tensor]  # for each score column, bool by physical row, on the CPU
-    notes: Collection[Path] = ()  # those of them that ``write_back`` made
+    optional_columns: Collection[Path] = ()  # those of them that ``write_back`` made
     _unfinished: Change | None = None
 
     @abstractmethod
@@ -110,7 +120,7 @@ class Store(ABC):
         recent = ring.written - self.refreshes()[1] if training else 0
         for path in self.stale:
             decisive = path == advantage or not table.has(advantage)
-            aside = path[0] == MARKS or (path in self.notes and path != advantage)
+            aside = path[0] == REWRITTEN or (path in self.optional_columns and path != advantage)
             if aside or not (decisive or recent):
                 continue
             since = 0 if decisive else max(ring.length - recent, 0)
@@ -136,15 +146,15 @@ def candidates(
     store: Store,
     ring: Ring,
     unscored: str,
-    within: Tensor | None = None,
+    since: int = 0,
     training: bool = False,
     by: Path | None = None,
 ) -> Tensor | None:
-    """By step, whether it is usable, ``within`` and scored; None if every step is."""
-    stale = store.unscored(ring, training, by)
+    """By step from the time ``since`` on, whether it is usable and scored; None if each is."""
+    stale = store.unscored(ring.since(since) if since else ring, training, by)
     if stale is None and ring.all_usable:
-        return within
-    usable = ring.usable() if within is None else ring.usable() & within
+        return None
+    usable = ring.usable(ring.grid(since).view(-1) if since else None)
     if stale is None:
         return usable
     count = int((stale & usable).sum())

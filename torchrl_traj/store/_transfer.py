@@ -10,9 +10,10 @@ from torchrl.data import LazyMemmapStorage, LazyTensorStorage, RoundRobinWriter
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import plain
-from torchrl_traj.schema import CUT_KEY, SCORE_FIELDS, Path, path_of, paths_of
+from torchrl_traj.schema import CUT_KEY, SCORE_FIELDS, Leaves, Path, paths_of
+from torchrl_traj.store._append import append
 from torchrl_traj.store._own import OwnStore
-from torchrl_traj.store._store import Store
+from torchrl_traj.store._store import Store, blank
 from torchrl_traj.store._write import Write, check_first, check_size
 from torchrl_traj.timeline import Ring
 
@@ -26,6 +27,7 @@ def _append_ring(
     paths: Collection[Path],
     scores: Mapping[Path, bool],
     whole: bool,
+    absent: Leaves,
 ) -> None:
     """Writes the rollouts of ``ring``, unlinked from what the store holds.
 
@@ -33,6 +35,7 @@ def _append_ring(
         bounds: the times at which its rollouts begin, then its length.
         paths: the columns to take, of which later writes need not supply the ``scores``.
         whole: whether its oldest step is the first that its lanes ever had.
+        absent: columns that it lacks, each as the one entry that its steps get.
     """
     table, lanes = ring.table, ring.lanes
     row_bytes = sum(table.like(path)[0].nbytes for path in paths)
@@ -46,33 +49,46 @@ def _append_ring(
             leaves = {
                 p: ring.column(p, start * lanes, stop * lanes).unflatten(0, shape) for p in paths
             }
-            if scores.get(table.mask_path) and table.mask_path not in leaves:
-                leaves[table.mask_path] = torch.ones(shape, dtype=torch.bool, device=ring.device)
+            leaves |= {path: x.expand(*shape, *x.shape) for path, x in absent.items()}
             if cuts is not None and cuts[start:stop].any():
                 leaves[CUT_KEY] = cuts[start:stop]
             starts = known[start:stop] if known is not None else None if start else whole
             write = Write(leaves, table.groups, shape, 0)
-            store.append(write, start > 0, start == begin, starts, scores)
+            append(
+                store,
+                write,
+                continues=start > 0,
+                new_rollout=start == begin,
+                starts=starts,
+                scores=scores,
+            )
 
 
 def concatenate(store: OwnStore, sources: list[OwnStore]) -> None:
     """Fills a new store with the rollouts of ``sources``, one after the other."""
     sources = [source for source in sources if source.ring().size]
     made = {path for source in sources for path in source.stale}
-    kept = {path for path in made if all(source.ring().table.has(path) for source in sources)}
-    optional = {path: all(path in source.notes for source in sources) for path in kept}
-    mask = path_of(store.settings.keys, "mask")
-    if any(mask in source.notes for source in sources):  # add_episodes made it, for its padding.
-        kept, optional = kept | {mask}, optional | {mask: True}
+    optional = {path for source in sources for path in source.optional_columns}
+    # Scores count only if every step has them. What write_back or add_episodes made always stays.
+    kept = optional | {p for p in made if all(source.ring().table.has(p) for source in sources)}
+    fills: Leaves = {}
+    for table in [source.ring().table for source in sources]:
+        for path in filter(table.has, optional):
+            entry = table.like(path)[0, 0]
+            fills[path] = torch.full_like(entry, path == table.mask_path or blank(entry.dtype))
+    scores = {path: path in optional for path in kept}
     for source in sources:
         ring = source.ring()
         paths = [path for path in ring.table.stored if path in kept or path not in source.stale]
-        _append_ring(store, ring, source.bounds(), paths, optional, whole=not source.now.first)
+        absent = {path: x for path, x in fills.items() if not ring.table.has(path)}
+        _append_ring(store, ring, source.bounds(), paths, scores, not source.now.first, absent)
         target = store.ring()
         count = min(ring.length, target.length)
         row = target.row(target.length - count)
         for path in kept & source.stale.keys():
             plain.fill_rows(store.stale[path], row, ring.in_order(source.stale[path])[-count:])
+        for path in absent:
+            plain.fill_rows(store.stale[path], row, torch.ones(count, dtype=torch.bool))
     _join_priorities(store, sources)
 
 
@@ -105,7 +121,7 @@ def converted(store: OwnStore, ring: Ring) -> OwnStore:
     twin = OwnStore(kind(capacity, ndim=2), RoundRobinWriter(), store.settings)
     whole = ring.length < ring.table.rows  # A full ring may have lost its beginning.
     _append_ring(
-        twin, ring, [0, ring.length], ring.table.stored, dict.fromkeys(scores, False), whole
+        twin, ring, [0, ring.length], ring.table.stored, dict.fromkeys(scores, False), whole, {}
     )
     return twin
 

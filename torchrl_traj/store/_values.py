@@ -47,7 +47,7 @@ class Counters(NamedTuple):
     rollouts: int = 0
     writes: int = 0  # since the last clear or restore
     parity: int = 0  # see ``kernels.Pool``
-    has_cuts: int = 0
+    has_cuts: int = 0  # Some link was cut by no flag.
     primed: int = 0  # There has been one write, and a clear since, as when a collector primes it.
     generation: int = 0  # moves when row numbers start again
     edits: int = 0  # moves with ``generation``, and when a flag is edited
@@ -65,7 +65,8 @@ class Column(NamedTuple):
     dtype: torch.dtype
     score: bool  # Writes may leave it out.
     borrowed: bool  # TorchRL's storage allocated it. Otherwise it is a side array too.
-    note: bool = False  # It is no score, so a step that was written without it is not unscored.
+    # Added by ``write_back``. Unlike a score, its absence does not make a step need ``refresh``.
+    optional: bool = False
 
 
 class Layout(NamedTuple):

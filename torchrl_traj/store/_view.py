@@ -22,7 +22,9 @@ def is_buffer(data: object) -> bool:
     return isinstance(data, ReplayBuffer) or compat.ray_actor(data) is not None
 
 
-def at_home(buffer: ReplayBuffer, function: Callable[..., Result], *args: object) -> Result:
+def call_with_buffer(
+    buffer: ReplayBuffer, function: Callable[..., Result], *args: object
+) -> Result:
     """``function(buffer, *args)``, run in the Ray actor if one hosts the buffer."""
     actor = compat.ray_actor(buffer)
     if actor is None:

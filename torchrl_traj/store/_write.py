@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from bisect import bisect
 from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
@@ -15,10 +17,10 @@ from torchrl_traj.schema import (
     CUT_KEY,
     END_FLAGS,
     INDEX,
-    INDEX_SERIAL,
-    MARKS,
+    REWRITTEN,
     STEPS_TO_NEXT,
     Groups,
+    Keys,
     Leaves,
     Path,
     check_fits,
@@ -26,6 +28,8 @@ from torchrl_traj.schema import (
     differs,
     locate,
     moved,
+    own_copy,
+    path_or_none,
     require_end_flags,
     show,
     take_apart,
@@ -63,6 +67,10 @@ class Write(NamedTuple):
             return x.reshape(1, self.lanes, *x.shape[len(self.batch) :])
         return time_major(x, self.batch, self.time_dim)
 
+    def copied(self) -> Write:
+        """The same steps, each tensor in fresh memory of its own."""
+        return self._replace(leaves={path: own_copy(x) for path, x in self.leaves.items()})
+
     def ring(self, settings: Settings) -> Ring:
         leaves = {path: self.grid(path) for path in self.leaves}
         return rollout_ring(leaves, self.groups, settings.keys, settings.streams, settings.futures)
@@ -81,7 +89,7 @@ def time_of_write(data: TensorDictBase, num_envs: int | None) -> int:
     )
 
 
-def write_of(data: TensorDictBase, time_dim: int | None) -> Write:
+def write_of(data: TensorDictBase, time_dim: int | None, keys: Keys) -> Write:
     if type(data) is not TensorDict:
         if not isinstance(data, TensorDictBase):
             raise TypeError(f"A TrajectoryBuffer stores TensorDicts, got {type(data).__name__}.")
@@ -96,8 +104,14 @@ def write_of(data: TensorDictBase, time_dim: int | None) -> Write:
             f"A TrajectoryBuffer stores tensors, but {names} is a non-tensor entry. Encode it as "
             f"numbers, or leave it out with data.exclude({names})."
         )
-    leaves.pop(INDEX, None)  # Sampling writes it, and stock buffers leave it in their input.
-    leaves.pop(INDEX_SERIAL, None)
+    was_drawn = leaves.pop(INDEX, None) is not None  # Stock buffers leave it in their input too.
+    serial = path_or_none(keys, "index_serial")
+    if serial and leaves.pop(serial, None) is not None and not was_drawn:
+        warnings.warn(
+            f"{show(serial)} is not stored, since batches bring their own. To keep yours, pass "
+            "Keys(index_serial=None), or give ours another name.",
+            stacklevel=1,
+        )
     batch = data.batch_size
     if not batch.numel() or not leaves:
         raise ValueError(f"A write needs at least one step and one tensor, got {list(batch)}.")
@@ -215,7 +229,7 @@ class WritePlan:
 
     def __init__(self, write: Write, table: Table, scores: Collection[Path]) -> None:
         given = [path for path in write.leaves if path not in table.rebuilt and path != CUT_KEY]
-        given = [path for path in given if path[0] != MARKS or table.has(path)]
+        given = [path for path in given if path[0] != REWRITTEN or table.has(path)]
         check_keys(given, table.stored, scores)
         self._table, self.steps = table, write.steps
         self._copied = [path for path in given if path not in table.pools]
@@ -231,6 +245,15 @@ class WritePlan:
             self.copies[path] = Copy(
                 table.flat(path[1:] if path in table.pools else path), *strides
             )
+        self._read_in_place = [
+            p for p in given if p not in self._converted and table.like(p).numel()
+        ]
+        # The (start, end) addresses at which no source may lie, end to end: null, and the columns.
+        memory = {
+            x.untyped_storage() for x in table.leaves.values() if self._read_in_place and x.numel()
+        }
+        spans = sorted({(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in memory})
+        self._forbidden = [edge for span in [(0, 1), *spans] for edge in span]
         flags = [table.flag_paths.get(field) for field in (*END_FLAGS, "mask")]
         self._float_flags = [p for p in given if p in flags and write.leaves[p].is_floating_point()]
         self.omitted = [path for path in scores if path not in given]
@@ -245,6 +268,11 @@ class WritePlan:
         self.keeper: Keeper | None = None
         if table.pools:
             self.keeper = on_backend(device, "write", lambda backend: backend.keeper(device))
+
+    def needs_a_copy(self, write: Write) -> bool:
+        """Whether a tensor is a view of the store itself, or is zeros that have no memory."""
+        edges, leaves = self._forbidden, write.leaves
+        return any([bisect(edges, leaves[path].data_ptr()) % 2 for path in self._read_in_place])
 
     def readable(self, write: Write) -> Leaves:
         """The tensors of a write, with copies in place of those that a kernel cannot read."""

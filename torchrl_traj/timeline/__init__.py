@@ -5,23 +5,3 @@ from torchrl_traj.timeline._plan import ONE_STEP, Draw, Lookahead, Request, put_
 from torchrl_traj.timeline._ring import Ring, ring_of, rollout_ring, runs_of
 from torchrl_traj.timeline._streams import Future, Stream, per_tensor
 from torchrl_traj.timeline._table import Table
-
-__all__ = [
-    "Draw",
-    "Future",
-    "Lookahead",
-    "ONE_STEP",
-    "Request",
-    "Ring",
-    "Stream",
-    "Table",
-    "jump_before",
-    "jumps",
-    "observation_paths",
-    "per_tensor",
-    "put_mask",
-    "ring_of",
-    "rollout_ring",
-    "runs_of",
-    "slice_entries",
-]

@@ -15,10 +15,10 @@ def observation_paths(ring: Ring) -> list[Path]:
 
 def jumps(ring: Ring, path: Path, start: int, stop: int) -> Tensor:
     """Whether the next ``path`` of the steps ``start:stop`` is not the following step's own."""
-    told = ring.column(("next", *path), start, stop)
+    nexts = ring.column(("next", *path), start, stop)
     found = ring.column(path, start + ring.lanes, stop + ring.lanes)
-    dtype = torch.promote_types(told.dtype, found.dtype)
-    return differs(told.to(dtype), found.to(dtype))
+    dtype = torch.promote_types(nexts.dtype, found.dtype)
+    return differs(nexts.to(dtype), found.to(dtype))
 
 
 def jump_before(ring: Ring, newest: int) -> Path | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -30,9 +31,7 @@ from torchrl_traj.schema import (
     BURN_IN_MASK,
     END_FLAGS,
     ENDPOINT,
-    EPISODE_START,
     INDEX,
-    INDEX_SERIAL,
     STEPS_TO_NEXT,
     Assembly,
     Keys,
@@ -41,8 +40,10 @@ from torchrl_traj.schema import (
     assemble,
     group_shape,
     path_of,
+    path_or_none,
     require,
     require_end_flags,
+    show,
 )
 from torchrl_traj.timeline._streams import Future, Stream
 from torchrl_traj.timeline._table import Table
@@ -71,6 +72,7 @@ class Draw(NamedTuple):
     steps: Tensor  # of any shape
     roles: Tensor | None = None  # for slices: each slot's bits LEARNING, BURN_IN, OPENS and BEGINS
     weights: Tensor | None = None  # importance weights, shaped like ``steps``
+    unchecked: bool = False  # Some steps may not be usable, and are to come masked.
 
 
 class Request(NamedTuple):
@@ -105,7 +107,8 @@ class Plan:
                 self._note(path, name, shape)
         if request.indexed:
             self._notes[INDEX] = "place", (2,)
-            self._notes[INDEX_SERIAL] = "serial", ()
+            if serial := path_or_none(table.keys, "index_serial"):
+                self._notes[serial] = "serial", ()
 
         self._takes = {path: x for path, x in self._takes.items() if path not in self._notes}
         self._paths = [*self._takes, *self._notes]
@@ -255,11 +258,16 @@ def slice_notes(
     is_init = path_of(keys, "is_init")
     stored = shape_of(is_init)
     shape = (1,) if stored is None else tuple(stored)
-    return {
-        is_init: ("opens", shape),
-        EPISODE_START: ("begins", shape),
-        BURN_IN_MASK: ("burn_in", ()),
-    }
+    notes = {is_init: ("opens", shape), BURN_IN_MASK: ("burn_in", ())}
+    if start := path_or_none(keys, "episode_start"):
+        notes[start] = "begins", shape
+        if shape_of(start) is not None and shape_of(BURN_IN_MASK) is None:  # not from our slices
+            warnings.warn(
+                f"Slices replace the stored {show(start)} by their own. To keep yours, pass "
+                "Keys(episode_start=None), or give ours another name.",
+                stacklevel=1,
+            )
+    return notes
 
 
 def put_mask(leaves: Leaves, path: Path, valid: Tensor) -> None:

@@ -24,19 +24,19 @@ from torchrl_traj.kernels import (
     Head,
     Slicer,
     Slicing,
-    Weigher,
+    TreeKernels,
     on_backend,
     plain,
 )
 from torchrl_traj.schema import (
     END_FLAGS,
-    INDEX_SERIAL,
     Groups,
     Keys,
     Leaves,
     Path,
     home_device,
     moved,
+    path_or_none,
     take_apart,
     time_major,
 )
@@ -74,13 +74,27 @@ class Ring:
         """The steps at physical coordinates; ``size`` or more where none is held."""
         return (row - self.head.oldest) % self.table.rows * self.lanes + lane
 
+    def checked_steps(self, row: Tensor, lane: Tensor) -> Tensor:
+        """``steps``, for coordinates from outside. Negative ones count from the end."""
+        for name, x, size in (("row", row, self.table.rows), ("lane", lane, self.lanes)):
+            if x.is_cpu and x.numel() and not -size <= x.min() <= x.max() < size:
+                raise IndexError(f"The index names a {name} beyond the storage's {size}.")
+        return self.steps(row, lane % self.lanes)
+
+    def since(self, time: int) -> Ring:
+        """The rows from ``time`` on, for their columns. They have lost the history before them."""
+        head = self.head
+        length, serial = head.length - time, head.serial + time
+        return Ring(self.table, head._replace(oldest=self.row(time), length=length, serial=serial))
+
     def index(self, steps: Tensor) -> Tensor:
         """Physical ``[..., 2]`` (row, lane), as TorchRL's ``index``."""
         return plain.coordinates(self.cells(steps), self.lanes)
 
     def named_by(self, batch: TensorDictBase, who: str) -> tuple[Tensor, Tensor | None]:
         """The serials of a sampled batch's steps, and any mask; 1-D and contiguous."""
-        serials = compat.entry_at(batch, INDEX_SERIAL)
+        path = path_or_none(self.keys, "index_serial")
+        serials = None if path is None else compat.entry_at(batch, path)
         if serials is None or serials.dtype is not torch.int64:
             raise KeyError(
                 f"{who} finds a batch's steps by its 'index_serial', which sample and loader give. "
@@ -94,9 +108,10 @@ class Ring:
             mask = mask.ravel() if single else mask.reshape(serials.numel(), -1).any(1)
         return serials, mask
 
-    def grid(self) -> Tensor:
-        """Every step, as ``[length, lanes]``."""
-        return torch.arange(self.size, device=self.device).view(self.length, self.lanes)
+    def grid(self, since: int = 0) -> Tensor:
+        """Every step from the time ``since`` on, as ``[times, lanes]``."""
+        steps = torch.arange(since * self.lanes, self.size, device=self.device)
+        return steps.view(self.length - since, self.lanes)
 
     def runs(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[slice, slice]]:
         """Times ``start:stop`` as at most two (times, physical rows) that do not wrap."""
@@ -183,8 +198,8 @@ class Ring:
     def drawer(self, slicing: Slicing) -> Drawer:
         return self._kernel("draw", "drawer", slicing)
 
-    def weigher(self, slicing: Slicing) -> Weigher:
-        return self._kernel("lottery", "weigher", slicing)
+    def tree_kernels(self, slicing: Slicing) -> TreeKernels:
+        return self._kernel("priorities", "tree_kernels", slicing)
 
     def slices(self, slicing: Slicing, windows: Tensor) -> Draw:
         """The steps and roles of these windows."""

@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from torchrl_traj import compat
 from torchrl_traj.kernels import CUT, SAVED_MARKS, SEVERED, Pool, Rule
 from torchrl_traj.schema import (
     DEFAULT_KEYS,
@@ -23,6 +24,7 @@ from torchrl_traj.schema import (
     locate,
     named,
     overlaid,
+    own_copy,
     path_of,
     renumbering,
     show,
@@ -96,7 +98,8 @@ class Table:
             if path not in self.leaves:
                 raise KeyError(f"{show(path)} is not stored.")
             column = self.leaves[path].flatten(0, 1).contiguous()
-            self._flat[path] = column.resolve_conj().resolve_neg()
+            column = column.resolve_conj().resolve_neg()
+            self._flat[path] = own_copy(column) if compat.is_zero_tensor(column) else column
         return self._flat[path]
 
     def derived(self, name: Hashable, make: Callable[[], Kernel]) -> Kernel:

@@ -8,15 +8,3 @@ from torchrl_traj.transforms._estimators import (
     VTraceTransform,
 )
 from torchrl_traj.transforms._rho import RhoTransform
-
-__all__ = [
-    "AlongTime",
-    "GAETransform",
-    "ReturnsTransform",
-    "RhoTransform",
-    "ScoreTransform",
-    "VTraceTransform",
-    "fields_read",
-    "fields_written",
-    "parts_of",
-]

@@ -97,8 +97,8 @@ def _renumbered(entries: Entries, flags: dict[str, Tensor], dim: int) -> Tensor 
 
     result = torch.stack([by_step(entries.at(path)).bool().any(-1) for path in ends]).any(0)
     for path in seen:
-        told, found = by_step(likes[("next", *path)]), by_step(likes[path]).roll(-1, dim)
-        same = (told == found) | (told.isnan() & found.isnan())
+        nexts, found = by_step(likes[("next", *path)]), by_step(likes[path]).roll(-1, dim)
+        same = (nexts == found) | (nexts.isnan() & found.isnan())
         result = result & moved(same.all(-1), result.device)
     return result
 

@@ -4,15 +4,3 @@ from torchrl_traj.windows._future import FutureWindows, futures_of
 from torchrl_traj.windows._history import HistoryWindows, keys_of, streams_of
 from torchrl_traj.windows._nstep import NStep, horizon, lookahead
 from torchrl_traj.windows._window import Window
-
-__all__ = [
-    "FutureWindows",
-    "HistoryWindows",
-    "NStep",
-    "Window",
-    "futures_of",
-    "horizon",
-    "keys_of",
-    "lookahead",
-    "streams_of",
-]

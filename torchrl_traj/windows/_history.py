@@ -105,7 +105,7 @@ class HistoryWindows:
         return build(data, index, self._keys or DEFAULT_KEYS, "HistoryWindows.build", self._streams)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in self.__dict__.items() if name != "_streams"}
+        return {name: x for name, x in vars(self).items() if name != "_streams"}  # a subclass's too
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

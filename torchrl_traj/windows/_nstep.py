@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 from tensordict import TensorDictBase
 
-from torchrl_traj._checks import MOST_STEPS, one_of, unit, whole
-from torchrl_traj.schema import DEFAULT_KEYS, Keys, checked_keys
+from torchrl_traj._checks import MOST_STEPS, Checked, one_of, unit, whole
+from torchrl_traj.schema import DEFAULT_KEYS, Keys, keys_attribute
 from torchrl_traj.timeline import ONE_STEP, Lookahead
 from torchrl_traj.windows._build import build
-
-_CHECKS: dict[str, Callable[[Any], object]] = {
-    "n": lambda n: whole("n", n, most=MOST_STEPS),
-    "gamma": lambda gamma: unit("gamma", gamma),
-    "incomplete": lambda mode: one_of("incomplete", mode, ("shorten", "drop")),
-    "keys": checked_keys,
-}
 
 
 class NStep:
@@ -40,13 +32,15 @@ class NStep:
         (tensor([1.5000, 1.5000, 1.0000]), tensor([2, 2, 1]))
     """
 
+    n = Checked(partial(whole, most=MOST_STEPS))
+    gamma = Checked(unit)
+    incomplete = Checked(partial(one_of, choices=("shorten", "drop")))
+    keys = keys_attribute()
+
     def __init__(
         self, n: int, gamma: float, incomplete: str = "shorten", *, keys: Keys | None = None
     ) -> None:
         self.n, self.gamma, self.incomplete, self.keys = n, gamma, incomplete, keys
-
-    def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, _CHECKS[name](value) if name in _CHECKS else value)
 
     def build(self, data: TensorDictBase, index: object = None) -> TensorDictBase:
         """The n-step transitions of a ``[B, T]`` rollout, or of ``data[index]``.
@@ -60,11 +54,9 @@ class NStep:
 
 
 def lookahead(n_step: NStep | None) -> Lookahead:
-    return (
-        ONE_STEP
-        if n_step is None
-        else Lookahead(n_step.n, n_step.gamma, n_step.incomplete == "drop")
-    )
+    if n_step is None:
+        return ONE_STEP
+    return Lookahead(n_step.n, n_step.gamma, drop=n_step.incomplete == "drop")
 
 
 def horizon(n_step: NStep | None) -> int:

@@ -28,7 +28,7 @@ from torchrl_traj.kernels.cpu._intrinsics import (
     read,
     write,
 )
-from torchrl_traj.kernels.cpu._ring import RING, Ring, rings_of
+from torchrl_traj.kernels.cpu._ring import RING, CpuRing, rings_of
 
 
 @inline
@@ -50,7 +50,7 @@ def _count(counts: int, before: int, cell: int, linked: bool, real: bool) -> Non
 
 @kernel
 def _make_ages(
-    ring: Ring, flags: SimpleFlags, renumbers: int,
+    ring: CpuRing, flags: SimpleFlags, renumbers: int,
     row: int, steps: int, follows: int, kept: int, first: int,
 ) -> int:  # fmt: skip
     """Returns 0, and makes nothing, if a rule that ``renumbers`` ids may have to."""

@@ -21,7 +21,7 @@ from torchrl_traj.kernels._ring import (
 from torchrl_traj.kernels.cpu._intrinsics import INT64, compiled, inline, kernel, read, write
 from torchrl_traj.kernels.cpu._ring import (
     RING,
-    Ring,
+    CpuRing,
     age,
     along_chain,
     chain_ahead,
@@ -47,7 +47,7 @@ def _random(seed: int, counter: int) -> int:
 
 
 @inline
-def _fits(ring: Ring, slicing: Slicing, anchor: int, overhang: int) -> bool:
+def _fits(ring: CpuRing, slicing: Slicing, anchor: int, overhang: int) -> bool:
     """Whether a window at a usable step is valid."""
     if slicing.pad:
         return overhang == 0 or opens_chain(ring, anchor)
@@ -55,7 +55,7 @@ def _fits(ring: Ring, slicing: Slicing, anchor: int, overhang: int) -> bool:
 
 
 @kernel
-def _draw(ring: Ring, slicing: Slicing | None, seed: int, windows: int, count: int) -> int:
+def _draw(ring: CpuRing, slicing: Slicing | None, seed: int, windows: int, count: int) -> int:
     """Proposes windows until ``count`` are valid, or too many were not. Returns how many were."""
     length = overhangs = 1
     if slicing is not None:
@@ -78,7 +78,9 @@ def _draw(ring: Ring, slicing: Slicing | None, seed: int, windows: int, count: i
 
 
 @kernel
-def _lay_out(ring: Ring, slicing: Slicing, windows: int, count: int, steps: int, roles: int) -> int:
+def _lay_out(
+    ring: CpuRing, slicing: Slicing, windows: int, count: int, steps: int, roles: int
+) -> int:
     length, burn_in = slicing.length, slicing.burn_in
     for i in range(count):
         anchor, overhang = divmod(read(windows, i, INT64), length)

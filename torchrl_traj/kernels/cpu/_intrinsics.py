@@ -5,7 +5,9 @@ Addresses spare each call the cost of wrapping every tensor in an array.
 
 from __future__ import annotations
 
+import functools
 import inspect
+import warnings
 import zlib
 from array import array
 from collections.abc import Callable, Iterable
@@ -30,7 +32,7 @@ WIDTH = 8
 BYTE, INT32, INT64 = np.uint8(0), np.int32(0), np.int64(0)
 FLOAT32, FLOAT64 = np.float32(0), np.float64(0)
 # Numba's cache watches only the file that a kernel is in, and kernels are also made of these.
-_SHARED = ("_intrinsics.py", "_ring.py", "../_ring.py", "../_jobs.py", "../_lottery.py")
+_SHARED = ("_intrinsics.py", "_ring.py", "../_ring.py", "../_jobs.py", "../_priorities.py")
 _SHARED_CODE = zlib.crc32(b"".join((Path(__file__).parent / name).read_bytes() for name in _SHARED))
 
 Record = TypeVar("Record", bound=NamedTuple)
@@ -49,7 +51,17 @@ def kernel(function: Callable[..., object]) -> Dispatcher:
     try:
         return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
+        _warn_of_no_cache()
         return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+@functools.cache
+def _warn_of_no_cache() -> None:
+    warnings.warn(
+        "No folder for Numba's cache can be written, so each process compiles its kernels anew, "
+        "for several seconds. Set NUMBA_CACHE_DIR to a folder that can.",
+        stacklevel=1,
+    )
 
 
 def compiled(function: Dispatcher, **examples: object) -> Callable[..., int]:

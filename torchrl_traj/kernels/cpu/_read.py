@@ -44,7 +44,7 @@ from torchrl_traj.kernels.cpu._intrinsics import (
 )
 from torchrl_traj.kernels.cpu._ring import (
     RING,
-    Ring,
+    CpuRing,
     age,
     ahead,
     behind,
@@ -98,7 +98,7 @@ class _Step(NamedTuple):
 
 
 @inline
-def _note(ring: Ring, job: _Job, call: _Call, notes: Notes, gamma: float, i: int) -> _Step:
+def _note(ring: CpuRing, job: _Job, call: _Call, notes: Notes, gamma: float, i: int) -> _Step:
     """Looks at step ``i`` of a call, and writes its notes."""
     asked = read(call.steps, i, INT64)
     role = read(call.roles, i, BYTE) if call.roles else LEARNING
@@ -139,7 +139,7 @@ def _note(ring: Ring, job: _Job, call: _Call, notes: Notes, gamma: float, i: int
 
 
 @inline
-def _next_entry(ring: Ring, route: RouteRecord, parity: int, step: int) -> int:
+def _next_entry(ring: CpuRing, route: RouteRecord, parity: int, step: int) -> int:
     """What is found for the next entry of a step."""
     if not route.slots:
         return 4 * cell_of(ring, step) | ASIDE
@@ -152,7 +152,7 @@ def _next_entry(ring: Ring, route: RouteRecord, parity: int, step: int) -> int:
 
 
 @inline
-def _find(ring: Ring, route: RouteRecord, parity: int, step: _Step, found: int) -> None:
+def _find(ring: CpuRing, route: RouteRecord, parity: int, step: _Step, found: int) -> None:
     """Writes what a route finds at each of its times around a step."""
     origin = step.end if route.at_end else step.own
     depth = max(behind(ring, origin), 0) if route.first < 0 else 0
@@ -204,7 +204,7 @@ def _make_finite(take: TakeRecord, found: int, count: int, target: int) -> None:
 
 @kernel
 def _read(
-    ring: Ring, job: _Job, call: _Call, notes: Notes, gamma: float, start: int, stop: int
+    ring: CpuRing, job: _Job, call: _Call, notes: Notes, gamma: float, start: int, stop: int
 ) -> int:
     """Reads the steps ``start:stop`` of a call."""
     scratch = np.empty(job.entries * job.block + 1, np.int64)

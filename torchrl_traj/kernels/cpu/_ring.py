@@ -9,7 +9,7 @@ from torchrl_traj.kernels._ring import START, TERMINATED, Ages, Head
 from torchrl_traj.kernels.cpu._intrinsics import BYTE, INT32, INT64, blank, inline, prefetch, read
 
 
-class Ring(NamedTuple):
+class CpuRing(NamedTuple):
     """The addresses of ``Ages``, and a ``Head``."""
 
     age: int
@@ -24,11 +24,11 @@ class Ring(NamedTuple):
     horizon: int
 
 
-RING = blank(Ring)
+RING = blank(CpuRing)
 
 
 def rings_of(ages: Ages) -> Callable[[Head], tuple[int, ...]]:
-    """A function that gives the fields of the ``Ring`` at a head."""
+    """A function that gives the fields of the ``CpuRing`` at a head."""
     arrays = [
         0 if x is None else x.data_ptr() for x in (ages.age, ages.memory, ages.marks, ages.chain)
     ]
@@ -37,35 +37,35 @@ def rings_of(ages: Ages) -> Callable[[Head], tuple[int, ...]]:
 
 
 @inline
-def cell_of(ring: Ring, step: int) -> int:
+def cell_of(ring: CpuRing, step: int) -> int:
     cell, cells = step + ring.oldest * ring.lanes, ring.rows * ring.lanes
     return cell - cells if cell >= cells else cell
 
 
 @inline
-def request(ring: Ring, step: int) -> None:
+def request(ring: CpuRing, step: int) -> None:
     """Starts to load the age of a step."""
     prefetch(ring.age, 4 * cell_of(ring, step))
 
 
 @inline
-def marked(ring: Ring, step: int, bit: int) -> bool:
+def marked(ring: CpuRing, step: int, bit: int) -> bool:
     return read(ring.marks, cell_of(ring, step), BYTE) & bit != 0
 
 
 @inline
-def age(ring: Ring, step: int) -> int:
+def age(ring: CpuRing, step: int) -> int:
     return read(ring.age, cell_of(ring, step), INT32) if step < ring.size else -1
 
 
 @inline
-def behind(ring: Ring, step: int) -> int:
+def behind(ring: CpuRing, step: int) -> int:
     depth = read(ring.memory, cell_of(ring, step), INT32)
     return depth if depth * ring.lanes <= step else step // ring.lanes
 
 
 @inline
-def ahead(ring: Ring, step: int, limit: int) -> int:
+def ahead(ring: CpuRing, step: int, limit: int) -> int:
     if limit <= 0 or age(ring, step + limit * ring.lanes) >= limit:
         return limit
     found, span = 0, limit - 1
@@ -78,7 +78,7 @@ def ahead(ring: Ring, step: int, limit: int) -> int:
 
 
 @inline
-def usable_behind(ring: Ring, step: int, limit: int) -> int:
+def usable_behind(ring: CpuRing, step: int, limit: int) -> int:
     linked = min(age(ring, step), limit)
     if linked * ring.lanes > step:
         linked = step // ring.lanes
@@ -91,7 +91,7 @@ def usable_behind(ring: Ring, step: int, limit: int) -> int:
 
 
 @inline
-def usable(ring: Ring, step: int) -> bool:
+def usable(ring: CpuRing, step: int) -> bool:
     if usable_behind(ring, step, 0) < 0:
         return False
     rest = ahead(ring, step, ring.horizon - 1)
@@ -99,14 +99,14 @@ def usable(ring: Ring, step: int) -> bool:
 
 
 @inline
-def _gain(ring: Ring, step: int, other: int) -> int:
+def _gain(ring: CpuRing, step: int, other: int) -> int:
     """What the count of the chain gains from a step to another."""
     own = read(ring.chain, cell_of(ring, step), INT64)
     return read(ring.chain, cell_of(ring, other), INT64) - own
 
 
 @inline
-def along_chain(ring: Ring, step: int, count: int) -> int:
+def along_chain(ring: CpuRing, step: int, count: int) -> int:
     guess = step + count * ring.lanes
     if not ring.chain:
         return guess
@@ -123,14 +123,14 @@ def along_chain(ring: Ring, step: int, count: int) -> int:
 
 
 @inline
-def chain_ahead(ring: Ring, step: int, limit: int) -> int:
+def chain_ahead(ring: CpuRing, step: int, limit: int) -> int:
     if not ring.chain:
         return ahead(ring, step, limit)
     return _gain(ring, step, along_chain(ring, step, limit + 1) - ring.lanes)
 
 
 @inline
-def opens_chain(ring: Ring, step: int) -> bool:
+def opens_chain(ring: CpuRing, step: int) -> bool:
     if not ring.chain:
         return usable_behind(ring, step, 1) == 0
     before = along_chain(ring, step, -1)

@@ -8,7 +8,7 @@ from torchrl_traj.kernels import _ring
 from torchrl_traj.kernels.gpu._language import kernel, some, thread_numbers
 from torchrl_traj.kernels.gpu._ring import (
     START,
-    Ring,
+    GpuRing,
     age,
     along_chain,
     chain_ahead,
@@ -36,7 +36,7 @@ def draw(
     The seed is ``seeds[0] + seed``. ``windows`` is ``[2, count]``: each window, and the rounds that
     it took. A draw that found nothing in ``most_rounds`` has one round more.
     """
-    ring = Ring(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
+    ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     seed = tl.load(seeds) + seed
     choices = size.to(tl.int64)
     if PAD:
@@ -72,7 +72,7 @@ def lay_out(
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each thread takes one slot of a slice."""
-    ring = Ring(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
+    ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     i = thread_numbers(BLOCK)
     which, slot = i // (burn_in + length), i % (burn_in + length) - burn_in
     window = tl.load(windows + which, mask=which < count, other=0)

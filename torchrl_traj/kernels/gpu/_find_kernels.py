@@ -14,7 +14,7 @@ from torchrl_traj.kernels.gpu._language import (
     thread_numbers,
     truth,
 )
-from torchrl_traj.kernels.gpu._ring import Ring, age, ahead, behind, cell_of, is_held, usable
+from torchrl_traj.kernels.gpu._ring import GpuRing, age, ahead, behind, cell_of, is_held, usable
 
 LEARNING = tl.constexpr(_ring.LEARNING)
 BURN_IN = tl.constexpr(_ring.BURN_IN)
@@ -77,7 +77,7 @@ def find(
     checks: Int, reward: Int, width: Int, wide: Int, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each thread takes a step. ``roles``, ``reward`` and the ``Notes`` are addresses, or 0."""
-    ring = Ring(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
+    ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     i = thread_numbers(BLOCK)
     inside = i < count
     asked = tl.load(steps + i, mask=inside, other=0)

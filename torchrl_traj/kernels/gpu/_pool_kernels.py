@@ -37,22 +37,22 @@ def keep(
     """
     block = tl.program_id(0).to(tl.int64)
     time, lane = block // lanes - follows, block % lanes
-    told = source + time * time_stride + lane * lane_stride
-    told = tl.where(time < 0, entries + (parity * lanes + lane) * size, told)
-    wide = ((told | column | entries | size) & 7) == 0
+    nexts = source + time * time_stride + lane * lane_stride
+    nexts = tl.where(time < 0, entries + (parity * lanes + lane) * size, nexts)
+    wide = ((nexts | column | entries | size) & 7) == 0
     kept, place = time == steps - 1, (1 - parity) * lanes + lane
     if time < steps - 1:
         following = column + ((row + time + 1) % rows * lanes + lane) * size
         if wide:
-            kept = _differ(told, following, size // 8, tl.int64, BLOCK)
+            kept = _differ(nexts, following, size // 8, tl.int64, BLOCK)
         else:
-            kept = _differ(told, following, size, tl.uint8, BLOCK)
+            kept = _differ(nexts, following, size, tl.uint8, BLOCK)
         number = tl.zeros_like(time)
         if kept:
             number = tl.atomic_add(counter, 1) + 1
         tl.store(slots + (row + rows + time) % rows * lanes + lane, number)
         place = 2 * lanes + (number - 1) % capacity
     if kept & wide:
-        _copy(told, entries + place * size, size // 8, tl.int64, BLOCK)
+        _copy(nexts, entries + place * size, size // 8, tl.int64, BLOCK)
     elif kept:
-        _copy(told, entries + place * size, size, tl.uint8, BLOCK)
+        _copy(nexts, entries + place * size, size, tl.uint8, BLOCK)

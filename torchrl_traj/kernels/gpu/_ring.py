@@ -15,7 +15,7 @@ START = tl.constexpr(_ring.START)
 TERMINATED = tl.constexpr(_ring.TERMINATED)
 
 
-class Ring(NamedTuple):
+class GpuRing(NamedTuple):
     """``Ages`` and a ``Head``. A kernel takes these fields as its first arguments."""
 
     ages: Any
@@ -30,8 +30,8 @@ class Ring(NamedTuple):
     horizon: Any
 
 
-def ring_of(ages: _ring.Ages, head: _ring.Head) -> Ring:
-    return Ring(
+def ring_of(ages: _ring.Ages, head: _ring.Head) -> GpuRing:
+    return GpuRing(
         ages.age, ages.memory, ages.marks, ages.chain, ages.rows, ages.lanes,
         head.oldest, head.length * ages.lanes, head.reach, head.horizon,
     )  # fmt: skip

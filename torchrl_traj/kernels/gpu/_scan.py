@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -127,7 +128,9 @@ class _Solver:
 def ratio_solver(example: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Ratio:
     """A function that gives the importance ratio, laid out like ``example``."""
     if not capturing(example.device):
-        _trust.check(ratios, _ratio, plain.ratio_solver, example.device, example.dtype, dtype)
+        size = 16 + math.prod(shape) % 16  # Triton compiles anew for a multiple of 16.
+        details = size, example.dtype, dtype
+        _trust.check(ratios, _ratio, plain.ratio_solver, example.device, *details)
     return _ratio(example, shape, dtype)
 
 
@@ -179,8 +182,12 @@ def scans(make: Callable[..., Solver], device: torch.device, variant: Variant) -
 
 
 def ratios(
-    make: Callable[..., Ratio], device: torch.device, given: torch.dtype, dtype: torch.dtype
+    make: Callable[..., Ratio],
+    device: torch.device,
+    size: int,
+    given: torch.dtype,
+    dtype: torch.dtype,
 ) -> list[Tensor]:
-    x = torch.linspace(-2, 2, 16, device="cpu").to(device, given)
+    x = torch.linspace(-2, 2, size, device="cpu").to(device, given)
     ratio = make(x, x.shape, dtype)
     return [ratio(x, x.flip(0), limit) for limit in (1.0, 3.0)]

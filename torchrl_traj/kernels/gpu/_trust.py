@@ -26,7 +26,7 @@ from torchrl_traj.kernels._jobs import (
     Take,
     Writer,
 )
-from torchrl_traj.kernels._lottery import Lottery, Tree, Weigher
+from torchrl_traj.kernels._priorities import SumTree, TreeKernels, Weighting
 from torchrl_traj.kernels._ring import LEARNING, START, Ages, Head, Pool, Rule, Slicing
 
 _CPU = torch.device("cpu")
@@ -111,15 +111,21 @@ def slices(
 
 
 def picks(
-    make: Callable[[Ages, Slicing], Weigher], device: torch.device, slicing: Slicing
+    make: Callable[[Ages, Slicing], TreeKernels], device: torch.device, slicing: Slicing
 ) -> list[Tensor]:
-    weigher, tree = make(_ages(device, slicing.cross), slicing), Tree(_ROWS * _LANES, device)
-    lottery = Lottery(0.5, 0.75, _numbers(device).view(-1) + 1, tree)
+    tree_kernels, tree = (
+        make(_ages(device, slicing.cross), slicing),
+        SumTree(_ROWS * _LANES, device),
+    )
+    weighting = Weighting(0.5, 0.75, _numbers(device).view(-1) + 1, tree)
     for lane in range(_LANES):
         slots = torch.tensor([lane * _ROWS + _HEAD.oldest], device=device)
-        weigher.reweigh(_HEAD, lottery, slots, _ROWS)
-    chances = torch.arange(1, 17, dtype=torch.float64, device=device).view(2, 2, 4) * 0.618 % 1
-    return [tree.numbers, *[x for some in chances for x in weigher.pick(_HEAD, lottery, some, 1.0)]]
+        tree_kernels.update_tree(_HEAD, weighting, slots, _ROWS)
+    uniforms = torch.arange(1, 17, dtype=torch.float64, device=device).view(2, 2, 4) * 0.618 % 1
+    return [
+        tree.numbers,
+        *[x for some in uniforms for x in tree_kernels.pick(_HEAD, weighting, some, 1.0)],
+    ]
 
 
 def reads(
@@ -152,11 +158,11 @@ def keeps(make: Callable[[torch.device], Keeper], device: torch.device) -> list[
     """Three rows from row 6 on. Of their next entries, only that of cell 13 is no repeat."""
     x, keeper = _numbers(device), make(device)
     results: list[Tensor] = []
-    told = x[[14, 15, 0, 1, 2, 3]]
-    told[1] += 1
+    nexts = x[[14, 15, 0, 1, 2, 3]]
+    nexts[1] += 1
     for _ in range(2):
         slots = torch.zeros(_ROWS * _LANES, dtype=torch.int64, device=device)
         pool, counter = Pool(slots, x.new_zeros(6, 4), _LANES), slots.new_zeros(1)
-        keeper(Copy(x, time_stride=8, lane_stride=4), told, pool, counter, 6, 3, False, 0)
-        results += pool.entries[2:5] == told[[4, 5, 1]], slots[13] == 1, counter == 1
+        keeper(Copy(x, time_stride=8, lane_stride=4), nexts, pool, counter, 6, 3, False, 0)
+        results += pool.entries[2:5] == nexts[[4, 5, 1]], slots[13] == 1, counter == 1
     return results

@@ -46,14 +46,14 @@ class Keeper:
         self._launch = Launch(keep, device, BLOCK=_WORDS_COMPARED_AT_ONCE)
 
     def __call__(
-        self, told: Copy, source: Tensor, pool: Pool, counter: Tensor,
+        self, copy: Copy, source: Tensor, pool: Pool, counter: Tensor,
         row: int, steps: int, follows: bool, parity: int,
     ) -> None:  # fmt: skip
-        copy, lanes = told.record(), pool.lanes
+        record, lanes = copy.record(), pool.lanes
         self._launch(
             ((steps + follows) * lanes, 1), len(pool.slots) // lanes, lanes, row, steps,
-            int(follows), parity, source.data_ptr(), copy.time_stride, copy.lane_stride,
-            copy.column, copy.size, pool.slots, pool.entries.data_ptr(), pool.capacity, counter,
+            int(follows), parity, source.data_ptr(), record.time_stride, record.lane_stride,
+            record.column, record.size, pool.slots, pool.entries.data_ptr(), pool.capacity, counter,
         )  # fmt: skip
 
 

@@ -13,7 +13,7 @@ from torchrl_traj.kernels.plain._ages import (
 )
 from torchrl_traj.kernels.plain._draw import Windows, all_windows, drawer, slicer
 from torchrl_traj.kernels.plain._links import Links, ended_any, endings, renumbered, stops
-from torchrl_traj.kernels.plain._lottery import Weigher
+from torchrl_traj.kernels.plain._priorities import TreeKernels
 from torchrl_traj.kernels.plain._read import (
     ROLE_NOTED,
     Reader,
@@ -24,38 +24,3 @@ from torchrl_traj.kernels.plain._read import (
 from torchrl_traj.kernels.plain._ring import Held, cells_of, coordinates
 from torchrl_traj.kernels.plain._scan import ratio, ratio_solver, solve
 from torchrl_traj.kernels.plain._write import Writer, fill_rows
-
-__all__ = [
-    "Held",
-    "Links",
-    "ROLE_NOTED",
-    "Reader",
-    "Weigher",
-    "Windows",
-    "Writer",
-    "ager",
-    "all_windows",
-    "awaiting",
-    "cells_in_rows",
-    "cells_of",
-    "coordinates",
-    "discounted",
-    "drawer",
-    "ended_any",
-    "endings",
-    "fill_rows",
-    "forget_starts",
-    "indexable",
-    "make_ages",
-    "make_chain",
-    "ratio",
-    "ratio_solver",
-    "renew_starts",
-    "renumbered",
-    "slicer",
-    "solve",
-    "stops",
-    "waiting_after",
-    "with_bit",
-    "with_finite_padding",
-]

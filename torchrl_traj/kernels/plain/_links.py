@@ -106,8 +106,8 @@ def renumbered(rule: Rule, cells: Tensor) -> Tensor:
         if result.is_cpu
         else torch.arange(len(flat) - cells.shape[1], device=flat.device)
     )
-    for told, found in rule.twins if len(suspects) else ():
-        for at in suspects.split(max(_COMPARED_AT_ONCE // max(told[0].nbytes, 1), 1)):
+    for nexts, found in rule.twins if len(suspects) else ():
+        for at in suspects.split(max(_COMPARED_AT_ONCE // max(nexts[0].nbytes, 1), 1)):
             later = 0 if found is None else found.view(torch.uint8)[flat[at + cells.shape[1]]]
-            result[at] &= (told.view(torch.uint8)[flat[at]] == later).all(1)
+            result[at] &= (nexts.view(torch.uint8)[flat[at]] == later).all(1)
     return result.view(cells.shape)

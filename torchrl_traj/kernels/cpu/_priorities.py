@@ -1,5 +1,5 @@
 # mypy: disable-error-code="return-value"
-"""Weighing windows and drawing by their masses, in Numba."""
+"""Giving windows their chances, and drawing by them,, in Numba."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._lottery import (
+from torchrl_traj.kernels._priorities import (
     FAN_OUT,
-    LEAST_MASS,
-    MOST_MASS,
+    LEAST_CHANCE,
+    MOST_CHANCE,
     MOST_PRIORITY,
-    Lottery,
     Update,
+    Weighting,
 )
 from torchrl_traj.kernels._ring import Ages, Head, Slicing
 from torchrl_traj.kernels.cpu._draw import as_integers
@@ -37,7 +37,7 @@ from torchrl_traj.kernels.cpu._intrinsics import (
 )
 from torchrl_traj.kernels.cpu._ring import (
     RING,
-    Ring,
+    CpuRing,
     along_chain,
     chain_ahead,
     opens_chain,
@@ -47,7 +47,7 @@ from torchrl_traj.kernels.cpu._ring import (
 )
 
 _RUN = 2048  # anchors whose priorities are gathered at once
-_AHEAD = 8  # Slots whose data is being loaded while one is weighed.
+_AHEAD = 8  # Slots whose data is being loaded while one is worked on.
 _summing = numba.njit(
     fastmath={"reassoc", "nnan", "nsz"},
     forceinline=True,
@@ -56,94 +56,108 @@ _summing = numba.njit(
 )
 
 
-class _Urn(NamedTuple):
-    """A ``Lottery``, with addresses for its arrays."""
+class _Weighting(NamedTuple):
+    """A ``Weighting``, with addresses for its arrays."""
 
     alpha: float
     eta: float
     priorities: int
-    masses: int  # the tree's first level
+    chances: int  # the tree's first level
     levels: int  # the address of the addresses of all its levels
     depth: int
     chain: int  # room for the priorities of ``_RUN`` anchors and of their windows, as float64
 
 
 @inline
-def _slot_of(ring: Ring, step: int) -> int:
+def _slot_of(ring: CpuRing, step: int) -> int:
     time, lane = divmod(step, ring.lanes)
     row = ring.oldest + time
     return lane * ring.rows + (row - ring.rows if row >= ring.rows else row)
 
 
 @inline
-def _step_of(ring: Ring, slot: int) -> int:
+def _step_of(ring: CpuRing, slot: int) -> int:
     lane, row = divmod(slot, ring.rows)
     time = row - ring.oldest
     return (time + ring.rows if time < 0 else time) * ring.lanes + lane
 
 
 @inline
-def _mass(urn: _Urn, greatest: float, mean: float) -> float:
-    priority = urn.eta * greatest + (1 - urn.eta) * mean
-    return min(max(priority**urn.alpha, LEAST_MASS), MOST_MASS)
+def _chance(weighting: _Weighting, greatest: float, mean: float) -> float:
+    priority = weighting.eta * greatest + (1 - weighting.eta) * mean
+    return min(max(priority**weighting.alpha, LEAST_CHANCE), MOST_CHANCE)
 
 
 @_summing
-def _whole_mass(urn: _Urn, first: int, count: int) -> float:
+def _whole_chance(weighting: _Weighting, first: int, count: int) -> float:
     """That of the window over ``count`` priorities of the chain."""
     greatest, total = 0, 0.0
     for k in range(first, first + count):
-        greatest = max(greatest, read(urn.chain, k, INT64))  # Positive floats sort as their bits.
-        total += read(urn.chain, k, FLOAT64)
-    return _mass(urn, np.int64(greatest).view(np.float64), total / count)
+        greatest = max(
+            greatest, read(weighting.chain, k, INT64)
+        )  # Positive floats sort as their bits.
+        total += read(weighting.chain, k, FLOAT64)
+    return _chance(weighting, np.int64(greatest).view(np.float64), total / count)
 
 
 @helper
-def _cropped_masses(urn: _Urn, count: int, length: int, target: float) -> tuple[float, int, float]:
+def _cropped_chances(
+    weighting: _Weighting, count: int, length: int, target: float
+) -> tuple[float, int, float]:
     """Adds up the windows of every overhang at the chain's start, until ``target`` is passed.
 
-    Returns the sum, and the overhang and mass of the last one.
+    Returns the sum, and the overhang and chance of the last one.
     """
-    greatest, total, mass, masses = 0.0, 0.0, 0.0, 0.0
+    greatest, total, chance, chances = 0.0, 0.0, 0.0, 0.0
     for k in range(length):
         if k < count:
-            greatest = max(greatest, read(urn.chain, k, FLOAT64))
-            total += read(urn.chain, k, FLOAT64)
-            mass = _mass(urn, greatest, total / (k + 1))
-        masses += mass
-        if masses > target:
-            return masses, length - 1 - k, mass
-    return masses, 0, mass
+            greatest = max(greatest, read(weighting.chain, k, FLOAT64))
+            total += read(weighting.chain, k, FLOAT64)
+            chance = _chance(weighting, greatest, total / (k + 1))
+        chances += chance
+        if chances > target:
+            return chances, length - 1 - k, chance
+    return chances, 0, chance
 
 
 @helper
-def _gather_chain(ring: Ring, urn: _Urn, step: int, limit: int) -> int:
+def _gather_chain(ring: CpuRing, weighting: _Weighting, step: int, limit: int) -> int:
     """Gathers the priorities of a usable step and up to ``limit`` more. Returns how many."""
     count = chain_ahead(ring, step, limit) + 1
     for k in range(count):
-        write(urn.chain, k, np.float64(read(urn.priorities, _slot_of(ring, step), FLOAT32)))
+        write(
+            weighting.chain,
+            k,
+            np.float64(read(weighting.priorities, _slot_of(ring, step), FLOAT32)),
+        )
         step = along_chain(ring, step, 1)
     return count
 
 
 @helper
-def _weigh_slices(ring: Ring, urn: _Urn, slicing: Slicing, step: int, last: int) -> None:
-    """Weighs the anchors of one lane from ``step`` to ``last``."""
+def _update_slices(
+    ring: CpuRing, weighting: _Weighting, slicing: Slicing, step: int, last: int
+) -> None:
+    """Works out the chances of the anchors of one lane from ``step`` to ``last``."""
     for anchor in range(step, last + 1, ring.lanes):
-        write(urn.masses, _slot_of(ring, anchor), 0.0)
+        write(weighting.chances, _slot_of(ring, anchor), 0.0)
     while step <= last:
         if not usable(ring, step):
             step += ring.lanes
             continue
         anchors = min((last - step) // ring.lanes + 1, _RUN)
-        count = _gather_chain(ring, urn, step, anchors + slicing.length - 2)
+        count = _gather_chain(ring, weighting, step, anchors + slicing.length - 2)
         for k in range(min(anchors, count)):
             size = min(count - k, slicing.length)
             if slicing.pad and k == 0 and opens_chain(ring, step):
-                mass, _, _ = _cropped_masses(urn, size, slicing.length, np.inf)
+                chance, _, _ = _cropped_chances(weighting, size, slicing.length, np.inf)
             else:
-                mass = _whole_mass(urn, k, size) if slicing.pad or size == slicing.length else 0.0
-            write(urn.masses, _slot_of(ring, step), mass)
+                chance = (
+                    _whole_chance(weighting, k, size)
+                    if slicing.pad or size == slicing.length
+                    else 0.0
+                )
+            write(weighting.chances, _slot_of(ring, step), chance)
             step = along_chain(ring, step, 1)
             if step > last:
                 break
@@ -158,28 +172,28 @@ def _group_sum(level: int, group: int) -> float:
 
 
 @helper
-def _sum_up(urn: _Urn, first: int, last: int) -> None:
+def _sum_up(weighting: _Weighting, first: int, last: int) -> None:
     """Makes anew the sums above the slots from ``first`` to ``last``."""
-    for level in range(1, urn.depth):
+    for level in range(1, weighting.depth):
         first, last = first // FAN_OUT, last // FAN_OUT
-        below, sums = read(urn.levels, level - 1, INT64), read(urn.levels, level, INT64)
+        below, sums = read(weighting.levels, level - 1, INT64), read(weighting.levels, level, INT64)
         for group in range(first, last + 1):
             write(sums, group, _group_sum(below, group))
 
 
 @kernel
-def _reweigh(
-    ring: Ring, urn: _Urn, slicing: Slicing | None, slots: int, count: int, span: int
+def _update_tree(
+    ring: CpuRing, weighting: _Weighting, slicing: Slicing | None, slots: int, count: int, span: int
 ) -> int:
     cells, i = ring.rows * ring.lanes, 0
     while i < count:
         if i + _AHEAD < count:
             soon = read(slots, i + _AHEAD, INT64)
             request(ring, _step_of(ring, soon))
-            for level in range(min(urn.depth, 2)):
+            for level in range(min(weighting.depth, 2)):
                 soon //= FAN_OUT
-                prefetch(read(urn.levels, level, INT64), 8 * FAN_OUT * soon)
-                prefetch(read(urn.levels, level, INT64), 8 * FAN_OUT * soon + 64)
+                prefetch(read(weighting.levels, level, INT64), 8 * FAN_OUT * soon)
+                prefetch(read(weighting.levels, level, INT64), 8 * FAN_OUT * soon + 64)
         slot = read(slots, i, INT64)
         i += 1
         if slot >= cells:
@@ -189,8 +203,12 @@ def _reweigh(
         if slicing is None:
             for step in range(first, last + 1, ring.lanes):
                 at = _slot_of(ring, step)
-                priority = np.float64(read(urn.priorities, at, FLOAT32))
-                write(urn.masses, at, _mass(urn, priority, priority) if usable(ring, step) else 0.0)
+                priority = np.float64(read(weighting.priorities, at, FLOAT32))
+                write(
+                    weighting.chances,
+                    at,
+                    _chance(weighting, priority, priority) if usable(ring, step) else 0.0,
+                )
         else:
             while i < count and span == 1 and last + ring.lanes < cells:  # A slice is one run.
                 if read(slots, i, INT64) != _slot_of(ring, last + ring.lanes):
@@ -203,67 +221,70 @@ def _reweigh(
             if slicing.pad and last < ring.size:
                 after = along_chain(ring, last, 1)
                 last = after if after < ring.size else last
-            _weigh_slices(ring, urn, slicing, first, last)
+            _update_slices(ring, weighting, slicing, first, last)
         low, high = _slot_of(ring, first), _slot_of(ring, last)
         if high < low:  # The run passes the last physical row.
             lane_start = low - low % ring.rows
-            _sum_up(urn, lane_start, high)
+            _sum_up(weighting, lane_start, high)
             high = lane_start + ring.rows - 1
-        _sum_up(urn, low, high)
+        _sum_up(weighting, low, high)
     return count
 
 
 @kernel
 def _pick(
-    ring: Ring, urn: _Urn, slicing: Slicing | None,
-    beta: float, chances: int, count: int, windows: int, weights: int,
+    ring: CpuRing, weighting: _Weighting, slicing: Slicing | None,
+    beta: float, uniforms: int, count: int, windows: int, weights: int,
 ) -> int:  # fmt: skip
     """All draws descend a level at a time, so that their loads overlap.
 
-    Meanwhile ``windows`` holds the group that each has reached, and ``masses`` what is left of its
+    Meanwhile ``windows`` holds the group that each has reached, and ``chances`` what is left of its
     target.
     """
-    masses = np.empty(count)
-    total = _group_sum(read(urn.levels, urn.depth - 1, INT64), np.int64(0))
+    chances = np.empty(count)
+    total = _group_sum(read(weighting.levels, weighting.depth - 1, INT64), np.int64(0))
     for i in range(count):
         write(windows, i, 0)
-        masses[i] = read(chances, i, FLOAT64) * total
-    for level in range(urn.depth - 1, -1, -1):
-        sums, below = read(urn.levels, level, INT64), read(urn.levels, max(level - 1, 0), INT64)
+        chances[i] = read(uniforms, i, FLOAT64) * total
+    for level in range(weighting.depth - 1, -1, -1):
+        sums, below = (
+            read(weighting.levels, level, INT64),
+            read(weighting.levels, max(level - 1, 0), INT64),
+        )
         for i in range(count):
-            group, target = read(windows, i, INT64) * FAN_OUT, masses[i]
+            group, target = read(windows, i, INT64) * FAN_OUT, chances[i]
             chosen, left, before = 0, target, 0.0
             for child in range(FAN_OUT):
-                mass = read(sums, group + child, FLOAT64)
-                takes = (mass > 0) & (before <= target)
+                chance = read(sums, group + child, FLOAT64)
+                takes = (chance > 0) & (before <= target)
                 chosen = child if takes else chosen
                 left = target - before if takes else left
-                before += mass
+                before += chance
             write(windows, i, group + chosen)
-            masses[i] = left
+            chances[i] = left
             for line in range(3 if level else 0):
                 prefetch(below, 8 * FAN_OUT * (group + chosen) + 63 * line)
     least = np.inf
     for i in range(count):
         slot = read(windows, i, INT64)
-        window, mass = _step_of(ring, slot), read(urn.masses, slot, FLOAT64)
+        window, chance = _step_of(ring, slot), read(weighting.chances, slot, FLOAT64)
         if slicing is not None:
             anchor, overhang = window, 0
-            if slicing.pad and mass and opens_chain(ring, anchor):
-                size = _gather_chain(ring, urn, anchor, slicing.length - 1)
-                target = read(chances, count + i, FLOAT64) * mass
-                _, overhang, mass = _cropped_masses(urn, size, slicing.length, target)
+            if slicing.pad and chance and opens_chain(ring, anchor):
+                size = _gather_chain(ring, weighting, anchor, slicing.length - 1)
+                target = read(uniforms, count + i, FLOAT64) * chance
+                _, overhang, chance = _cropped_chances(weighting, size, slicing.length, target)
             window = anchor * slicing.length + overhang
         write(windows, i, window)
-        masses[i], least = mass, min(least, mass)
+        chances[i], least = chance, min(least, chance)
     for i in range(count):
-        write(weights, i, np.float32((masses[i] / least) ** -beta))
+        write(weights, i, np.float32((chances[i] / least) ** -beta))
     return count
 
 
 @kernel
 def _update(
-    ring: Ring, serial: int, serials: int, wanted: int, errors: int, count: int, width: int,
+    ring: CpuRing, serial: int, serials: int, wanted: int, errors: int, count: int, width: int,
     eps: float, priorities: int, greatest: int, slots: int,
 ) -> int:  # fmt: skip
     """The first pass clears the slots, so that the second can keep each one's greatest value."""
@@ -284,23 +305,33 @@ def _update(
     return count
 
 
-class Weigher:
+class TreeKernels:
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ring = rings_of(ages)
         self._ages, self._slicing = ages, as_integers(slicing)
         self._chain = array("q", bytes(8 * min(_RUN + slicing.length, ages.rows)))
-        urn = _Urn(alpha=1.0, eta=1.0, priorities=0, masses=0, levels=0, depth=0, chain=0)
-        self._reweigh = compiled(_reweigh, ring=RING, urn=urn, slicing=self._slicing)
-        self._pick = compiled(_pick, ring=RING, urn=urn, slicing=self._slicing, beta=1.0)
+        weighting = _Weighting(
+            alpha=1.0, eta=1.0, priorities=0, chances=0, levels=0, depth=0, chain=0
+        )
+        self._update_tree = compiled(
+            _update_tree, ring=RING, weighting=weighting, slicing=self._slicing
+        )
+        self._pick = compiled(
+            _pick, ring=RING, weighting=weighting, slicing=self._slicing, beta=1.0
+        )
         self._update = compiled(_update, ring=RING, eps=1.0)
 
-    def _arguments(self, head: Head, lottery: Lottery) -> tuple[object, ...]:
-        tree = lottery.tree
-        urn = _Urn(
-            lottery.alpha, lottery.eta, lottery.priorities.data_ptr(), tree.numbers.data_ptr(),
-            tree.addresses.data_ptr(), len(tree.levels), address(self._chain),
-        )  # fmt: skip
-        return self._ring(head), urn, self._slicing
+    def _arguments(self, head: Head, weighting: Weighting) -> tuple[object, ...]:
+        fields = _Weighting(
+            alpha=weighting.alpha,
+            eta=weighting.eta,
+            priorities=weighting.priorities.data_ptr(),
+            chances=weighting.tree.numbers.data_ptr(),
+            levels=weighting.tree.addresses.data_ptr(),
+            depth=len(weighting.tree.levels),
+            chain=address(self._chain),
+        )
+        return self._ring(head), fields, self._slicing
 
     def update(self, head: Head, update: Update, priorities: Tensor, greatest: Tensor) -> Tensor:
         serials, wanted, errors, eps = update
@@ -312,18 +343,18 @@ class Weigher:
         )  # fmt: skip
         return slots
 
-    def reweigh(self, head: Head, lottery: Lottery, slots: Tensor, span: int) -> None:
-        self._reweigh(*self._arguments(head, lottery), slots.data_ptr(), slots.numel(), span)
+    def update_tree(self, head: Head, weighting: Weighting, slots: Tensor, span: int) -> None:
+        self._update_tree(*self._arguments(head, weighting), slots.data_ptr(), slots.numel(), span)
 
     def pick(
-        self, head: Head, lottery: Lottery, chances: Tensor, beta: float
+        self, head: Head, weighting: Weighting, uniforms: Tensor, beta: float
     ) -> tuple[Tensor, Tensor]:
-        count = chances.shape[1]
-        windows = lottery.tree.addresses.new_empty(count)
-        weights = lottery.priorities.new_empty(count)
+        count = uniforms.shape[1]
+        windows = weighting.tree.addresses.new_empty(count)
+        weights = weighting.priorities.new_empty(count)
         results = windows.data_ptr(), weights.data_ptr()
-        self._pick(*self._arguments(head, lottery), beta, chances.data_ptr(), count, *results)
+        self._pick(*self._arguments(head, weighting), beta, uniforms.data_ptr(), count, *results)
         return windows, weights
 
 
-weigher = Weigher
+tree_kernels = TreeKernels

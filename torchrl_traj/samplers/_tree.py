@@ -1,4 +1,4 @@
-"""Keeping the masses of a store's windows up to date, at a cost that follows what has changed."""
+"""Keeping the chances of a store's windows up to date, at a cost that follows what has changed."""
 
 from __future__ import annotations
 
@@ -7,32 +7,35 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels import LEAST_PRIORITY, Head, Lottery, Slicing, Tree
+from torchrl_traj.kernels import LEAST_PRIORITY, Head, Slicing, SumTree, Weighting
 from torchrl_traj.schema import Path, require, show
 from torchrl_traj.store import Store, candidates
 from torchrl_traj.timeline import Ring
 
 
-class Masses:
+class TreeKeeper:
     """One sampler's own, in one process. All of it can be made again from the store."""
 
     def __init__(self, store: Store, ring: Ring, by: Path | None, eps: float) -> None:
         table, self._by, self._eps = ring.table, by, eps
-        self.home = store, table.rows, table.lanes, table.device, eps
-        self._tree = Tree(table.rows * table.lanes, table.device)
+        self._home = store, table.rows, table.lanes, table.device, eps
+        self._tree = SumTree(table.rows * table.lanes, table.device)
         with torch.inference_mode(False):
             self._lanes = torch.arange(table.lanes, device=table.device) * table.rows
             size = table.rows * table.lanes + 1 if by else 0
             self._ranked = torch.ones(size, dtype=torch.float32, device=table.device)
-        # What the masses were last made for, the ring then, and how far the log had come.
+        # What the chances were last made for, the ring then, and how far the log had come.
         self._known: tuple[Hashable, Head, tuple[int, int]] | None = None
 
-    def lottery(
+    def serves(self, store: Store, ring: Ring, eps: float) -> bool:
+        return self._home == (store, ring.table.rows, ring.lanes, ring.device, eps)
+
+    def weighting(
         self, store: Store, ring: Ring, slicing: Slicing, alpha: float, eta: float
-    ) -> Lottery:
+    ) -> Weighting:
         head, priorities, known = ring.head, store.priorities(ring), self._known
         values = self._ranked if self._by else priorities.current(ring)
-        lottery = Lottery(alpha, eta, values, self._tree)
+        weighting = Weighting(alpha, eta, values, self._tree)
         edits = head.edits, store.edits()
         subject = slicing, alpha, eta, ring.keys, head.reach, head.horizon, edits
         changed, place = priorities.changed_since(
@@ -45,12 +48,12 @@ class Masses:
         if self._by and (changed or times):
             self._rank(store, ring, changed, times)
         for slots in changed:
-            ring.weigher(slicing).reweigh(head, lottery, slots, 1)
+            ring.tree_kernels(slicing).update_tree(head, weighting, slots, 1)
         for start, stop in times:
             slots = self._lanes + (head.oldest + start) % ring.table.rows
-            ring.weigher(slicing).reweigh(head, lottery, slots, stop - start)
+            ring.tree_kernels(slicing).update_tree(head, weighting, slots, stop - start)
         self._known = subject, head, place
-        return lottery
+        return weighting
 
     def _rank(
         self, store: Store, ring: Ring, changed: list[Tensor], times: list[tuple[int, int]]

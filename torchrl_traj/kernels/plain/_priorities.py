@@ -1,17 +1,17 @@
-"""Weighing windows and drawing by their masses, in plain PyTorch."""
+"""Giving windows their chances, and drawing by them,, in plain PyTorch."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._lottery import (
+from torchrl_traj.kernels._priorities import (
     FAN_OUT,
-    LEAST_MASS,
-    MOST_MASS,
+    LEAST_CHANCE,
+    MOST_CHANCE,
     MOST_PRIORITY,
-    Lottery,
     Update,
+    Weighting,
     weights,
 )
 from torchrl_traj.kernels._ring import Ages, Head, Slicing
@@ -20,7 +20,7 @@ from torchrl_traj.kernels.plain._ring import Held
 _SLOTS_AT_ONCE = 1 << 20
 
 
-class Weigher:
+class TreeKernels:
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ages, self._slicing = ages, slicing
 
@@ -32,20 +32,20 @@ class Weigher:
         rows, lanes = self._ages.rows, self._ages.lanes
         return (slots - head.oldest) % rows * lanes + slots // rows
 
-    def _masses(self, head: Head, lottery: Lottery, anchors: Tensor) -> Tensor:
+    def _chances(self, head: Head, weighting: Weighting, anchors: Tensor) -> Tensor:
         """``[length, anchors]``: in row k, that of the window that may take k + 1 steps, or 0."""
-        held, length, eta = Held(self._ages, head), self._slicing.length, lottery.eta
+        held, length, eta = Held(self._ages, head), self._slicing.length, weighting.eta
         offsets = torch.arange(length, device=anchors.device).unsqueeze(1)
         real = (offsets <= held.chain_ahead(anchors, length - 1)) & held.usable(anchors)
         slots = self._slots(head, held.along_chain(anchors, offsets))
-        values = lottery.priorities[slots].double().where(real, 0.0)
+        values = weighting.priorities[slots].double().where(real, 0.0)
         mean = values.cumsum(0) / real.cumsum(0).clamp(min=1)
-        masses = (eta * values.cummax(0).values + (1 - eta) * mean) ** lottery.alpha
+        chances = (eta * values.cummax(0).values + (1 - eta) * mean) ** weighting.alpha
         valid = torch.zeros_like(real)
         if self._slicing.pad:
             valid[:] = real[0] & held.opens_chain(anchors)
         valid[-1] = real[0 if self._slicing.pad else -1]
-        return masses.clamp(LEAST_MASS, MOST_MASS).where(valid, 0.0)
+        return chances.clamp(LEAST_CHANCE, MOST_CHANCE).where(valid, 0.0)
 
     def update(self, head: Head, update: Update, priorities: Tensor, greatest: Tensor) -> Tensor:
         serials, wanted, errors, eps = update
@@ -58,7 +58,7 @@ class Weigher:
         greatest.clamp_(min=values.max())
         return slots
 
-    def reweigh(self, head: Head, lottery: Lottery, slots: Tensor, span: int) -> None:
+    def update_tree(self, head: Head, weighting: Weighting, slots: Tensor, span: int) -> None:
         held, length = Held(self._ages, head), self._slicing.length
         size = self._ages.rows * held.lanes
         first = self._steps(head, slots[slots < size]).unsqueeze(1)
@@ -67,32 +67,32 @@ class Weigher:
         before = held.along_chain(first, -torch.arange(length, device=slots.device))
         anchors = torch.cat([before, own, held.along_chain(own[:, -1:], 1)], 1)
         for some in anchors.clamp(0, size - 1).unique().split(max(_SLOTS_AT_ONCE // length, 1)):
-            masses = self._masses(head, lottery, some)
-            lottery.tree.numbers[self._slots(head, some)] = masses.cumsum(0)[-1]
-        lottery.tree.sum_all()
+            chances = self._chances(head, weighting, some)
+            weighting.tree.numbers[self._slots(head, some)] = chances.cumsum(0)[-1]
+        weighting.tree.sum_all()
 
     def pick(
-        self, head: Head, lottery: Lottery, chances: Tensor, beta: float
+        self, head: Head, weighting: Weighting, uniforms: Tensor, beta: float
     ) -> tuple[Tensor, Tensor]:
-        levels, length = lottery.tree.levels, self._slicing.length
-        slots = torch.zeros_like(chances[0], dtype=torch.int64)
-        target = chances[0] * levels[-1].sum()
+        levels, length = weighting.tree.levels, self._slicing.length
+        slots = torch.zeros_like(uniforms[0], dtype=torch.int64)
+        target = uniforms[0] * levels[-1].sum()
         for level in reversed(levels):
             child, target = _first_above(level.view(-1, FAN_OUT)[slots], target)
             slots = slots * FAN_OUT + child
         anchors = self._steps(head, slots)
-        masses = self._masses(head, lottery, anchors).T
-        taken, _ = _first_above(masses, chances[1] * masses.sum(1))
-        masses = masses.gather(1, taken.unsqueeze(1)).view(-1)
-        return anchors * length + length - 1 - taken, weights(masses, beta)
+        chances = self._chances(head, weighting, anchors).T
+        taken, _ = _first_above(chances, uniforms[1] * chances.sum(1))
+        chances = chances.gather(1, taken.unsqueeze(1)).view(-1)
+        return anchors * length + length - 1 - taken, weights(chances, beta)
 
 
-def _first_above(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """In each row, the last mass above 0 that starts at or below ``target``; and what is left."""
-    before = torch.nn.functional.pad(masses.cumsum(1)[:, :-1], (1, 0))
-    order = torch.arange(masses.shape[1], device=masses.device)
-    index = (order * ((masses > 0) & (before <= target.unsqueeze(1)))).amax(1)
+def _first_above(chances: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """In each row, the last chance above 0 that starts at or below ``target``; and what is left."""
+    before = torch.nn.functional.pad(chances.cumsum(1)[:, :-1], (1, 0))
+    order = torch.arange(chances.shape[1], device=chances.device)
+    index = (order * ((chances > 0) & (before <= target.unsqueeze(1)))).amax(1)
     return index, target - before.gather(1, index.unsqueeze(1)).view(-1)
 
 
-weigher = Weigher
+tree_kernels = TreeKernels

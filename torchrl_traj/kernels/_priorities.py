@@ -1,7 +1,8 @@
 """What the kernels that draw by priority are told.
 
-A *slot* is ``lane * rows + row``, so that the steps of one slice lie together. Each slot has a
-*mass*: the sum of priority ** alpha over the valid windows that are anchored there.
+A *slot* is ``lane * rows + row``, so that the steps of one slice lie together. A valid window's
+*chance* is its priority ** alpha, to which draws are proportional. A slot's is the sum over the
+windows that are anchored there.
 """
 
 from __future__ import annotations
@@ -14,13 +15,13 @@ from torch import Tensor
 from torchrl_traj.kernels._ring import Head
 
 FAN_OUT = 16
-# A valid window always has some mass, and no sum overflows.
+# A valid window always has some chance, and no sum overflows.
 LEAST_PRIORITY, MOST_PRIORITY = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
-LEAST_MASS, MOST_MASS = 1e-280, 1e280
+LEAST_CHANCE, MOST_CHANCE = 1e-280, 1e280
 
 
-class Tree:
-    """Masses, then sums of ``FAN_OUT`` of them, and so on up to one group.
+class SumTree:
+    """Chances, then sums of ``FAN_OUT`` of them, and so on up to one group.
 
     A sum is always made anew from its group, so it depends on no history and cannot drift.
     """
@@ -37,7 +38,7 @@ class Tree:
             self._pairs = [(x, sums[: len(x)]) for x, sums in zip(groups, self.levels[1:])]
 
     def is_empty(self) -> bool:
-        """Whether there is no mass at all. On a card, this waits."""
+        """Whether there is no chance at all. On a card, this waits."""
         return not any(self.levels[-1].tolist())
 
     def sum_all(self) -> None:
@@ -45,13 +46,13 @@ class Tree:
             torch.sum(groups, 1, out=sums)
 
 
-class Lottery(NamedTuple):
+class Weighting(NamedTuple):
     """A window's priority is ``eta * max + (1 - eta) * mean`` over its learning steps."""
 
     alpha: float
     eta: float
     priorities: Tensor  # float32, by slot
-    tree: Tree
+    tree: SumTree
 
 
 class Update(NamedTuple):
@@ -63,12 +64,12 @@ class Update(NamedTuple):
     eps: float
 
 
-def weights(masses: Tensor, beta: float) -> Tensor:
+def weights(chances: Tensor, beta: float) -> Tensor:
     """The importance weights of a batch's windows, of which the greatest is 1."""
-    return masses.div_(masses.min()).pow_(-beta).float()
+    return chances.div_(chances.min()).pow_(-beta).float()
 
 
-class Weigher(Protocol):
+class TreeKernels(Protocol):
     def update(self, head: Head, update: Update, priorities: Tensor, greatest: Tensor) -> Tensor:
         """Stores an update, and gives its slots. One that occurs twice gets the greater priority.
 
@@ -76,13 +77,13 @@ class Weigher(Protocol):
         ``greatest`` so far is raised, if need be.
         """
 
-    def reweigh(self, head: Head, lottery: Lottery, slots: Tensor, span: int) -> None:
-        """Brings up to date each mass and sum that depends on the ``span`` rows from a slot on.
+    def update_tree(self, head: Head, weighting: Weighting, slots: Tensor, span: int) -> None:
+        """Brings up to date each chance and sum that depends on the ``span`` rows from a slot on.
 
         Those rows do not pass the end of time, ``rows``. Slots beyond the ring are ignored.
         """
 
     def pick(
-        self, head: Head, lottery: Lottery, chances: Tensor, beta: float
+        self, head: Head, weighting: Weighting, uniforms: Tensor, beta: float
     ) -> tuple[Tensor, Tensor]:
         """The windows that ``[2, count]`` uniform float64 numbers choose, and their ``weights``."""

@@ -1,0 +1,53 @@
+"""The way from drawn steps to the batch that a ``TrajectoryBuffer`` hands out."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import ReplayBuffer
+
+from torchrl_traj import compat
+from torchrl_traj.buffer._stock_transforms import transformed
+from torchrl_traj.schema import WEIGHT, Keys, lending_keys
+from torchrl_traj.timeline import Draw, Request, Ring
+from torchrl_traj.transforms import AlongTime, parts_of
+from torchrl_traj.windows import lookahead
+
+_CPU = torch.device("cpu")
+
+
+def gather(buffer: ReplayBuffer, ring: Ring, draw: Draw, sampled: bool = True) -> TensorDictBase:
+    """The batch at ``draw``, under the lock. A ``sampled`` one has n-step returns and ``index``."""
+    sliced = draw.roles is not None
+    n_step = buffer._n_step if sampled and not sliced else None
+    request = Request(
+        n_step=n_step is not None,
+        masks=n_step is not None or bool(ring.table.windows),
+        checks=draw.unchecked,
+        sliced=sliced,
+        indexed=sampled,
+    )
+    pin = compat.pins_memory(buffer) and ring.device == _CPU
+    batch = ring.plan(request).batch(ring.head, draw, lookahead(n_step), pin)
+    if draw.weights is not None:
+        compat.set_entries(batch, [(WEIGHT, draw.weights)])
+    return batch
+
+
+def deliver(buffer: ReplayBuffer, batch: TensorDictBase, along_time: bool = True) -> TensorDictBase:
+    """Collates, transforms and pins a batch, outside the lock."""
+    batch = compat.collated(buffer, batch)
+    if compat.has_transforms(compat.transform_of(buffer)):
+        batch = run_transforms(buffer, batch, along_time)
+    pin = compat.pins_memory(buffer) and getattr(batch, "device", _CPU) == _CPU
+    return batch.pin_memory() if pin else batch
+
+
+def run_transforms(buffer: ReplayBuffer, batch: TensorDictBase, along_time: bool) -> TensorDictBase:
+    """Without ``along_time``, the estimators are left out: the batch is in no order of time."""
+    keys: Keys = buffer._store.settings.keys
+    with lending_keys(keys):
+        for part in parts_of(buffer.transform):
+            if along_time or not isinstance(part, AlongTime):
+                batch = transformed(part, batch, keys)
+    return batch
