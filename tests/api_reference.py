@@ -11,9 +11,10 @@ MODULES = torchrl_traj, torchrl_traj.functional, torchrl_traj.gym
 UNSEEN = ("self", "_ray_trace_ctx")  # Ray adds that one to the classes that it hosts.
 HEAD = """# API reference
 
-The names on this page are public: programs that use them keep working in later releases. Everything else is
-internal. `help(name)` gives each one's arguments, shapes and an example. A class also has the public methods of
-its TorchRL or Gymnasium base. This page is made by `python -m tests.api_reference`.
+The names on this page are public: programs that use them keep working in later releases.
+Everything else is internal. `help(name)` gives each one's arguments, shapes and an example. A class
+also has the public methods of its TorchRL or Gymnasium base. This page is made by
+`python -m tests.api_reference`.
 """
 EXTRAS = "\n## Extras\n"
 

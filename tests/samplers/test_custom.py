@@ -56,6 +56,7 @@ def test_the_view_and_the_mask_of_unusable_steps(backend_device):
     def choose(steps):
         at = torch.arange(steps.length), torch.arange(steps.lanes).unsqueeze(1)
         seen.update(uid=steps.read("action", *at), behind=steps.behind(*at), ahead=steps.ahead(*at))
+        assert torch.equal(steps.usable(*at), steps.usable().T)
         return everything
 
     history = HistoryWindows({"observation": 3})
@@ -84,3 +85,12 @@ def test_the_view_and_the_mask_of_unusable_steps(backend_device):
 def test_a_slip_gets_a_clear_error(choose, error, words):
     with pytest.raises(error, match=words):
         wrapped(Given(choose))[0].sample(1)
+
+
+def test_having_nothing_to_choose_is_an_error_that_says_so():
+    with pytest.raises(RuntimeError, match="no step suits Given.choose"):
+        wrapped(Given(lambda steps: torch.zeros(0, 2)))[0].sample(1)
+    buffer = make_buffer("ours", 10, sampler=Recent())
+    buffer.extend(World(1, padding=1.0).rollout(3))
+    with pytest.raises(RuntimeError, match="all 3 steps are masked"):
+        buffer.sample(1)

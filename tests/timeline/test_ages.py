@@ -7,7 +7,16 @@ from hypothesis import strategies as st
 
 from tests.world import MASK, World, make_buffer, uids
 from torchrl_traj import NStep, TrajectoryBuffer, TrajectorySliceSampler, episodes
-from torchrl_traj.kernels import CUT, SAVED_MARKS, SEVERED, START, Ages, Rule, on_backend, plain
+from torchrl_traj.kernels import (
+    CUT_AFTER,
+    CUT_BEFORE,
+    SAVED_MARKS,
+    START,
+    Ages,
+    Rule,
+    on_backend,
+    plain,
+)
 from torchrl_traj.timeline._ages import AgeKeeper
 
 FLAGS = ["done", "terminated", "truncated", "mask", "is_init", "traj_ids"]
@@ -18,8 +27,8 @@ def test_the_compiled_path_agrees_with_the_rule(backend_device):
     writes = st.tuples(
         st.integers(1, ROWS - 1),
         st.booleans(),
-        st.sampled_from([0, CUT, START, SAVED_MARKS]),
-        st.sampled_from([0, SEVERED]),
+        st.sampled_from([0, CUT_AFTER, START, SAVED_MARKS]),
+        st.sampled_from([0, CUT_BEFORE]),
     )
 
     @settings(max_examples=40)

@@ -38,12 +38,12 @@ from torchrl_traj.kernels._recurrence import (
     with_rank,
 )
 from torchrl_traj.kernels._ring import (
-    CUT,
+    CUT_AFTER,
+    CUT_BEFORE,
     DONE,
     LEARNING,
     RESUMES,
     SAVED_MARKS,
-    SEVERED,
     START,
     TERMINATED,
     Ages,

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 # The bits of a step's *mark*. A store saves the first three, which its flags cannot give again.
-CUT = 1  # The link to the next step is cut.
-SEVERED = 2  # The link from the step before is cut.
+CUT_AFTER = 1  # The link to the next step is cut.
+CUT_BEFORE = 2  # The link from the step before is cut.
 START = 4  # The step begins an episode. On padding: the next unmasked step does.
 DONE = 8
 TERMINATED = 16
 RESUMES = 32  # It is linked from the step before, or only a lost life lies between them.
-SAVED_MARKS = CUT | SEVERED | START
+SAVED_MARKS = CUT_AFTER | CUT_BEFORE | START
 
 # The bits of a slot's role in a slice. Padding has none.
 LEARNING = 1
@@ -39,7 +39,7 @@ class Head(NamedTuple):
     horizon: int = 0  # linked steps from it on, unless its episode terminates sooner
     parity: int = 0  # which half of a Pool's front holds the newest row's entries
     serial: int = 0  # the lasting number of the oldest row
-    edits: Hashable = 0  # changes when flags of steps that stay held may have
+    edits: Hashable = 0  # changes whenever a held step's flags may have been edited
     intact: bool = True  # Time 0 is the first row that the lanes ever had.
 
 

@@ -149,7 +149,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
     def _empty(self) -> None:
         self._scanned = None
 
-    def _progress(self) -> Progress:
+    def _epoch_state(self) -> Progress:
         """How far the sampler has come. Its tensors are never changed in place."""
         return None
 
@@ -162,7 +162,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
             "format": _FORMAT,
             "version": _VERSION,
             "sampler": repr(self),
-            "progress": self._progress(),
+            "progress": self._epoch_state(),
             "ledger": self._saved_scores(),
         }
 
@@ -215,7 +215,7 @@ def check_batch_size(sampler: RingSampler, batch_size: int) -> None:
 
 def bookmark(sampler: Sampler) -> Callable[[], None]:
     """A function that takes one of our samplers back to where it is now."""
-    progress = sampler._progress() if isinstance(sampler, RingSampler) else None
+    progress = sampler._epoch_state() if isinstance(sampler, RingSampler) else None
     return (lambda: None) if progress is None else partial(sampler._resume, progress)
 
 

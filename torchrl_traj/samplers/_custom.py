@@ -10,15 +10,16 @@ from torch import Tensor
 from torchrl_traj.kernels import Slicing
 from torchrl_traj.samplers._base import RingSampler
 from torchrl_traj.schema import Key, Keys, as_path, moved, show
-from torchrl_traj.store import Store
+from torchrl_traj.store import NothingToDraw, Store
 from torchrl_traj.timeline import Draw, Ring
 
 
 class Steps:
     """The steps that a buffer holds, as :meth:`TrajectorySampler.choose` sees them.
 
-    Time 0 is the oldest row. ``time`` and ``lane`` are integers or integer tensors that broadcast;
-    one out of range raises ``IndexError``. It is valid during that one call.
+    Time 0 is the oldest row, so a step's time falls as old rows leave: keep neither times nor this
+    object between calls. ``time`` and ``lane`` are integers or integer tensors that broadcast; one
+    out of range raises ``IndexError``.
 
     Example:
         >>> class Last(TrajectorySampler):  # the last step of the oldest segment
@@ -43,9 +44,14 @@ class Steps:
         """The steps in a row."""
         return self._ring.lanes
 
-    def usable(self) -> Tensor:
-        """Bool ``[length, lanes]``: unmasked, with all that its windows and n-step return need."""
-        return self._ring.usable().view(self.length, self.lanes)
+    def usable(self, time: Tensor | int | None = None, lane: Tensor | int = 0) -> Tensor:
+        """Which steps are unmasked, with all that their windows and n-step return need.
+
+        Without arguments it answers for all of them, as ``[length, lanes]``.
+        """
+        if time is None:
+            return self._ring.usable().view(self.length, self.lanes)
+        return self._ring.usable(self._numbers(time, lane))
 
     def read(self, key: Key, time: Tensor | int, lane: Tensor | int) -> Tensor:
         """A copy of an entry of these steps. It is one-step, and no transform has seen it."""
@@ -59,7 +65,10 @@ class Steps:
         return self._ring.held().linked_behind(self._numbers(time, lane)).clamp(min=0)
 
     def ahead(self, time: Tensor | int, lane: Tensor | int) -> Tensor:
-        """How many held steps of its segment follow each step; 0 on padding."""
+        """How many held steps of its segment follow each step.
+
+        It is 0 at an episode's end, but also at a cut, in the newest row and on padding.
+        """
         return self._ring.held().ahead(self._numbers(time, lane), self.length)
 
     def _numbers(self, time: Tensor | int, lane: Tensor | int) -> Tensor:
@@ -106,7 +115,8 @@ class TrajectorySampler(RingSampler):
     def choose(self, steps: Steps, count: int, generator: torch.Generator | None) -> Tensor:
         """The ``[count, 2]`` (time, lane) of a batch's steps. An unusable one comes masked.
 
-        The buffer is locked meanwhile, and holds at least one row. ``generator`` is the buffer's.
+        The buffer is locked meanwhile, and holds a usable step. ``generator`` is the buffer's. If
+        no step suits, return an empty tensor, and ``sample`` raises an error that says so.
         """
 
     def _settings(self) -> dict[str, object]:
@@ -117,8 +127,11 @@ class TrajectorySampler(RingSampler):
             self._windows(store, ring, Slicing(), 1, torch.Generator())
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
+        self._probe(store, ring, batch_size)
         steps = Steps(ring)
         chosen = self.choose(steps, batch_size, self._rng)
+        if isinstance(chosen, Tensor) and not chosen.numel():
+            raise NothingToDraw(f"Cannot sample: no step suits {type(self).__name__}.choose.")
         if not isinstance(chosen, Tensor) or chosen.shape != (batch_size, 2):
             found = list(chosen.shape) if isinstance(chosen, Tensor) else type(chosen).__name__
             raise ValueError(

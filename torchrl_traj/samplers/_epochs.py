@@ -129,7 +129,7 @@ class EpochSampler(RingSampler):
         self.ran_out = not self._remaining_batches
         return Draw(rest[:batch_size])
 
-    def _progress(self) -> Progress:
+    def _epoch_state(self) -> Progress:
         return {
             "selected": self._selected,
             "rest": self._rest,

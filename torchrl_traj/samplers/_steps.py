@@ -102,8 +102,8 @@ class StepSampler(EpochSampler):
         super()._empty()
         self._drawn = self._drawn_for = None
 
-    def _progress(self) -> Progress:
-        return (super()._progress() or {}) | {"drawn": self._drawn}
+    def _epoch_state(self) -> Progress:
+        return (super()._epoch_state() or {}) | {"drawn": self._drawn}
 
     def _resume(self, progress: Progress) -> None:
         super()._resume(progress)

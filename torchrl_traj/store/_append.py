@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import CUT, SEVERED, START, plain, refuse_capture
+from torchrl_traj.kernels import CUT_AFTER, CUT_BEFORE, START, plain, refuse_capture
 from torchrl_traj.schema import CUT_KEY, REWRITTEN, Leaves, Path, moved, path_of, show, under
 from torchrl_traj.store._columns import Columns
 from torchrl_traj.store._head import head_of
@@ -76,7 +76,7 @@ def append(
     begins_episode = starts if isinstance(starts, bool) else starts is None and not begin
     has_cut = CUT_KEY in sources
     marked = _mark(columns.table, row, write, starts) if has_cut or starts is not None else 0
-    make_ages(row, steps, follows, marked, SEVERED * severed | START * begins_episode)
+    make_ages(row, steps, follows, marked, CUT_BEFORE * severed | START * begins_episode)
     if columns.stale:
         columns.mark_stale(row, steps, plan.omitted)
     if store.writer.tracks_generations:
@@ -145,12 +145,12 @@ def _prepare_pools(
     head, on_card = head_of(store.now, columns.table), plan.keeper is not None
     kept: dict[Path, Kept | None] = dict.fromkeys(columns.pools)
     pools = dict(columns.layout.pools)
-    for path, keeper in columns.pools.items():
-        if not (on_card and keeper.has_room(head, plan.steps)):
+    for path, pool in columns.pools.items():
+        if not (on_card and pool.has_room(head, plan.steps)):
             present, following = [plan.grid(write, readable, p) for p in (path[1:], path)]
             follows = head if plan.steps < columns.layout.rows else head._replace(length=0)
-            found = kept[path] = keeper.compare(follows, present, following)
-            pools[path] = keeper.resized_for(head, len(found.positions), on_card)
+            found = kept[path] = pool.compare(follows, present, following)
+            pools[path] = pool.resized_for(head, len(found.positions), on_card)
     if pools != columns.layout.pools:
         columns = store.adopt(columns.layout.successor(pools=pools))
     return kept, columns
@@ -183,7 +183,7 @@ def _mark(table: Table, row: int, write: Write, starts: Tensor | bool | None) ->
     """Marks the cuts and starts that come with a write at ``row``. Returns which bits it set."""
     bits = {START: starts} if isinstance(starts, Tensor) else {}
     if CUT_KEY in write.leaves:
-        bits[CUT] = write.grid(CUT_KEY).reshape(write.steps, write.lanes) != 0
+        bits[CUT_AFTER] = write.grid(CUT_KEY).reshape(write.steps, write.lanes) != 0
     for bit, where in bits.items():
         ages = table.age_keeper.ages
         cells = plain.cells_in_rows(ages, row, write.steps)

@@ -17,7 +17,7 @@ from torch import Tensor
 from torchrl.data import LazyMemmapStorage, RoundRobinWriter, TensorStorage
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import CUT, SAVED_MARKS, SEVERED, START, Head, plain
+from torchrl_traj.kernels import CUT_AFTER, CUT_BEFORE, SAVED_MARKS, START, Head, plain
 from torchrl_traj.schema import INDEX, Groups, Keys, Leaves, Path, flag_paths, overlaid
 from torchrl_traj.store._arrays import Arrays
 from torchrl_traj.store._columns import Columns, first_layout, score_column
@@ -416,7 +416,7 @@ class OwnStore(Store):
 
 def _make_ages(table: Table, head: Head, has_starts: bool) -> None:
     """For all that is held, whose marks have the cuts and perhaps the starts."""
-    kept = SAVED_MARKS if has_starts else CUT | SEVERED
+    kept = SAVED_MARKS if has_starts else CUT_AFTER | CUT_BEFORE
     first = START * (head.intact and not has_starts)
     table.age_keeper.ager(head.oldest, head.length, False, kept, first)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels import CUT, START, plain
+from torchrl_traj.kernels import CUT_AFTER, START, plain
 from torchrl_traj.schema import Keys, check_keys, path_of, paths_of, show
 from torchrl_traj.store._columns import Columns, score_column
 from torchrl_traj.store._head import head_of
@@ -40,7 +40,7 @@ def saved_ring(store: OwnStore) -> dict[str, Any] | None:
         return None
     table, filled = ring.table, min(now.written, ring.table.rows)
     marks = ring.ages().marks.view(table.rows, table.lanes)
-    cut = (marks & CUT).bool()
+    cut = (marks & CUT_AFTER).bool()
     plain.fill_rows(cut, ring.head.oldest, ring.links().cut)
     keeps_starts = table.streams or table.keeps_starts
     starts = {"start": (marks[:filled] & START).bool()} if keeps_starts else {}
@@ -186,7 +186,7 @@ def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) ->
 def _marks(ring: dict[str, Any], keys: Keys) -> Tensor:
     saved = {name: x.cpu().to(torch.uint8) for name, x in ring["marks"].items()}
     # Without ``has_cuts``, the first release left old marks in place.
-    marks = saved["cut"] * CUT * bool(ring["has_cuts"])
+    marks = saved["cut"] * CUT_AFTER * bool(ring["has_cuts"])
     if "start" in saved and ring["written"]:
         marks |= saved["start"] * START
         # On a masked step, START says that the next unmasked one starts an episode.

@@ -40,12 +40,12 @@ class Counters(NamedTuple):
     """
 
     first: int = 0  # the number of the oldest row that is held
-    changes: int = 0  # of every kind
+    changes: int = 0  # calls that changed anything: writes, edits, clears and loads
     written: int = 0  # the number of the next row
-    total: int = 0  # rows ever written
+    total: int = 0  # rows ever written; unlike ``written``, a clear does not reset it
     write_count: int = 0  # TorchRL's count of them, which ``empty`` may reset
     rollouts: int = 0
-    writes: int = 0  # since the last clear or restore
+    writes: int = 0  # calls that wrote rows, since the last clear or restore
     parity: int = 0  # see ``kernels.Pool``
     has_cuts: int = 0  # Some link was cut by no flag.
     primed: int = 0  # There has been one write, and a clear since, as when a collector primes it.

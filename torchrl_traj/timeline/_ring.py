@@ -13,10 +13,10 @@ from torch import Tensor
 from torchrl_traj import compat
 from torchrl_traj._checks import hard_flag
 from torchrl_traj.kernels import (
-    CUT,
+    CUT_AFTER,
+    CUT_BEFORE,
     DONE,
     RESUMES,
-    SEVERED,
     START,
     TERMINATED,
     Ages,
@@ -173,7 +173,7 @@ class Ring:
             link=_of_next_step(age > 0),
             goes_on=_of_next_step((marks & RESUMES).bool()),
             start=(marks & START).bool(),
-            cut=(marks & CUT).bool() | _of_next_step((marks & SEVERED).bool()),
+            cut=(marks & CUT_AFTER).bool() | _of_next_step((marks & CUT_BEFORE).bool()),
         )
 
     def awaits_start(self) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import CUT, SAVED_MARKS, SEVERED, Pool, Rule
+from torchrl_traj.kernels import CUT_AFTER, CUT_BEFORE, SAVED_MARKS, Pool, Rule
 from torchrl_traj.schema import (
     DEFAULT_KEYS,
     END_FLAGS,
@@ -191,7 +191,7 @@ class Table:
         if origin is not None and self._has_rule_of(origin):
             return origin.age_keeper
         if origin is not None and self.keeps_marks:
-            bits = SAVED_MARKS if self.keeps_starts else CUT | SEVERED
+            bits = SAVED_MARKS if self.keeps_starts else CUT_AFTER | CUT_BEFORE
             return AgeFollower(*subject, self._new_array, origin.age_keeper.ages.marks, bits)
         return AgeFollower(*subject, self._new_array)
 

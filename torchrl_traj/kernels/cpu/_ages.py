@@ -7,11 +7,11 @@ import numpy as np
 from torchrl_traj.kernels import _jobs, plain
 from torchrl_traj.kernels._jobs import SimpleFlags
 from torchrl_traj.kernels._ring import (
-    CUT,
+    CUT_AFTER,
+    CUT_BEFORE,
     DONE,
     MOST_AGE,
     RESUMES,
-    SEVERED,
     START,
     TERMINATED,
     Ages,
@@ -83,7 +83,7 @@ def _make_ages(
             elif follows and not kept & START:
                 marks |= START if earlier & (DONE if was_real else START) else 0
 
-            cut = earlier & CUT != 0 or marks & SEVERED != 0
+            cut = earlier & CUT_AFTER != 0 or marks & CUT_BEFORE != 0
             parted = cut or is_init or _parted_by_id(flags, before, cell)
             resumes = follows != 0 and was_real and real and not parted
             linked = resumes and earlier & DONE == 0

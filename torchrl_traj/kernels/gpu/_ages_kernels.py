@@ -7,8 +7,8 @@ from triton.language import int64 as Int
 from torchrl_traj.kernels import _ring
 from torchrl_traj.kernels.gpu._language import helper, kernel, pointer, thread_numbers, truth
 
-CUT = tl.constexpr(_ring.CUT)
-SEVERED = tl.constexpr(_ring.SEVERED)
+CUT_AFTER = tl.constexpr(_ring.CUT_AFTER)
+CUT_BEFORE = tl.constexpr(_ring.CUT_BEFORE)
 START = tl.constexpr(_ring.START)
 DONE = tl.constexpr(_ring.DONE)
 TERMINATED = tl.constexpr(_ring.TERMINATED)
@@ -73,7 +73,7 @@ def make_ages(
 
         earlier_id, own_id = own_id, _number(traj_ids, cell, inside, tl.int64)
         parted = (earlier_id != own_id) & ~_is_set(renumbered, t * lanes + lane, inside)
-        parted = parted | begins | ((earlier & CUT) != 0) | ((bits & SEVERED) != 0)
+        parted = parted | begins | ((earlier & CUT_AFTER) != 0) | ((bits & CUT_BEFORE) != 0)
         resumes = has_before & (age >= 0) & real & ~parted
         linked = resumes & ((earlier & DONE) == 0)
         resumes = linked | (resumes & truth(is_init != 0))

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from torchrl_traj.kernels._jobs import Ager
 from torchrl_traj.kernels._ring import (
-    CUT,
+    CUT_AFTER,
+    CUT_BEFORE,
     DONE,
     MOST_AGE,
     RESUMES,
-    SEVERED,
     START,
     TERMINATED,
     Ages,
@@ -41,7 +41,7 @@ def make_ages(
         marks = ages.marks[cells]
         marks[1:] &= kept
         marks[1] |= first
-        found = links(rule, cells, _has(marks, CUT) | _has(marks.roll(-1, 0), SEVERED))
+        found = links(rule, cells, _has(marks, CUT_AFTER) | _has(marks.roll(-1, 0), CUT_BEFORE))
         if not follows:
             found.link[0] = found.goes_on[0] = False
 
@@ -52,7 +52,7 @@ def make_ages(
             waiting = waiting_after(ages, before) if follows else _has(marks[0], START)
             marks = with_bit(marks, START, awaiting(done, real, waiting)[0])
         if "cut" in rule.flags:
-            marks = with_bit(marks, CUT, found.cut[1:])
+            marks = with_bit(marks, CUT_AFTER, found.cut[1:])
         marks = with_bit(marks, DONE, done)
         marks = with_bit(marks, TERMINATED, found.terminated[1:])
         ages.marks[new] = with_bit(marks, RESUMES, found.goes_on[:-1])
@@ -74,7 +74,7 @@ def make_chain(ages: Ages, row: int, steps: int) -> None:
     assert ages.chain is not None
     for cells in _parts(ages, row, steps):
         age, marks = ages.age[cells], ages.marks[cells]
-        cut = _has(marks[:-1], CUT) | _has(marks[1:], SEVERED)
+        cut = _has(marks[:-1], CUT_AFTER) | _has(marks[1:], CUT_BEFORE)
         unfinished = (age[:-1] >= 0) & (age[1:] <= 0) & ~_has(marks[:-1], DONE)
         midway = (age[1:] == 0) & ~_has(marks[1:], START)
         gains = (cut | unfinished | midway) * _BREAK + (age[1:] >= 0)
@@ -107,7 +107,7 @@ def renew_starts(ages: Ages, head: Head, lanes: Tensor | None) -> None:
     waiting = None
     for cells in _parts(ages, head.oldest, head.length, lanes):
         marks = ages.marks[cells]
-        stays = _has(marks[:-1], CUT) | _has(marks[1:], SEVERED)
+        stays = _has(marks[:-1], CUT_AFTER) | _has(marks[1:], CUT_BEFORE)
         marks, new = marks[1:], cells[1:]
         if waiting is None:
             waiting = _has(marks[0], START)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._ring import CUT, SEVERED, START, TERMINATED, Ages, Head
+from torchrl_traj.kernels._ring import CUT_AFTER, CUT_BEFORE, START, TERMINATED, Ages, Head
 
 
 def cells_of(head: Head, rows: int, lanes: int, steps: Tensor) -> Tensor:
@@ -37,7 +37,9 @@ class Held:
     def cut(self, steps: Tensor) -> Tensor:
         """Whether the link to the next step is cut, whatever the flags say."""
         later = steps + self.lanes
-        return self.marked(steps, CUT) | (self.marked(later, SEVERED) & (later < self.size))
+        return self.marked(steps, CUT_AFTER) | (
+            self.marked(later, CUT_BEFORE) & (later < self.size)
+        )
 
     def linked_behind(self, steps: Tensor) -> Tensor:
         """How many held steps of its segment precede each one; -1 on padding."""
