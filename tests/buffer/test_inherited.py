@@ -261,7 +261,7 @@ def test_subclasses_copy_and_pickle(cls, how):
 
 
 def test_an_ensemble_that_cannot_be_right_warns():
-    with pytest.warns(UserWarning, match="join the batches"):
+    with pytest.warns(UserWarning, match="join the batches"), pytest.raises(RuntimeError):
         ReplayBufferEnsemble(demanding()[0], demanding()[0], sample_from_all=True).sample(4)
 
 

@@ -101,7 +101,7 @@ def samplers(draw):
     return PrioritizedTrajectorySliceSampler(draw(st.integers(1, 4)), eta=0.75, **options)
 
 
-def test_masses_follow_writes_and_updates(backend_device):
+def test_chances_follow_writes_and_updates(backend_device):
     @examples(20 if interpreted() else 40)
     @given(worlds(), samplers(), st.booleans(), st.sampled_from([None, 3]))
     def check(world, sampler, history, limit):
@@ -120,7 +120,7 @@ def test_masses_follow_writes_and_updates(backend_device):
             masses, counts = masses_of(lanes, model.priorities, sampler, 2 * history, 2)
             assert buffer.can_sample(max(length, 1)) == bool(masses)
             total = sum(masses[window] * count for window, count in counts.items())
-            assert float(sampler._masses._tree.levels[-1].sum()) == pytest.approx(total, 1e-6)
+            assert float(sampler._tree_keeper._tree.levels[-1].sum()) == pytest.approx(total, 1e-6)
             if masses:
                 check_weights(batch := buffer.sample(3 * max(length, 1)), masses, 0.5)
                 model.update(batch, salt)

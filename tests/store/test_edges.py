@@ -134,7 +134,7 @@ def test_the_storage_alone_is_not_loaded_but_its_copy_is(tmp_path):
         buffer.storage.loads(tmp_path)
     twin = pickle.loads(pickle.dumps(buffer.storage))
     twin.loads(tmp_path)
-    assert uids(twin[:].T) == uids(trajectories(buffer)) == uids(data)
+    assert uids(twin[:].transpose(0, 1)) == uids(trajectories(buffer)) == uids(data)
 
 
 def test_an_edit_beside_a_dataset_moves_no_start():
@@ -170,6 +170,7 @@ def test_ctrl_c_in_a_prefetching_sample_comes_when_no_lock_is_held():
             calls.append("went on")
         return batch
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     calls, buffer = [], TrajectoryBuffer(8, prefetch=2, batch_size=2, transform=interrupting)
     buffer.extend(counting(2, 4))
     with pytest.raises(KeyboardInterrupt):
