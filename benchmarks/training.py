@@ -1,20 +1,14 @@
-"""What a learner waits for: refresh, an epoch of minibatches, and a whole PPO iteration."""
+"""What a learner waits for: refresh, and an epoch of minibatches."""
 
 from __future__ import annotations
 
-import copy
 from functools import partial
 from typing import Any
 
-import gymnasium as gym
 import torch
 from harness import Report, main, race, steps
-from tensordict.nn import TensorDictModule
-from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
-from torchrl.envs import GymWrapper
-from torchrl.modules import MLP, ProbabilisticActor, ValueOperator
-from torchrl.objectives import ClipPPOLoss
+from torchrl.modules import MLP, ValueOperator
 from torchrl.objectives.value import GAE
 
 from torchrl_traj import GAETransform, TopKAdvantageSampler, TrajectoryBuffer, refresh, trajectories
@@ -111,53 +105,5 @@ def epochs(report: Report, device: str) -> None:
         report.at_most(f"{name} epoch / bare gather", times[name] / times["bare gather"], 1.25)
 
 
-def ppo_iteration(report: Report, device: str) -> None:
-    """Collecting 16×64 CartPole steps, GAE, and 4 epochs of minibatches of 128, without reuse."""
-    envs = gym.make_vec("CartPole-v1", 16, "sync", vector_kwargs={"autoreset_mode": "SameStep"})
-    policy = TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"])
-    actor = ProbabilisticActor(
-        policy, ["logits"], distribution_class=torch.distributions.Categorical, return_log_prob=True
-    ).to(device)
-    critic = ValueOperator(MLP(4, 1, num_cells=[64, 64], device=device))
-    env = GymWrapper(envs, categorical_action_encoding=True, device=device)
-    rollouts = iter(
-        Collector(env, actor, frames_per_batch=1024, auto_register_policy_transforms=False)
-    )
-    # The updates go to copies, so that both sides keep collecting with one policy.
-    loss = ClipPPOLoss(copy.deepcopy(actor), copy.deepcopy(critic))
-    optimizer = torch.optim.Adam(loss.parameters(), 1e-4, fused=True)
-    buffer = TrajectoryBuffer(1024, device=device)
-    storage = LazyTensorStorage(1024, device=device)
-    flat = TensorDictReplayBuffer(
-        storage=storage, sampler=SamplerWithoutReplacement(), batch_size=128
-    )
-    stock_gae = GAE(gamma=0.99, lmbda=0.95, value_network=critic, device=device)
-
-    def ours(data: Any) -> Any:
-        buffer.extend(data, continues=False)
-        refresh(buffer, critic=critic, transform=GAETransform(0.99, 0.95))
-        return buffer.loader(128, reuse="none")
-
-    def stock(data: Any) -> Any:
-        with torch.no_grad():
-            flat.extend(stock_gae(data).reshape(-1))
-        return flat
-
-    def iteration(prepare: Any) -> None:
-        minibatches = prepare(next(rollouts))
-        for batch in (batch for _ in range(4) for batch in minibatches):
-            terms = loss(batch)
-            optimizer.zero_grad()
-            (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
-            optimizer.step()
-
-    data = next(rollouts)
-    served = [torch.cat([b["advantage"] for b in side(data.clone())]) for side in (ours, stock)]
-    torch.testing.assert_close(*[x.flatten().sort().values for x in served], atol=1e-3, rtol=1e-3)
-    times = race({"ours": partial(iteration, ours), "stock": partial(iteration, stock)}, rounds=31)
-    row = {f"{name}, ms": time * 1e3 for name, time in times.items()}
-    report.table("A whole PPO iteration", [row | {"speed-up": times["stock"] / times["ours"]}])
-
-
 if __name__ == "__main__":
-    main(scoring, scoring_on_the_card, epochs, ppo_iteration)
+    main(scoring, scoring_on_the_card, epochs)

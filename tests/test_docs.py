@@ -8,18 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictSequential
 from torchrl.collectors import Collector
 from torchrl.envs import GymEnv, InitTracker
 from torchrl.modules import LSTMModule, QValueActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss, DQNLoss
 
-import torchrl_traj
-import torchrl_traj.gym
-from tests import api_reference, reference
-from tests.world import assert_near, discrete_actor
+from tests import api_reference
+from tests.world import discrete_actor
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -99,17 +95,3 @@ def test_the_reference_is_up_to_date():
 def test_every_public_name_has_an_example(module):
     names = set(module.__all__) - {"functional"}
     assert [name for name in names if ">>>" not in getattr(module, name).__doc__] == []
-
-
-@given(st.lists(st.booleans(), min_size=1, max_size=12), st.floats(0, 1), st.floats(0, 1))
-def test_the_token_recipe_is_gae_over_the_policys_own_tokens(own, gamma, lmbda):
-    names = {"torch": torch, "functional": torchrl_traj.functional}
-    exec(blocks(ROOT / "docs/estimators.md", "python")[-1], names)
-    own, (reward, value) = torch.tensor([own]), torch.randn(2, 1, len(own))
-    found = names["gae_over_own_tokens"](reward, value.where(own, 1e30), own, gamma, lmbda)
-    r, v, count = reward[own].tolist(), value[own].tolist(), int(own.sum())
-    ends, factors = [t == count - 1 for t in range(count)], ([gamma] * count, [lmbda] * count)
-    expected = reference.estimate(
-        "gae", r, v, [*v[1:], 0], ends, ends, None, [True] * count, *factors
-    )
-    assert_near(found[own], expected[0])

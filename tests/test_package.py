@@ -17,7 +17,7 @@ LEVELS = [
     {"store"},
     {"samplers", "windows", "transforms"},
     {"scoring"},
-    {"buffer", "recording"},
+    {"advantages", "buffer", "recording"},
     {"inspection", "gym"},
     {"__init__"},
 ]

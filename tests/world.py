@@ -154,7 +154,7 @@ def discrete_actor(network, in_key="observation", distribution=torch.distributio
 def assert_same(a, b):
     """The same keys, shapes, dtypes and values, NaN included."""
     assert a.shape == b.shape
-    assert set(a.keys(True, True)) == set(b.keys(True, True))
+    assert not (odd := set(a.keys(True, True)) ^ set(b.keys(True, True))), odd
     for key, value in a.items(True, True):
         torch.testing.assert_close(
             value.cpu(), b[key].cpu(), rtol=0, atol=0, equal_nan=True, msg=str(key)

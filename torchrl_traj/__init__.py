@@ -4,6 +4,7 @@ The names below, ``torchrl_traj.functional`` and ``torchrl_traj.gym`` are the pu
 """
 
 from torchrl_traj import compat, functional
+from torchrl_traj.advantages import GAE, VTrace
 from torchrl_traj.buffer import TrajectoryBuffer, episodes, trajectories
 from torchrl_traj.inspection import describe, plot
 from torchrl_traj.recording import Recorder
@@ -18,13 +19,20 @@ from torchrl_traj.samplers import (
 )
 from torchrl_traj.schema import Keys
 from torchrl_traj.scoring import refresh
-from torchrl_traj.transforms import GAETransform, ReturnsTransform, RhoTransform, VTraceTransform
+from torchrl_traj.transforms import (
+    GAETransform,
+    ReturnsTransform,
+    RhoTransform,
+    StandardizeTransform,
+    VTraceTransform,
+)
 from torchrl_traj.windows import FutureWindows, HistoryWindows, NStep, Window
 
 compat.serve_released_names()
 
 __all__ = [
     "FutureWindows",
+    "GAE",
     "GAETransform",
     "HistoryWindows",
     "Keys",
@@ -34,12 +42,14 @@ __all__ = [
     "Recorder",
     "ReturnsTransform",
     "RhoTransform",
+    "StandardizeTransform",
     "StepSampler",
     "Steps",
     "TopKAdvantageSampler",
     "TrajectoryBuffer",
     "TrajectorySampler",
     "TrajectorySliceSampler",
+    "VTrace",
     "VTraceTransform",
     "Window",
     "describe",

@@ -9,8 +9,11 @@ from tensordict import TensorDict
 from torch.autograd import forward_ad
 from torchrl.data import LazyTensorStorage, RayReplayBuffer, TensorDictReplayBuffer
 from torchrl.envs import Compose, Transform
+from torchrl.envs.libs import gym
+from torchrl.objectives.value import advantages
 
-from torchrl_traj.compat import _buffer, _storage, _tensordict
+from tests.world import discrete_actor
+from torchrl_traj.compat import _buffer, _estimators, _modules, _storage, _tensordict
 
 STATE = {
     "buffer": """_batch_size _collate_fn _futures_lock _notify_replay_state_change _pin_memory
@@ -26,6 +29,14 @@ STATE = {
     "sampler": "_empty _remaining_batches _rng _set_sample_names",
     "tensordict": "_new_unsafe _td_dim_names _tensordict",
     "compose": "_modules",
+    "estimator": """_get_time_dim _group_ids _split_value_net_input
+        _validate_recurrent_inputs""",
+    "advantages": "_self_set_grad_enabled _self_set_skip_existing _standardize_by_group",
+    "actor": """_compiled_call_impl _forward_hooks _forward_pre_hooks _requires_sample
+        _select_before_return""",
+    "network": "_kwargs",
+    "draw": "_generator _generator_key",
+    "gym": "_gym_to_torchrl_spec_transform",
     "tensor": "_is_zerotensor _version",
     "forward_ad": "_current_level",
     "torch_c": "_are_functorch_transforms_active",
@@ -53,6 +64,12 @@ def test_private_state_exists(owner):
         "sampler": buffer.sampler,
         "tensordict": TensorDict(),
         "compose": Compose(),
+        "estimator": advantages.GAE(gamma=1.0, lmbda=1.0, value_network=None),
+        "advantages": advantages,
+        "actor": (actor := discrete_actor(torch.nn.Identity())),
+        "network": actor[0],
+        "draw": actor[1],
+        "gym": gym,
         "tensor": torch.zeros(1),
         "forward_ad": forward_ad,
         "torch_c": torch._C,
@@ -71,7 +88,9 @@ def test_ray_handles_keep_their_names():
 
 
 def test_this_list_is_complete():
-    source = "".join(map(inspect.getsource, (_buffer, _storage, _tensordict)))
+    source = "".join(
+        map(inspect.getsource, (_buffer, _estimators, _modules, _storage, _tensordict))
+    )
     nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)]
     used = {node.attr for node in nodes if getattr(node.value, "id", None) not in ("self", "sys")}
     private = {name for name in used if name[0] == "_" and name[1] != "_"}

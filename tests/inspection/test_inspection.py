@@ -3,6 +3,8 @@ import re
 import pytest
 import torch
 from matplotlib.figure import Figure
+from torchrl.collectors import Collector
+from torchrl.envs import GymEnv
 
 from tests.world import BUFFERS, MASK, World, identity_critic, make_buffer
 from torchrl_traj import (
@@ -84,3 +86,10 @@ def test_recorders_and_empty_things():
 def test_the_part_of_an_episode_after_padding_is_no_whole_episode():
     data = two_episodes().set(MASK, torch.arange(6).view(1, 6) != 3)
     assert "returns of 1 whole episodes: mean 3," in describe(data)
+
+
+def test_an_episode_that_began_before_a_rollout_is_not_whole():
+    env = GymEnv("Pendulum-v1")
+    _, second = Collector(env, frames_per_batch=128, total_frames=256)
+    assert "whole episodes" not in describe(second)
+    assert "1 whole episodes" in describe(env.rollout(200))

@@ -218,3 +218,37 @@ def test_ale_records_the_same_steps_in_both_modes(lives):
     assert found[0]["next", "terminated"].sum() == 5 and (found[0] == found[1]).all()
     with pytest.raises(ValueError, match="batch_size"):
         RecordTrajectories(atari.AtariVectorEnv("breakout", 2, batch_size=1))
+
+
+class EndsAtEachLife(gym.Wrapper):
+    """As Stable-Baselines3's EpisodicLifeEnv: its reset lets the game go on."""
+
+    over = True
+
+    def reset(self, **options):
+        observation, *_, info = self.env.reset(**options) if self.over else self.env.step(0)
+        self.lives = info["lives"]
+        return observation, info
+
+    def step(self, action):
+        observation, reward, self.over, truncated, info = self.env.step(action)
+        return observation, reward, info["lives"] < self.lives, truncated, info
+
+
+def test_ales_rule_for_lost_lives_is_for_its_own_vector_environment_alone():
+    gym.register_envs(pytest.importorskip("ale_py"))
+    found, options = [], {"obs_type": "ram", "wrappers": [EndsAtEachLife]}
+    for mode in ("NextStep", "SameStep"):
+        envs = gym.make_vec("ALE/Breakout-v5", 1, "sync", {"autoreset_mode": mode}, **options)
+        envs = RecordTrajectories(envs)
+        envs.reset(seed=0)
+        ends = sum(int(envs.step([1])[2].sum()) for _ in range(110))
+        assert ends >= 3 and len(envs.recorder) == 110 - ends * (mode == "NextStep")
+        found.append(envs.recorder.to_tensordict(flat=True)[:100])
+    assert (found[0] == found[1]).all()
+
+
+def test_an_old_isaac_lab_is_told_of_the_version_and_the_mode():
+    old = type("Old", (IsaacLab,), {"metadata": {}, "cfg": types.SimpleNamespace()})
+    with pytest.raises(ValueError, match="June 2026.*SAME_STEP"):
+        RecordTrajectories(old())

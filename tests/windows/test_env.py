@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -113,3 +115,19 @@ def test_agent_groups():
 def test_a_stream_that_the_environment_lacks():
     with pytest.raises(KeyError, match="pixels"):
         cartpole().append_transform(HistoryWindows({"pixels": 2}).transform()).reset()
+
+
+def test_stepping_the_environment_between_rollouts_warns():
+    history = HistoryWindows({"observation": 3})
+    env = GymEnv("Pendulum-v1").append_transform(history.transform())
+    rollouts, buffer = (
+        iter(Collector(env, frames_per_batch=5)),
+        TrajectoryBuffer(30, history=history),
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for _ in range(12):
+            buffer.extend(next(rollouts))
+    env.rollout(4)
+    with pytest.warns(UserWarning, match="stepped between two rollouts"):
+        buffer.extend(next(rollouts))

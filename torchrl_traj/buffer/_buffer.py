@@ -74,7 +74,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         sampler: a ``StepSampler`` by default. With one of TorchRL's, invalid steps come masked.
         batch_size: the default for ``sample``.
         device: of the storage.
-        num_envs: the number of lanes, if it is to be checked from the first write on.
+        num_envs: the number of lanes, to check writes by, and to unflatten 1-D ones.
         max_rollouts: hold only the newest so many rollouts.
         history: windows to drop on write and rebuild on every read.
         future: windows over each step and those after it, added on every read.
@@ -223,6 +223,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         """Stores a detached copy of ``[B, T]`` steps, and leaves ``data`` as it was.
 
         A dim named "time" is time wherever it stands; all other batch dims flatten into lanes.
+        With ``num_envs``, 1-D data is a flattened ``[num_envs, T]`` batch.
 
         Args:
             data: the same lanes, keys and shapes as the first write's. Columns that ``refresh``
@@ -337,6 +338,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         slice_len: int | None = None,
         burn_in: int = 0,
         cross_episodes: bool = False,
+        num_minibatches: int | None = None,
     ) -> Loader:
         """A re-iterable of ``[batch_size]`` minibatches with a ``len``; each pass is a new epoch.
 
@@ -354,6 +356,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
                 them as ``TrajectorySliceSampler`` would. "topk" and "random" then choose pieces.
             burn_in: steps before each piece, from its segment.
             cross_episodes: let pieces run on over episode ends.
+            num_minibatches: in place of ``batch_size``, serve the whole epoch in exactly so many
+                batches, whose sizes differ by at most one step or slice.
 
         Example:
             >>> buffer = TrajectoryBuffer(1000)
@@ -371,6 +375,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             slice_len=slice_len,
             burn_in=burn_in,
             cross_episodes=cross_episodes,
+            num_minibatches=num_minibatches,
         )
 
     def can_sample(self, batch_size: int | None = None) -> bool:

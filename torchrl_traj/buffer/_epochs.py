@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
-from torchrl_traj._checks import MOST_BATCH, one_of, whole
+from torchrl_traj._checks import MOST_BATCH, one_of, optional, whole
 from torchrl_traj.buffer._batches import deliver, gather
 from torchrl_traj.kernels import Slicing, refuse_capture
 from torchrl_traj.samplers import (
@@ -34,6 +35,8 @@ from torchrl_traj.schema import path_of, paths_of
 from torchrl_traj.store import UNSCORED_POLICIES, NothingToDraw, call_with_buffer, candidates
 from torchrl_traj.timeline import Draw, Ring
 
+_warned_of_dropping: weakref.WeakSet[ReplayBuffer] = weakref.WeakSet()
+
 
 class _Wanted(NamedTuple):
     num_rollouts: int
@@ -51,6 +54,7 @@ class _Epoch(NamedTuple):
 class Loader:
     """Made by :meth:`TrajectoryBuffer.loader`. The buffer keeps no state for it."""
 
+    _num_minibatches: int | None = None
     _epoch: _Epoch | None = None
     # Random slices differ in number, so an epoch of them is drawn as soon as its length is asked.
     _drawn: tuple[_Epoch, Tensor] | None = None
@@ -68,7 +72,11 @@ class Loader:
         slice_len: int | None = None,
         burn_in: int = 0,
         cross_episodes: bool = False,
+        num_minibatches: int | None = None,
     ) -> None:
+        if batch_size is not None and num_minibatches is not None:
+            raise ValueError("Give either batch_size or num_minibatches, not both.")
+        self._num_minibatches = optional(whole)("num_minibatches", num_minibatches)
         self._buffer, self._drop_last = buffer, drop_last
         self._batch_size = (
             None if batch_size is None else whole("batch_size", batch_size, most=MOST_BATCH)
@@ -93,15 +101,36 @@ class Loader:
 
     def _batches(self, count: int) -> int:
         """How many batches there are in ``count`` steps, or slices."""
+        unit = "slices" if self._request.slicing else "steps"
         if self._batch_size is None:
-            return 1
+            wanted = self._num_minibatches or 1
+            if count < wanted:
+                raise ValueError(
+                    f"num_minibatches={wanted} is too many: the epoch has {count} {unit}. Use "
+                    "fewer, or more rollouts."
+                )
+            return wanted
         if self._drop_last and count < self._rows:
             raise ValueError(
-                f"batch_size={self._batch_size} leaves the epoch empty: it has {count} "
-                f"{'slices' if self._request.slicing else 'steps'}, and drop_last=True. Use a "
-                "smaller batch, more rollouts, or drop_last=False."
+                f"batch_size={self._batch_size} leaves the epoch empty: it has {count} {unit}, "
+                "and drop_last=True. Use a smaller batch, more rollouts, or drop_last=False."
             )
         return batch_count(count, self._rows, self._drop_last)
+
+    def _split(self, order: Tensor) -> Sequence[Tensor]:
+        """The steps, or slices, of each batch."""
+        batches = self._batches(len(order))
+        if self._batch_size is None:
+            return order.tensor_split(batches)
+        dropped = len(order) - batches * self._rows
+        if dropped > len(order) / 10 and self._buffer not in _warned_of_dropping:
+            _warned_of_dropping.add(self._buffer)
+            warnings.warn(
+                f"drop_last=True leaves out {dropped / len(order):.0%} of this epoch. To serve all "
+                "of it in batches of one size, pass num_minibatches= in place of batch_size.",
+                stacklevel=3,
+            )
+        return order.split(self._rows)[:batches]
 
     @property
     def _rows(self) -> int:
@@ -129,11 +158,11 @@ class Loader:
     def __iter__(self) -> Iterator[TensorDictBase]:
         epoch, slicing = self._planned(), self._request.slicing
         order, self._drawn = self._order(epoch), None
-        batches = self._batches(len(order))
+        batches = self._split(order)
         moment = epoch._replace(selection=epoch.selection._replace(steps=torch.empty(0)))
         try:
-            self._under_way = batches if slicing and self._request.reuse == "random" else None
-            for chosen in order.split(self._rows or len(order))[:batches]:
+            self._under_way = len(batches) if slicing and self._request.reuse == "random" else None
+            for chosen in batches:
                 batch = call_with_buffer(self._buffer, _serve, chosen, moment, slicing)
                 if batch is not None:
                     yield batch
@@ -144,6 +173,7 @@ class Loader:
         return {
             "_buffer": self._buffer,
             "_batch_size": self._batch_size,
+            "_num_minibatches": self._num_minibatches,
             "_drop_last": self._drop_last,
             "_request": self._request,
         }

@@ -18,11 +18,12 @@ from torchrl_traj.store import (
     FORKED_UNSHARED,
     Write,
     append,
-    check_seam,
     head_of,
     make_room_for_flags,
     pack,
     time_of_write,
+    unflattened,
+    warn_of_bad_links,
     write_of,
 )
 from torchrl_traj.timeline import Ring
@@ -35,7 +36,12 @@ def write_steps(
     if torch.compiler.is_compiling():
         return torch.compiler.disable(write_steps)(buffer, data, time_dim, **options)
     store = buffer._store
-    write = _through_transforms(buffer, write_of(data, time_dim, store.settings.keys))
+    flat = time_dim is not None and data.ndim == 1 and (store.settings.num_envs or 1) > 1
+    if flat and not len(data):  # A Trainer has dropped a row that was all padding.
+        return torch.zeros(0, 2, dtype=torch.long)
+    write = write_of(data, time_dim, store.settings.keys)
+    write = unflattened(write, store.settings) if flat else write
+    write = _through_transforms(buffer, write)
     if write is None:
         return torch.zeros(0, 2, dtype=torch.long)
     _check_process(buffer)
@@ -43,7 +49,7 @@ def write_steps(
         if store.now.has_episodes:
             make_room_for_flags(store, write)
         index = _append(buffer, write, **options)
-        check_seam(store, write)
+        warn_of_bad_links(store, write)
     return index
 
 

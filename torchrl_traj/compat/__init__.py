@@ -25,6 +25,18 @@ from torchrl_traj.compat._buffer import (
     wake_waiters,
     without_prefetched,
 )
+from torchrl_traj.compat._estimators import (
+    estimator_forward,
+    standardized_by_group,
+    steps_at_once,
+    time_dim_for,
+)
+from torchrl_traj.compat._modules import (
+    action_spec_of,
+    only_calls_its_module,
+    only_draws_once,
+    only_runs_its_parts,
+)
 from torchrl_traj.compat._released import serve_released_names
 from torchrl_traj.compat._storage import (
     Cursors,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torchrl_traj._checks import nonnegative
 from torchrl_traj.functional._dispatch import ratio, solve
+from torchrl_traj.functional._skip import gae_with_gaps
 from torchrl_traj.kernels import GAE, RETRACE, RETURNS, UNWEIGHTED, VTRACE, Operand
 
 
@@ -66,10 +67,16 @@ def gae(
     lmbda: float | Tensor,
     time_dim: int,
     mask: Tensor | None = None,
+    skip: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Generalized advantage estimation (Schulman et al., 2016).
 
     ``A = r + gamma * V' - V + gamma * lmbda * <A>``.
+
+    Args:
+        skip: True at steps that are not the policy's, such as a tool's tokens. The result is GAE
+            over the other steps, closed up, and 0 at these. An end among them still ends the
+            episode. Their rewards and values count for nothing.
 
     Returns:
         A and the TD(λ) return A + V, in the broadcast shape of the inputs.
@@ -92,6 +99,8 @@ def gae(
         gamma,
         lmbda,
     ]
+    if skip is not None:
+        return gae_with_gaps(operands, skip, time_dim)
     advantage, value_target = solve(GAE, operands, time_dim)
     return advantage, value_target
 

@@ -1,4 +1,4 @@
-"""Recording from vector environments with Gymnasium's interface. Needs the ``gym`` extra."""
+"""Collecting from vector environments with Gymnasium's interface. Needs the ``gym`` extra."""
 
 from torchrl_traj._checks import missing_extra
 
@@ -7,6 +7,7 @@ try:
 except ImportError as error:
     raise missing_extra("torchrl_traj.gym", "gymnasium", "gym") from error
 
+from torchrl_traj.gym._collector import VectorCollector
 from torchrl_traj.gym._wrapper import RecordTrajectories
 
-__all__ = ["RecordTrajectories"]
+__all__ = ["RecordTrajectories", "VectorCollector"]

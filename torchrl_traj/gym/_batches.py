@@ -14,9 +14,12 @@ from torchrl_traj.kernels import with_rank
 from torchrl_traj.schema import moved
 
 Batch = Any
+_ARRAYS = (np.ndarray, Tensor)
 
 
 def _parts(value: Batch) -> dict[str, Batch] | None:
+    if isinstance(value, _ARRAYS):
+        return None
     if isinstance(value, tuple):
         return {str(position): part for position, part in enumerate(value)}
     if isinstance(value, (Mapping, TensorDictBase)):

@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Env
 from gymnasium.vector import (
     AsyncVectorEnv,
@@ -30,6 +31,7 @@ from torchrl_traj.gym._batches import (
     on_host,
     with_lanes,
 )
+from torchrl_traj.schema import Path, show
 
 _FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's, and ManiSkill's
 
@@ -85,7 +87,8 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
             "This environment steps only some of its lanes at a time. Set its batch_size to "
             "num_envs, or call Recorder.append with env_ids=."
         )
-    if getattr(getattr(base, "cfg", None), "compute_final_obs", True) is False:
+    config = getattr(base, "cfg", None)
+    if getattr(config, "compute_final_obs", True) is False:
         raise ValueError(
             "This environment resets a lane without giving its final observation. Set its "
             "cfg.compute_final_obs = True."
@@ -95,6 +98,12 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
             return AutoresetMode.SAME_STEP if automatic else AutoresetMode.DISABLED
     # Sync and async environments of one kind share their metadata, so their own word counts.
     mode = getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None and config is not None and getattr(base, "is_vector_env", False):
+        raise ValueError(
+            "This version of Isaac Lab gives no final observations: cfg.compute_final_obs came in "
+            "June 2026. Upgrade it, and set that to True. Or, to go on without them, set "
+            'metadata["autoreset_mode"] = AutoresetMode.SAME_STEP, which is how it resets.'
+        )
     if mode is None:
         raise ValueError(
             'The environment does not say how it resets: set its metadata["autoreset_mode"].'
@@ -114,6 +123,13 @@ def lanes_asked(options: Mapping[str, Any] | None, count: int) -> np.ndarray | N
             ] = True
             return lanes
     return None
+
+
+def partial_reset(env: VectorEnv, lanes: np.ndarray, device: torch.device | None) -> dict[str, Any]:
+    """The options that ask for a reset of the lanes of a mask."""
+    if any("auto_reset" in vars(layer) for layer in _layers(env)):  # ManiSkill
+        return {"env_idx": torch.as_tensor(np.flatnonzero(lanes), device=device)}
+    return {"reset_mask": lanes.copy()}
 
 
 def lanes_reset(env: VectorEnv, asked: np.ndarray, before: Batch, after: Batch) -> np.ndarray:
@@ -138,6 +154,30 @@ def info_entry(info: Any, *names: str) -> Any:
         if isinstance(info, (list, tuple)) and any(name in part for part in info):
             return [part.get(name) for part in info]
     return None
+
+
+def info_of_step(info: Any, path: Path, done: Tensor | np.ndarray) -> Batch:
+    """A copy of an entry of ``info``. Where a lane was reset at once, it is the ended episode's."""
+    own, final = _entry_at(info, path), _entry_at(info, ("final_info", *path))
+    if own is None and final is None:
+        raise KeyError(
+            f"info_keys names {show(path)}, but this step's info has no such entry. It must be "
+            "there at every step; a wrapper can fill it in."
+        )
+    if own is None or final is None:
+        return copied(final if own is None else own)
+    return chosen(done, final, copied(own))
+
+
+def _entry_at(info: Any, path: Path) -> Batch:
+    for name in path:
+        info = info_entry(info, name)
+    return info
+
+
+def reports_lost_lives(env: VectorEnv) -> bool:
+    """Only ale-py's own vector environment may report an end, and then go on without a reset."""
+    return any(kind.__name__ == "AtariVectorEnv" for kind in type(env.unwrapped).__mro__)
 
 
 def episode_origins(info: Any) -> np.ndarray | None:

@@ -3,37 +3,15 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from typing import Any
 
-import numpy as np
-import torch
 from gymnasium.spaces import Tuple
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv
 from torch import Tensor
 
-from torchrl_traj.gym._batches import (
-    Batch,
-    arrays_in,
-    chosen,
-    copied,
-    for_env,
-    mapped,
-    on_host,
-    with_lanes,
-)
-from torchrl_traj.gym._conventions import (
-    as_vector_env,
-    autoreset_mode,
-    episode_origins,
-    info_entry,
-    lanes_asked,
-    lanes_reset,
-    with_finals,
-)
-from torchrl_traj.kernels import Later
+from torchrl_traj.gym._batches import copied, mapped
+from torchrl_traj.gym._transitions import Transitions
 from torchrl_traj.recording import Recorder, check_step, end_episodes, record_all
-from torchrl_traj.schema import moved
 
 _RECORDED = {
     "observation",
@@ -46,7 +24,7 @@ _RECORDED = {
 }
 
 
-class RecordTrajectories(VectorWrapper):
+class RecordTrajectories(Transitions):
     """Records every transition of a vector environment, with the true final observations.
 
     All three autoreset modes record the same real transitions; NEXT_STEP's reset-only step is
@@ -67,41 +45,15 @@ class RecordTrajectories(VectorWrapper):
         torch.Size([2, 1, 4])
     """
 
-    _origins: np.ndarray | None = None  # see ``episode_origins``
-    _unexplained: Later | None = None  # whether a lane ended in a step without final observations
-    _warned = False
-
     def __init__(self, env: VectorEnv, buffer: Any = None, *, flush_every: int = 32) -> None:
-        super().__init__(env := as_vector_env(env))
-        self._mode = autoreset_mode(env)
-        self.recorder = Recorder(env.num_envs, buffer, flush_every=flush_every)
-        self._observation: Batch = None
-        self._ended: Any = np.zeros(env.num_envs, bool)  # and not yet reset; perhaps on a card
+        super().__init__(env)
+        self.recorder = Recorder(self.num_envs, buffer, flush_every=flush_every)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         """Resets all environments, or those of ``options["reset_mask"]`` or ``["env_idx"]``."""
-        asked = lanes_asked(options, self.num_envs)
-        observation, info = self.env.reset(seed=seed, options=options and dict(options))
-        lanes = np.ones(self.num_envs, bool)
-        fresh = copied(observation)
-        origins = episode_origins(info)
-        if asked is not None and self._observation is not None:
-            if len(arrays_in(fresh)[0]) < self.num_envs:  # EnvPool gives the reset lanes alone.
-                order = info_entry(info, "env_id")
-                order = np.flatnonzero(asked) if order is None else np.asarray(order)
-                lanes, fresh, origins = asked, with_lanes(self._observation, order, fresh), None
-            else:
-                lanes = lanes_reset(self.env, asked, self._observation, fresh)
-        self._observation, self._origins = fresh, origins
-        self._ended = on_host(self._ended) & ~lanes
-        if (device := self._device()) is not None and device.type != "cpu":
-            self._ended = moved(torch.from_numpy(self._ended), device)
+        result, lanes = self._restart(seed, options)
         end_episodes(self.recorder, lanes)
-        return observation, info
-
-    def _device(self) -> torch.device | None:
-        """Where the environment's tensors are, if it gives any."""
-        return next((x.device for x in arrays_in(self._observation) if isinstance(x, Tensor)), None)
+        return result
 
     def step(self, actions: Any, **extras: Any) -> Any:
         """Steps the environments, and records ``extras`` as :meth:`Recorder.append` does."""
@@ -119,44 +71,11 @@ class RecordTrajectories(VectorWrapper):
         # Refused before the environments move, so that no transition is lost.
         check_step(self.recorder, values)
 
-        result = self.env.step(for_env(actions, self._device()))
-        observation, reward, terminated, truncated, info = result
-        self._observation = values["next_observation"] = copied(observation)
-        done, real = self._flag(terminated) | self._flag(truncated), True
-        origins, self._origins = self._origins, episode_origins(info)
-        were_reset = True if origins is None or self._origins is None else origins != self._origins
-        if self._mode == AutoresetMode.SAME_STEP:
-            values["next_observation"] = self._finals(before, info, done & were_reset)
-        elif self._mode == AutoresetMode.NEXT_STEP:
-            real = ~(self._ended & were_reset)
-        self._ended = done
-        record_all(self.recorder, values, reward, terminated, truncated, real)
-        return result
-
-    def _flag(self, flag: Any) -> Any:
-        """A flag of each lane, where ``_ended`` is."""
-        if isinstance(self._ended, Tensor):
-            return moved(torch.as_tensor(flag), self._ended.device).bool().reshape(-1)
-        return on_host(flag).astype(bool).reshape(-1)
-
-    def _finals(self, before: Batch, info: Any, ended: Any) -> Batch:
-        """The next observations of a step in which the lanes that ``ended`` were reset."""
-        if isinstance(ended, np.ndarray) and not ended.any():
-            return self._observation
-        if (finals := with_finals(self._observation, info, ended)) is not None:
-            return finals
-        if not self._warned:
-            if self._unexplained is None:
-                self._unexplained = Later(torch.as_tensor(ended).any())
-            if self._unexplained.ready():
-                self._warned, self._unexplained = bool(self._unexplained.get()), None
-            if self._warned:
-                warnings.warn(
-                    'A lane ended, but info has no "final_obs" or "final_observation". Its last '
-                    "observation stands in, so a time limit bootstraps from the step before.",
-                    stacklevel=3,
-                )
-        return chosen(ended, before, self._observation)
+        step = self._advance(actions)
+        _, reward, terminated, truncated, _ = step.result
+        values["next_observation"] = step.next_observation
+        record_all(self.recorder, values, reward, terminated, truncated, step.real)
+        return step.result
 
     def close(self, **kwargs: Any) -> None:
         """Closes the environments, and writes the steps still held to the buffer, if any."""

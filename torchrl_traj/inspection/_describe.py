@@ -117,6 +117,8 @@ def _episodes(ring: Ring, links: plain.Links) -> Iterator[str]:
     behind = ring.held().linked_behind(ring.grid()).clamp(min=0)
     first = ring.grid() // ring.lanes - behind
     complete = ended & links.start.gather(0, first)
+    if not ring.table.keeps_marks and "is_init" not in ring.table.flag_paths:
+        complete &= (first > 0) | _begins_episodes(ring)
     if complete.any():
         rewards = ring.in_order(ring.table.leaves[reward]).reshape(ring.length, ring.lanes, -1)
         stop = ~links.link
@@ -129,6 +131,13 @@ def _episodes(ring: Ring, links: plain.Links) -> Iterator[str]:
             f"returns of {len(totals)} whole episodes: mean {totals.mean():.4g}, min "
             f"{totals.min():.4g}, max {totals.max():.4g}; mean length {length:.1f}"
         )
+
+
+def _begins_episodes(ring: Ring) -> Tensor | bool:
+    """By lane, whether a rollout without ``is_init`` can be taken to begin with an episode."""
+    if ring.table.has(("step_count",)):
+        return ring.column(("step_count",), 0, ring.lanes).reshape(ring.lanes, -1)[:, 0] == 0
+    return "traj_ids" not in ring.table.flag_paths  # A collector's rollouts begin anywhere.
 
 
 def _numbers(ring: Ring, path: Path, steps: Tensor) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path as FilePath
 from typing import Any
 
@@ -36,6 +37,7 @@ from torchrl_traj.schema import (
 )
 
 _FORMAT, _VERSION = "torchrl_traj.Recorder", 1
+_LONGEST_LEAD = 256  # steps. A lane that is further behind another has probably stopped.
 _MASK, _IS_INIT, _IDS = [path_of(DEFAULT_KEYS, field) for field in ("mask", "is_init", "traj_ids")]
 
 
@@ -61,6 +63,8 @@ class Recorder:
         tensor([[ True,  True],
                 [ True, False]])
     """
+
+    _has_warned = False
 
     def __init__(
         self, num_envs: int, buffer: ReplayBuffer | None = None, *, flush_every: int = 32
@@ -253,6 +257,16 @@ class Recorder:
             common = self._ready().min()
             if common >= self.flush_every:
                 self._write(np.full(self.num_envs, common))
+        elif self.buffer is not None and not self._has_warned:
+            counts = self._lanes.counts
+            if counts.max() - counts.min() > max(_LONGEST_LEAD, 8 * self.flush_every):
+                self._has_warned = True
+                warnings.warn(
+                    f"Lane {counts.argmin()} is {counts.max() - counts.min()} steps behind lane "
+                    f"{counts.argmax()}, and only steps that all lanes have reach the buffer. If "
+                    "it has stopped, call flush(pad=True), which writes the others' too.",
+                    stacklevel=4,
+                )
 
     def flush(self, pad: bool = False) -> None:
         """Writes the steps that all lanes have to the buffer now, and ends the rollout.

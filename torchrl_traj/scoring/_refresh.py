@@ -32,6 +32,7 @@ from torchrl_traj.schema import (
     time_dim_of,
 )
 from torchrl_traj.scoring._model import check_modules, device_of
+from torchrl_traj.scoring._recurrent import states_of
 from torchrl_traj.scoring._scores import Scores, score, value_heads
 from torchrl_traj.scoring._segments import Order
 from torchrl_traj.scoring._source import Source, read_transforms, warn_of_read_transforms
@@ -46,6 +47,7 @@ from torchrl_traj.store import View, call_with_buffer, is_buffer, owner_of, view
 from torchrl_traj.timeline import Ring, put_mask, rollout_ring
 
 Data = TypeVar("Data")
+_CHUNK_SIZE = 65_536
 _WHO = "refresh(sequences=True)"
 
 
@@ -58,10 +60,14 @@ class _Job(NamedTuple):
     keys: Keys | None
     sequences: bool | None
     buffer_transforms: bool | None
+    stores_states: bool = True
 
     def scores(self, source: Source, order: Order) -> Scores:
         heads = value_heads(self.critic, self.transform, source.ring.keys)
-        return score(source, self.actor, self.critic, heads, self.sequences, self.chunk_size, order)
+        return score(
+            source, self.actor, self.critic, heads, order,
+            sequences=self.sequences, chunk_size=self.chunk_size, stores_states=self.stores_states,
+        )  # fmt: skip
 
     def transformed(
         self, work: TensorDictBase, ring: Ring, fresh: Collection[Path], laid_out: bool
@@ -81,7 +87,7 @@ def refresh(
     actor: TensorDictModuleBase | None = None,
     critic: TensorDictModuleBase | None = None,
     transform: Transform | None = None,
-    chunk_size: int = 65_536,
+    chunk_size: int = _CHUNK_SIZE,
     device: torch.device | str | None = None,
     keys: Keys | None = None,
     sequences: bool | None = None,
@@ -153,20 +159,36 @@ def _on_cpu(module: TensorDictModuleBase | None) -> TensorDictModuleBase | None:
     return module if there else copy.deepcopy(module).cpu()  # type: ignore[union-attr]
 
 
-def _refresh_rollout(data: TensorDictBase, job: _Job) -> None:
-    keys, batch = job.keys or DEFAULT_KEYS, data.batch_size
+def rollout_scores(
+    data: TensorDictBase,
+    time_dim: int,
+    keys: Keys,
+    chunk_size: int | None,
+    actor: TensorDictModuleBase | None = None,
+    critic: TensorDictModuleBase | None = None,
+) -> Leaves:
+    """What one module gives for a rollout. If it has memory, it runs along the segments."""
+    check_modules(actor, critic)
+    has_memory = bool(states_of(critic if actor is None else actor))
+    sequences = True if has_memory and STEPS_TO_NEXT not in data else None
+    job = _Job(actor, critic, None, chunk_size or _CHUNK_SIZE, None, keys, sequences, None, False)
+    return _score_rollout(data, job, time_dim)[0]
+
+
+def _score_rollout(data: TensorDictBase, job: _Job, time_dim: int | None) -> tuple[Leaves, Ring]:
+    """The modules' results, shaped like ``data``; and the ring that they were scored in."""
+    batch = data.batch_size
     if not batch.numel():
-        raise ValueError(f"refresh got no steps: the data has shape {list(batch)}.")
-    leaves, groups, _ = take_apart(data)
+        raise ValueError(f"There are no steps to score: the data has shape {list(batch)}.")
     # V' is reused by equal inputs alone, so the lanes may lie end to end as one.
     lined = data.unsqueeze(0) if not batch else data
-    dim, last = time_dim_of(lined) or 0, lined.ndim - 1
-    lined = lined.transpose(dim, last) if dim != last else lined
-    flat = {p: x.flatten(0, last).unsqueeze(1) for p, x in take_apart(lined)[0].items()}
-    ring = rollout_ring(flat, groups, keys)
+    dim, last = time_dim_of(lined, time_dim) or 0, lined.ndim - 1
+    leaves, groups, _ = take_apart(lined.transpose(dim, last) if dim != last else lined)
+    flat = {path: x.reshape(batch.numel(), 1, *x.shape[last + 1 :]) for path, x in leaves.items()}
+    ring = rollout_ring(flat, groups, job.keys or DEFAULT_KEYS)
     order = _order_of(ring)
     try:
-        order = order._replace(steps_per_lane=batch[require_time_dim(data, _WHO)])
+        order = order._replace(steps_per_lane=batch[require_time_dim(data, _WHO, time_dim)])
     except ValueError as error:
         order = Order(fault=order.fault or error)
     scores, written = job.scores(Source(ring), order), {}
@@ -176,9 +198,17 @@ def _refresh_rollout(data: TensorDictBase, job: _Job) -> None:
             "and a TransformerModule needs them from their start. Collect whole episodes, or "
             "refresh a buffer, which leaves such steps unscored."
         )
+    shape = list(lined.shape)
+    shape[dim], shape[last] = shape[last], shape[dim]
     for path, x in scores.leaves.items():
-        x = _widened(x).reshape(lined.shape + x.shape[1:]).transpose(dim, last)
+        x = _widened(x).reshape(*shape, *x.shape[1:]).transpose(dim, last)
         written[path] = x if batch else x[0]
+    return written, ring
+
+
+def _refresh_rollout(data: TensorDictBase, job: _Job) -> None:
+    keys, batch, leaves = job.keys or DEFAULT_KEYS, data.batch_size, take_apart(data)[0]
+    written, ring = _score_rollout(data, job, None)
     if job.transform is not None:
         work = data.copy()
         compat.set_entries(work, written.items())

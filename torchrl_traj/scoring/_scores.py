@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torchrl.envs import Transform
 
 from torchrl_traj.kernels import with_rank
-from torchrl_traj.schema import Keys, Leaves, Path, as_path, overlaid, path_of, show
+from torchrl_traj.schema import Keys, Leaves, Path, as_path, overlaid, path_of, paths_of, show
 from torchrl_traj.scoring._model import Model, Module, share_a_trunk
 from torchrl_traj.scoring._recurrent import rnn_states, rnns_in, states_of, transformers_in
 from torchrl_traj.scoring._rewrites import fingerprint_key
@@ -18,7 +19,10 @@ from torchrl_traj.scoring._segments import Order, Timeline
 from torchrl_traj.scoring._sequences import Sequential, spanned
 from torchrl_traj.scoring._source import Source
 from torchrl_traj.scoring._steps import Stepwise
+from torchrl_traj.timeline import Ring
 from torchrl_traj.transforms import ScoreTransform, parts_of
+
+_DEFAULT_STATES = [("recurrent_state",), ("recurrent_state_h",), ("recurrent_state_c",)]
 
 
 class Scores(NamedTuple):
@@ -47,11 +51,16 @@ def score(
     actor: Module | None,
     critic: Module | None,
     heads: dict[Path, Path],
+    order: Order,
+    *,
     sequences: bool | None,
     chunk_size: int,
-    order: Order,
+    stores_states: bool,
 ) -> Scores:
-    """Runs the modules over every step: along sequences, if that is asked for or needed."""
+    """Runs the modules over every step: along sequences, if that is asked for or needed.
+
+    With ``stores_states``, the results of a run along sequences include the new recurrent states.
+    """
     ring, table = source.ring, source.ring.table
     modules = [module for module in (actor, critic) if module is not None]
     timeline = functools.cache(lambda: Timeline(ring, order))
@@ -62,7 +71,7 @@ def score(
                 "A TransformerModule has no state to start a step from. Pass sequences=True."
             )
         sequences = True
-    for state in [path for module in modules for path in states_of(module)]:
+    for state in [path for module in modules for path in states_of(module) if stores_states]:
         if sequences is False or (table.has(state) and not sequences and order.fault):
             continue
         # Once its zeros are replaced, only its fingerprint shows that the policy never had it.
@@ -81,13 +90,15 @@ def score(
     unscored = None
     if sequences:
         _check_states(modules)
+        if stores_states and actor is None and critic is not None:
+            _warn_of_actors_state(critic, ring)
     stepwise = Stepwise(source, chunk_size) if models and not sequences else None
     for model in models:
         with model.evaluating():
             if stepwise is not None:
                 leaves |= stepwise.scores(model)
                 continue
-            sequential = Sequential(model, timeline(), chunk_size)
+            sequential = Sequential(model, timeline(), chunk_size, stores_states)
             found, states = sequential.scores(), {*model.states, *model.states.values()}
         masked = ~ring.usable()
         for path in found.keys() - states:
@@ -108,3 +119,17 @@ def _check_states(modules: list[Module]) -> None:
                     f"Two recurrent modules keep their state in {show(path)}. Give each its own "
                     "in_keys and out_keys."
                 )
+
+
+def _warn_of_actors_state(critic: Module, ring: Ring) -> None:
+    """An actor that this call does not see may keep its own state under the same default name."""
+    acted = any(map(ring.table.has, paths_of(ring.keys, "action_log_prob")))
+    for path in [path for rnn in rnns_in(critic) for path in rnn_states(rnn)]:
+        if acted and path in _DEFAULT_STATES and ring.table.has(path):
+            warnings.warn(
+                f"refresh replaces {show(path)} by the critic's state. If the actor is recurrent "
+                "too, and has TorchRL's default keys, its states are lost. Pass actor= as well, "
+                "or give the critic's module its own in_keys and out_keys.",
+                stacklevel=1,  # One place for all callers, so that Python shows it once.
+            )
+            return

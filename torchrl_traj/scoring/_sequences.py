@@ -31,11 +31,15 @@ class Sequential:
     is in its recurrent states, a row may be cut in time, and go on from those in another block.
     """
 
-    def __init__(self, model: Model, timeline: Timeline, chunk_size: int) -> None:
+    def __init__(
+        self, model: Model, timeline: Timeline, chunk_size: int, stores_states: bool
+    ) -> None:
         self._model, self._source, self._ring = model, model.source, model.source.ring
         self._chunk_size, table = chunk_size, self._ring.table
         self._transformers = [x for module in model.modules for x in transformers_in(module)]
-        self._stored = {path: out for path, out in model.states.items() if table.has(path)}
+        self._stored = {
+            path: out for path, out in model.states.items() if stores_states and table.has(path)
+        }
         self._results: Leaves = {}
         self._carried: Leaves = {}  # the last states of the block before
         segments = timeline.segments(over_lost_lives=bool(self._transformers))

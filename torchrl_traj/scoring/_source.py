@@ -15,6 +15,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import Transform, transforms
 
 from torchrl_traj import compat
+from torchrl_traj.kernels import plain
 from torchrl_traj.schema import (
     SCORE_FIELDS,
     Keys,
@@ -79,12 +80,22 @@ class Source:
     def read(self, steps: Tensor, paths: Collection[Path]) -> Leaves:
         """Copies of entries at 1-D ``steps``."""
         if not self.changed.intersection(paths):
-            return self.ring.read(steps, paths)
+            return self._as_stored(steps, paths)
         pieces = []
         for some in steps.split(_AT_ONCE):
             leaves = take_apart(self._transformed(self._stored(some)))[0]
             pieces.append([moved(leaves[path], self.ring.device) for path in paths])
         return dict(zip(paths, map(torch.cat, zip(*pieces))))
+
+    def _as_stored(self, steps: Tensor, paths: Collection[Path]) -> Leaves:
+        ring, table = self.ring, self.ring.table
+        if table.keeps_marks or not all(
+            p in table.leaves and p not in table.rebuilt for p in paths
+        ):
+            return ring.read(steps, paths)
+        # A rollout's table serves one call, and planning its reads would cost more than they do.
+        cells = ring.cells(steps)
+        return {path: plain.rows_of(table.flat(path), cells) for path in paths}
 
     def inputs(self, inputs: Inputs, steps: Tensor | range) -> Leaves:
         """A module's inputs at ``steps``. Those of a range may be views."""
@@ -110,7 +121,9 @@ class Source:
         paths = [table.windows[p].next_source if p in table.windows else p for p in paths]
         paths = [p for p in paths if table.has(p) and table.like(p).is_floating_point()]
         for start in range(0, len(steps) if paths else 0, _AT_ONCE):
-            for x in self.ring.read(steps[start : start + _AT_ONCE], dict.fromkeys(paths)).values():
+            for x in self._as_stored(
+                steps[start : start + _AT_ONCE], dict.fromkeys(paths)
+            ).values():
                 if x.numel():
                     result[start : start + _AT_ONCE] |= x.isnan().view(len(x), -1).all(1)
         return result

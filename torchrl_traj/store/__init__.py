@@ -1,6 +1,7 @@
 """The stored state and every change to it, for our buffer and for TorchRL's. Internal."""
 
-from torchrl_traj.store._append import append, check_seam, make_room_for_flags
+from torchrl_traj.store._append import append, make_room_for_flags
+from torchrl_traj.store._flat import unflattened
 from torchrl_traj.store._head import head_of, stock_head
 from torchrl_traj.store._own import FORKED_UNSHARED, OwnStore
 from torchrl_traj.store._packing import pack
@@ -14,6 +15,7 @@ from torchrl_traj.store._saved import (
 )
 from torchrl_traj.store._stock import ScoreCarrier, store_of
 from torchrl_traj.store._store import UNSCORED_POLICIES, NothingToDraw, Store, candidates
+from torchrl_traj.store._suspicions import warn_of_bad_links
 from torchrl_traj.store._transfer import concatenate, converted, take_over
 from torchrl_traj.store._values import Settings
 from torchrl_traj.store._view import View, call_with_buffer, is_buffer, owner_of, viewing

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from types import MappingProxyType
 
@@ -11,16 +10,14 @@ from torch import Tensor
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import CUT_AFTER, CUT_BEFORE, START, plain, refuse_capture
-from torchrl_traj.schema import CUT_KEY, REWRITTEN, Leaves, Path, moved, path_of, show, under
+from torchrl_traj.schema import CUT_KEY, REWRITTEN, Leaves, Path, moved, path_of, under
 from torchrl_traj.store._columns import Columns
 from torchrl_traj.store._head import head_of
 from torchrl_traj.store._own import OwnStore
 from torchrl_traj.store._pool import Kept
 from torchrl_traj.store._values import Counters
 from torchrl_traj.store._write import Write, WritePlan, check_first, check_size, check_windows
-from torchrl_traj.timeline import Table, jump_before
-
-_EARLY_WRITES = 8  # So many are checked for a missing ``continues=False``.
+from torchrl_traj.timeline import Table
 
 
 def append(
@@ -164,19 +161,6 @@ def make_room_for_flags(store: OwnStore, write: Write) -> None:
             like = write.grid(path)
             shape = ring.length, ring.lanes, *like.shape[2:]
             store.put({path: like.new_full(shape, 1 if field == "mask" else -1)})
-
-
-def check_seam(store: OwnStore, write: Write) -> None:
-    """Warns once if an early write is linked to the one before, but does not continue it."""
-    early = store.now.writes <= _EARLY_WRITES and not store.has_warned_of_seam
-    if early and (path := jump_before(store.ring(), write.steps)) is not None:
-        store.has_warned_of_seam = True
-        warnings.warn(
-            f"This write is linked to the one before, but its first {show(path)} is not "
-            "that one's last next observation. If it is a separate rollout, pass "
-            "continues=False, or record is_init or trajectory ids.",
-            stacklevel=5,
-        )
 
 
 def _mark(table: Table, row: int, write: Write, starts: Tensor | bool | None) -> int:

@@ -149,8 +149,10 @@ def _with_next(
     kept = link | terminated
     steps = kept.nonzero().view(-1)
     truncated = (link & ~kept.roll(-1))[steps]
-    result = {path: rows_of(x, steps) for path, x in leaves.items()}
-    result |= {("next", *path): rows_of(leaves[path], steps + link[steps]) for path in lacking}
+    result = {path: plain.rows_of(x, steps) for path, x in leaves.items()}
+    result |= {
+        ("next", *path): plain.rows_of(leaves[path], steps + link[steps]) for path in lacking
+    }
     paths = ring.table.flag_paths
     # The flags may be those of several agents, of which some have ended already.
     done, ended = plain.endings({f: result[paths[f]].bool() for f in END_FLAGS if f in paths})
@@ -161,7 +163,3 @@ def _with_next(
         result[paths.get(field, sibling)] = flag.to(like)
     totals = kept.cumsum(0)[stops - 1].cpu()
     return result, totals.diff(prepend=totals.new_zeros(1))
-
-
-def rows_of(x: Tensor, steps: Tensor) -> Tensor:
-    return plain.indexable(x).index_select(0, moved(steps, x.device)).view(x.dtype)

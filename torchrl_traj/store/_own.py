@@ -50,7 +50,7 @@ class OwnStore(Store):
     # What each process has for itself. One that joins starts from these, and finds the rest.
     now = Counters()
     columns: Columns | None = None
-    has_warned_of_seam = False
+    has_warned_of_links = False
     _known: tuple[Counters, Ring] | None = None
     _changes_on_disk: Tensor | None = None  # Tells a fork of a memmap that it has fallen behind.
 
@@ -354,7 +354,7 @@ class OwnStore(Store):
             )
             self._publish_with(saved.layout, after)
             self.move_cursors()
-            self.has_warned_of_seam = False
+            self.has_warned_of_links = False
             also()
 
         self._whole(change)

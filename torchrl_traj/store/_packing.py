@@ -24,7 +24,7 @@ from torchrl_traj.schema import (
     path_of,
     show,
 )
-from torchrl_traj.store._episodes import Conformer, each_episode, rows_of
+from torchrl_traj.store._episodes import Conformer, each_episode
 from torchrl_traj.store._own import OwnStore
 from torchrl_traj.store._store import blank
 from torchrl_traj.store._write import Write, write_of
@@ -186,13 +186,13 @@ class _Packer:
             return
         now, leaves = self._places < height * lanes, self._waiting
         rest, size = (~now).nonzero().view(-1), (height - start) * lanes
-        self._waiting = {path: rows_of(x, rest) for path, x in leaves.items()}
+        self._waiting = {path: plain.rows_of(x, rest) for path, x in leaves.items()}
         source = torch.full([size], -1, device="cpu")
         source[self._places[now] - start * lanes] = now.nonzero().view(-1)
         self._places, self._written = self._places[rest], height
         real = source >= 0
         if lanes > 1 or not real.all():
-            leaves = {path: rows_of(x, source.clamp(min=0)) for path, x in leaves.items()}
+            leaves = {path: plain.rows_of(x, source.clamp(min=0)) for path, x in leaves.items()}
         self._store_rows(leaves, real.view(-1, lanes), first=not start)
 
     def _store_rows(self, leaves: Leaves, real: Tensor, first: bool) -> None:

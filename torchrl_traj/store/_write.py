@@ -80,12 +80,13 @@ def time_of_write(data: TensorDictBase, num_envs: int | None) -> int:
     dim = time_dim_of(data)
     if dim is not None:
         return dim
-    if data.ndim == 1 and num_envs == 1:
+    if data.ndim == 1 and num_envs is not None:
         return 0
     raise ValueError(
         f"extend got data of shape {list(data.shape)}, but needs [B, T]. For one step of each "
         "environment use add. For the steps of one environment, name the dim with "
-        'data.refine_names("time"), or build the buffer with num_envs=1.'
+        'data.refine_names("time"). For a flattened batch, as TorchRL\'s Trainers write, build the '
+        "buffer with num_envs= your number of environments."
     )
 
 

@@ -47,25 +47,7 @@ class AlongTime(ScoreTransform):
                 f"{list(inputs['value'].shape)}. Run RhoTransform once the value is there, so that "
                 "it sums over the action's axes."
             )
-        paths = flag_paths(entries.keys, entries.has)
-        require_end_flags(paths, entries.keys, name)
-        flags = {field: entries.at(path) for field, path in paths.items()}
-        if "traj_ids" in flags and (renumbered := _renumbered(entries, flags, dim)) is not None:
-            flags["renumbered"] = renumbered
-        if "done" in flags and "terminated" in flags:  # The estimators take these as they are.
-            done, terminated = flags["done"], flags["terminated"]
-        else:
-            for field in END_FLAGS if not torch.compiler.is_compiling() else ():
-                hard_flag(field, flags.get(field))
-            ends = {field: flags[field].bool() for field in END_FLAGS if field in flags}
-            rank = max([flag.ndim for flag in ends.values()])
-            done, terminated = plain.endings(
-                {field: with_rank(x, rank) for field, x in ends.items()}
-            )
-        if done.is_floating_point() and not torch.compiler.is_compiling():
-            hard_flag("done", done)
-        done, mask = plain.stops(done, flags, dim), flags.get("mask")
-        results = self._estimate(inputs, done=done, terminated=terminated, mask=mask, time_dim=dim)
+        results = self._estimate(inputs, **boundaries(entries, dim, name))
 
         shape, value = results[0].shape, path_of(entries.keys, "value")
         like = inputs.get("value", entries.at(value) if entries.has(value) else None)
@@ -75,8 +57,29 @@ class AlongTime(ScoreTransform):
             wanted = trimmed(shape, max([x.ndim for x in inputs.values()]))
         return results if shape == wanted else tuple([x.reshape(wanted) for x in results])
 
-    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Any], **rule: Any) -> tuple[Tensor, ...]:
         raise NotImplementedError
+
+
+def boundaries(entries: Entries, dim: int, who: str) -> dict[str, Any]:
+    """The rule along ``dim``, as the arguments that the estimators of ``functional`` take."""
+    paths = flag_paths(entries.keys, entries.has)
+    require_end_flags(paths, entries.keys, who)
+    flags = {field: entries.at(path) for field, path in paths.items()}
+    if "traj_ids" in flags and (renumbered := _renumbered(entries, flags, dim)) is not None:
+        flags["renumbered"] = renumbered
+    if "done" in flags and "terminated" in flags:  # The estimators take these as they are.
+        done, terminated = flags["done"], flags["terminated"]
+    else:
+        for field in END_FLAGS if not torch.compiler.is_compiling() else ():
+            hard_flag(field, flags.get(field))
+        ends = {field: flags[field].bool() for field in END_FLAGS if field in flags}
+        rank = max([flag.ndim for flag in ends.values()])
+        done, terminated = plain.endings({field: with_rank(x, rank) for field, x in ends.items()})
+    if done.is_floating_point() and not torch.compiler.is_compiling():
+        hard_flag("done", done)
+    done, mask = plain.stops(done, flags, dim), flags.get("mask")
+    return {"done": done, "terminated": terminated, "mask": mask, "time_dim": dim}
 
 
 def _renumbered(entries: Entries, flags: dict[str, Tensor], dim: int) -> Tensor | None:
@@ -137,11 +140,11 @@ class ReturnsTransform(AlongTime):
         super().__init__(keys, time_dim, differentiable)
         self.gamma = unit("gamma", gamma)
 
-    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Any], **rule: Any) -> tuple[Tensor, ...]:
         value, next_value, rho = [inputs.get(field) for field in ("value", "next_value", "rho")]
         return (
             functional.returns(
-                inputs["reward"], value, next_value, gamma=self.gamma, rho=rho, **boundaries
+                inputs["reward"], value, next_value, gamma=self.gamma, rho=rho, **rule
             ),
         )
 
@@ -173,8 +176,8 @@ class GAETransform(AlongTime):
         super().__init__(keys, time_dim, differentiable)
         self.gamma, self.lmbda = unit("gamma", gamma), unit("lmbda", lmbda)
 
-    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
-        return functional.gae(**inputs, **boundaries, gamma=self.gamma, lmbda=self.lmbda)
+    def _estimate(self, inputs: dict[str, Any], **rule: Any) -> tuple[Tensor, ...]:
+        return functional.gae(**inputs, **rule, gamma=self.gamma, lmbda=self.lmbda)
 
 
 class VTraceTransform(AlongTime):
@@ -213,10 +216,10 @@ class VTraceTransform(AlongTime):
         self.gamma, self.lmbda = unit("gamma", gamma), unit("lmbda", lmbda)
         self.rho_max, self.c_max = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
 
-    def _estimate(self, inputs: dict[str, Any], **boundaries: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: dict[str, Any], **rule: Any) -> tuple[Tensor, ...]:
         return functional.vtrace(
             **inputs,
-            **boundaries,
+            **rule,
             gamma=self.gamma,
             lmbda=self.lmbda,
             rho_max=self.rho_max,

@@ -10,9 +10,9 @@ from tensordict import TensorDictBase
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import Transform
 
-from torchrl_traj.schema import Path, as_path, show
+from torchrl_traj.schema import Path, as_path
 from torchrl_traj.timeline import Stream, per_tensor
-from torchrl_traj.windows._online import Tail
+from torchrl_traj.windows._online import Tail, require_known
 
 
 class HistoryTransform(Transform):
@@ -51,11 +51,7 @@ class HistoryTransform(Transform):
         where = "the environment's specs (declare a policy's output with TensorDictPrimer)"
         streams = per_tensor(self._streams, found, where)
         for stream in streams:
-            if not stream.offset and stream.next_source not in found:
-                raise ValueError(
-                    f"{show(stream.source)} is not an observation, so it is not known when the "
-                    f"policy acts. Use Window({stream.length}, offset=1)."
-                )
+            require_known(stream, found)
         # Here every stream with an offset is read after the step, as actions are.
         return [(s._replace(late=s.offset > 0), *found[s.source]) for s in streams]
 

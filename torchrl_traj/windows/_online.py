@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from tensordict import TensorDictBase
@@ -13,6 +13,7 @@ from torchrl_traj.kernels import with_rank
 from torchrl_traj.schema import (
     Groups,
     Key,
+    Leaves,
     Path,
     assemble,
     check_fits,
@@ -63,6 +64,38 @@ class Tail:
         like = self.newest
         entry = torch.zeros_like(like) if entry is None else entry.detach().to(like)
         return entry.reshape(like.shape).unsqueeze(self.batch_dims)
+
+
+class StepWindows:
+    """Windows for a loop that knows whole steps. ``example`` is one, as ``[lanes, ...]``."""
+
+    def __init__(self, streams: Sequence[Stream], example: Leaves) -> None:
+        self._tails = []
+        for stream in per_tensor(streams, example, "the environment's steps"):
+            require_known(stream, example)
+            # Every stream with an offset is read after the step, as actions are.
+            late = stream._replace(late=stream.offset > 0)
+            self._tails.append(Tail(late, example[stream.source], 1, 0))
+
+    def restart(self, lanes: Tensor, present: Leaves) -> Leaves:
+        """The windows to act on, after episodes have begun in ``lanes``."""
+        for tail in self._tails:
+            tail.restart(lanes, present.get(tail.stream.source))
+        return {tail.stream.out: tail.window() for tail in self._tails}
+
+    def push(self, step: Leaves) -> Leaves:
+        """The next windows of a step, by their keys under "next"."""
+        for tail in self._tails:
+            tail.push(step[tail.stream.source if tail.stream.offset else tail.stream.next_source])
+        return {tail.stream.next_out: tail.window() for tail in self._tails}
+
+
+def require_known(stream: Stream, paths: Collection[Path]) -> None:
+    if not stream.offset and stream.next_source not in paths:
+        raise ValueError(
+            f"{show(stream.source)} is not an observation, so it is not known when the policy "
+            f"acts. Use Window({stream.length}, offset=1)."
+        )
 
 
 class Stacker:

@@ -19,6 +19,7 @@ from torchrl_traj.kernels.plain._read import (
     Reader,
     discounted,
     indexable,
+    rows_of,
     with_finite_padding,
 )
 from torchrl_traj.kernels.plain._ring import Held, cells_of, coordinates

@@ -23,6 +23,12 @@ def indexable(x: Tensor) -> Tensor:
     return x.view(_SIGNED[x.dtype]) if x.dtype in _SIGNED else x
 
 
+def rows_of(x: Tensor, rows: Tensor) -> Tensor:
+    """``x[rows]``, for any dtype, and 1-D ``rows`` on any device."""
+    found = indexable(x).index_select(0, rows.to(x.device))
+    return found.view(x.dtype) if x.dtype in _SIGNED else found
+
+
 def with_finite_padding(x: Tensor, roles: Tensor) -> Tensor:
     if not x.is_floating_point() or (x.is_cpu and x.sum().isfinite()):
         return x

@@ -1,0 +1,161 @@
+"""One call of an estimator: its data under our keys, with values from its critic."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase, skip_existing
+from torch import Tensor
+from torchrl.objectives.value import ValueEstimatorBase
+
+from torchrl_traj import compat
+from torchrl_traj.kernels import with_rank
+from torchrl_traj.schema import DEFAULT_KEYS, Key, Keys, Leaves, as_path, path_of, take_apart, under
+from torchrl_traj.scoring import rollout_scores
+from torchrl_traj.timeline import ring_of
+from torchrl_traj.transforms import Entries, boundaries, standardized
+
+Parameters = TensorDictBase | None
+_MASK = path_of(DEFAULT_KEYS, "mask")
+
+
+class Call:
+    """Only ``score_critic`` and ``finish`` write to the caller's ``data``."""
+
+    def __init__(
+        self, estimator: ValueEstimatorBase, data: TensorDictBase, time_dim: int | None
+    ) -> None:
+        if data.ndim < 1:
+            raise RuntimeError(
+                f"Expected input tensordict to have at least one dimension, got {data.batch_size}."
+            )
+        self._estimator, self._names = estimator, estimator.tensor_keys
+        self._data = self.work = data
+        self.time_dim = compat.time_dim_for(estimator, data, time_dim)
+        self.keys = _keys(self._names, data)
+        if (valid := getattr(self._names, "valid", None)) is not None:
+            self.work = data.copy().set(_MASK, _valid_and_unmasked(data, valid))
+
+    def score_critic(self, params: Parameters, target_params: Parameters) -> None:
+        """Writes V under ``params`` and V' under ``target_params``, if there is a critic."""
+        critic = self._estimator.value_network
+        paths = [path_of(self.keys, field) for field in ("value", "next_value")]
+        if critic is None or skip_existing():
+            paths = [path for path in paths if compat.entry_at(self._data, path) is None]
+        if paths and critic is None:
+            raise ValueError(
+                f"The tensor with key {paths[0][0] if len(paths[0]) == 1 else paths[0]} is "
+                "missing, and no value network was provided."
+            )
+        if critic is not None and self._estimator.shifted:
+            self._stand_in_for_next_inputs(critic)
+            # TorchRL marks the steps that it has had no room for. Here there are none.
+            self._data["shifted_valid"] = torch.ones(
+                self._data.shape,
+                dtype=torch.bool,
+                device=self._data[path_of(self.keys, "reward")].device,
+            )
+        if paths:
+            params = None if params is None else params.detach()
+            values = self._values(
+                critic, params, params if target_params is None else target_params
+            )
+            for data in (self._data, self.work):
+                compat.set_entries(data, [(path, values[path]) for path in paths])
+
+    def _stand_in_for_next_inputs(self, critic: TensorDictModuleBase) -> None:
+        """``shifted`` lets them be missing: the following step's serve, or at an end its own."""
+        leaves = take_apart(self.work)[0]
+        paths = under(leaves, map(as_path, critic.in_keys))
+        paths = [path for path in paths if ("next", *path) not in leaves and path[-1] != "is_init"]
+        if paths:
+            ring, steps = ring_of(self.work, self.time_dim, self.keys)
+            linked, self.work = ring.links().link.reshape(-1)[steps], self.work.copy()
+        for path in paths:
+            x = leaves[path]
+            following = x.roll(-1, self.time_dim).where(with_rank(linked, x.ndim), x)
+            self.work.set(("next", *path), following)
+
+    def _values(self, critic: TensorDictModuleBase, own: Parameters, target: Parameters) -> Leaves:
+        value, next_value = [path_of(self.keys, field) for field in ("value", "next_value")]
+        scores = self.scores(critic, own, critic=critic)
+        later = scores if _are_one_set(own, target) else self.scores(critic, target, critic=critic)
+        return {value: scores[value], next_value: later[next_value].detach()}
+
+    def scores(self, module: TensorDictModuleBase, params: Parameters, **role: Any) -> Leaves:
+        """What ``module`` gives as the ``actor=`` or ``critic=``. Its weights get no gradient."""
+        if params is None and torch.is_grad_enabled():
+            params = TensorDictBase.from_module(module)
+        size = compat.steps_at_once(self._estimator, self.work)
+        swapped = params is not None
+        with (
+            params.data.to_module(module, preserve_module_state=False) if swapped else nullcontext()
+        ):
+            return rollout_scores(self.work, self.time_dim, self.keys, size, **role)
+
+    def operands(self) -> dict[str, Any]:
+        """The arguments that ``functional.gae`` and ``functional.vtrace`` have in common."""
+        entries = Entries(self.work, self.keys, differentiable=True)
+        found: dict[str, Any] = {name: entries[name] for name in ("reward", "value", "next_value")}
+        found |= boundaries(entries, self.time_dim, type(self._estimator).__name__)
+        gamma = self._estimator.gamma.to(found["reward"].device)
+        if entries.has(steps := as_path(self._names.steps_to_next_obs)):
+            gamma = gamma ** entries.at(steps).view_as(found["reward"])
+        return found | {"gamma": gamma}
+
+    def standardized(self, advantage: Tensor, mask: Tensor | None, least_std: float) -> Tensor:
+        """Over the unmasked steps of the batch, or of each group."""
+        if self._estimator.group_key is None:
+            return standardized(advantage, mask, least_std=least_std)
+        if mask is None:
+            return compat.standardized_by_group(
+                self._estimator, self._data, advantage, None, least_std
+            )
+        mask = with_rank(mask.bool(), advantage.ndim).expand_as(advantage)
+        result = compat.standardized_by_group(
+            self._estimator, self._data, advantage, mask, least_std
+        )
+        return result.where(mask, 0.0)
+
+    def like_value(self, result: Tensor) -> Tensor:
+        """A flag's trailing axis of size 1 adds none to a result."""
+        value = self.work.get(path_of(self.keys, "value"))
+        return result.reshape(value.shape) if value.numel() == result.numel() else result
+
+    def finish(self, advantage: Tensor, value_target: Tensor) -> TensorDictBase:
+        results = {self._names.advantage: advantage, self._names.value_target: value_target}
+        compat.set_entries(
+            self._data, [(as_path(key), self.like_value(x)) for key, x in results.items()]
+        )
+        return self._data
+
+
+def _keys(names: Any, data: TensorDictBase) -> Keys:
+    """From an estimator's ``tensor_keys``. As in TorchRL, the data may lack ``terminated``."""
+    outcomes = {
+        field: ("next", getattr(names, field)) for field in ("reward", "done", "terminated")
+    }
+    if data.get(outcomes["terminated"], None) is None:
+        del outcomes["terminated"]
+    return Keys(value=names.value, action_log_prob=names.sample_log_prob, **outcomes)
+
+
+def _valid_and_unmasked(data: TensorDictBase, key: Key) -> Tensor:
+    valid, mask = data[key], data.get(_MASK, None)
+    if valid.dtype is not torch.bool:
+        raise TypeError(f"The valid mask under key {key!r} must have dtype torch.bool.")
+    if mask is None:
+        return valid
+    rank = max(valid.ndim, mask.ndim)
+    return with_rank(valid, rank) & with_rank(mask.bool(), rank)
+
+
+def _are_one_set(a: Parameters, b: Parameters) -> bool:
+    """A loss without a target network passes its critic's parameters twice."""
+    if a is None or b is None:
+        return a is b
+    ours, theirs = take_apart(a)[0], take_apart(b)[0]
+    return ours.keys() == theirs.keys() and all(x.is_set_to(theirs[p]) for p, x in ours.items())

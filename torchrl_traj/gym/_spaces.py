@@ -1,0 +1,104 @@
+"""Observations and actions under the keys that TorchRL's ``GymWrapper`` gives them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from torchrl_traj.gym._batches import Batch
+from torchrl_traj.schema import Leaves, Path, show
+
+OBSERVATION, ACTION = ("observation",), ("action",)
+
+
+def _is_stack(space: spaces.Space) -> bool:
+    """Whether it is a tuple of like parts, which become one tensor."""
+    if not isinstance(space, spaces.Tuple):
+        return False
+    kinds = {(type(part), part.shape, part.dtype) for part in space}
+    return len(kinds) == 1 and space[0].shape is not None
+
+
+def _entries(value: Batch, space: spaces.Space | None, path: Path) -> Leaves:
+    if isinstance(value, np.ndarray):
+        return {path: torch.from_numpy(value)}
+    if isinstance(value, Tensor):
+        return {path: value}
+    parts = {
+        str(name): x
+        for name, x in (enumerate(value) if isinstance(value, tuple) else value.items())
+    }
+    if space is not None and _is_stack(space):
+        return {path: torch.stack(list(map(torch.as_tensor, parts.values())), 1)}
+    leaves: Leaves = {}
+    for name, x in parts.items():
+        inner = space.get(name) if isinstance(space, spaces.Dict) else None
+        leaves |= _entries(x, inner, (*path, name))
+    return leaves
+
+
+def observation_entries(observation: Batch, space: spaces.Space) -> Leaves:
+    """They share the memory of ``observation``. A dictionary's entries lie at the root."""
+    if not isinstance(observation, dict) or isinstance(space, spaces.Tuple):
+        return _entries(observation, space, OBSERVATION)
+    leaves = _entries(observation, space, ())
+    if "state" in observation and "observation" not in observation:
+        return {OBSERVATION + p[1:] if p[0] == "state" else p: x for p, x in leaves.items()}
+    return leaves
+
+
+class Actions:
+    """The entries of an action, and the way between them and the environment's form."""
+
+    def __init__(self, space: spaces.Space, single_space: spaces.Space, lanes: int) -> None:
+        self._space, self._single, self._lanes = space, single_space, lanes
+        self._root = () if isinstance(single_space, spaces.Dict) else ACTION
+        self.zeros = self._zeros(single_space, self._root)
+
+    def _zeros(self, space: Any, path: Path) -> Leaves:
+        if _is_stack(space):
+            return {path: torch.stack([self._zeros(part, path)[path] for part in space], 1)}
+        if isinstance(space, (spaces.Dict, spaces.Tuple)):
+            parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+            return {
+                p: x
+                for name, part in parts
+                for p, x in self._zeros(part, (*path, str(name))).items()
+            }
+        return {path: torch.from_numpy(np.zeros((self._lanes, *space.shape), space.dtype))}
+
+    def seed(self, seed: int) -> None:
+        self._space.seed(seed)
+
+    def random(self) -> Leaves:
+        return _entries(self._space.sample(), self._single, self._root)
+
+    def for_env(self, entries: Leaves, space: Any = None, path: Path | None = None) -> Batch:
+        """The action among a policy's ``entries``. Raises if it has the wrong keys or shapes."""
+        space, path = (self._single, self._root) if path is None else (space, path)
+        if path not in self.zeros:
+            if isinstance(space, spaces.Dict):
+                return {
+                    name: self.for_env(entries, part, (*path, name)) for name, part in space.items()
+                }
+            return tuple(self.for_env(entries, x, (*path, str(at))) for at, x in enumerate(space))
+        if path not in entries:
+            raise KeyError(
+                f"The policy wrote no {show(path)}. After it, the step has "
+                f"{', '.join(map(show, entries))}. Change its out_keys."
+            )
+        action, like = entries[path], self.zeros[path]
+        if action.shape != like.shape or (
+            action.is_floating_point() and not like.is_floating_point()
+        ):
+            raise ValueError(
+                f"The policy's {show(path)} is {action.dtype} {list(action.shape)}, but the "
+                f"environment takes {like.dtype} {list(like.shape)}. A discrete action is an "
+                "index, not one-hot."
+            )
+        action = action.clone()  # The environment may clip it in place.
+        return action.unbind(1) if _is_stack(space) else action
