@@ -18,7 +18,14 @@ from torchrl.modules import MultiAgentMLP, ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
 from tqdm import tqdm
 
-from torchrl_traj import GAETransform, Keys, RhoTransform, TrajectoryBuffer, refresh
+from torchrl_traj import (
+    GAETransform,
+    Keys,
+    RhoTransform,
+    StandardizeTransform,
+    TrajectoryBuffer,
+    refresh,
+)
 
 ENVS, STEPS, AGENTS = 128, 16, 3
 OBSERVATION, LOGITS = ("agents", "observation"), ("agents", "logits")
@@ -60,7 +67,9 @@ def run(arguments: list[str] | None = None) -> float:
     size, rounds = ENVS * STEPS, max(args.frames // (ENVS * STEPS), 1)
     collector = Collector(env, actor, frames_per_batch=size, total_frames=rounds * size)
 
-    buffer = TrajectoryBuffer(2 * size, keys=KEYS, device=args.device)
+    buffer = TrajectoryBuffer(
+        2 * size, keys=KEYS, device=args.device, transform=StandardizeTransform()
+    )
     epoch = buffer.loader(512, reuse=args.reuse)
     score = Compose(RhoTransform(), GAETransform(gamma=0.9, lmbda=0.9))
     loss = ClipPPOLoss(actor, critic, entropy_coeff=0.001, loss_critic_type="l2")
@@ -73,8 +82,7 @@ def run(arguments: list[str] | None = None) -> float:
         buffer.extend(rollout)
         refresh(buffer, actor=actor, critic=critic, transform=score)
         for batch in (batch for _ in range(3) for batch in epoch):
-            std, mean = torch.std_mean(batch[KEYS.advantage])
-            batch[KEYS.advantage] = (batch[KEYS.advantage] - mean) / (std + 1e-8) * batch[KEYS.rho]
+            batch[KEYS.advantage] *= batch[KEYS.rho]
             terms = loss(batch)
             optimizer.zero_grad()
             (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()

@@ -7,31 +7,29 @@ from __future__ import annotations
 
 import argparse
 import logging
-import math
-from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from gymnasium.wrappers import DtypeObservation, FlattenObservation
 from matplotlib.figure import Figure
 from tensordict import TensorDictBase
 from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule, TensorDictModuleBase
 from torch import nn
-from torchrl.collectors import Collector
-from torchrl.envs import (
-    Compose,
-    DoubleToFloat,
-    EnvBase,
-    GymWrapper,
-    RewardScaling,
-    RewardSum,
-    set_exploration_type,
-)
+from torchrl.envs import Compose
 from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from tqdm import tqdm
 
-from torchrl_traj import GAETransform, ReturnsTransform, RhoTransform, TrajectoryBuffer, refresh
+from torchrl_traj import (
+    GAETransform,
+    ReturnsTransform,
+    RhoTransform,
+    StandardizeTransform,
+    TrajectoryBuffer,
+    refresh,
+)
+from torchrl_traj.gym import VectorCollector
 
 ENVS, STEPS, MINIBATCH, LEARNING_RATE = 16, 64, 128, 1e-3
 
@@ -56,38 +54,29 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     return args
 
 
-class WithoutInfo(gym.Wrapper):
-    """TorchRL would store each info entry, and fail on one whose dtype varies."""
-
-    def reset(self, **options: Any) -> tuple:
-        return self.env.reset(**options)[0], {}
-
-    def step(self, action: Any) -> tuple:
-        return *self.env.step(action)[:4], {}
+def make_envs(name: str) -> gym.vector.VectorEnv:
+    wrappers = [FlattenObservation, lambda env: DtypeObservation(env, "float32")]
+    return gym.make_vec(name, ENVS, "sync", {"autoreset_mode": "SameStep"}, wrappers)
 
 
-def make_env(name: str, device: str, seed: int) -> EnvBase:
-    reset = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
-    wrappers = [WithoutInfo, FlattenObservation, lambda env: DtypeObservation(env, "float32")]
-    envs = gym.make_vec(name, ENVS, "sync", vector_kwargs=reset, wrappers=wrappers)
-    env = GymWrapper(envs, categorical_action_encoding=True, device=device)
-    env = env.append_transform(Compose(DoubleToFloat(), RewardSum(), RewardScaling(0.0, 0.1)))
-    env.set_seed(seed)
-    return env
-
-
-def make_models(env: EnvBase) -> tuple[ProbabilisticActor, ValueOperator]:
-    inputs, spec = env.observation_spec["observation"].shape[-1], env.action_spec_unbatched
+def make_models(
+    envs: gym.vector.VectorEnv, device: str
+) -> tuple[ProbabilisticActor, ValueOperator]:
+    inputs, space = envs.single_observation_space.shape[0], envs.single_action_space
 
     def network(outputs: int) -> nn.Module:
         return MLP(inputs, outputs, num_cells=[64, 64], activation_class=nn.Tanh)
 
-    if spec.dtype.is_floating_point:
-        body = nn.Sequential(network(spec.shape[0]), AddStateIndependentNormalScale(spec.shape[0]))
+    if isinstance(space, gym.spaces.Box):
+        body = nn.Sequential(
+            network(space.shape[0]), AddStateIndependentNormalScale(space.shape[0])
+        )
         names, distribution = ["loc", "scale"], TanhNormal
-        options = {"low": spec.space.low, "high": spec.space.high}
+        options = {
+            name: torch.tensor(getattr(space, name), device=device) for name in ("low", "high")
+        }
     else:
-        body, names, options = network(spec.space.n), ["logits"], {}
+        body, names, options = network(int(space.n)), ["logits"], {}
         distribution = torch.distributions.Categorical
     actor = ProbabilisticActor(
         TensorDictModule(body, in_keys=["observation"], out_keys=names),
@@ -96,7 +85,7 @@ def make_models(env: EnvBase) -> tuple[ProbabilisticActor, ValueOperator]:
         distribution_kwargs=options,
         return_log_prob=True,
     )
-    return actor.to(env.device), ValueOperator(network(1), in_keys=["observation"]).to(env.device)
+    return actor.to(device), ValueOperator(network(1), in_keys=["observation"]).to(device)
 
 
 class Explorer(TensorDictModuleBase):
@@ -107,18 +96,21 @@ class Explorer(TensorDictModuleBase):
 
     in_keys, out_keys = ["observation"], ["action", "action_log_prob"]
 
-    def __init__(self, actor: ProbabilisticActor, env: EnvBase, epsilon: float) -> None:
+    def __init__(
+        self, actor: ProbabilisticActor, envs: gym.vector.VectorEnv, epsilon: float
+    ) -> None:
         super().__init__()
-        self.actor, self.actions, self.epsilon = actor, env.action_spec, epsilon
-        space = env.action_spec_unbatched.space
-        self.volume = space.n if hasattr(space, "n") else float((space.high - space.low).prod())
+        self.actor, self.actions, self.epsilon = actor, envs.action_space, epsilon
+        space = envs.single_action_space
+        self.volume = (
+            int(space.n) if hasattr(space, "n") else float((space.high - space.low).prod())
+        )
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         policy = self.actor.get_dist(data.select("observation"))
         action = policy.sample()
-        if self.epsilon:
-            explores = torch.rand(data.shape, device=action.device) < self.epsilon
-            action[explores] = self.actions.rand()[explores]
+        explores = torch.rand(data.shape, device=action.device) < self.epsilon
+        action[explores] = torch.from_numpy(self.actions.sample()).to(action)[explores]
         mixture = torch.tensor([1 - self.epsilon, self.epsilon / self.volume]).log()
         own, uniform = mixture.to(action.device)
         log_prob = torch.logaddexp(own + policy.log_prob(action), uniform)
@@ -128,18 +120,19 @@ class Explorer(TensorDictModuleBase):
 def train(args: argparse.Namespace, progress: bool = True) -> tuple[ProbabilisticActor, list]:
     """The trained actor, and (frames, return) of each training episode."""
     torch.manual_seed(args.seed)
-    env = make_env(args.env, args.device, args.seed * ENVS)
-    actor, critic = make_models(env)
-    size, iterations = ENVS * STEPS, math.ceil(args.frames / (ENVS * STEPS))
-    collector = Collector(
-        env,
-        Explorer(actor, env, args.epsilon),
+    envs, size = make_envs(args.env), ENVS * STEPS
+    actor, critic = make_models(envs, args.device)
+    collector = VectorCollector(
+        envs,
+        Explorer(actor, envs, args.epsilon) if args.epsilon else actor,
         frames_per_batch=size,
-        total_frames=size * iterations,
-        auto_register_policy_transforms=False,
+        total_frames=args.frames,
+        seed=args.seed * ENVS,
+        track_episodes=True,
     )
 
     buffer = TrajectoryBuffer(size * args.rollouts, max_rollouts=args.rollouts, device=args.device)
+    buffer.append_transform(StandardizeTransform())
     minibatches = buffer.loader(MINIBATCH, reuse=args.reuse)
     score = Compose(
         RhoTransform(),
@@ -150,18 +143,17 @@ def train(args: argparse.Namespace, progress: bool = True) -> tuple[Probabilisti
     loss = ClipPPOLoss(actor, critic, entropy_coeff=0.005, loss_critic_type="l2")
     loss.set_keys(sample_log_prob="target_log_prob", value_target="returns")
     optimizer = torch.optim.Adam(loss.parameters(), LEARNING_RATE, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, iterations)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(collector))
 
     episodes = []
-    bar = tqdm(collector, total=iterations, unit="rollout", disable=not progress)
+    bar = tqdm(collector, unit="rollout", disable=not progress)
     for iteration, rollout in enumerate(bar, 1):
+        rollout["next", "reward"] *= 0.1  # Small values are easier for the critic to learn.
         buffer.extend(rollout)
         refresh(buffer, actor=actor, critic=critic, transform=score)
         for _ in range(args.epochs):
             for batch in minibatches:
-                advantage = batch["advantage"]
-                advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-                batch["advantage"] = advantage * batch["rho"]
+                batch["advantage"] *= batch["rho"]
                 terms = loss(batch)
                 optimizer.zero_grad()
                 (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
@@ -178,16 +170,17 @@ def train(args: argparse.Namespace, progress: bool = True) -> tuple[Probabilisti
 
 
 @torch.no_grad()
-@set_exploration_type("deterministic")
 def evaluate(actor: ProbabilisticActor, args: argparse.Namespace) -> float:
     """The mean return of the policy's likeliest actions, over one new episode an environment."""
-    env = make_env(args.env, args.device, 1_000_000 + args.seed * ENVS)
-    totals, data = torch.full((ENVS, 1), math.nan, device=args.device), env.reset()
-    while totals.isnan().any():
-        step, data = env.step_and_maybe_reset(actor(data))
-        totals = step["next", "episode_reward"].where(step["next", "done"] & totals.isnan(), totals)
-    env.close()
-    return totals.mean().item()
+    envs, totals, going = make_envs(args.env), np.zeros(ENVS), np.ones(ENVS, bool)
+    observation, _ = envs.reset(seed=1_000_000 + args.seed * ENVS)
+    while going.any():
+        *_, action, _ = actor(observation=torch.from_numpy(observation).to(args.device))
+        observation, reward, terminated, truncated, _ = envs.step(action.cpu().numpy())
+        totals += reward * going
+        going &= ~(terminated | truncated)
+    envs.close()
+    return totals.mean()
 
 
 def main() -> None:

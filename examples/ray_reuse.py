@@ -31,7 +31,14 @@ from torchrl.modules import MLP, ProbabilisticActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from tqdm import tqdm
 
-from torchrl_traj import GAETransform, ReturnsTransform, RhoTransform, TrajectoryBuffer, refresh
+from torchrl_traj import (
+    GAETransform,
+    ReturnsTransform,
+    RhoTransform,
+    StandardizeTransform,
+    TrajectoryBuffer,
+    refresh,
+)
 
 WORKERS, LANES, STEPS, GAMMA = 2, 4, 128, 0.99
 
@@ -84,7 +91,7 @@ def train(frames: int, device: str) -> ProbabilisticActor:
     )
     critic = ValueOperator(MLP(4, 1, num_cells=[64, 64]))
     size = WORKERS * LANES * STEPS
-    buffer = TrajectoryBuffer(4 * size, service_backend="ray")
+    buffer = TrajectoryBuffer(4 * size, transform=StandardizeTransform(), service_backend="ray")
     collector = RayCollector(
         [make_env] * WORKERS,
         actor,
@@ -107,8 +114,7 @@ def train(frames: int, device: str) -> ProbabilisticActor:
     for _ in tqdm(collector, total=-(-frames // size), unit="rollout"):
         refresh(buffer, actor=actor, critic=critic, transform=score)  # Runs where the steps are.
         for batch in (batch.to(device) for _ in range(4) for batch in minibatches):
-            std, mean = torch.std_mean(batch["advantage"])
-            batch["advantage"] = (batch["advantage"] - mean) / (std + 1e-8) * batch["rho"]
+            batch["advantage"] *= batch["rho"]
             terms = loss(batch).select("loss_objective", "loss_critic", "loss_entropy")
             optimizer.zero_grad()
             terms.sum(reduce=True).backward()

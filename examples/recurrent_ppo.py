@@ -21,7 +21,7 @@ from torchrl.modules import MLP, LSTMModule, ProbabilisticActor, set_recurrent_m
 from torchrl.objectives import ClipPPOLoss
 from tqdm import tqdm
 
-from torchrl_traj import GAETransform, RhoTransform, TrajectoryBuffer, refresh
+from torchrl_traj import GAETransform, RhoTransform, StandardizeTransform, TrajectoryBuffer, refresh
 
 ENVS, STEPS, CUES, HIDDEN, SLICE, BURN_IN = 32, 32, 4, 32, 8, 4
 
@@ -88,7 +88,7 @@ def run(arguments: list[str] | None = None) -> float:
     rounds = max(args.frames // size, 1)
     collector = Collector(env, actor, frames_per_batch=size, total_frames=rounds * size)
 
-    buffer = TrajectoryBuffer(3 * size, device=args.device)
+    buffer = TrajectoryBuffer(3 * size, device=args.device, transform=StandardizeTransform())
     epoch = buffer.loader(32 * SLICE, reuse=args.reuse, slice_len=SLICE, burn_in=BURN_IN)
     score = Compose(RhoTransform(), GAETransform(gamma=0.99, lmbda=0.95))
     loss = ClipPPOLoss(actor, critic, entropy_coeff=0.01, loss_critic_type="l2", functional=False)
@@ -98,9 +98,7 @@ def run(arguments: list[str] | None = None) -> float:
         buffer.extend(rollout)
         refresh(buffer, actor=actor, critic=critic, transform=score, sequences=True)
         for slices in epoch:
-            real = slices["advantage"][slices["collector", "mask"]]
-            advantage = (slices["advantage"] - real.mean()) / (real.std() + 1e-8)
-            slices["advantage"] = advantage * slices["rho"]
+            slices["advantage"] *= slices["rho"]
             with set_recurrent_mode(True):
                 terms = loss(slices)
             optimizer.zero_grad()

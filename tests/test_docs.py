@@ -6,11 +6,10 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import gymnasium
 import pytest
 import torch
 from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictSequential
-from torchrl.collectors import Collector
-from torchrl.envs import GymEnv, InitTracker
 from torchrl.modules import LSTMModule, QValueActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss, DQNLoss
 
@@ -34,11 +33,11 @@ def lstm(name):
 
 def what_the_readme_assumes():
     actor, critic = discrete_actor(torch.nn.Linear(4, 2)), ValueOperator(torch.nn.Linear(4, 1))
-    env = GymEnv("CartPole-v1", categorical_action_encoding=True).append_transform(InitTracker())
     network = torch.nn.Sequential(torch.nn.Flatten(-2), torch.nn.Linear(16, 2))
     greedy = QValueActor(network, in_keys=["observation_history"], action_space="categorical")
     return {
-        "rollout": next(iter(Collector(env, actor, frames_per_batch=128))),
+        "envs": gymnasium.make_vec("CartPole-v1", 4, "sync", {"autoreset_mode": "SameStep"}),
+        "actor": actor,
         "critic": critic,
         "lstm_critic": TensorDictSequential(
             lstm("critic"), ValueOperator(torch.nn.Linear(4, 1), ["features"])

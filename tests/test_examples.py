@@ -7,8 +7,9 @@ import sys
 import pytest
 import torch
 
-from examples import ppo_reuse, r2d2, recurrent_ppo
+from examples import ppo, ppo_reuse, r2d2, recurrent_ppo
 from tests.conftest import HAS_GPU, ON_GPU
+from torchrl_traj.gym import VectorCollector
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +46,11 @@ def test_it_runs(command, device, tmp_path, pytestconfig):
     script_path = pytestconfig.rootpath / "examples" / script
     assert math.isfinite(evaluation_return([script_path, *arguments], tmp_path))
     assert (tmp_path / "ppo_reuse.png").exists() == (script == "ppo_reuse.py")
+
+
+def test_plain_ppo_learns(real_device):
+    """A random policy lasts about 22 steps."""
+    assert ppo.run(["--frames", "40000", "--device", real_device]) > 120
 
 
 def test_the_main_example_learns():
@@ -86,12 +92,13 @@ def test_the_main_example_runs_on_the_second_device(tmp_path, pytestconfig):
 
 
 def test_exploration_records_the_probability_of_what_it_does():
-    env = ppo_reuse.make_env("CartPole-v1", "cpu", 0)
-    actor = ppo_reuse.make_models(env)[0]
+    envs = ppo_reuse.make_envs("CartPole-v1")
+    actor = ppo_reuse.make_models(envs, "cpu")[0]
     *_, weight, bias = actor.parameters()
     weight.data.zero_()
     bias.data = torch.tensor([0.9, 0.1]).log()
-    data = env.rollout(200, ppo_reuse.Explorer(actor, env, 0.4), break_when_any_done=False)
+    explorer = ppo_reuse.Explorer(actor, envs, 0.4)
+    data = next(iter(VectorCollector(envs, explorer, frames_per_batch=3200, seed=0)))
     expected = torch.tensor([0.74, 0.26])[data["action"]]
     torch.testing.assert_close(data["action_log_prob"].exp(), expected)
     assert data["action"].float().mean() == pytest.approx(0.26, abs=0.03)

@@ -5,9 +5,9 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torchrl.collectors import Collector
+from torchrl.collectors import AsyncBatchedCollector, Collector
 from torchrl.data import Categorical, SamplerWithoutReplacement
-from torchrl.envs import GymWrapper
+from torchrl.envs import GymEnv, GymWrapper
 from torchrl.modules import MLP, QValueActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss, DQNLoss, SACLoss, SoftUpdate
 from torchrl.trainers.algorithms import DQNTrainer, PPOTrainer, SACTrainer
@@ -131,3 +131,17 @@ def test_environments_that_share_a_lane_get_one_warning(told_by):
             buffer.extend(data.set(told_by, data.pop(IDS)))
     (warning,) = caught
     assert "not linked to the next" in str(warning.message) and "num_envs=" in str(warning.message)
+
+
+@pytest.mark.filterwarnings("error:.*not linked")
+def test_the_cure_for_an_asynchronous_collector_gives_whole_episodes():
+    makers = [lambda: GymEnv("Pendulum-v1", max_episode_steps=7)] * 3
+    options = {"frames_per_batch": 7, "total_frames": 70, "yield_completed_trajectories": True}
+    collector = AsyncBatchedCollector(makers, policy=tanh_actor(), **options)
+    buffer = TrajectoryBuffer(999, n_step=NStep(3, 0.9))
+    try:
+        for episode in collector:
+            buffer.add_episodes([episode])
+    finally:
+        collector.shutdown()
+    assert [len(episode) for episode in episodes(buffer)] == [7] * 10

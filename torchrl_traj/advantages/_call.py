@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from tensordict import TensorDictBase
@@ -18,7 +18,7 @@ from torchrl_traj.scoring import rollout_scores
 from torchrl_traj.timeline import ring_of
 from torchrl_traj.transforms import Entries, boundaries, standardized
 
-Parameters = TensorDictBase | None
+Parameters: TypeAlias = TensorDictBase | None
 _MASK = path_of(DEFAULT_KEYS, "mask")
 
 

@@ -39,9 +39,8 @@ def write_steps(
     flat = time_dim is not None and data.ndim == 1 and (store.settings.num_envs or 1) > 1
     if flat and not len(data):  # A Trainer has dropped a row that was all padding.
         return torch.zeros(0, 2, dtype=torch.long)
-    write = write_of(data, time_dim, store.settings.keys)
-    write = unflattened(write, store.settings) if flat else write
-    write = _through_transforms(buffer, write)
+    given = write_of(data, time_dim, store.settings.keys)
+    write = _through_transforms(buffer, unflattened(given, store.settings) if flat else given)
     if write is None:
         return torch.zeros(0, 2, dtype=torch.long)
     _check_process(buffer)

@@ -161,7 +161,8 @@ class Rollouts:
     def _hand_on(self, step: Leaves, outcome: tuple[Any, ...], fresh: Any) -> None:
         """Completes the step's "next" entries, and starts the next step from them."""
         fresh = moved(torch.as_tensor(fresh), self._device)
-        results = _outcome_entries(*[moved(torch.as_tensor(x), self._device) for x in outcome], 1)
+        reward, terminated, truncated = [moved(torch.as_tensor(x), self._device) for x in outcome]
+        results = _outcome_entries(reward, terminated, truncated, 1)
         if _RETURN in self._initial:
             step[("next", *_RETURN)] = moved(step[_RETURN], self._device) + results[_REWARD]
             step[("next", *_COUNT)] = step[_COUNT] + 1

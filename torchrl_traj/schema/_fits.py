@@ -14,7 +14,7 @@ from torchrl_traj.schema._keys import Key, Path, as_path, show
 
 
 def tensors_of(
-    values: Mapping[Key, object] | Mapping[str, object],
+    values: Mapping[Key, object] | Mapping[str, object] | Mapping[Path, object],
     known: Mapping[Path, Tensor],
     prefix: Path = (),
 ) -> Leaves:
