@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import torch
@@ -90,10 +89,9 @@ class Call:
         if params is None and torch.is_grad_enabled():
             params = TensorDictBase.from_module(module)
         size = compat.steps_at_once(self._estimator, self.work)
-        swapped = params is not None
-        with (
-            params.data.to_module(module, preserve_module_state=False) if swapped else nullcontext()
-        ):
+        if params is None:
+            return rollout_scores(self.work, self.time_dim, self.keys, size, **role)
+        with params.data.to_module(module, preserve_module_state=False):
             return rollout_scores(self.work, self.time_dim, self.keys, size, **role)
 
     def operands(self) -> dict[str, Any]:
