@@ -15,7 +15,7 @@ LEVELS = [
     {"functional"},
     {"timeline"},
     {"store"},
-    {"samplers", "windows", "transforms"},
+    {"goals", "samplers", "windows", "transforms"},
     {"scoring"},
     {"advantages", "buffer", "recording"},
     {"inspection", "gym"},

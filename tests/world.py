@@ -152,10 +152,10 @@ def discrete_actor(network, in_key="observation", distribution=torch.distributio
 
 
 def assert_same(a, b):
-    """The same keys, shapes, dtypes and values, NaN included."""
+    """The same keys, shapes, dtypes and values, NaN included. Serials tell buffers apart."""
     assert a.shape == b.shape
     assert not (odd := set(a.keys(True, True)) ^ set(b.keys(True, True))), odd
-    for key, value in a.items(True, True):
+    for key, value in a.exclude("index_serial").items(True, True):
         torch.testing.assert_close(
             value.cpu(), b[key].cpu(), rtol=0, atol=0, equal_nan=True, msg=str(key)
         )

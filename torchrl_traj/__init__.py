@@ -5,7 +5,8 @@ The names below, ``torchrl_traj.functional`` and ``torchrl_traj.gym`` are the pu
 
 from torchrl_traj import compat, functional
 from torchrl_traj.advantages import GAE, VTrace
-from torchrl_traj.buffer import TrajectoryBuffer, episodes, trajectories
+from torchrl_traj.buffer import MixedBuffer, TrajectoryBuffer, episodes, trajectories
+from torchrl_traj.goals import Goal
 from torchrl_traj.inspection import describe, plot
 from torchrl_traj.recording import Recorder
 from torchrl_traj.samplers import (
@@ -34,8 +35,10 @@ __all__ = [
     "FutureWindows",
     "GAE",
     "GAETransform",
+    "Goal",
     "HistoryWindows",
     "Keys",
+    "MixedBuffer",
     "NStep",
     "PrioritizedStepSampler",
     "PrioritizedTrajectorySliceSampler",

@@ -77,6 +77,11 @@ def _remove_unused(root: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def data_folder(path: str | Path) -> Path:
+    """Where the files of a checkpoint that has been loaded lie."""
+    return Path(path) / str(_named_folder(Path(path)))
+
+
 def _named_folder(root: Path) -> str | None:
     try:
         return json.loads((root / MANIFEST).read_bytes())["folder"]

@@ -42,7 +42,9 @@ def cartpole(policy, *transforms):
 @pytest.fixture(scope="module")
 def acted():
     actor = discrete_actor(nn.Linear(4, 2))
-    return actor, ValueOperator(nn.Linear(4, 1)), cartpole(actor)
+    data = cartpole(actor)
+    data["next", "truncated"] &= ~data["next", "terminated"]
+    return actor, ValueOperator(nn.Linear(4, 1)), data
 
 
 def assert_alike(found, expected, keys=RESULTS):

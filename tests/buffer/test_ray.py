@@ -10,6 +10,8 @@ from tests.counting import HISTORY, check, make_env, score
 from tests.world import World, assert_near, assert_same, identity_critic, seeded, uids
 from torchrl_traj import (
     GAETransform,
+    Goal,
+    MixedBuffer,
     NStep,
     PrioritizedStepSampler,
     Recorder,
@@ -132,3 +134,18 @@ def test_episodes_go_in_and_come_out():
     hosted.add_episodes(episodes(data))
     assert sorted(map(uids, episodes(hosted))) == sorted(map(uids, episodes(data)))
     hosted.shutdown()
+
+
+def test_goals_and_a_mix(hosted):
+    goal = Goal("observation", current=1, reward=lambda achieved, goal: achieved - goal)
+    remote = hosted(20, goals={"goal": goal}, sampler=PrioritizedStepSampler(alpha=1.0))
+    local = TrajectoryBuffer(20, goals={"goal": goal})
+    for buffer in (remote, local):
+        buffer.extend(World(2).rollout(5))
+    mix = MixedBuffer({"remote": remote, "local": local}, {"remote": 0.5, "local": 0.5})
+    batch = mix.sample(2)
+    assert torch.equal(batch["next", "reward"], batch["next", "observation"] - batch["observation"])
+    mix.update_tensordict_priority(batch.set("td_error", torch.full([2], 1e9)))
+    mix.write_back(batch, "td_error")
+    assert set(uids(remote.sample(9))) == set(uids(batch[batch["source"] == 0]))
+    assert trajectories(remote)["td_error"].nansum() == 1e9

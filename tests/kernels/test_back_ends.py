@@ -17,6 +17,7 @@ from tests import reference
 from tests.conftest import ON_GPU
 from tests.world import MASK, World, assert_same, locate, make_buffer, seeded, uids, worlds
 from torchrl_traj import (
+    Goal,
     HistoryWindows,
     NStep,
     StepSampler,
@@ -368,3 +369,27 @@ def test_a_stock_buffers_slices_find_episode_starts_from_the_flags(backend_devic
             assert step["episode_start"] == reference.begins_episode(*places[uids(step)], rows > 8)
 
     check()
+
+
+def test_goals_add_two_launches_beside_the_users_function_and_no_wait(monkeypatch):
+    from torchrl_traj.kernels.gpu._launch import Launch
+
+    monkeypatch.setenv("TORCHRL_TRAJ_BACKEND", "triton")
+    device, launch, counts = "cuda" if torch.cuda.is_available() else "cpu", Launch.__call__, []
+
+    def noted(self, *arguments):
+        counted.operations.append("kernel")
+        with _disable_current_modes():
+            launch(self, *arguments)
+
+    hindsight = Goal("observation", keep=0.2, future=0.8, reward=lambda achieved, goal: achieved)
+    for goals in (None, {"goal": hindsight, "other": Goal("observation", random=1)}):
+        data, buffer = World(2).rollout(20), TrajectoryBuffer(40, device=device, goals=goals)
+        buffer.extend(data.set("goal", data["observation"]))
+        buffer.sample(8)
+        with monkeypatch.context() as patch, Counted() as counted:
+            patch.setattr(Launch, "__call__", noted)
+            buffer.sample(8)
+        assert not [name for name in counted.operations if "scalar" in name or "nonzero" in name]
+        counts.append(len(counted.operations))
+    assert counts[0] < counts[1] <= counts[0] + 2, counted.operations

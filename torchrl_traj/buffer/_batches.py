@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
 from torchrl_traj.buffer._stock_transforms import transformed
+from torchrl_traj.kernels import integers
 from torchrl_traj.schema import WEIGHT, Keys, lending_keys
 from torchrl_traj.timeline import Draw, Request, Ring
 from torchrl_traj.transforms import AlongTime, parts_of
 from torchrl_traj.windows import lookahead
 
+_LARGEST = (1 << 63) - 1
 _CPU = torch.device("cpu")
 
 
 def gather(buffer: ReplayBuffer, ring: Ring, draw: Draw, sampled: bool = True) -> TensorDictBase:
-    """The batch at ``draw``, under the lock. A ``sampled`` one has n-step returns and ``index``."""
+    """The batch at ``draw``, under the lock. A ``sampled`` one has n-step, goals and index."""
     sliced = draw.roles is not None
     n_step = buffer._n_step if sampled and not sliced else None
     request = Request(
@@ -26,9 +30,15 @@ def gather(buffer: ReplayBuffer, ring: Ring, draw: Draw, sampled: bool = True) -
         checks=draw.unchecked,
         sliced=sliced,
         indexed=sampled,
+        targets=buffer._store.settings.targets if sampled else (),
     )
-    pin = compat.pins_memory(buffer) and ring.device == _CPU
-    batch = ring.plan(request).batch(ring.head, draw, lookahead(n_step), pin)
+    pin, ahead = compat.pins_memory(buffer) and ring.device == _CPU, lookahead(n_step)
+    change = None
+    if request.targets:
+        draw = draw._replace(seed=integers(_LARGEST, 1, compat.generator_of(buffer), ring.device))
+        if buffer._relabeller is not None:
+            change = partial(buffer._relabeller, ring, draw.steps, n_step and ahead)
+    batch = ring.plan(request).batch(ring.head, draw, ahead, pin, change)
     if draw.weights is not None:
         compat.set_entries(batch, [(WEIGHT, draw.weights)])
     return batch

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from multiprocessing.context import get_spawning_popen
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 import torch
@@ -43,6 +44,7 @@ from torchrl_traj.buffer._stock_samplers import draw_stock
 from torchrl_traj.buffer._trajectories import trajectories
 from torchrl_traj.buffer._write_back import write_back
 from torchrl_traj.buffer._writing import restart_sampler, write_episodes, write_steps
+from torchrl_traj.goals import Goal, relabeller_of
 from torchrl_traj.samplers import (
     RingSampler,
     draw_from,
@@ -53,7 +55,17 @@ from torchrl_traj.samplers import (
     update_at,
     update_from_batch,
 )
-from torchrl_traj.schema import INDEX, Key, Keys, as_path, assemble, path_or_none, tensors_of, under
+from torchrl_traj.schema import (
+    INDEX,
+    Key,
+    Keys,
+    Path,
+    as_path,
+    assemble,
+    path_or_none,
+    tensors_of,
+    under,
+)
 from torchrl_traj.store import OwnStore, concatenate, store_of, take_over, time_of_write
 from torchrl_traj.timeline import Draw
 from torchrl_traj.windows import FutureWindows, HistoryWindows, NStep, horizon, lookahead
@@ -78,6 +90,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         max_rollouts: hold only the newest so many rollouts.
         history: windows to drop on write and rebuild on every read.
         future: windows over each step and those after it, added on every read.
+        goals: by their names, the goals that sampled steps get.
         n_step: turns sampled steps into n-step transitions.
         store_once: keys whose next entry is kept only where it is not the following step's.
         keys: entry names, handed to the sampler, windows and transforms.
@@ -111,26 +124,29 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         store_once: Iterable[Key] = (),
         keys: Keys | None = None,
         future: FutureWindows | None = None,
+        goals: Mapping[Key, Goal] | None = None,
         **replay_buffer_kwargs: Any,
     ) -> None:
         self._build(
             capacity=capacity, storage=storage, sampler=sampler, batch_size=batch_size,
             device=device, num_envs=num_envs, max_rollouts=max_rollouts, history=history,
-            n_step=n_step, store_once=store_once, keys=keys, future=future, **replay_buffer_kwargs,
+            n_step=n_step, store_once=store_once, keys=keys, future=future, goals=goals,
+            **replay_buffer_kwargs,
         )  # fmt: skip
 
     def _build(self, **given: Any) -> None:
         """The constructor, which copies call past a subclass's own."""
         before = set(self.__dict__)
         history, n_step = given.pop("history"), given.pop("n_step")
-        future = given.pop("future", None)  # The first release's pickles have none.
+        # The pickles of earlier releases lack these.
+        future, goals = given.pop("future", None), given.pop("goals", None)
         batch_size = optional(partial(whole, most=MOST_BATCH))(
             "batch_size", given.pop("batch_size")
         )
         sampler = make_sampler(given.pop("sampler"))
         others = {key: given.pop(key) for key in ("keys", "store_once", "max_rollouts", "num_envs")}
         settings = make_settings(
-            history=history, n_step=n_step, future=future, sampler=sampler, **others
+            history=history, n_step=n_step, future=future, goals=goals, sampler=sampler, **others
         )
         check_arguments(given)
         check_sampler(sampler, n_step, batch_size, given.get("sample_unit"))
@@ -138,6 +154,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         storage = make_storage(*place)
         shared, entities = given.pop("shared", False), list(compat.attached(storage))
         self._history, self._future, self._n_step = history, future, n_step
+        self._goals, self._relabeller = dict(goals or {}), relabeller_of(goals, settings.targets)
         try:
             # The store reads TorchRL's cursors before this buffer's writer can confuse them.
             stock = store_of(storage, attach=False)
@@ -181,6 +198,11 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
     def future(self) -> FutureWindows | None:
         """The windows that look ahead."""
         return self._future
+
+    @property
+    def goals(self) -> Mapping[Key, Goal]:
+        """The goals of sampled steps, by name."""
+        return MappingProxyType(self._goals)
 
     @property
     def n_step(self) -> NStep | None:
@@ -454,7 +476,15 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
                 "Call write_back(batch, *keys), with a sampled batch and some of its keys."
             )
         with self._store.locked():
-            write_back(self._store, batch, list(map(as_path, keys)), self._n_step is not None)
+            paths, relabelled = list(map(as_path, keys)), self._relabelled()
+            write_back(self._store, batch, paths, self._n_step is not None, relabelled)
+
+    def _relabelled(self) -> list[Path]:
+        """The entries of a batch that its goals have made or replaced."""
+        paths = [path for target in self._store.settings.targets for path in target.paths]
+        if self._relabeller is not None:
+            paths += self._relabeller.replaces(self._store.ring().table)
+        return paths
 
     # Direct access, in physical order
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import importlib.util
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from torchrl.data.replay_buffers import Sampler, Transition
 
 from torchrl_traj import compat
 from torchrl_traj._checks import optional, whole
+from torchrl_traj.goals import Goal, targets_of
 from torchrl_traj.samplers import (
     RingSampler,
     StepSampler,
@@ -86,6 +87,7 @@ def make_settings(
     history: HistoryWindows | None,
     n_step: NStep | None,
     future: FutureWindows | None,
+    goals: Mapping[Key, Goal] | None,
     sampler: Sampler,
     keys: Keys | None,
     store_once: Key | Iterable[Key],
@@ -105,6 +107,7 @@ def make_settings(
         num_envs=optional(whole)("num_envs", num_envs),
         looks_ahead=n_step is not None,
         futures=futures_of(future),
+        targets=targets_of(goals),
     )
 
 
@@ -218,6 +221,7 @@ def blueprint(buffer: ReplayBuffer, settings: Settings) -> dict[str, Any]:
         "max_rollouts": settings.max_rollouts,
         "history": buffer.history,
         "future": buffer.future,
+        "goals": dict(buffer.goals),
         "n_step": copy.copy(buffer.n_step),
         "store_once": settings.store_once,
         "keys": settings.keys,

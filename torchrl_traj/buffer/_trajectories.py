@@ -98,7 +98,7 @@ def _segments(buffer: ReplayBuffer, keys: Keys | None) -> list[tuple[int, int]]:
     with viewing(buffer, keys, "episodes") as view:
         ring = view.ring
         first, length = runs_of(ring.usable().view(ring.length, ring.lanes), ring.links().link)
-        return list(zip((first + ring.head.serial * ring.lanes).tolist(), length.tolist()))
+        return list(zip((first + ring.first_serial).tolist(), length.tolist()))
 
 
 def _segment(
@@ -108,7 +108,7 @@ def _segment(
         return None
     with viewing(buffer, keys, "episodes") as view:
         ring = view.ring
-        first = serial - ring.head.serial * ring.lanes
+        first = serial - ring.first_serial
         steps = torch.arange(length, device=ring.device) * ring.lanes + first
         held = first >= 0 and first + (length - 1) * ring.lanes < ring.size
         if not held or (ring.head.reach and not ring.usable(steps[:1])):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import torch
 from tensordict import TensorDictBase
 
@@ -25,18 +27,28 @@ from torchrl_traj.schema import (
     take_apart,
     under,
 )
-from torchrl_traj.store import OwnStore
+from torchrl_traj.store import Store
 from torchrl_traj.timeline import Table
 
 
-def write_back(store: OwnStore, batch: TensorDictBase, keys: list[Path], n_step: bool) -> None:
+def write_back(
+    store: Store,
+    batch: TensorDictBase,
+    keys: list[Path],
+    n_step: bool,
+    relabelled: Collection[Path] = (),
+) -> None:
     """For a locked store, whose buffer may draw ``n_step`` transitions."""
     ring = store.ring(one_step=True)
     values = _entries(batch, keys, ring.table, n_step)
+    for path in values.keys() & relabelled:
+        raise ValueError(
+            f"write_back cannot store {show(path)}: the draw's goals made it. Use another key."
+        )
     if not ring.size or not batch.batch_size.numel():
         return
     serials, mask = ring.named_by(batch, "write_back")
-    steps = serials - ring.head.serial * ring.lanes
+    steps = serials - ring.first_serial
     held = (steps >= 0) & (steps < ring.size)
     places = (held if mask is None else held & mask).nonzero().view(-1)
     # Of a step that occurs twice, the last occurrence counts.

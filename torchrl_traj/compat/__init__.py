@@ -6,6 +6,7 @@ from torchrl_traj.compat._buffer import (
     collated,
     count_sample,
     direct_batch_size,
+    generator_of,
     has_transforms,
     lend_generator,
     name_sample,

@@ -104,6 +104,10 @@ def sampler_of(buffer: ReplayBuffer) -> Sampler:
     return buffer._sampler
 
 
+def generator_of(buffer: ReplayBuffer) -> torch.Generator | None:
+    return buffer._rng
+
+
 def transform_of(buffer: ReplayBuffer) -> Compose:
     return buffer._transform
 

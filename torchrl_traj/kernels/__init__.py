@@ -6,7 +6,10 @@ from torchrl_traj.kernels._backends import (
     on_backend,
     refuse_capture,
 )
+from torchrl_traj.kernels._goals import SCALE_UNIT, WHOLE, Aim
 from torchrl_traj.kernels._jobs import (
+    KEPT_GOALS,
+    NEW_GOALS,
     UNMASKED_STEPS,
     VALID_STEPS,
     Ager,

@@ -15,15 +15,19 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from torchrl_traj.kernels._goals import Aim
 from torchrl_traj.kernels._ring import Head, Pool, Rule
 
 # What the first stage finds is ``4 * place`` with these bits, or NOTHING for an entry of zeros.
 ASIDE = 1  # The place is in the column of next entries, or in the pool.
 FINITE = 2  # NaN and infinity become 0.
 NOTHING = -1
+UNTOUCHED = -4  # Another take fills this entry of the result.
 
 # Which steps a route serves. The others read zeros.
 ALL_STEPS, VALID_STEPS, UNMASKED_STEPS = range(3)
+# These two go by a goal, and leave the other steps untouched. NEW_GOALS reads around its state.
+KEPT_GOALS, NEW_GOALS = 3, 4
 
 # The exponent bits of the floats in 8 bytes. A float that has all of them set is NaN or infinite.
 _EXPONENTS = {
@@ -42,6 +46,7 @@ class Route(NamedTuple):
     at_end: bool = False  # Times are relative to the step's n-step endpoint.
     repeat: bool = False  # Times outside its segment read the nearest entry inside, not zeros.
     serves: int = ALL_STEPS
+    goal: int = 0  # a position in ``Reading.aims``
 
 
 class Take(NamedTuple):
@@ -52,6 +57,7 @@ class Take(NamedTuple):
     route: Route = Route()
     # If given, each time k > 0 reads the next entry of time k - 1, which is kept here.
     following: Tensor | Pool | None = None
+    kept: Take | None = None  # for NEW_GOALS: fills the same result at the KEPT_GOALS
 
 
 class Notes(NamedTuple):
@@ -76,6 +82,7 @@ class RouteRecord(NamedTuple):
     at_end: int
     repeat: int
     serves: int
+    goal: int
     follows: int  # Its takes have a ``following``.
     slots: int  # the address of ``Pool.slots``, or 0
     capacity: int  # of the pool
@@ -98,13 +105,17 @@ class TakeRecord(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """A read gives its takes, and then its notes."""
+    """A read gives its takes, its notes, and then three results for each goal.
+
+    Those are its offset, whether it is of the step's segment, and whether the step kept it.
+    """
 
     takes: Sequence[Take]
     notes: dict[str, tuple[int, ...]]  # their shapes for each step, by their field in ``Notes``
     reward: Tensor | None = None  # [cells, ...], float32 or float64, for the note ``total``
     checks: bool = False  # Works out which steps are valid. One that is not held reads time 0.
     sliced: bool = False  # Each read comes with roles.
+    aims: Sequence[Aim] = ()
 
     @property
     def looks_back(self) -> bool:
@@ -119,10 +130,11 @@ class Reading(NamedTuple):
     @property
     def needs_ages(self) -> bool:
         asks = any(take.route.serves == UNMASKED_STEPS for take in self.takes)
+        asks = asks or bool(self.aims)
         return asks or self.checks or self.looks_back or self.sight > 0 or "taken" in self.notes
 
     def results(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        """The shape for each step, and the dtype, of each result."""
+        """The shape for each step, and the dtype, of each take and note."""
         dtypes = dict.fromkeys(("place", "end_place", "taken", "serial"), torch.int64)
         if self.reward is not None:
             dtypes["total"] = self.reward.dtype
@@ -130,10 +142,11 @@ class Reading(NamedTuple):
         return [(take.shape, take.column.dtype) for take in self.takes] + notes
 
     def records(self) -> tuple[list[RouteRecord], list[TakeRecord]]:
-        """Takes that have a route in common share what is found for it."""
+        """Takes that have a route in common share what is found for it. ``kept`` ones come last."""
+        kept = [take.kept for take in self.takes]
         routes: dict[tuple[int, ...], RouteRecord] = {}
         takes = []
-        for _, column, route, following in self.takes:
+        for _, column, route, following, _ in [*self.takes, *filter(None, kept)]:
             aside = slots = capacity = 0
             if isinstance(following, Pool):
                 aside, slots = following.entries.data_ptr(), following.slots.data_ptr()
@@ -218,11 +231,13 @@ class Ager(Protocol):
 
 class Reader(Protocol):
     def __call__(
-        self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool
-    ) -> list[Tensor]:
+        self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool,
+        seed: Tensor | None = None,
+    ) -> list[Tensor]:  # fmt: skip
         """The results of a ``Reading`` at contiguous ``steps``, with up to ``n`` steps summed.
 
         With ``roles``, the learning steps are the valid ones, and padding has finite numbers.
+        Goals need a ``seed``: one int64, on the device of the steps.
         """
 
 
@@ -266,6 +281,12 @@ class Results:
         ]
         self._makers: tuple[torch.Size | None, list[Callable[..., Tensor]]] = None, []
         places = {name: len(reading.takes) + at for at, name in enumerate(reading.notes)}
+        self._shared = [at for at, take in enumerate(reading.takes) if take.kept is not None]
+        self._take_count, self._goal_count, self._device = (
+            len(reading.takes),
+            len(reading.aims),
+            device,
+        )
         self._notes = itemgetter(*[places.get(name, -1) for name in Notes._fields])
 
     def __call__(self, batch: torch.Size, pin: bool) -> list[Tensor]:
@@ -276,6 +297,17 @@ class Results:
         return [make(pin_memory=True) for make in makers] if pin else [make() for make in makers]
 
     def addresses(self, results: list[Tensor]) -> tuple[list[int], tuple[int, ...]]:
-        """Those of all results, and those of the notes in the order of ``Notes``."""
+        """Those that the takes' records fill, and those of the notes in the order of ``Notes``."""
         addresses = [result.data_ptr() for result in results]
-        return addresses, self._notes([*addresses, 0])
+        notes = self._notes([*addresses, 0])
+        if self._shared:
+            addresses[self._take_count :] = [addresses[at] for at in self._shared]
+        return addresses, notes
+
+    def for_goals(self, batch: torch.Size, pin: bool) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Each goal's state and offset, and its two flags, for a kernel to fill; and as results."""
+        shape = 2 * self._goal_count, *batch
+        numbers = torch.empty(shape, dtype=torch.int64, device=self._device, pin_memory=pin)
+        flags = torch.empty(shape, dtype=torch.bool, device=self._device, pin_memory=pin)
+        offsets, bits = numbers.unbind()[1::2], flags.unbind()
+        return numbers, flags, [x for row in zip(offsets, bits[::2], bits[1::2]) for x in row]

@@ -58,7 +58,7 @@ class Weighting(NamedTuple):
 class Update(NamedTuple):
     """New priorities: ``eps`` plus the greatest magnitude in each row of ``errors``."""
 
-    serials: Tensor  # ``head.serial * lanes + step``; those that are not held are skipped
+    serials: Tensor  # ``head.first_serial(lanes) + step``; those that are not held are skipped
     wanted: Tensor | None  # bool
     errors: Tensor  # float32; a row that is not finite is skipped
     eps: float

@@ -41,6 +41,11 @@ class Head(NamedTuple):
     serial: int = 0  # the lasting number of the oldest row
     edits: Hashable = 0  # changes whenever a held step's flags may have been edited
     intact: bool = True  # Time 0 is the first row that the lanes ever had.
+    identity: int = 0  # Serials count from here, so that no two stores have one in common.
+
+    def first_serial(self, lanes: int) -> int:
+        """The lasting number of step 0. Those of the other steps follow it."""
+        return self.identity + self.serial * lanes
 
 
 class Rule(NamedTuple):

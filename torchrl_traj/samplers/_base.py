@@ -112,12 +112,13 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
             )
         store = store_of(storage)
         with store.locked():
-            ring, (steps, roles, weights, _) = draw_from(self, store, batch_size)
+            ring, draw = draw_from(self, store, batch_size)
+            steps, roles, weights = draw.steps, draw.roles, draw.weights
             entries = {}
             if weights is not None:
                 entries[WEIGHT] = weights
                 if serial := path_or_none(ring.keys, "index_serial"):
-                    entries[serial] = steps + ring.head.serial * ring.lanes
+                    entries[serial] = steps + ring.first_serial
             matters = storage.ndim == 2 or self._may_pad
             _this_thread.unfinished = _Unfinished(ring.keys, roles, entries, matters)
             return ring.cells(steps) if storage.ndim == 1 else ring.index(steps).unbind(-1), {}

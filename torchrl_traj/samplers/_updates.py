@@ -70,7 +70,7 @@ def update_at(sampler: Updated, store: Store, index: object, errors: Tensor | fl
             f"The index leaves the storage: {ring.table.rows} rows of {ring.lanes} lanes."
         )
     if count and errors.numel() and ring.size and _takes_updates(sampler):
-        serials = ring.steps(row, lane) + ring.head.serial * ring.lanes
+        serials = ring.steps(row, lane) + ring.first_serial
         _update(sampler, store, ring, serials, inside & sampler._learning(index), errors)
 
 

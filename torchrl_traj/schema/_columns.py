@@ -49,9 +49,12 @@ def group_shape(groups: Groups, path: Path) -> tuple[int, ...]:
 class Assembly:
     """Makes TensorDicts of one set of keys, from tensors that are known to fit the batch."""
 
-    def __init__(self, paths: Collection[Path], groups: Groups) -> None:
+    def __init__(self, paths: Collection[Path | None], groups: Groups) -> None:
+        """A tensor whose path is None is left out."""
         members: dict[Path, list[tuple[str, int]]] = {(): []}
         for position, path in enumerate(paths):
+            if path is None:
+                continue
             for depth in range(1, len(path)):
                 members.setdefault(path[:depth], [])
             members[path[:-1]].append((path[-1], position))

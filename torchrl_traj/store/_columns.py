@@ -16,7 +16,7 @@ from torchrl_traj.store._memory import check_room
 from torchrl_traj.store._pool import PoolKeeper
 from torchrl_traj.store._priorities import Priorities
 from torchrl_traj.store._store import blank
-from torchrl_traj.store._values import Column, Counters, Layout, PoolLayout, Settings, layout_number
+from torchrl_traj.store._values import Column, Counters, Layout, PoolLayout, Settings, unused_number
 from torchrl_traj.store._write import Write, WritePlan, check_size, signature
 from torchrl_traj.timeline import Table
 
@@ -151,7 +151,7 @@ def first_layout(
         )
     pools = {path: PoolLayout(new_name(), new_name(), 1) for path in pooled}
     rows, lanes = contents.shape
-    return Layout(layout_number(), rows, lanes, columns, groups, pools)
+    return Layout(unused_number(), rows, lanes, columns, groups, pools)
 
 
 def score_column(

@@ -18,6 +18,7 @@ def head_of(now: Counters, table: Table, horizon: int = 0) -> Head:
         serial=now.total - length,
         edits=now.edits,
         intact=not now.first,
+        identity=now.identity,
     )
 
 

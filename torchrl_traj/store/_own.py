@@ -26,7 +26,7 @@ from torchrl_traj.store._priorities import Change, Priorities
 from torchrl_traj.store._sharing import Sharing
 from torchrl_traj.store._stock import StockStore
 from torchrl_traj.store._store import Store, fill, fitted, stale_rows
-from torchrl_traj.store._values import Counters, Layout, Put, Settings
+from torchrl_traj.store._values import Counters, Layout, Put, Settings, unused_number
 from torchrl_traj.timeline import Ring, Table
 
 _JOURNAL = "ring.journal"
@@ -63,6 +63,7 @@ class OwnStore(Store):
     ) -> None:
         self.storage, self.writer, self.settings, self._horizon = storage, writer, settings, horizon
         self.arrays, self.stale = Arrays(), {}
+        self.now = Counters(identity=unused_number())
         if isinstance(storage, LazyMemmapStorage):
             self.arrays = self.arrays.in_files()
             self._changes_on_disk = self.arrays.bare("ring.changes", [], torch.int64)
@@ -329,14 +330,17 @@ class OwnStore(Store):
         return Counters(
             changes=now.changes + 1, total=now.total, generation=now.generation + 1,
             edits=now.edits + 1, refreshes=now.refreshes, refreshed=now.refreshed,
-            layout=now.layout,
+            layout=now.layout, identity=now.identity,
         )  # fmt: skip
 
     def restore(self, saved: Restored, also: Change) -> None:
         """Replaces everything. A process that is killed meanwhile leaves the store empty."""
         empty = self._emptied()
         after = saved.counters._replace(
-            changes=empty.changes + 1, generation=empty.generation, edits=empty.edits
+            changes=empty.changes + 1,
+            generation=empty.generation,
+            edits=empty.edits,
+            identity=unused_number(),
         )
 
         def change() -> None:

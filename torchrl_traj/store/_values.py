@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.schema import Groups, Keys, Leaves, Path, under
-from torchrl_traj.timeline import Future, Stream
+from torchrl_traj.timeline import Future, Stream, Target
 
 
 class Settings(NamedTuple):
@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     num_envs: int | None
     looks_ahead: bool  # Draws are n-step transitions.
     futures: Sequence[Future] = ()
+    targets: tuple[Target, ...] = ()
 
     @property
     def reach(self) -> int:
@@ -57,6 +58,7 @@ class Counters(NamedTuple):
     journal: int = 0  # A ``put`` is under way, and other processes can finish it from its file.
     spoiled: int = 0  # Another buffer has written to the storage.
     has_episodes: int = 0  # ``add_episodes`` has written, so a collector may bring more flags.
+    identity: int = 0  # see ``kernels.Head``; a restore gives a new one
 
 
 class Column(NamedTuple):
@@ -84,7 +86,7 @@ class Layout(NamedTuple):
         return names.union(*((pool.name, pool.entries) for pool in self.pools.values()))
 
     def successor(self, **changes: Any) -> Layout:
-        return self._replace(number=layout_number(), **changes)
+        return self._replace(number=unused_number(), **changes)
 
 
 class PoolLayout(NamedTuple):
@@ -93,7 +95,7 @@ class PoolLayout(NamedTuple):
     capacity: int
 
 
-def layout_number() -> int:
+def unused_number() -> int:
     """A number that no process has used."""
     return uuid.uuid4().int >> 66 | 1
 

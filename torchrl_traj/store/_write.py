@@ -39,7 +39,7 @@ from torchrl_traj.schema import (
 )
 from torchrl_traj.store._store import blank
 from torchrl_traj.store._values import Settings
-from torchrl_traj.timeline import Ring, Table, rollout_ring
+from torchrl_traj.timeline import Ring, Table, check_target, rollout_ring
 
 _CHECKED_AT_ONCE = 1024
 
@@ -170,6 +170,8 @@ def check_first(table: Table, settings: Settings) -> None:
         require_end_flags(flags, keys, "n_step")
         if table.has(STEPS_TO_NEXT):
             raise ValueError("n_step needs one-step transitions, but got 'steps_to_next_obs'.")
+    for target in settings.targets:
+        check_target(table, target, settings.looks_ahead)
     for key in settings.store_once:
         if key in table.windows:
             raise KeyError(

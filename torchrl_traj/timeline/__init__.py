@@ -5,3 +5,4 @@ from torchrl_traj.timeline._plan import ONE_STEP, Draw, Lookahead, Request, put_
 from torchrl_traj.timeline._ring import Ring, ring_of, rollout_ring, runs_of
 from torchrl_traj.timeline._streams import Future, Stream, per_tensor
 from torchrl_traj.timeline._table import Table
+from torchrl_traj.timeline._targets import Target, check_target

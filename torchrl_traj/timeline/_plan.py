@@ -13,10 +13,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_traj.kernels import (
+    KEPT_GOALS,
     LEARNING,
+    NEW_GOALS,
     UNMASKED_STEPS,
     VALID_STEPS,
     Ages,
+    Aim,
     Head,
     Reader,
     Reading,
@@ -45,8 +48,10 @@ from torchrl_traj.schema import (
     require_end_flags,
     show,
 )
+from torchrl_traj.timeline._nstep import RestOfNStep
 from torchrl_traj.timeline._streams import Future, Stream
 from torchrl_traj.timeline._table import Table
+from torchrl_traj.timeline._targets import Target, check_target, entry_shape
 
 _VALID: Path = ("", "valid")  # Results that only serve to finish others have keys like this.
 
@@ -73,6 +78,7 @@ class Draw(NamedTuple):
     roles: Tensor | None = None  # for slices: each slot's bits LEARNING, BURN_IN, OPENS and BEGINS
     weights: Tensor | None = None  # importance weights, shaped like ``steps``
     unchecked: bool = False  # Some steps may not be usable, and are to come masked.
+    seed: Tensor | None = None  # for its goals
 
 
 class Request(NamedTuple):
@@ -84,6 +90,7 @@ class Request(NamedTuple):
     checks: bool = False  # Steps may be unusable. The mask is False for those.
     sliced: bool = False
     indexed: bool = False  # Adds ``index`` and ``index_serial``.
+    targets: tuple[Target, ...] = ()  # Adds these goals, and ``kept_key`` for each.
 
 
 class Plan:
@@ -96,10 +103,12 @@ class Plan:
         # These complete the rare results that kernels cannot give whole.
         self._finishers: list[Callable[[Leaves, Head], None]] = []
         self._reward: Path | None = None
+        self._rest_of_n_step: RestOfNStep | None = None
         ending = self._plan_n_step() if request.n_step else ()
         for path in table.paths if request.paths is None else request.paths:
             if path != self._reward:
                 self._plan_entry(path, path in ending)
+        aims = [self._plan_goal(number, x) for number, x in enumerate(request.targets)]
         if request.masks or request.checks or request.sliced:
             self._plan_mask()
         if request.sliced:
@@ -112,11 +121,11 @@ class Plan:
 
         self._takes = {path: x for path, x in self._takes.items() if path not in self._notes}
         self._paths = [*self._takes, *self._notes]
-        self._assembly = Assembly(self._paths, table.groups)
-        self._odd_reward = None if self._reward in self._notes else self._reward
-        reward = table.flat(self._reward) if self._reward and not self._odd_reward else None
-        notes = dict(self._notes.values())
-        reading = Reading(list(self._takes.values()), notes, reward, request.checks, request.sliced)
+        self._paths += [path for x in request.targets for path in (x.offset, x.mask, x.kept_key)]
+        self._assembly = Assembly([None if p[0] == "" else p for p in self._paths], table.groups)
+        reward = table.flat(self._reward) if self._reward else None
+        takes, notes = list(self._takes.values()), dict(self._notes.values())
+        reading = Reading(takes, notes, reward, request.checks, request.sliced, aims)
         self._needs_ages = reading.needs_ages
         self._reader = _reader(table.age_keeper.ages, reading)
 
@@ -136,12 +145,14 @@ class Plan:
         require_end_flags(table.flag_paths, table.keys, "NStep")
         if STEPS_TO_NEXT in table.stored:
             raise ValueError("NStep needs one-step transitions, but got 'steps_to_next_obs'.")
-        self._reward = require(table.keys, "reward", table.has)
-        shape = self._shape(self._reward) or ()
+        reward = require(table.keys, "reward", table.has)
+        shape = self._shape(reward) or ()
         self._note(STEPS_TO_NEXT, "taken", shape)
         self._notes[ENDPOINT] = "end_place", (2,)
-        if table.like(self._reward).dtype in (torch.float32, torch.float64):  # Kernels sum these.
-            self._notes[self._reward] = "total", shape
+        if table.like(reward).dtype in (torch.float32, torch.float64):  # Kernels sum these.
+            self._reward, self._notes[reward] = reward, ("total", shape)
+        rest = RestOfNStep(table, reward, summed=self._reward is not None)
+        self._rest_of_n_step = rest if rest.has_work else None
         flags = {table.flag_paths[field] for field in END_FLAGS if field in table.flag_paths}
         return flags | {path for path in table.paths if path[0] == "next"}
 
@@ -183,6 +194,25 @@ class Plan:
         route = Route(first, length, at_end, stream.repeat)
         self._takes[path] = Take(shape, column, route, following)
 
+    def _plan_goal(self, number: int, target: Target) -> Aim:
+        """Its takes read the source as at the step itself, but along a route that goals move."""
+        table, source = self._table, target.source
+        check_target(table, target, self._request.n_step)
+        stream, has_next = table.windows.get(source), ("next", *source) in table.paths
+        stored = source if stream is None else stream.source
+        following = None
+        if has_next and (stream is None or not stream.offset):
+            following = table.pools.get(("next", *stored)) or table.flat(("next", *stored))
+        first, times = (0, 1) if stream is None else (-stream.reach, stream.length)
+        route = Route(first, times, False, stream is not None and stream.repeat, NEW_GOALS, number)
+        new = Take(entry_shape(table, source), table.flat(stored), route, following)
+        own = self._takes.get(target.name)
+        for path in (target.name, ("next", *target.name)):
+            kept = self._takes.get(path, own) if target.aim.keep else None
+            kept = kept and kept._replace(route=kept.route._replace(serves=KEPT_GOALS, goal=number))
+            self._takes[path] = new._replace(kept=kept)
+        return target.aim._replace(has_next=has_next, needs_history=stream is not None)
+
     def _plan_future(self, path: Path, future: Future) -> None:
         table, source, length = self._table, future.source, future.length
         group = group_shape(table.groups, path[:-1])
@@ -216,28 +246,39 @@ class Plan:
         self, head: Head, draw: Draw, ahead: Lookahead = ONE_STEP, pin: bool = False
     ) -> Leaves:
         leaves = dict(zip(self._paths, self._results(head, draw, ahead, pin)))
-        if self._odd_reward is not None:
-            reward, steps = self._table.flat(self._odd_reward), draw.steps
-            held, taken = plain.Held(self._table.age_keeper.ages, head), leaves[STEPS_TO_NEXT]
-            total = plain.discounted(
-                held, reward, steps.reshape(-1), taken.view(-1), ahead.n, ahead.gamma
-            )
-            leaves[self._odd_reward] = total.view(steps.shape + reward.shape[1:])
         for finish in self._finishers:
             finish(leaves, head)
+        if self._rest_of_n_step is not None:
+            self._rest_of_n_step(leaves, head, draw.steps, ahead.n, ahead.gamma, self._read)
         return leaves
 
-    def batch(self, head: Head, draw: Draw, ahead: Lookahead, pin: bool) -> TensorDictBase:
+    def _read(self, head: Head, steps: Tensor, paths: Sequence[Path]) -> Leaves:
+        request = Request(tuple(paths))
+        return self._table.derived(request, partial(Plan, self._table, request)).leaves(
+            head, Draw(steps)
+        )
+
+    def batch(
+        self, head: Head, draw: Draw, ahead: Lookahead, pin: bool,
+        change: Callable[[Leaves], None] | None = None,
+    ) -> TensorDictBase:  # fmt: skip
+        """``change`` may replace some of the entries, or add more."""
         table, shape, timed = self._table, draw.steps.shape, self._request.sliced
-        if self._finishers or self._odd_reward:
-            leaves = self.leaves(head, draw, ahead, pin)
-            return assemble(leaves, table.groups, shape, table.device, timed)
-        return self._assembly(self._results(head, draw, ahead, pin), shape, table.device, timed)
+        if not (self._finishers or self._rest_of_n_step or change):
+            return self._assembly(self._results(head, draw, ahead, pin), shape, table.device, timed)
+        leaves = self.leaves(head, draw, ahead, pin)
+        if change is not None:
+            change(leaves)
+        if list(leaves) == self._paths:
+            return self._assembly(leaves.values(), shape, table.device, timed)
+        leaves = {path: x for path, x in leaves.items() if path[0] != ""}
+        return assemble(leaves, table.groups, shape, table.device, timed)
 
     def _results(self, head: Head, draw: Draw, ahead: Lookahead, pin: bool) -> list[Tensor]:
         if self._needs_ages:
             self._table.age_keeper.current(head)
-        return self._reader(head, draw.steps.contiguous(), draw.roles, ahead.n, ahead.gamma, pin)
+        steps = draw.steps.contiguous()
+        return self._reader(head, steps, draw.roles, ahead.n, ahead.gamma, pin, draw.seed)
 
 
 def _reader(ages: Ages, reading: Reading) -> Reader:

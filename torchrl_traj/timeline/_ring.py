@@ -63,6 +63,10 @@ class Ring:
         """How many rows were ever written."""
         return self.head.serial + self.length
 
+    @property
+    def first_serial(self) -> int:
+        return self.head.first_serial(self.lanes)
+
     def row(self, time: int) -> int:
         """The physical row of a time. That of ``length`` is the write head."""
         return (self.head.oldest + time) % self.table.rows

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="return-value"
 """Drawing windows and laying slices out, in Numba."""
 
 from __future__ import annotations
@@ -18,7 +17,15 @@ from torchrl_traj.kernels._ring import (
     Slicing,
     integers,
 )
-from torchrl_traj.kernels.cpu._intrinsics import INT64, compiled, inline, kernel, read, write
+from torchrl_traj.kernels.cpu._intrinsics import (
+    INT64,
+    compiled,
+    inline,
+    kernel,
+    random_bits,
+    read,
+    write,
+)
 from torchrl_traj.kernels.cpu._ring import (
     RING,
     CpuRing,
@@ -35,15 +42,6 @@ from torchrl_traj.kernels.cpu._ring import (
 
 _LARGEST = (1 << 63) - 1
 _AHEAD = 16  # Proposals whose ages are being loaded while one is tested.
-
-
-@inline
-def _random(seed: int, counter: int) -> int:
-    """63 random bits, by SplitMix64 (Steele, Lea and Flood, 2014)."""
-    z = np.uint64(seed) + np.uint64(counter) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(1))
 
 
 @inline
@@ -64,8 +62,8 @@ def _draw(ring: CpuRing, slicing: Slicing | None, seed: int, windows: int, count
     fair = _LARGEST // choices * choices  # Larger numbers would favour the first windows.
     found = 0
     for attempt in range((64 * count + 512) * overhangs):
-        request(ring, _random(seed, attempt + _AHEAD) % choices // overhangs)
-        bits = _random(seed, attempt)
+        request(ring, random_bits(seed, attempt + _AHEAD) % choices // overhangs)
+        bits = random_bits(seed, attempt)
         anchor, overhang = divmod(bits % choices, overhangs)
         if bits >= fair or not usable(ring, anchor):
             continue

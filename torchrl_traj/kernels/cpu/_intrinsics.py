@@ -27,12 +27,22 @@ from numba.core.typing import Signature
 from numba.extending import intrinsic
 from numba.types import Type
 
+from torchrl_traj.kernels._goals import FIRST_FACTOR, INCREMENT, SECOND_FACTOR
+
 WIDTH = 8
 # These tell ``read`` what to read.
 BYTE, INT32, INT64 = np.uint8(0), np.int32(0), np.int64(0)
 FLOAT32, FLOAT64 = np.float32(0), np.float64(0)
 # Numba's cache watches only the file that a kernel is in, and kernels are also made of these.
-_SHARED = ("_intrinsics.py", "_ring.py", "../_ring.py", "../_jobs.py", "../_priorities.py")
+_SHARED = (
+    "_intrinsics.py",
+    "_ring.py",
+    "../_ring.py",
+    "../_jobs.py",
+    "../_priorities.py",
+    "_goals.py",
+    "../_goals.py",
+)
 _SHARED_CODE = zlib.crc32(b"".join((Path(__file__).parent / name).read_bytes() for name in _SHARED))
 
 Record = TypeVar("Record", bound=NamedTuple)
@@ -166,6 +176,15 @@ def clear(typing: object, target: Type, size: Type) -> Intrinsic:
         return context.get_dummy_value()
 
     return types.none(types.intp, types.intp), build
+
+
+@inline
+def random_bits(seed: int, counter: int) -> int:
+    """63 random bits, by SplitMix64."""
+    z = np.uint64(seed) + np.uint64(counter) * np.uint64(INCREMENT)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(FIRST_FACTOR)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(SECOND_FACTOR)
+    return np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(1))  # type: ignore[return-value]
 
 
 @inline

@@ -284,12 +284,12 @@ def _pick(
 
 @kernel
 def _update(
-    ring: CpuRing, serial: int, serials: int, wanted: int, errors: int, count: int, width: int,
+    ring: CpuRing, first: int, serials: int, wanted: int, errors: int, count: int, width: int,
     eps: float, priorities: int, greatest: int, slots: int,
 ) -> int:  # fmt: skip
     """The first pass clears the slots, so that the second can keep each one's greatest value."""
     for i in range(count):
-        step = read(serials, i, INT64) - serial * ring.lanes
+        step = read(serials, i, INT64) - first
         taken = 0 <= step < ring.size and (not wanted or read(wanted, i, BYTE) != 0)
         for k in range(i * width, (i + 1) * width):
             taken = taken and abs(read(errors, k, FLOAT32)) + np.float32(eps) <= MOST_PRIORITY
@@ -337,7 +337,7 @@ class TreeKernels:
         serials, wanted, errors, eps = update
         slots = torch.empty_like(serials)
         self._update(
-            self._ring(head), head.serial, serials.data_ptr(),
+            self._ring(head), head.first_serial(self._ages.lanes), serials.data_ptr(),
             0 if wanted is None else wanted.data_ptr(), errors.data_ptr(), *errors.shape, eps,
             priorities.data_ptr(), greatest.data_ptr(), slots.data_ptr(),
         )  # fmt: skip

@@ -11,11 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchrl_traj.kernels._goals import KEPT, Aim
 from torchrl_traj.kernels._jobs import (
     ASIDE,
     FINITE,
+    KEPT_GOALS,
     NOTHING,
     UNMASKED_STEPS,
+    UNTOUCHED,
     VALID_STEPS,
     Notes,
     Reading,
@@ -24,6 +27,7 @@ from torchrl_traj.kernels._jobs import (
     TakeRecord,
 )
 from torchrl_traj.kernels._ring import BEGINS, BURN_IN, LEARNING, OPENS, Ages, Head
+from torchrl_traj.kernels.cpu._goals import choose, to_the_end
 from torchrl_traj.kernels.cpu._intrinsics import (
     BYTE,
     FLOAT32,
@@ -34,9 +38,11 @@ from torchrl_traj.kernels.cpu._intrinsics import (
     clear,
     compiled,
     copy_entry,
+    helper,
     inline,
     kernel,
     prefetch,
+    random_bits,
     read,
     record,
     table,
@@ -83,7 +89,19 @@ class _Call(NamedTuple):
     targets: int  # of the addresses of the takes' results
     n: int
     parity: int
-    serial: int
+    first_serial: int
+
+
+class _Goals(NamedTuple):
+    """Of one call. Without goals it is None, and the kernel is compiled without their code."""
+
+    aims: int  # the address of their records
+    aim_count: int
+    seed: int
+    numbers: int  # an address, as is the next: see ``Results.for_goals``
+    flags: int
+    steps: int  # of the call
+    width: int  # of its slices, or 1
 
 
 class _Step(NamedTuple):
@@ -117,7 +135,7 @@ def _note(ring: CpuRing, job: _Job, call: _Call, notes: Notes, gamma: float, i: 
     if notes.taken:
         write(notes.taken, i, taken)
     if notes.serial:
-        write(notes.serial, i, call.serial * ring.lanes + asked)
+        write(notes.serial, i, call.first_serial + asked)
     if notes.valid:
         write(notes.valid, i, np.uint8(valid))
     for target, bit in ((notes.burn_in, BURN_IN), (notes.opens, OPENS), (notes.begins, BEGINS)):
@@ -139,6 +157,27 @@ def _note(ring: CpuRing, job: _Job, call: _Call, notes: Notes, gamma: float, i: 
 
 
 @inline
+def _aim(ring: CpuRing, goals: _Goals, call: _Call, step: _Step, i: int) -> None:
+    """Chooses the goals of step ``i`` of a call."""
+    row, later, lag = i // goals.width, to_the_end(ring, step.own), 0
+    if goals.width > 1:
+        newest = read(call.steps, (row + 1) * goals.width - 1, INT64)
+        lag = max(min(later, (newest - step.own) // ring.lanes), 0)
+    owner, real = step.own + lag * ring.lanes, step.present and age(ring, step.own) >= 0
+    stream = random_bits(goals.seed, row * ring.size + owner)
+    for number in range(goals.aim_count):
+        goal, bound = record(Aim, goals.aims, number), -1
+        if goal.before >= 0 and read(goals.flags, 2 * goal.before * goals.steps + i, BYTE):
+            bound = read(goals.numbers, (2 * goal.before + 1) * goals.steps + i, INT64) - lag
+        key, at = random_bits(stream, number), 2 * number * goals.steps + i
+        state, distance, near = choose(ring, goal, key, owner, later - lag, bound)
+        write(goals.numbers, at, state)
+        write(goals.numbers, at + goals.steps, distance + lag if real and near else 0)
+        write(goals.flags, at, np.uint8(real and near))
+        write(goals.flags, at + goals.steps, np.uint8(state == KEPT))
+
+
+@inline
 def _next_entry(ring: CpuRing, route: RouteRecord, parity: int, step: int) -> int:
     """What is found for the next entry of a step."""
     if not route.slots:
@@ -152,15 +191,17 @@ def _next_entry(ring: CpuRing, route: RouteRecord, parity: int, step: int) -> in
 
 
 @inline
-def _find(ring: CpuRing, route: RouteRecord, parity: int, step: _Step, found: int) -> None:
-    """Writes what a route finds at each of its times around a step."""
+def _find(
+    ring: CpuRing, route: RouteRecord, parity: int, step: _Step, first: int, found: int
+) -> None:
+    """Writes what a route finds at each of its times around a step, from the time ``first`` on."""
     origin = step.end if route.at_end else step.own
-    depth = max(behind(ring, origin), 0) if route.first < 0 else 0
+    depth = max(behind(ring, origin), 0) if first < 0 else 0
     served = step.valid or route.serves != VALID_STEPS
     if route.serves == UNMASKED_STEPS:
         served = step.present and age(ring, step.own) >= 0
     for slot in range(route.times):
-        time = route.first + slot
+        time = first + slot
         follows = route.follows != 0 and time > 0
         offset = time - follows
         nearest = max(min(offset, step.seen), -depth)
@@ -168,6 +209,21 @@ def _find(ring: CpuRing, route: RouteRecord, parity: int, step: _Step, found: in
         entry = _next_entry(ring, route, parity, at) if follows else 4 * cell_of(ring, at)
         wanted = served and (route.repeat != 0 or nearest == offset)
         write(found, slot, entry | step.finite if wanted else NOTHING)
+
+
+@helper
+def _find_goal(
+    ring: CpuRing, route: RouteRecord, parity: int, step: _Step, state: int, found: int
+) -> None:
+    """``_find``, for a route that goes by a goal."""
+    if (state == KEPT) != (route.serves == KEPT_GOALS):
+        for slot in range(route.times):
+            write(found, slot, UNTOUCHED)
+    elif state == KEPT:
+        _find(ring, route, parity, step, route.first, found)
+    else:
+        there = _Step(state >> 1, state >> 1, 0, step.valid, step.present, step.finite)
+        _find(ring, route, parity, there, route.first + (state & 1), found)
 
 
 @inline
@@ -185,10 +241,10 @@ def _copy(take: TakeRecord, size: int, found: int, count: int, target: int) -> N
                 prefetch(later, min(size, 128) - 1)
         if i >= 0:
             entry = read(found, i, INT64)
-            if entry == NOTHING:
-                clear(target + i * size, size)
-            else:
+            if entry >= 0:
                 copy_entry(target + i * size, _source(take, entry), size)
+            elif entry == NOTHING:
+                clear(target + i * size, size)
 
 
 @inline
@@ -204,8 +260,9 @@ def _make_finite(take: TakeRecord, found: int, count: int, target: int) -> None:
 
 @kernel
 def _read(
-    ring: CpuRing, job: _Job, call: _Call, notes: Notes, gamma: float, start: int, stop: int
-) -> int:
+    ring: CpuRing, job: _Job, call: _Call, notes: Notes, goals: _Goals | None, gamma: float,
+    start: int, stop: int,
+) -> int:  # fmt: skip
     """Reads the steps ``start:stop`` of a call."""
     scratch = np.empty(job.entries * job.block + 1, np.int64)
     found = np.int64(scratch.ctypes.data)
@@ -220,10 +277,16 @@ def _read(
                     prefetch(job.reward, cell * job.reward_width * job.reward_element)
             if i >= 0:
                 step = _note(ring, job, call, notes, gamma, begin + i)
+                if goals is not None:
+                    _aim(ring, goals, call, step, begin + i)
                 for index in range(job.route_count):
                     route = record(RouteRecord, job.routes, index)
-                    at = route.start * count + i * route.times
-                    _find(ring, route, call.parity, step, found + 8 * at)
+                    at = found + 8 * (route.start * count + i * route.times)
+                    if route.serves < KEPT_GOALS:
+                        _find(ring, route, call.parity, step, route.first, at)
+                    elif goals is not None:
+                        state = read(goals.numbers, 2 * route.goal * goals.steps + begin + i, INT64)
+                        _find_goal(ring, route, call.parity, step, state, at)
 
         for index in range(job.take_count):
             take = record(TakeRecord, job.takes, index)
@@ -264,13 +327,15 @@ class Reader:
             reward_width=0 if reward is None else math.prod(reward.shape[1:]),
             reward_element=0 if reward is None else reward.element_size(),
         )
-        self._kernel = compiled(
-            _read, ring=RING, job=blank(_Job), call=blank(_Call), notes=Notes(), gamma=1.0
-        )
+        self._aims, self._reading, self._lanes = table(reading.aims), reading, ages.lanes
+        examples = {"job": blank(_Job), "call": blank(_Call), "notes": Notes(), "gamma": 1.0}
+        goals = blank(_Goals) if reading.aims else None
+        self._kernel = compiled(_read, ring=RING, goals=goals, **examples)
 
     def __call__(
-        self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool
-    ) -> list[Tensor]:
+        self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool,
+        seed: Tensor | None = None,
+    ) -> list[Tensor]:  # fmt: skip
         count, job = steps.numel(), self._job
         size = count * self._bytes
         if size >> 20:
@@ -279,8 +344,15 @@ class Reader:
         addresses, notes = self._results.addresses(results)
         targets = array("q", addresses)
         role_address = 0 if roles is None else roles.data_ptr()
-        call = steps.data_ptr(), role_address, address(targets), n, head.parity, head.serial
-        arguments = self._ring(head), job, call, notes, gamma
+        serial, goals = head.first_serial(self._lanes), None
+        call = steps.data_ptr(), role_address, address(targets), n, head.parity, serial
+        if seed is not None:
+            numbers, flags, more = self._results.for_goals(steps.shape, pin)
+            aims = address(self._aims), len(self._reading.aims)
+            width = steps.shape[-1] if self._reading.sliced else 1
+            goals = *aims, seed.item(), numbers.data_ptr(), flags.data_ptr(), count, width
+            results += more
+        arguments = self._ring(head), job, call, notes, goals, gamma
 
         threads = size // _BYTES_PER_THREAD
         if threads <= 1 or (threads := min(threads, torch.get_num_threads())) == 1:

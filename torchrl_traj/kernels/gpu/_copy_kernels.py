@@ -17,6 +17,7 @@ UNITS = tl.constexpr(1024)
 ASIDE = tl.constexpr(_jobs.ASIDE)
 FINITE = tl.constexpr(_jobs.FINITE)
 NOTHING = tl.constexpr(_jobs.NOTHING)
+UNTOUCHED = tl.constexpr(_jobs.UNTOUCHED)
 TAKE_FIELDS = tl.constexpr(len(TakeRecord._fields))
 COPY_FIELDS = tl.constexpr(len(CopyRecord._fields))
 
@@ -117,7 +118,7 @@ def gather(
     if PADDED:
         padding = inside & ((where & FINITE) != 0)
         scrub = padding, tl.where(some(padding), take.exponents, 0), take.element
-    _move(source, target, where != NOTHING, inside, take.unit, scrub)
+    _move(source, target, where >= 0, inside & (where != UNTOUCHED), take.unit, scrub)
 
 
 @kernel

@@ -6,6 +6,7 @@ from triton.language import int64 as Int
 
 from torchrl_traj.kernels import _jobs, _ring
 from torchrl_traj.kernels._jobs import RouteRecord
+from torchrl_traj.kernels.gpu._goal_kernels import KEPT, aim
 from torchrl_traj.kernels.gpu._language import (
     fields,
     helper,
@@ -23,6 +24,8 @@ BEGINS = tl.constexpr(_ring.BEGINS)
 ASIDE = tl.constexpr(_jobs.ASIDE)
 FINITE = tl.constexpr(_jobs.FINITE)
 NOTHING = tl.constexpr(_jobs.NOTHING)
+UNTOUCHED = tl.constexpr(_jobs.UNTOUCHED)
+KEPT_GOALS = tl.constexpr(_jobs.KEPT_GOALS)
 VALID_STEPS = tl.constexpr(_jobs.VALID_STEPS)
 UNMASKED_STEPS = tl.constexpr(_jobs.UNMASKED_STEPS)
 ROUTE_FIELDS = tl.constexpr(len(RouteRecord._fields))
@@ -74,9 +77,13 @@ def find(
     horizon: Int, parity: Int, first_serial: Int, steps, roles: Int, count: Int, n: Int,
     gamma: tl.float64, found, place: Int, end_place: Int, taken: Int, serial: Int, valid: Int,
     burn_in: Int, opens: Int, begins: Int, total: Int, routes, route_count: Int, sight: Int,
-    checks: Int, reward: Int, width: Int, wide: Int, BLOCK: tl.constexpr,
+    checks: Int, reward: Int, width: Int, wide: Int, aims, aim_count: Int, seed, goal_numbers,
+    goal_flags, slice_width: Int, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Each thread takes a step. ``roles``, ``reward`` and the ``Notes`` are addresses, or 0."""
+    """Each thread takes a step. ``roles``, ``reward`` and the ``Notes`` are addresses, or 0.
+
+    Without goals, ``aims`` is None, and the kernel is compiled without their code.
+    """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     i = thread_numbers(BLOCK)
     inside = i < count
@@ -94,7 +101,7 @@ def find(
     _note_place(ring, place, i, own, inside)
     _note_place(ring, end_place, i, end, inside)
     _note(taken, i, summed, inside, tl.int64)
-    _note(serial, i, asked + first_serial.to(tl.int64) * lanes, inside, tl.int64)
+    _note(serial, i, asked + first_serial, inside, tl.int64)
     _note(valid, i, is_valid, inside, tl.uint8)
     _note(burn_in, i, (role & BURN_IN) != 0, inside, tl.uint8)
     _note(opens, i, (role & OPENS) != 0, inside, tl.uint8)
@@ -104,9 +111,38 @@ def find(
     elif width != 0:
         _sum(ring, reward, width, gamma, own, summed, total, i, inside, tl.float32)
 
+    if aims is not None:
+        row = i // slice_width
+        newest = tl.load(steps + (row + 1) * slice_width - 1, mask=inside, other=0)
+        newest = tl.where(truth(slice_width > 1), newest, own)
+        aim(
+            ring,
+            aims,
+            aim_count,
+            seed,
+            goal_numbers,
+            goal_flags,
+            count,
+            i,
+            row,
+            own,
+            newest,
+            present,
+        )
+
     for index in range(route_count):
         route = RouteRecord(*fields(routes, index, ROUTE_FIELDS))
-        origin = tl.where(truth(route.at_end != 0), end, own)
+        origin, sees = tl.where(truth(route.at_end != 0), end, own), seen
+        shift, untouched = tl.zeros_like(own), own < 0
+        if aims is not None:  # noqa: SIM102 (Triton leaves code out only for a bare constant.)
+            if route.serves >= KEPT_GOALS:
+                state = tl.load(goal_numbers + 2 * route.goal * count + i, mask=inside, other=KEPT)
+                untouched = (state == KEPT) != truth(route.serves == KEPT_GOALS)
+                origin = tl.where(state == KEPT, origin, state >> 1)
+                shift, sees = (
+                    tl.where(state == KEPT, 0, state & 1),
+                    tl.where(state == KEPT, seen, 0),
+                )
         depth = tl.zeros_like(own)
         if route.first < 0:
             depth = tl.maximum(behind(ring, origin), 0)
@@ -114,12 +150,15 @@ def find(
         if route.serves == UNMASKED_STEPS:
             served = present & (age(ring, own) >= 0)
         for slot in range(route.times):
-            follows = (route.follows != 0) & (route.first + slot > 0)
-            offset = route.first + slot - tl.where(follows, 1, 0)
-            nearest = tl.maximum(tl.minimum(offset, seen), -depth)
+            time = route.first + slot + shift
+            follows = truth(route.follows != 0) & (time > 0)
+            offset = time - tl.where(follows, 1, 0)
+            nearest = tl.maximum(tl.minimum(offset, sees), -depth)
             entry = 4 * cell_of(ring, origin + nearest * lanes)
-            if follows:
-                entry = _next_entry(ring, route, parity, origin + nearest * lanes, inside)
+            if route.follows != 0:
+                next_entry = _next_entry(ring, route, parity, origin + nearest * lanes, inside)
+                entry = tl.where(follows, next_entry, entry)
             wanted = served & (truth(route.repeat != 0) | (nearest == offset))
             entry = tl.where(wanted, entry + tl.where(role == 0, FINITE, 0), NOTHING)
+            entry = tl.where(untouched, UNTOUCHED, entry)
             tl.store(found + route.start * count + i * route.times + slot, entry, mask=inside)

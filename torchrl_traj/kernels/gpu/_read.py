@@ -33,21 +33,30 @@ class Reader:
             0 if reward is None else reward.data_ptr(),
             0 if reward is None else math.prod(reward.shape[1:]),
             int(reward is not None and reward.dtype is torch.float64),
+            table(reading.aims, device) if reading.aims else None,
+            len(reading.aims),
         )
         self._find = Launch(find, device, BLOCK=THREADS)
         self._gather = Launch(gather, device, PADDED=reading.sliced)
 
     def __call__(
-        self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool
-    ) -> list[Tensor]:
+        self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool,
+        seed: Tensor | None = None,
+    ) -> list[Tensor]:  # fmt: skip
         count, results = steps.numel(), self._results(steps.shape, False)
+        addresses, notes = self._results.addresses(results)
+        goals: tuple[Tensor | int | None, ...] = None, None, None, 1
+        if seed is not None:
+            numbers, flags, more = self._results.for_goals(steps.shape, False)
+            width = steps.shape[-1] if self._reading.sliced else 1
+            goals, results = (seed, numbers, flags.view(torch.uint8), width), results + more
         if not count:
             return results
-        addresses, notes = self._results.addresses(results)
         found = steps.new_empty(max(count * self._entries, 1))
         self._find(
-            grid_for(count), *ring_of(self._ages, head), head.parity, head.serial, steps,
-            0 if roles is None else roles.data_ptr(), count, n, gamma, found, *notes, *self._fixed,
+            grid_for(count), *ring_of(self._ages, head), head.parity,
+            head.first_serial(self._ages.lanes), steps, 0 if roles is None else roles.data_ptr(),
+            count, n, gamma, found, *notes, *self._fixed, *goals,
         )  # fmt: skip
         for blocks, tables, targets in self._tables.launches(count, addresses):
             if blocks:
@@ -58,5 +67,7 @@ class Reader:
 def reader(ages: Ages, reading: Reading) -> _jobs.Reader:
     if any(take.column[0].nbytes > MOST_UNITS for take in reading.takes):
         return plain.Reader(ages, reading)
-    _trust.check(_trust.reads, Reader, plain.Reader, ages.age.device, reading.sliced)
+    _trust.check(
+        _trust.reads, Reader, plain.Reader, ages.age.device, reading.sliced, bool(reading.aims)
+    )
     return Reader(ages, reading)

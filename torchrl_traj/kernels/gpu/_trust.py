@@ -13,7 +13,10 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels import plain
+from torchrl_traj.kernels._goals import SCALE_UNIT, WHOLE, Aim
 from torchrl_traj.kernels._jobs import (
+    KEPT_GOALS,
+    NEW_GOALS,
     VALID_STEPS,
     Ager,
     Copy,
@@ -129,7 +132,7 @@ def picks(
 
 
 def reads(
-    make: Callable[[Ages, Reading], Reader], device: torch.device, sliced: bool
+    make: Callable[[Ages, Reading], Reader], device: torch.device, sliced: bool, goals: bool
 ) -> list[Tensor]:
     x = _numbers(device)
     x[2, 1] = torch.inf
@@ -139,10 +142,17 @@ def reads(
         Take((), x[:, 0].to(torch.uint8), Route(serves=VALID_STEPS)),
     ]
     notes = {"place": (2,), "taken": (), "valid": (), "total": (4,)}
-    reader, results = make(_ages(device), Reading(takes, notes, x, not sliced, sliced)), []
-    for steps in torch.arange(_ROWS * _LANES, device=device).chunk(2):
-        roles = (steps % 2).to(torch.uint8) * LEARNING if sliced else None
-        results += reader(_HEAD, steps, roles, 3, 0.5, False)
+    aims, seed = [], None
+    if goals:
+        shares = [WHOLE // 6 * parts for parts in range(1, 6)]
+        aims = [Aim(*shares)._replace(scale=2 * SCALE_UNIT, has_next=1)]
+        aims += [Aim(final=WHOLE, episode=WHOLE, steps=2, before=0)]
+        kept, seed = Take((4,), x + 0.5, Route(serves=KEPT_GOALS)), torch.tensor([7], device=device)
+        takes.append(Take((4,), x, Route(serves=NEW_GOALS), following=-x, kept=kept))
+    reader, results = make(_ages(device), Reading(takes, notes, x, not sliced, sliced, aims)), []
+    for steps in torch.arange(12, device=device).view(2, -1, _LANES).mT.contiguous():
+        roles = (steps // 2 % 2).to(torch.uint8) * LEARNING if sliced else None
+        results += reader(_HEAD, steps, roles, 3, 0.5, False, seed)
     return results
 
 

@@ -49,7 +49,10 @@ class TreeKernels:
 
     def update(self, head: Head, update: Update, priorities: Tensor, greatest: Tensor) -> Tensor:
         serials, wanted, errors, eps = update
-        steps, values = serials - head.serial * self._ages.lanes, errors.abs().amax(1).add_(eps)
+        steps, values = (
+            serials - head.first_serial(self._ages.lanes),
+            errors.abs().amax(1).add_(eps),
+        )
         taken = (steps >= 0) & (steps < head.length * self._ages.lanes) & (values <= MOST_PRIORITY)
         taken = taken if wanted is None else taken & wanted
         slots = self._slots(head, steps).where(taken, len(priorities) - 1)

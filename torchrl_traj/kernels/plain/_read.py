@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._jobs import UNMASKED_STEPS, VALID_STEPS, Reading, Take
+from torchrl_traj.kernels._goals import KEPT
+from torchrl_traj.kernels._jobs import NEW_GOALS, UNMASKED_STEPS, VALID_STEPS, Reading, Take
 from torchrl_traj.kernels._recurrence import with_rank
 from torchrl_traj.kernels._ring import BEGINS, BURN_IN, LEARNING, OPENS, Ages, Head, Pool
+from torchrl_traj.kernels.plain._goals import aim
 from torchrl_traj.kernels.plain._ring import Held, coordinates
 
 ROLE_NOTED = {"burn_in": BURN_IN, "opens": OPENS, "begins": BEGINS}
@@ -38,14 +40,19 @@ def with_finite_padding(x: Tensor, roles: Tensor) -> Tensor:
 def discounted(
     held: Held, reward: Tensor, steps: Tensor, taken: Tensor, n: int, gamma: float
 ) -> Tensor:
-    """The discounted sum of ``taken`` rewards from each of 1-D ``steps`` on."""
+    """The discounted sum of ``taken`` rewards from each of 1-D ``steps`` on.
+
+    ``taken`` may have the reward's first axes too, with a count for each agent.
+    """
     dtype = torch.float64 if reward.dtype is torch.float64 else torch.float32
     total = reward.new_zeros(len(steps), *reward.shape[1:], dtype=dtype)
+    most = taken.flatten(1).amax(1) if taken.ndim > 1 else taken
     longest = n if n <= 16 or not len(steps) else int(taken.max())
     for lags in torch.arange(longest, device=steps.device).unsqueeze(1).split(16):
-        cells = held.cells(steps + lags.minimum(taken - 1) * held.lanes)
+        cells = held.cells(steps + lags.minimum(most - 1) * held.lanes)
         terms = reward[cells].to(dtype) * with_rank(gamma ** lags.to(dtype), total.ndim + 1)
-        total = total + terms.where(with_rank(lags < taken, terms.ndim), 0.0).sum(0)
+        counted = with_rank(lags, taken.ndim + 1) < taken
+        total = total + terms.where(with_rank(counted, terms.ndim), 0.0).sum(0)
     return total
 
 
@@ -65,8 +72,9 @@ class Reader:
         self._shapes = [shape for shape, _ in reading.results()]
 
     def __call__(
-        self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool
-    ) -> list[Tensor]:
+        self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool,
+        seed: Tensor | None = None,
+    ) -> list[Tensor]:  # fmt: skip
         held, reading, asked = Held(self._ages, head), self._reading, steps.view(-1, 1)
         present = (asked >= 0) & (asked < held.size)
         own = asked.where(present, asked % held.lanes)
@@ -78,7 +86,16 @@ class Reader:
         taken = ahead.clamp(max=n - 1) + 1
         found = _Found(own, own + (taken - 1) * held.lanes, ahead * present, valid, present)
 
-        results = [_take(held, take, found) for take in reading.takes]
+        goals = []
+        if seed is not None:
+            width = steps.shape[-1] if reading.sliced else 1
+            goals = aim(held, reading.aims, own.view(-1, width), present.view(-1, width), seed)
+        results = [
+            _goal(held, take, found, goals[take.route.goal].state.view(-1, 1))
+            if take.route.serves == NEW_GOALS
+            else _take(held, take, found)
+            for take in reading.takes
+        ]
         if roles is not None:
             results = [with_finite_padding(x, roles) for x in results]
         for name in reading.notes:
@@ -86,7 +103,7 @@ class Reader:
                 cells = held.cells(found.steps if name == "place" else found.ends)
                 results.append(coordinates(cells, held.lanes))
             elif name == "serial":
-                results.append(asked + head.serial * held.lanes)
+                results.append(asked + head.first_serial(held.lanes))
             elif name == "total" and reading.reward is not None:
                 results.append(discounted(held, reading.reward, own[:, 0], taken[:, 0], n, gamma))
             elif name in ROLE_NOTED and roles is not None:
@@ -94,7 +111,23 @@ class Reader:
             else:
                 results.append({"taken": taken, "valid": valid}[name])
         results = [x.view(steps.shape + shape) for x, shape in zip(results, self._shapes)]
+        for goal in goals:
+            results += [
+                x.view(steps.shape) for x in (goal.offset, goal.in_segment, goal.state == KEPT)
+            ]
         return [x.pin_memory() for x in results] if pin else results
+
+
+def _goal(held: Held, take: Take, found: _Found, state: Tensor) -> Tensor:
+    """A take around each step's state, or one time later for a next entry; or its ``kept``."""
+    at = found._replace(steps=state.clamp(min=0) // 2, seen=torch.zeros_like(state))
+    later = take._replace(route=take.route._replace(first=take.route.first + 1))
+    x, following = [indexable(_take(held, one, at)) for one in (take, later)]
+    x = following.where(with_rank(state % 2 == 1, x.ndim), x)
+    if take.kept is not None:
+        kept = indexable(_take(held, take.kept, found)).view(x.shape)
+        x = kept.where(with_rank(state == KEPT, x.ndim), x)
+    return x.view(take.column.dtype)
 
 
 def _take(held: Held, take: Take, found: _Found) -> Tensor:

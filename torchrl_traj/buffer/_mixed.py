@@ -1,0 +1,216 @@
+"""``MixedBuffer``."""
+
+from __future__ import annotations
+
+import math
+import pathlib
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import ReplayBuffer
+
+from torchrl_traj import _state
+from torchrl_traj._checks import MOST_BATCH, optional, unit, whole
+from torchrl_traj.buffer._joining import joined
+from torchrl_traj.buffer._members import Member
+from torchrl_traj.schema import Key
+from torchrl_traj.store import NothingToDraw, is_buffer
+
+_FORMAT, _VERSION = "torchrl_traj.MixedBuffer", 1
+
+
+class MixedBuffer:
+    """Batches with an exact share from each of several buffers, in shuffled rows.
+
+    Each member draws with its own sampler, windows, n-step and transforms. A batch has the entries
+    that all of them give, and ``source``: the position of each row's member.
+
+    Args:
+        buffers: by name, ours or TorchRL's.
+        shares: by the same names; they sum to 1. An empty member's share goes to the others.
+        writes_to: the member that ``extend`` and ``add`` write to.
+        batch_size: the default for ``sample``.
+        generator: for the shuffle. Members draw from their own.
+
+    Example:
+        >>> members = {"offline": TrajectoryBuffer(100), "online": TrajectoryBuffer(100)}
+        >>> mix = MixedBuffer(members, shares={"offline": 0.75, "online": 0.25}, writes_to="online")
+        >>> _ = members["offline"].extend(rollout(2, 5)), mix.extend(rollout(1, 5))
+        >>> mix.sample(8)["source"].bincount()
+        tensor([6, 2])
+    """
+
+    def __init__(
+        self,
+        buffers: Mapping[str, ReplayBuffer],
+        shares: Mapping[str, float],
+        *,
+        writes_to: str | None = None,
+        batch_size: int | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        if not isinstance(buffers, Mapping) or not all(map(is_buffer, buffers.values())):
+            raise TypeError('buffers must map names to replay buffers, as in {"online": buffer}.')
+        if writes_to is not None and writes_to not in buffers:
+            raise ValueError(f"writes_to={writes_to!r} names no member; there are {list(buffers)}.")
+        self._members = [
+            Member(name, position, buffer)
+            for position, (name, buffer) in enumerate(buffers.items())
+        ]
+        self._writes_to, self._generator, self.shares = writes_to, generator, shares
+        self._batch_size = optional(whole)("batch_size", batch_size)
+
+    @property
+    def buffers(self) -> Mapping[str, ReplayBuffer]:
+        """The members, by name."""
+        return MappingProxyType({member.name: member.buffer for member in self._members})
+
+    @property
+    def shares(self) -> Mapping[str, float]:
+        """Each member's share of a batch. Assign a whole new mapping to change them."""
+        return MappingProxyType(self._shares)
+
+    @shares.setter
+    def shares(self, shares: Mapping[str, float]) -> None:
+        if not isinstance(shares, Mapping) or set(shares) != set(self.buffers):
+            raise ValueError(f"shares must have one entry for each of {list(self.buffers)}.")
+        checked = {name: unit(f"The share of {name!r}", shares[name]) for name in self.buffers}
+        if not math.isclose(total := sum(checked.values()), 1, abs_tol=1e-6):
+            raise ValueError(f"The shares must sum to 1, got {total:.6g}.")
+        self._shares = checked
+
+    @property
+    def batch_size(self) -> int | None:
+        """The default for ``sample``."""
+        return self._batch_size
+
+    def __len__(self) -> int:
+        return sum(len(member.buffer) for member in self._members)
+
+    # Writing
+
+    def _written(self) -> ReplayBuffer:
+        if self._writes_to is None:
+            raise RuntimeError(
+                "Build the MixedBuffer with writes_to=, or write to a member itself."
+            )
+        return self.buffers[self._writes_to]
+
+    def extend(self, data: TensorDictBase, **options: Any) -> Any:
+        """The ``extend`` of the member ``writes_to``."""
+        return self._written().extend(data, **options)
+
+    def add(self, data: TensorDictBase, **options: Any) -> Any:
+        """The ``add`` of the member ``writes_to``."""
+        return self._written().add(data, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        """TorchRL's Trainers ask for these. They are those of ``writes_to``, or of the first."""
+        if name not in ("storage", "sampler", "write_count"):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        return getattr(self.buffers.get(self._writes_to or "", self._members[0].buffer), name)
+
+    # Drawing
+
+    def sample(self, batch_size: int | None = None) -> TensorDictBase:
+        """A batch of so many steps. Shares are rounded by largest remainder, to whole slices."""
+        if batch_size is None and self._batch_size is None:
+            raise ValueError("Pass a batch_size, to sample or to the MixedBuffer.")
+        size = whole(
+            "batch_size", self._batch_size if batch_size is None else batch_size, most=MOST_BATCH
+        )
+        members = [m for m in self._members if self._shares[m.name] and len(m.buffer)]
+        while members:
+            row = max(member.slice_len for member in members)
+            if size % row:
+                raise ValueError(f"batch_size must be a multiple of slice_len={row}, got {size}.")
+            counts = _apportioned([self._shares[member.name] for member in members], size // row)
+            drawn = {}
+            try:
+                for member, count in zip(members, counts):
+                    if count:
+                        drawn[member] = member.draw(count * row)
+            except NothingToDraw:  # It has steps, but none that is usable yet.
+                if len(members) == 1:
+                    raise
+                members.remove(member)
+            else:
+                return joined(drawn, self._generator)
+        raise NothingToDraw("Cannot sample: every member that has a share is empty. Write first.")
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        while True:
+            yield self.sample()
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """Hands each step's ``td_error`` to its own buffer, if that has priorities."""
+        for member in self._members:
+            member.update_priorities(data)
+
+    def write_back(self, batch: TensorDictBase, *keys: Key) -> None:
+        """Stores entries of a sampled batch at its steps, each in its own buffer."""
+        for member in self._members:
+            member.write_back(batch, keys)
+
+    # Checkpoints
+
+    def _own_state(self) -> dict[str, Any]:
+        generator = None if self._generator is None else self._generator.get_state()
+        state = {"names": list(self._shares), "shares": list(self._shares.values())}
+        return {"format": _FORMAT, "version": _VERSION, "generator": generator} | state
+
+    def _check(self, state: dict[str, Any]) -> None:
+        _state.check_header(state, _FORMAT, _VERSION)
+        if state["names"] != list(self._shares):
+            raise ValueError(
+                f"The checkpoint has the members {state['names']}, but this buffer has "
+                f"{list(self._shares)}. Build it as the saved one was built."
+            )
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.shares = dict(zip(state["names"], state["shares"]))
+        if state["generator"] is not None:
+            self._generator = self._generator or torch.Generator()
+            self._generator.set_state(state["generator"].cpu().clone())
+
+    def state_dict(self) -> dict[str, Any]:
+        """The shares, the generator, and each member's ``state_dict``."""
+        return self._own_state() | {"members": [m.buffer.state_dict() for m in self._members]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores a ``state_dict``, member by member."""
+        self._check(state_dict)
+        for member, state in zip(self._members, state_dict["members"]):
+            member.buffer.load_state_dict(state)
+        self._restore(state_dict)
+
+    def dumps(self, path: str | pathlib.Path) -> None:
+        """Saves all members into a folder, atomically."""
+
+        def members(folder: pathlib.Path) -> None:
+            for member in self._members:
+                member.buffer.dumps(folder / str(member.position))
+
+        _state.save(path, self._own_state(), members)
+
+    def loads(self, path: str | pathlib.Path) -> None:
+        """Loads what ``dumps`` saved, member by member."""
+        state, _ = _state.load(path, _FORMAT, _VERSION)
+        self._check(state)
+        for member in self._members:
+            member.buffer.loads(_state.data_folder(path) / str(member.position))
+        self._restore(state)
+
+
+def _apportioned(shares: list[float], count: int) -> list[int]:
+    """Whole parts of ``count``, by largest remainder. Ties go to the earlier member."""
+    total = sum(shares)
+    exact = [round(share / total * count, 9) for share in shares]
+    counts = [int(part) for part in exact]
+    by_remainder = sorted(range(len(shares)), key=lambda at: round(counts[at] - exact[at], 9))
+    for at in by_remainder[: count - sum(counts)]:
+        counts[at] += 1
+    return counts
