@@ -107,7 +107,7 @@ def hindsight(report: Report, device: str) -> None:
 
 
 def offline_goals(report: Report, device: str) -> None:
-    """As in OGBench's hierarchical agents: a goal for the value, one for the actor, and a subgoal."""
+    """As in OGBench's agents: a goal for the value, one for the actor, and a subgoal."""
     data = dataset(1000, device)
     goals = {
         "value_goal": Goal("observation", current=0.2, future=0.5, random=0.3, discount=0.99),

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from examples import ppo, ppo_reuse, r2d2, recurrent_ppo
+from examples import hindsight, offline_to_online, ppo, ppo_reuse, r2d2, recurrent_ppo
 from tests.conftest import HAS_GPU, ON_GPU
 from torchrl_traj.gym import VectorCollector
 
@@ -61,6 +61,15 @@ def test_the_main_example_learns():
 def test_recurrent_ppo_learns_only_with_memory():
     assert recurrent_ppo.run(["--frames", "20000"]) > 0.7
     assert recurrent_ppo.run(["--frames", "20000", "--no-memory"]) < 0.35
+
+
+def test_bit_flipping_is_learned_only_with_hindsight(real_device):
+    assert hindsight.run(["--frames", "30000", "--device", real_device]) > 0.8
+    assert hindsight.run(["--frames", "30000", "--keep", "1"]) < 0.1
+
+
+def test_sac_learns_from_a_mix(real_device):
+    assert offline_to_online.run(["--frames", "3000", "--device", real_device]) <= 3000
 
 
 def test_r2d2_learns():

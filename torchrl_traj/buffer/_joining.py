@@ -46,6 +46,9 @@ def joined(
     device = next(
         (x[SOURCE].device for x in parts if not x[SOURCE].is_cpu), parts[0][SOURCE].device
     )
+    for batch, leaves in zip(batches, parts):
+        if batch.device != device:
+            leaves.update({path: moved(x, device) for path, x in leaves.items()})
     _fill_in(members, parts)
 
     count = sum(map(len, batches))
@@ -54,16 +57,18 @@ def joined(
     result: Leaves = {}
     for path, like in parts[0].items():
         found = [leaves[path] for leaves in parts if path in leaves]
-        if len(found) == len(parts):
-            for member, x in zip(members, found):
-                if x.dtype is not like.dtype or x.shape[1:] != like.shape[1:]:
-                    kinds = [f"{y.dtype} {list(y.shape[first.ndim :])}" for y in (like, x)]
-                    raise _disagreement(show(path), (members[0], member), kinds, "Convert one")
-            result[path] = plain.rows_of(torch.cat([moved(x, device) for x in found]), order)
+        if len(found) < len(parts):
+            continue
+        for member, x in zip(members, found):
+            if x.dtype is not like.dtype or (
+                x.shape != like.shape and x.shape[1:] != like.shape[1:]
+            ):
+                kinds = [f"{y.dtype} {list(y.shape[first.ndim :])}" for y in (like, x)]
+                raise _disagreement(show(path), (members[0], member), kinds, "Convert one")
+        result[path] = plain.rows_of(torch.cat(found), order)
     shared: Groups = {p: x for p, x in groups[0].items() if all(g.get(p) == x for g in groups)}
     timed = first.ndim > 1 and "time" in compat.dim_names(first)
-    batch = assemble(result, shared, (count, *first.shape[1:]), device, timed)
-    return batch
+    return assemble(result, shared, (count, *first.shape[1:]), device, timed)
 
 
 def _fill_in(members: list[Member], parts: tuple[Leaves, ...]) -> None:

@@ -137,14 +137,16 @@ def _held(ring: Ring, steps: Tensor) -> Tensor:
 def _judged(name: str, judge: Judge, achieved: Tensor, goal: Tensor, rank: int) -> Tensor:
     """One of the user's functions, over the first ``rank`` dims as one."""
     shape, count = goal.shape[:rank], goal.shape[:rank].numel()
-    result = judge(achieved.flatten(0, rank - 1), goal.flatten(0, rank - 1))
+    if rank > 1:
+        achieved, goal = achieved.flatten(0, rank - 1), goal.flatten(0, rank - 1)
+    result = judge(achieved, goal)
     result = result if isinstance(result, Tensor) else torch.as_tensor(result)
     if result.shape not in ((count,), (count, 1)):
         raise ValueError(
             f"A goal's {name} function must return [N] or [N, 1] for N = {count} pairs, got "
             f"{list(result.shape)}. Reduce over the state's dims."
         )
-    return moved(result, goal.device).reshape(shape)
+    return moved(result if result.shape == shape else result.reshape(shape), goal.device)
 
 
 def relabeller_of(goals: Mapping[Key, Goal] | None, targets: Sequence[Target]) -> Relabeller | None:

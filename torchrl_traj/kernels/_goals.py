@@ -11,7 +11,7 @@ from typing import NamedTuple
 KEPT = -1  # in place of a state: the step keeps the goal that is stored
 WHOLE = 1 << 53  # Shares and uniform numbers count in parts of this.
 SCALE_UNIT = 1 << 20
-MOST_TRIES = 4096  # A random goal is the step's own state if so many proposals were all padding.
+MOST_TRIES = 1 << 24  # If so many proposals are all padding, a random goal is the step's own state.
 INCREMENT, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 

@@ -45,7 +45,9 @@ class Problem(NamedTuple):
 
 def with_rank(tensor: Tensor, rank: int) -> Tensor:
     """``tensor`` with trailing axes of size 1, up to ``rank``."""
-    return tensor if tensor.ndim >= rank else tensor[(...,) + (None,) * (rank - tensor.ndim)]
+    for _ in range(rank - tensor.ndim):
+        tensor = tensor.unsqueeze(-1)
+    return tensor
 
 
 class Dense:

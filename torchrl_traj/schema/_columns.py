@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -84,7 +85,15 @@ def assemble(
     device: torch.device | None,
     timed: bool = False,
 ) -> TensorDictBase:
-    return Assembly(leaves, groups)(leaves.values(), torch.Size(batch), device, timed)
+    assembly = _assembly(tuple(leaves), tuple(groups.items()))
+    return assembly(leaves.values(), torch.Size(batch), device, timed)
+
+
+@functools.lru_cache(maxsize=256)
+def _assembly(
+    paths: tuple[Path, ...], groups: tuple[tuple[Path, tuple[int, ...]], ...]
+) -> Assembly:
+    return Assembly(paths, dict(groups))
 
 
 def under(paths: Iterable[Path], prefixes: Iterable[Path]) -> list[Path]:

@@ -38,7 +38,7 @@ def choose(ring: CpuRing, goal: Aim, key: int, owner: int, later: int, bound: in
         return KEPT, 0, False
     if share >= goal.episode:
         step = owner
-        for attempt in range(MOST_TRIES):
+        for attempt in range(MOST_TRIES if _behind(ring, goal, owner, 0) >= 0 else 0):
             proposed = random_bits(key, 2 + attempt) % ring.size
             if _behind(ring, goal, proposed, 0) >= 0:
                 step = proposed

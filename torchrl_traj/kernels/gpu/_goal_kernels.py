@@ -38,6 +38,7 @@ def _behind(ring, goal, step):
 @helper
 def _any_step(ring, goal, key, owner, wanted):
     found, attempt = owner, tl.zeros((), tl.int64)
+    wanted = wanted & (_behind(ring, goal, owner) >= 0)
     while some(wanted) & (attempt < MOST_TRIES):
         step = _random(key, 2 + attempt) % ring.size
         fits = _behind(ring, goal, step) >= 0

@@ -88,10 +88,14 @@ def aim(held: Held, aims: Sequence[Aim], own: Tensor, present: Tensor, seed: Ten
 
 def _any_step(held: Held, goal: Aim, key: Tensor, owner: Tensor, wanted: Tensor) -> Tensor:
     """An unmasked step for each that is ``wanted``."""
-    found = owner
+
+    def fit(steps: Tensor) -> Tensor:
+        return (held.usable_behind(steps, 0) if goal.needs_history else held.age(steps)) >= 0
+
+    found, wanted = owner, wanted & fit(owner)  # There is then at least one to find.
     for attempt in range(MOST_TRIES):
         step = _random(key, 2 + attempt) % held.size
-        fits = (held.usable_behind(step, 0) if goal.needs_history else held.age(step)) >= 0
+        fits = fit(step)
         found, wanted = step.where(wanted & fits, found), wanted & ~fits
         if not wanted.any():
             break

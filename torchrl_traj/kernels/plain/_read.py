@@ -27,8 +27,9 @@ def indexable(x: Tensor) -> Tensor:
 
 def rows_of(x: Tensor, rows: Tensor) -> Tensor:
     """``x[rows]``, for any dtype, and 1-D ``rows`` on any device."""
-    found = indexable(x).index_select(0, rows.to(x.device))
-    return found.view(x.dtype) if x.dtype in _SIGNED else found
+    if x.dtype in _SIGNED:
+        return rows_of(indexable(x), rows).view(x.dtype)
+    return x.index_select(0, rows if rows.is_cpu and x.is_cpu else rows.to(x.device))
 
 
 def with_finite_padding(x: Tensor, roles: Tensor) -> Tensor:
