@@ -39,6 +39,13 @@ def _permute(a: Array, b: Array, selector: Array) -> Array:
     return result
 
 
+def _truncate(a: Array) -> Array:
+    """PTX saturates, where NumPy's result is undefined. NaN becomes the least integer."""
+    least, most = np.iinfo(np.int64).min, np.iinfo(np.int64).max
+    inside = np.where(abs(a) < 2.0**63, a, 0).astype(np.int64)
+    return np.where(abs(a) < 2.0**63, inside, np.where(a > 0, most, least))
+
+
 def _count(a: Array, shift: Array) -> Array:
     return np.minimum(shift, 64).astype(a.dtype)
 
@@ -85,6 +92,7 @@ _OPERATIONS: list[tuple[str, Function, str]] = [
     (rf"setp\.ge{_NUMBER}", np.greater_equal, "tt"),
     (rf"setp\.neu{_FLOAT}", np.not_equal, "tt"),
     (rf"setp\.geu{_FLOAT}", lambda a, b: ~(a < b), "tt"),
+    (r"cvt\.rzi\.s64\.f64", _truncate, "t"),
     (r"cvt\.f32\.bf16", lambda a: a.astype(np.uint32) << 16, "t"),
 ]
 _CONVERSION = r"cvt(\.[su]\d+\.[su]\d+|(\.rn)?\.f(32|64)\.[fsu]\d+)"
