@@ -1,72 +1,15 @@
-"""Taking steps in: whole episodes and a simulator's tensors; and windows that look ahead."""
+"""Recording a simulator's tensors, and windows that look ahead."""
 
 from __future__ import annotations
 
 import statistics
-import tempfile
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from buffer import bare_gather, full
-from harness import Report, main, race, resident, steps, turn
-from tensordict import TensorDict
-from torchrl.data import LazyMemmapStorage
+from harness import Report, main, race, steps, turn
 
-from torchrl_traj import FutureWindows, Recorder, TrajectoryBuffer, episodes
-
-
-def dataset(size: int, device: str = "cpu") -> Iterator[TensorDict]:
-    """Episodes of 20 to 1,000 steps."""
-    while size > 0:
-        length = min(int(torch.randint(20, 1001, ())), size)
-        size -= length
-        episode = steps(1, length, device, done=0)[0].rename(None)
-        episode["next", "done"][-1] = episode["next", "terminated"][-1] = True
-        yield episode
-
-
-def loading(report: Report, device: str) -> None:
-    """Both sides fill memory that they have just asked for."""
-    given = list(dataset(1 << 20, device))
-
-    def ours(lanes: int) -> TrajectoryBuffer:
-        buffer = TrajectoryBuffer((1 << 20) + 1000 * lanes, num_envs=lanes, device=device)
-        buffer.add_episodes(given)
-        return buffer
-
-    for lanes in (1, 64):
-        assert sorted(map(len, episodes(ours(lanes)))) == sorted(map(len, given))
-    runners = {
-        "1 lane": lambda: ours(1),
-        "64 lanes": lambda: ours(64),
-        "torch.cat": lambda: torch.cat(given),
-    }
-    times = race(runners)
-    report.table("add_episodes of 1M steps, ms", [{name: t * 1e3 for name, t in times.items()}])
-    for name in ("1 lane", "64 lanes"):
-        report.at_most(f"add_episodes, {name} / torch.cat", times[name] / times["torch.cat"], 3)
-
-
-def streaming(report: Report, device: str) -> None:
-    """Memory that is the process's own; the system caches the memmap's pages as it likes."""
-    if device != "cpu":
-        return
-    size, used = 10 << 20, []
-
-    def watched() -> Iterator[TensorDict]:
-        for number, episode in enumerate(dataset(size)):
-            if number % 1000 == 999:
-                used.append(resident("RssAnon"))
-            yield episode
-
-    with tempfile.TemporaryDirectory() as folder:
-        buffer = TrajectoryBuffer(storage=LazyMemmapStorage(size, ndim=2, scratch_dir=folder))
-        buffer.add_episodes(watched())
-        assert len(buffer) == size
-    report.at_most(
-        "MB that memory grows by, over 10M steps into a memmap", (max(used) - used[0]) / 1e6, 16
-    )
+from torchrl_traj import FutureWindows, Recorder
 
 
 def futures(report: Report, device: str) -> None:
@@ -121,4 +64,4 @@ def recording(report: Report, device: str) -> None:
 
 
 if __name__ == "__main__":
-    main(loading, streaming, futures, recording)
+    main(futures, recording)

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 NAMES = ["estimators", "gpu_estimators", "buffer", "training", "sampling", "windows"]
 NAMES += ["sequences", "priorities", "intake", "scaling", "gpu_work", "cold_start"]
-NAMES += ["whole_runs", "advantages", "goals"]
+NAMES += ["whole_runs", "advantages", "goals", "demonstrations"]
 
 
 def hardware(device: str) -> str:

@@ -1,7 +1,11 @@
-"""Imitation with action chunks, from a Minari dataset that it records. Needs the offline extra.
+"""Imitation with action chunks, from demonstrations with instructions. Needs the offline extra.
 
-python examples/action_chunks.py              # CartPole, where the demonstrator reaches 500
-python examples/action_chunks.py --epochs 0   # the control
+It records a Minari dataset, splits it by episode, normalizes by the training part, and reports the
+validation loss. Each demonstration balances CartPole's pole at the place that its instruction names.
+
+python examples/action_chunks.py              # the demonstrator reaches 500
+python examples/action_chunks.py --deaf       # a control: the policy is not told the instruction
+python examples/action_chunks.py --epochs 0   # another
 """
 
 from __future__ import annotations
@@ -10,19 +14,21 @@ import argparse
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import gymnasium as gym
 import minari
 import numpy as np
 import torch
 from minari.data_collector import EpisodeBuffer
-from tensordict import TensorDict
-from torch import nn
+from tensordict import TensorDictBase
+from torch import Tensor, nn
 
-from torchrl_traj import FutureWindows, TrajectoryBuffer
+from torchrl_traj import FutureWindows, TrajectoryBuffer, episode_table, statistics
 
 CHUNK, EXECUTED = 8, 2  # The policy plans 8 actions, takes 2, and then looks again.
+PLACES = {"balance on the left": -1.0, "balance on the right": 1.0}
+INSTRUCTIONS = list(PLACES)
 
 
 def record(seed: int) -> minari.MinariDataset:
@@ -30,9 +36,9 @@ def record(seed: int) -> minari.MinariDataset:
     env, random, episodes = gym.make("CartPole-v1"), np.random.default_rng(seed), []
     for number in range(200):
         observation, _ = env.reset(seed=seed * 1000 + number, options={"low": -0.15, "high": 0.15})
-        seen, steps = [observation], []
-        for left in reversed(range(random.integers(20, 120))):
-            action = int(observation @ [0.1, 0.4, 3.0, 1.0] > 0)
+        seen, steps, place = [observation], [], PLACES[INSTRUCTIONS[number % 2]]
+        for left in reversed(range(random.integers(20, 200))):
+            action = int((observation - [place, 0, 0, 0]) @ [0.3, 0.5, 3.0, 1.0] > 0)
             observation, reward, terminated, _, _ = env.step(action)
             seen.append(observation), steps.append((action, reward, terminated, not left))
             if terminated:
@@ -44,59 +50,88 @@ def record(seed: int) -> minari.MinariDataset:
     return minari.create_dataset_from_buffers("cartpole/linear-v0", episodes, env, env, **about)
 
 
-def as_tensordicts(dataset: minari.MinariDataset) -> Iterator[TensorDict]:
-    """Minari keeps one observation more than steps."""
+def with_instructions(dataset: minari.MinariDataset) -> Iterator[dict]:
     for episode in dataset.iterate_episodes():
-        after = {
-            "observation": episode.observations[1:],
-            "reward": episode.rewards[:, None].astype(np.float32),
-            "terminated": episode.terminations[:, None],
-            "truncated": episode.truncations[:, None],
+        instruction = INSTRUCTIONS[episode.id % 2]
+        yield {
+            "observations": episode.observations,
+            "actions": episode.actions,
+            "instruction": instruction,
         }
-        entries = {"observation": episode.observations[:-1], "action": episode.actions}
-        yield TensorDict(entries | {"next": after}, [len(episode)])
+
+
+class Policy(nn.Module):
+    """Gives the logits of the next actions."""
+
+    def __init__(self, mean: Tensor, std: Tensor, deaf: bool) -> None:
+        super().__init__()
+        self.mean, self.std, self.deaf = nn.Buffer(mean), nn.Buffer(std), deaf
+        self.eyes, self.ears = nn.Linear(4, 128), nn.Embedding(len(INSTRUCTIONS), 128)
+        self.head = nn.Sequential(nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, CHUNK))
+
+    def forward(self, observation: Tensor, instructions: Sequence[str]) -> Tensor:
+        words = [0 if self.deaf else INSTRUCTIONS.index(text) for text in instructions]
+        heard = self.ears(torch.tensor(words, device=observation.device))
+        return self.head(self.eyes((observation - self.mean) / self.std) + heard)
+
+
+def loss_of(policy: Policy, batch: TensorDictBase) -> Tensor:
+    logits = policy(batch["observation"], batch["instruction"])
+    errors = nn.functional.binary_cross_entropy_with_logits(
+        logits, batch["action_future"].float(), reduction="none"
+    )
+    return errors[batch["action_future_mask"]].mean()  # The mask is False past an episode's end.
 
 
 @torch.no_grad()
-def evaluate(policy: nn.Module) -> float:
-    envs = gym.make_vec("CartPole-v1", 16)
+def evaluate(policy: Policy) -> float:
+    envs, instructions = gym.make_vec("CartPole-v1", 16), INSTRUCTIONS * 8
     observation, lengths, alive = envs.reset(seed=10**6)[0], np.zeros(16), np.ones(16, bool)
     while alive.any():
-        for action in (policy(torch.from_numpy(observation)) > 0).long().T[:EXECUTED]:
+        plan = (policy(torch.from_numpy(observation), instructions) > 0).long()
+        for action in plan.T[:EXECUTED]:
             observation, _, terminated, truncated, _ = envs.step(action.numpy())
             lengths += alive
             alive &= ~(terminated | truncated)
     return lengths.mean()
 
 
-def run(arguments: list[str] | None = None) -> float:
+def run(arguments: list[str] | None = None) -> tuple[float, float]:
+    """Returns the validation loss, and the evaluation return."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--deaf", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args(arguments)
     torch.manual_seed(args.seed)
 
-    buffer = TrajectoryBuffer(24_000, future=FutureWindows({"action": CHUNK}), device=args.device)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MINARI_DATASETS_PATH"] = folder
-        buffer.add_episodes(as_tensordicts(record(args.seed)))
+        buffer = TrajectoryBuffer.from_episodes(
+            with_instructions(record(args.seed)),
+            next_keys=(),
+            future=FutureWindows({"action": CHUNK}),
+            device=args.device,
+        )
+    count = len(episode_table(buffer))
+    held_out = torch.randperm(count) < count // 10
+    training, validation = buffer.subset(~held_out), buffer.subset(held_out)
 
-    layers = nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, CHUNK)
-    policy = nn.Sequential(*layers).to(args.device)
-    optimizer = torch.optim.Adam(policy.parameters(), 1e-2)
+    stats = statistics(training, "observation")["observation"]
+    policy = Policy(stats["mean"], stats["std"], args.deaf).to(args.device)
+    optimizer = torch.optim.Adam(policy.parameters(), 3e-3)
     for _ in range(args.epochs):
-        for batch in buffer.loader(256, reuse="none"):
-            errors = nn.functional.binary_cross_entropy_with_logits(
-                policy(batch["observation"]), batch["action_future"].float(), reduction="none"
-            )
+        for batch in training.loader(256, reuse="none"):
             optimizer.zero_grad()
-            errors[batch["action_future_mask"]].mean().backward()  # False past an episode's end.
+            loss_of(policy, batch).backward()
             optimizer.step()
-    return evaluate(policy.cpu())
+    (unseen,) = validation.loader(reuse="none")
+    return loss_of(policy, unseen).item(), evaluate(policy.cpu())
 
 
 if __name__ == "__main__":
     logging.getLogger("torchrl").setLevel(logging.WARNING)
     torch.set_num_threads(1)
-    print(f"evaluation return: {run():.1f}")
+    validation_loss, mean_return = run()
+    print(f"validation loss: {validation_loss:.3f}\nevaluation return: {mean_return:.1f}")

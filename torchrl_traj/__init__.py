@@ -7,7 +7,7 @@ from torchrl_traj import compat, functional
 from torchrl_traj.advantages import GAE, VTrace
 from torchrl_traj.buffer import MixedBuffer, TrajectoryBuffer, episodes, trajectories
 from torchrl_traj.goals import Goal
-from torchrl_traj.inspection import describe, plot
+from torchrl_traj.inspection import describe, episode_table, plot, statistics
 from torchrl_traj.recording import Recorder
 from torchrl_traj.samplers import (
     PrioritizedStepSampler,
@@ -56,9 +56,11 @@ __all__ = [
     "VTraceTransform",
     "Window",
     "describe",
+    "episode_table",
     "episodes",
     "functional",
     "plot",
     "refresh",
+    "statistics",
     "trajectories",
 ]

@@ -189,7 +189,7 @@ def test_write_transforms_run_and_a_generator_may_reuse_its_tensors():
         (episode(50, 2).set(("next", "done"), torch.full((2, 1), 0.5)), ValueError, "0 or 1"),
         (episode(50, 11), ValueError, "Raise capacity"),
         (episode(50, 2).unsqueeze(0), ValueError, "one batch dim"),
-        ({"observation": [1]}, TypeError, "TensorDict"),
+        ([{"observation": 1}], TypeError, "TensorDict"),
     ],
 )
 def test_a_bad_episode_is_named_and_those_before_it_are_stored(bad, error, message):

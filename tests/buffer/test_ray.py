@@ -19,8 +19,10 @@ from torchrl_traj import (
     TrajectoryBuffer,
     TrajectorySliceSampler,
     describe,
+    episode_table,
     episodes,
     refresh,
+    statistics,
     trajectories,
 )
 
@@ -133,6 +135,20 @@ def test_episodes_go_in_and_come_out():
     hosted, data = TrajectoryBuffer(40, num_envs=2, service_backend="ray"), World(1).rollout(20)
     hosted.add_episodes(episodes(data))
     assert sorted(map(uids, episodes(hosted))) == sorted(map(uids, episodes(data)))
+    hosted.shutdown()
+
+
+def test_a_dataset_with_text():
+    dataset = [{"action": [1.0, 3.0], "task": "lift"}, {"action": [5.0], "task": "push"}]
+    hosted = TrajectoryBuffer.from_episodes(dataset, service_backend="ray")
+    batch = hosted.sample(8)
+    assert list(batch["task"]) == ["push" if x == 5 else "lift" for x in batch["action"]]
+    assert list(episode_table(hosted)["task"]) == ["lift", "push"]
+    assert statistics(hosted, "action")["action", "mean"] == 3
+    with pytest.warns(UserWarning, match="need capacity=6"):
+        hosted.add_episodes(dataset * 2, next_keys=())
+    with pytest.raises(TypeError, match="from_episodes"):
+        hosted.subset([0])
     hosted.shutdown()
 
 

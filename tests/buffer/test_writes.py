@@ -78,7 +78,7 @@ def uneven_stack(data):
         (lambda d: d.set("action", d["action"].float()), "'action'.*float32.*int64"),
         (lambda d: torch.cat([d, d], 1), "12 steps.*capacity is 8"),
         (lambda d: d[:, :0], "at least one step"),
-        (lambda d: d.set_non_tensor("note", "text"), "'note' is a non-tensor"),
+        (lambda d: d.set_non_tensor("note", {"not": "text"}), "'note' is a non-tensor"),
         (lambda d: d.to_dict(), "TensorDict"),
         (uneven_stack, "only_here"),
     ],

@@ -1,6 +1,7 @@
 """Whole features give on each back end what they give in plain PyTorch, on rings that wrapped."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -20,8 +21,10 @@ from torchrl_traj import (
     TopKAdvantageSampler,
     TrajectoryBuffer,
     TrajectorySliceSampler,
+    episode_table,
     episodes,
     refresh,
+    statistics,
     trajectories,
 )
 
@@ -92,8 +95,24 @@ def windows(device):
 
 def datasets(device):
     buffer = TrajectoryBuffer(24, num_envs=2, device=device, **WINDOWS)
-    buffer.add_episodes(episodes(World(1, ending=0.4).rollout(40).to(device)))
-    return [trajectories(buffer), *episodes(buffer)]
+    with pytest.warns(UserWarning, match="overwritten"):
+        buffer.add_episodes(episodes(World(1, ending=0.4).rollout(40).to(device)))
+    return [trajectories(buffer), *episodes(buffer), episode_table(buffer), statistics(buffer)]
+
+
+def subsets_with_text(device):
+    found = episodes(World(1, ending=0.2).rollout(60))
+    dataset = [x.set_non_tensor("task", str(x["action"].tolist())) for x in found]
+    buffer = TrajectoryBuffer.from_episodes(dataset, num_envs=2, device=device, **WINDOWS)
+    batches = []
+    for rows in ([1], range(1, len(dataset))):
+        for sampler in (StepSampler(), PrioritizedStepSampler()):
+            subset = buffer.subset(rows, sampler=sampler)
+            drawn, tasks = subset.sample(64), episode_table(subset)["task"]
+            for step in drawn.unbind(0):
+                assert step["task"] in tasks and int(step["action"]) in json.loads(step["task"])
+        batches.append(trajectories(subset).exclude("task"))
+    return batches
 
 
 def checkpoints(device):
@@ -105,7 +124,7 @@ def checkpoints(device):
 
 
 FEATURES = [scoring_by_step, scoring_by_sequence, samplers_of_epochs, uniform_samplers]
-FEATURES += [prioritized_samplers, loader, windows, datasets, checkpoints]
+FEATURES += [prioritized_samplers, loader, windows, datasets, subsets_with_text, checkpoints]
 
 
 def assert_close(found, expected):

@@ -8,7 +8,7 @@ import pathlib
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from multiprocessing.context import get_spawning_popen
@@ -38,6 +38,7 @@ from torchrl_traj.buffer._construction import (
     make_storage,
     why_not_shareable,
 )
+from torchrl_traj.buffer._datasets import from_episodes, next_paths
 from torchrl_traj.buffer._epochs import Loader
 from torchrl_traj.buffer._prefetch import Prefetcher
 from torchrl_traj.buffer._stock_samplers import draw_stock
@@ -61,12 +62,11 @@ from torchrl_traj.schema import (
     Keys,
     Path,
     as_path,
-    assemble,
     path_or_none,
     tensors_of,
     under,
 )
-from torchrl_traj.store import OwnStore, concatenate, store_of, take_over, time_of_write
+from torchrl_traj.store import Episodes, OwnStore, concatenate, store_of, take_over, time_of_write
 from torchrl_traj.timeline import Draw
 from torchrl_traj.windows import FutureWindows, HistoryWindows, NStep, horizon, lookahead
 
@@ -271,16 +271,23 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         return write_steps(self, data, None, continues=continues, new_rollout=False)
 
     @torch.compiler.disable
-    def add_episodes(self, episodes: Iterable[TensorDictBase] | TensorDictBase) -> None:
+    def add_episodes(
+        self, episodes: Episodes, *, next_keys: Key | Iterable[Key] | None = None
+    ) -> None:
         """Packs whole episodes into the lanes, as one rollout. They are linked to nothing.
 
         It streams, and holds the lock meanwhile. If an episode is refused, the error names its
-        position, those before it are stored, and it and the later ones are not.
+        position, those before it are stored, and it and the later ones are not. It warns if the
+        episodes overwrite each other.
 
         Args:
-            episodes: 1-D TensorDicts of any lengths, or one that the boundary rule splits. Without
-                next observations, each step takes the following one's: a terminated last step
+            episodes: 1-D TensorDicts, dicts of arrays or Minari's episodes, of any lengths; or one
+                TensorDict or dict that the boundary rule splits. An episode without end flags
+                ends as truncated.
+            next_keys: the entries that get a next one; by default the observations, by their names.
+                If it is not given, each step takes the following one's: a terminated last step
                 repeats its own, and any other only serves the step before, which is then truncated.
+                With ``()``, every step is kept.
 
         Example:
             >>> buffer = TrajectoryBuffer(100, num_envs=2)
@@ -288,7 +295,54 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             >>> buffer.sizes, len(buffer)
             ([9], 10)
         """
-        write_episodes(self, episodes)
+        if needed := write_episodes(self, episodes, next_paths(next_keys), cleans=False):
+            warnings.warn(
+                f"These episodes need capacity={needed}, but the buffer has "
+                f"{self.storage.max_size}, so the first of them were overwritten. Raise capacity, "
+                "or use TrajectoryBuffer.from_episodes.",
+                stacklevel=3,  # past torch.compiler.disable
+            )
+
+    @classmethod
+    def from_episodes(
+        cls, episodes: Episodes, *, next_keys: Key | Iterable[Key] | None = None, **options: Any
+    ) -> TrajectoryBuffer:
+        """A buffer just large enough for these episodes, which holds them all.
+
+        Its reward is float32 and its end flags are bool, each ``[..., 1]`` and under "next".
+
+        Args:
+            episodes, next_keys: as for ``add_episodes``.
+            **options: for the constructor. With a ``capacity`` or a ``storage``, the episodes are
+                streamed, and it raises if they do not fit.
+
+        Example:
+            >>> demonstration = {"action": [0, 1, 1], "reward": [0, 0, 1], "instruction": "lift"}
+            >>> buffer = TrajectoryBuffer.from_episodes([demonstration] * 2)
+            >>> len(buffer), buffer.sample(2)["instruction"]
+            (6, LinkedList(['lift', 'lift']))
+        """
+        return from_episodes(cls, episodes, next_paths(next_keys), options)
+
+    def subset(
+        self, which: Tensor | Sequence[int], *, sampler: Sampler | None = None
+    ) -> TrajectoryBuffer:
+        """A read-only buffer of some episodes, which shares this one's memory and has its options.
+
+        It raises once this buffer has been written to, emptied or loaded, or a flag was edited.
+
+        Args:
+            which: a mask or indices over the rows of ``episode_table``.
+            sampler: one of this package's; by default, a new one like this buffer's.
+
+        Example:
+            >>> buffer = TrajectoryBuffer.from_episodes({"action": [1.0] * n} for n in (2, 3, 4))
+            >>> len(buffer.subset([0, 2])), len(buffer.subset(episode_table(buffer)["length"] == 3))
+            (6, 3)
+        """
+        from torchrl_traj.buffer._subset import subset_of  # It subclasses this class.
+
+        return subset_of(self, which, sampler)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forgets every step. Lanes, keys and shapes stay as they were."""
@@ -500,9 +554,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             steps = editing.steps_at(self._store, ring, slice(None) if by_key else index)
             paths = under(ring.table.paths, [as_path(index)]) if by_key else []
             if paths and ring.table.mask_path not in paths and not len(self.transform):
-                return assemble(
-                    ring.read(steps, paths), ring.table.groups, steps.shape, ring.device
-                )[index]
+                return ring.assembled(ring.read(steps, paths), steps.shape)[index]
             batch = gather(self, ring, Draw(steps, unchecked=ring.head.reach > 0), sampled=False)
         batch = deliver(self, batch, along_time=False)
         return batch[index] if by_key else batch

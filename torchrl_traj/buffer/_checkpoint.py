@@ -38,7 +38,7 @@ from torchrl_traj.store import (
 from torchrl_traj.timeline import Ring
 from torchrl_traj.windows import NStep
 
-_FORMAT, _VERSION = "torchrl_traj.TrajectoryBuffer", 1
+_FORMAT, _VERSION = "torchrl_traj.TrajectoryBuffer", 2
 _N_STEP = ("n", "gamma", "incomplete")
 
 
@@ -64,11 +64,12 @@ def capture(buffer: ReplayBuffer, stock_sampler: bool = True) -> dict[str, Any]:
     """The state of a locked buffer; its tensors are views of the live ones."""
     generator, sampler, n_step = compat.options(buffer)["generator"], buffer.sampler, buffer._n_step
     included, stats = stock_sampler or isinstance(sampler, RingSampler), buffer.stats()
+    ring = saved_ring(buffer._store)
     return {
         "format": _FORMAT,
-        "version": _VERSION,
+        "version": _VERSION if ring and "text" in ring else 1,  # Version 2 adds nothing else.
         "settings": saved_settings(buffer._store.settings),
-        "ring": saved_ring(buffer._store),
+        "ring": ring,
         "writer": saved_writer(buffer._store),
         "batch_size": buffer.batch_size,
         "n_step": n_step and {name: getattr(n_step, name) for name in _N_STEP},

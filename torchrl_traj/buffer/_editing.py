@@ -27,10 +27,12 @@ from torchrl_traj.schema import (
     moved,
     path_or_none,
     show,
-    take_apart,
+    take_apart_with_text,
     tensors_of,
+    texts_of,
+    under,
 )
-from torchrl_traj.store import OwnStore
+from torchrl_traj.store import OwnStore, text_edit
 from torchrl_traj.timeline import Ring, Table
 
 
@@ -39,12 +41,18 @@ def set_item(store: OwnStore, index: object, value: TensorDictBase | Tensor) -> 
     ring = store.ring(one_step=True)
     table, mask = ring.table, ring.table.mask_path
     if is_key(index):
+        _check_editable(table, under(table.texts, [as_path(index)]))
         steps, leaves = steps_at(store, ring, slice(None)), {as_path(index): torch.as_tensor(value)}
     else:
         serial = path_or_none(ring.keys, "index_serial")
         added_by_reads = {INDEX, serial, WEIGHT, mask, *table.rebuilt} - table.leaves.keys()
-        leaves = {p: x for p, x in take_apart(value)[0].items() if p not in added_by_reads}
+        leaves, groups, _ = take_apart_with_text(value, {})
+        leaves = {path: x for path, x in leaves.items() if path not in added_by_reads}
         steps = steps_at(store, ring, index)
+        for path in texts_of(groups):
+            numbers = leaves.pop(path)
+            if path in table.texts and (ring.read(steps, [path])[path].cpu() != numbers).any():
+                raise text_edit(path)
     if ring.head.reach and mask in leaves and table.has(mask):
         # A read also masks the steps that lack their windows. That is no edit.
         stored = ring.read(steps, [mask])[mask]
@@ -143,5 +151,7 @@ def _check_editable(table: Table, paths: Iterable[Path]) -> None:
             raise ValueError(
                 f"{show(path)} is under store_once, so it cannot be edited in place. Leave it out."
             )
+        if path in table.texts:
+            raise text_edit(path)
         if not table.has(path):
             raise KeyError(f"{show(path)} is not stored. New columns come from refresh.")

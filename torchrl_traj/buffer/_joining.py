@@ -22,7 +22,7 @@ from torchrl_traj.schema import (
     moved,
     path_of,
     show,
-    take_apart,
+    take_apart_with_text,
 )
 
 
@@ -31,7 +31,8 @@ def joined(
 ) -> TensorDictBase:
     """The rows of all batches, shuffled, on the first device among them that is not the CPU."""
     members, batches = list(drawn), list(drawn.values())
-    parts, groups, _ = zip(*map(take_apart, batches))
+    strings: dict[int, str] = {}
+    parts, groups, _ = zip(*[take_apart_with_text(batch, strings) for batch in batches])
     first = batches[0]
     for member, batch, leaves in zip(members, batches, parts):
         if batch.shape[1:] != first.shape[1:]:
@@ -47,7 +48,7 @@ def joined(
         (x[SOURCE].device for x in parts if not x[SOURCE].is_cpu), parts[0][SOURCE].device
     )
     for batch, leaves in zip(batches, parts):
-        if batch.device != device:
+        if batch.device != device or strings:
             leaves.update({path: moved(x, device) for path, x in leaves.items()})
     _fill_in(members, parts)
 
@@ -59,7 +60,10 @@ def joined(
         found = [leaves[path] for leaves in parts if path in leaves]
         if len(found) < len(parts):
             continue
-        for member, x in zip(members, found):
+        for member, x, own in zip(members, found, groups):
+            if own.get(path) != groups[0].get(path):
+                kinds = ["text" if path in marked else "a tensor" for marked in (groups[0], own)]
+                raise _disagreement(show(path), (members[0], member), kinds, "Convert one")
             if x.dtype is not like.dtype or (
                 x.shape != like.shape and x.shape[1:] != like.shape[1:]
             ):
@@ -68,7 +72,8 @@ def joined(
         result[path] = plain.rows_of(torch.cat(found), order)
     shared: Groups = {p: x for p, x in groups[0].items() if all(g.get(p) == x for g in groups)}
     timed = first.ndim > 1 and "time" in compat.dim_names(first)
-    return assemble(result, shared, (count, *first.shape[1:]), device, timed)
+    lookup = (lambda _: strings) if strings else None
+    return assemble(result, shared, (count, *first.shape[1:]), device, timed, lookup)
 
 
 def _fill_in(members: list[Member], parts: tuple[Leaves, ...]) -> None:

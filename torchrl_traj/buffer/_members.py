@@ -83,7 +83,8 @@ class Member:
         if hasattr(self.buffer, "write_back"):
             return self.buffer.write_back(rows, *keys)
         # A stock buffer's batch has no serials, so its steps are whichever lie at its index now.
-        with viewing(self.buffer, None, "write_back", attach=True) as (ring, store):
+        with viewing(self.buffer, None, "write_back", attach=True) as view:
+            ring, store = view.ring, view.store
             assert store is not None
             index = moved(self._stock_index(rows), ring.device)
             row, lane = (index, index * 0) if store.storage.ndim == 1 else index.unbind(-1)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable
-from typing import Any
+import warnings
+from typing import Any, NoReturn
 
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import RayReplayBuffer, ReplayBuffer
 
+from torchrl_traj.buffer._datasets import listed
 from torchrl_traj.buffer._epochs import Loader
 from torchrl_traj.schema import Key
-from torchrl_traj.store import call_with_buffer
+from torchrl_traj.store import Episodes, call_with_buffer, is_flat
 
 
 def _write_as(
@@ -24,6 +25,16 @@ def _write_as(
     index = getattr(buffer, method)(data, **options)
     buffer._last_source = source
     return index
+
+
+def _add_episodes(
+    buffer: ReplayBuffer, episodes: Episodes, options: dict[str, Any]
+) -> list[Warning | str]:
+    """Returns the warnings, which the actor's log would hide."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        buffer.add_episodes(episodes, **options)
+    return [warning.message for warning in caught]
 
 
 class _Client:
@@ -42,14 +53,14 @@ class _Client:
     def add(self, data: TensorDictBase, **options: Any) -> Tensor:
         return self._write("add", data, options)
 
-    def add_episodes(self, episodes: Iterable[TensorDictBase] | TensorDictBase) -> None:
-        def sent(data: TensorDictBase) -> TensorDictBase:
-            return (
-                data.cpu() if isinstance(data, TensorDictBase) and not self._stock.has_gpu else data
-            )
+    def add_episodes(self, episodes: Episodes, **options: Any) -> None:
+        def sent(data: object) -> object:
+            stays = self._stock.has_gpu or not isinstance(data, TensorDictBase)
+            return data if stays else data.cpu()  # type: ignore[attr-defined]
 
-        whole = isinstance(episodes, TensorDictBase)
-        self._stock.add_episodes(sent(episodes) if whole else list(map(sent, episodes)))
+        whole = sent(episodes) if is_flat(episodes) else list(map(sent, listed(episodes)))
+        for message in call_with_buffer(self, _add_episodes, whole, options):
+            warnings.warn(message, stacklevel=3)
 
     @property
     def sizes(self) -> list[int]:
@@ -105,5 +116,11 @@ class RayTrajectoryBuffer(RayReplayBuffer):
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         self._client.update_tensordict_priority(data)
 
-    def add_episodes(self, episodes: Iterable[TensorDictBase] | TensorDictBase) -> None:
-        self._client.add_episodes(episodes)
+    def add_episodes(self, episodes: Episodes, **options: Any) -> None:
+        self._client.add_episodes(episodes, **options)
+
+    def subset(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "A subset shares its parent's memory, which a Ray client lacks. Choose among "
+            "episodes(buffer), and pass those to from_episodes."
+        )

@@ -9,8 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer
 
-from torchrl_traj import compat
-from torchrl_traj.schema import DEFAULT_KEYS, Keys, assemble, checked_keys, take_apart, time_dim_of
+from torchrl_traj.schema import DEFAULT_KEYS, Keys, checked_keys, time_dim_of
 from torchrl_traj.store import call_with_buffer, is_buffer, viewing
 from torchrl_traj.timeline import ring_of, runs_of
 
@@ -44,11 +43,9 @@ def _trajectories(buffer: ReplayBuffer, keys: Keys | None) -> TensorDictBase:
         leaves = {path: x.transpose(0, 1) for path, x in ring.read(steps).items()}
         view.annotate(leaves)
         leaves = {path: x.transpose(0, 1).contiguous() for path, x in leaves.items()}
-        data = assemble(leaves, ring.table.groups, steps.shape, ring.device, timed=True)
-        contents = compat.contents(buffer.storage)
-        for path in take_apart(contents)[2]:  # A stock storage may hold non-tensor entries.
-            entry = contents.get(path).reshape(-1)[ring.cells(steps).reshape(-1)]
-            data.set(path, entry.reshape(steps.shape))
+        data = ring.assembled(leaves, steps.shape, timed=True)
+        for path, entry in view.non_tensors(steps).items():
+            data.set(path, entry)
         return data
 
 
@@ -97,7 +94,7 @@ def _segments(buffer: ReplayBuffer, keys: Keys | None) -> list[tuple[int, int]]:
     """The serial of each one's first step, and its length."""
     with viewing(buffer, keys, "episodes") as view:
         ring = view.ring
-        first, length = runs_of(ring.usable().view(ring.length, ring.lanes), ring.links().link)
+        first, length = ring.segments()
         return list(zip((first + ring.first_serial).tolist(), length.tolist()))
 
 
@@ -113,4 +110,4 @@ def _segment(
         held = first >= 0 and first + (length - 1) * ring.lanes < ring.size
         if not held or (ring.head.reach and not ring.usable(steps[:1])):
             return None
-        return assemble(ring.read(steps), ring.table.groups, [length], ring.device, timed=True)
+        return ring.assembled(ring.read(steps), [length], timed=True)

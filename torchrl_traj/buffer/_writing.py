@@ -13,14 +13,16 @@ from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
 from torchrl_traj.samplers import has_own_priorities, is_ours, is_prioritized, update_at
-from torchrl_traj.schema import as_path, assemble, lending_keys
+from torchrl_traj.schema import Path, as_path, assemble, lending_keys
 from torchrl_traj.store import (
     FORKED_UNSHARED,
+    Conformer,
+    Episodes,
     Write,
     append,
     head_of,
-    make_room_for_flags,
     pack,
+    reconciled,
     time_of_write,
     unflattened,
     warn_of_bad_links,
@@ -46,18 +48,24 @@ def write_steps(
     _check_process(buffer)
     with store.locked():
         if store.now.has_episodes:
-            make_room_for_flags(store, write)
+            write = reconciled(store, write)
         index = _append(buffer, write, **options)
         warn_of_bad_links(store, write)
     return index
 
 
-def write_episodes(buffer: ReplayBuffer, episodes: Any) -> None:
+def write_episodes(
+    buffer: ReplayBuffer, episodes: Episodes, next_keys: list[Path] | None, cleans: bool
+) -> int | None:
+    """Returns the capacity that these episodes need, if it is more than the buffer has."""
     _check_process(buffer)
-    with buffer._store.locked():
-        pack(
-            buffer._store, episodes, partial(_through_transforms, buffer), partial(_append, buffer)
-        )
+    store = buffer._store
+    with store.locked():
+        conformer, before = Conformer(store, next_keys, cleans), store.now.total
+        transformed = partial(_through_transforms, buffer)
+        pack(store, episodes, conformer, transformed, partial(_append, buffer))
+        rows, table = store.now.total - before, store.ring().table
+        return rows * table.lanes if rows > table.rows else None
 
 
 def _check_process(buffer: ReplayBuffer) -> None:
@@ -80,7 +88,14 @@ def _through_transforms(buffer: ReplayBuffer, write: Write) -> Write | None:
         return write
     # Copies, since a transform may work in place.
     leaves = {path: write.grid(path).transpose(0, 1).clone() for path in write.leaves}
-    data = assemble(leaves, write.groups, (write.lanes, write.steps), None, timed=True)
+    data = assemble(
+        leaves,
+        write.groups,
+        (write.lanes, write.steps),
+        None,
+        timed=True,
+        lookup=lambda _: {0: "", **write.strings},
+    )
     with lending_keys(settings.keys, laid_out=True):
         data = transform.inv(data)
     if data is None:

@@ -64,5 +64,6 @@ from torchrl_traj.compat._tensordict import (
     set_entries,
     tensor_version,
     tensor_versions,
+    text_stack,
     unchecked_tensordict,
 )

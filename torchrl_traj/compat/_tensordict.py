@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 
 
@@ -14,6 +14,20 @@ def unchecked_tensordict(
     entries: dict[str, object], batch: torch.Size, device: torch.device | None, names: object
 ) -> TensorDictBase:
     return TensorDict._new_unsafe(entries, batch, device=device, names=names, nested=False)
+
+
+def text_stack(texts: list[str], batch: torch.Size, device: torch.device | None) -> TensorDictBase:
+    """Each text gets an object of its own, since an edit in place changes the object."""
+    model = NonTensorData("", device=device).__dict__
+    level = []
+    for text in texts:
+        level.append(member := object.__new__(NonTensorData))
+        member.__dict__.update(model, _non_tensordict=model["_non_tensordict"] | {"data": text})
+    if not texts:
+        return NonTensorData("", batch_size=batch, device=device)
+    for size in reversed(batch):
+        level = [NonTensorStack(*level[at : at + size]) for at in range(0, len(level), size)]
+    return level[0]
 
 
 def children(node: TensorDictBase) -> Iterable[tuple[str, Any]]:

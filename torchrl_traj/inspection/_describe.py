@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchrl_traj import functional
+from torchrl_traj.inspection._episodes import segments
 from torchrl_traj.inspection._subject import Subject, examine, is_empty
 from torchrl_traj.kernels import plain
 from torchrl_traj.recording import Recorder, pending_steps
-from torchrl_traj.schema import STEPS_TO_NEXT, Keys, Path, locate, moved, path_of, paths_of, show
+from torchrl_traj.schema import STEPS_TO_NEXT, Keys, Path, moved, path_of, paths_of, show
 from torchrl_traj.store import View
 from torchrl_traj.timeline import Ring, jumps, observation_paths
 
@@ -58,7 +58,7 @@ def _lines(view: View) -> list[str]:
         lines.append(f"ring: capacity {rows * ring.lanes}, write head at row {head} of {rows}")
     lines += _table(view)
     if not ring.table.has(STEPS_TO_NEXT):  # Those count an episode's end several times.
-        lines += _episodes(ring, links)
+        lines += _episodes(ring)
     fresh = links.mask.reshape(-1)
     unscored = view.store.unscored(ring) if view.store is not None else None
     warnings = []
@@ -95,49 +95,29 @@ def _table(view: View) -> list[str]:
                 int(ring.table.pools[path].slots[older].count_nonzero()) + ring.lanes
             )
         note = "rebuilt" if path in ring.table.rebuilt and not size else f"{size:,} bytes"
+        kind = "text" if path in ring.table.texts else str(x.dtype).removeprefix("torch.")
         shape = str([ring.lanes, ring.length, *x.shape[1:]])
-        rows.append((show(path), shape, str(x.dtype).removeprefix("torch."), note))
+        rows.append((show(path), shape, kind, note))
         total += size
     widths = [max(len(row[column]) for row in rows) for column in range(3)]
     lines = ["  " + "  ".join(map(str.ljust, row, [*widths, 0])) for row in rows]
     return [*lines, f"total: {total:,} bytes"]
 
 
-def _episodes(ring: Ring, links: plain.Links) -> Iterator[str]:
-    ended = links.done & links.mask
-    terminated = int((links.terminated & links.mask).sum())
-    unfinished = int((links.mask & ~links.link & ~links.done).sum())
+def _episodes(ring: Ring) -> Iterator[str]:
+    found = segments(ring)
+    finished, terminated = int(found.done.sum()), int(found.terminated.sum())
     yield (
-        f"episodes: {int(ended.sum())} finished ({terminated} terminated, "
-        f"{int(ended.sum()) - terminated} truncated), {unfinished} unfinished"
+        f"episodes: {finished} finished ({terminated} terminated, "
+        f"{finished - terminated} truncated), {len(found.done) - finished} unfinished"
     )
-    reward = locate(ring.keys, "reward", ring.table.has)
-    if reward is None:
-        return
-    behind = ring.held().linked_behind(ring.grid()).clamp(min=0)
-    first = ring.grid() // ring.lanes - behind
-    complete = ended & links.start.gather(0, first)
-    if not ring.table.keeps_marks and "is_init" not in ring.table.flag_paths:
-        complete &= (first > 0) | _begins_episodes(ring)
-    if complete.any():
-        rewards = ring.in_order(ring.table.leaves[reward]).reshape(ring.length, ring.lanes, -1)
-        stop = ~links.link
-        totals = functional.returns(
-            rewards.double().mean(2), None, None, stop, stop, gamma=1.0, time_dim=0
-        )
-        totals = totals.gather(0, first)[complete]
-        length = (behind[complete] + 1).double().mean()
+    if found.returns is not None and found.whole.any():
+        totals = found.returns[found.whole].reshape(int(found.whole.sum()), -1).mean(1)
+        length = found.length[found.whole].double().mean()
         yield (
             f"returns of {len(totals)} whole episodes: mean {totals.mean():.4g}, min "
             f"{totals.min():.4g}, max {totals.max():.4g}; mean length {length:.1f}"
         )
-
-
-def _begins_episodes(ring: Ring) -> Tensor | bool:
-    """By lane, whether a rollout without ``is_init`` can be taken to begin with an episode."""
-    if ring.table.has(("step_count",)):
-        return ring.column(("step_count",), 0, ring.lanes).reshape(ring.lanes, -1)[:, 0] == 0
-    return "traj_ids" not in ring.table.flag_paths  # A collector's rollouts begin anywhere.
 
 
 def _numbers(ring: Ring, path: Path, steps: Tensor) -> Tensor | None:

@@ -38,8 +38,8 @@ def examine(data: Subject, keys: Keys | None, look: Callable[[View], Result]) ->
         # Shuffled steps and n-step transitions do not follow each other: each is its own lane.
         if dim is None or STEPS_TO_NEXT[0] in steps:
             steps, dim = steps.reshape(-1).unsqueeze(1), 1
-        ring = ring_of(steps.detach(), dim, checked_keys(keys) or DEFAULT_KEYS)[0]
-        return look(View(ring))
+        ring, places = ring_of(steps.detach(), dim, checked_keys(keys) or DEFAULT_KEYS)
+        return look(View(ring, rollout=(steps, places)))
 
 
 def _examine_buffer(

@@ -83,7 +83,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         self, store: Store, ring: Ring, slicing: Slicing, count: int, rng: torch.Generator | None
     ) -> Tensor:
         """``count`` uniform windows. Where few are valid, one scan serves until the next change."""
-        windows = ring.drawer(slicing)(ring.head, count, rng)
+        windows = None if ring.table.is_sparse else ring.drawer(slicing)(ring.head, count, rng)
         if windows is not None:
             return windows
         now = store.stamp(), ring.head, ring.keys, slicing

@@ -58,6 +58,8 @@ class Steps:
         path, paths = as_path(key), self._ring.table.paths
         if path not in paths:
             raise KeyError(f"{show(path)} is not stored, only {', '.join(map(show, paths))}.")
+        if path in self._ring.table.texts:
+            raise TypeError(f"{show(path)} is text, and read gives tensors. Choose by a subset.")
         return self._ring.read(self._numbers(time, lane), [path])[path]
 
     def behind(self, time: Tensor | int, lane: Tensor | int) -> Tensor:

@@ -1,6 +1,7 @@
 """Entry names, a TensorDict as columns, and the checks on data. Only ``Keys`` is public."""
 
 from torchrl_traj.schema._columns import (
+    TEXT,
     Assembly,
     Groups,
     Leaves,
@@ -8,6 +9,8 @@ from torchrl_traj.schema._columns import (
     differs,
     group_shape,
     take_apart,
+    take_apart_with_text,
+    texts_of,
     under,
 )
 from torchrl_traj.schema._devices import home_device, index_on, moved, own_copy
@@ -30,6 +33,7 @@ from torchrl_traj.schema._keys import (
     SCORE_FIELDS,
     STEPS_TO_NEXT,
     WEIGHT,
+    Has,
     Key,
     Keys,
     Path,
@@ -47,4 +51,5 @@ from torchrl_traj.schema._keys import (
     show,
 )
 from torchrl_traj.schema._lent_keys import keys_in_force, lending_keys, time_dim_in_force
+from torchrl_traj.schema._text import Lookup, Strings, as_bytes, collision, from_bytes, numbered
 from torchrl_traj.schema._time import require_time_dim, time_dim_of, time_major

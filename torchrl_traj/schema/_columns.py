@@ -14,10 +14,13 @@ from torch import Tensor
 
 from torchrl_traj import compat
 from torchrl_traj.schema._keys import Path
+from torchrl_traj.schema._text import Lookup, numbered_entry
 
 Leaves = dict[Path, Tensor]
-# The batch dims that a nested TensorDict has beyond the root's, such as its agents.
+# What the tensors do not show. For a nested TensorDict, the batch dims that it has beyond the
+# root's, such as its agents; for a tensor that stands for text, ``TEXT``.
 Groups = dict[Path, tuple[int, ...]]
+TEXT = (-1,)
 
 
 def take_apart(data: TensorDictBase) -> tuple[Leaves, Groups, list[Path]]:
@@ -38,6 +41,21 @@ def take_apart(data: TensorDictBase) -> tuple[Leaves, Groups, list[Path]]:
             else:
                 others.append(path)
     return leaves, groups, others
+
+
+def take_apart_with_text(
+    data: TensorDictBase, strings: dict[int, str]
+) -> tuple[Leaves, Groups, list[Path]]:
+    """``take_apart``, but text is among the tensors, as the numbers that it adds to ``strings``."""
+    leaves, groups, others = take_apart(data)
+    for path in others:
+        if (numbers := numbered_entry(path, data.get(path), strings)) is not None:
+            leaves[path], groups[path] = numbers, TEXT
+    return leaves, groups, others and [path for path in others if path not in leaves]
+
+
+def texts_of(groups: Groups) -> list[Path]:
+    return [path for path, extra in groups.items() if extra == TEXT]
 
 
 def group_shape(groups: Groups, path: Path) -> tuple[int, ...]:
@@ -84,8 +102,17 @@ def assemble(
     batch: Sequence[int],
     device: torch.device | None,
     timed: bool = False,
+    lookup: Lookup | None = None,
 ) -> TensorDictBase:
+    """With a ``lookup``, the numbers that stand for text become that text."""
     assembly = _assembly(tuple(leaves), tuple(groups.items()))
+    if lookup is not None:
+        leaves = dict(leaves)
+        for path in leaves.keys() & texts_of(groups):
+            numbers = leaves[path].reshape(-1).tolist()
+            strings = lookup(set(numbers))
+            texts = [strings[number] for number in numbers]
+            leaves[path] = compat.text_stack(texts, leaves[path].shape, device)
     return assembly(leaves.values(), torch.Size(batch), device, timed)
 
 

@@ -202,7 +202,8 @@ class Model:
             return data
 
         leaves = {path: moved(x, self.device) for path, x in leaves.items()}
-        shared = run(self._trunk, assemble(leaves, self.source.groups, batch, self.device))
+        groups, lookup = self.source.groups, self.source.ring.table.lookup
+        shared = run(self._trunk, assemble(leaves, groups, batch, self.device, lookup=lookup))
         results: Leaves = {}
         seen: list[TensorDictBase] = []
         if self.critic is not None:

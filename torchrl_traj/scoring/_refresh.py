@@ -246,7 +246,9 @@ def _refresh_buffer(buffer: ReplayBuffer, job: _Job) -> None:
             if unscored is not None:
                 put_mask(leaves, table.mask_path, ~unscored)
             leaves = {path: x.transpose(0, 1) for path, x in leaves.items()}
-            work = assemble(leaves, source.groups, grid[::-1], ring.device, timed=True)
+            work = assemble(
+                leaves, source.groups, grid[::-1], ring.device, timed=True, lookup=table.lookup
+            )
             results = job.transformed(work, ring, fresh, laid_out=True)
             unstored = source.changed - written.keys() - score_outputs(job.transform, ring.keys)
             results = {p: x.transpose(0, 1) for p, x in results.items() if p not in unstored}

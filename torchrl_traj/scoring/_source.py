@@ -18,11 +18,11 @@ from torchrl_traj import compat
 from torchrl_traj.kernels import plain
 from torchrl_traj.schema import (
     SCORE_FIELDS,
+    TEXT,
     Keys,
     Leaves,
     Path,
     as_path,
-    assemble,
     group_shape,
     lending_keys,
     moved,
@@ -60,11 +60,13 @@ class Source:
             before = versions(data)
             data = self._transformed(data)
             leaves, self.groups, _ = take_apart(data)
-            self.paths, self.changed = list(leaves), set(written_since(before, data))
+            self.groups |= dict.fromkeys(ring.table.texts, TEXT)
+            self.paths = [*leaves, *ring.table.texts]
+            self.changed = set(written_since(before, data))
 
     def _stored(self, steps: Tensor) -> TensorDictBase:
         ring = self.ring
-        return assemble(ring.read(steps), ring.table.groups, steps.shape, ring.device)
+        return ring.assembled(ring.read(steps), steps.shape)
 
     def _transformed(self, data: TensorDictBase) -> TensorDictBase:
         shape = data.shape
@@ -84,6 +86,8 @@ class Source:
         pieces = []
         for some in steps.split(_AT_ONCE):
             leaves = take_apart(self._transformed(self._stored(some)))[0]
+            if texts := under(self.ring.table.texts, paths):
+                leaves |= self.ring.read(some, texts)
             pieces.append([moved(leaves[path], self.ring.device) for path in paths])
         return dict(zip(paths, map(torch.cat, zip(*pieces))))
 

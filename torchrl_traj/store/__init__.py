@@ -1,7 +1,18 @@
 """The stored state and every change to it, for our buffer and for TorchRL's. Internal."""
 
-from torchrl_traj.store._append import append, make_room_for_flags
+from torchrl_traj.store._append import append
+from torchrl_traj.store._dataset_flags import reconciled
+from torchrl_traj.store._episodes import Conformer
 from torchrl_traj.store._flat import unflattened
+from torchrl_traj.store._forms import (
+    Episodes,
+    episode_write,
+    flat_write,
+    is_flat,
+    naming_the_episode,
+    segments_of,
+    with_outcomes_next,
+)
 from torchrl_traj.store._head import head_of, stock_head
 from torchrl_traj.store._own import FORKED_UNSHARED, OwnStore
 from torchrl_traj.store._packing import pack
@@ -14,7 +25,8 @@ from torchrl_traj.store._saved import (
     saved_writer,
 )
 from torchrl_traj.store._stock import ScoreCarrier, store_of
-from torchrl_traj.store._store import UNSCORED_POLICIES, NothingToDraw, Store, candidates
+from torchrl_traj.store._store import UNSCORED_POLICIES, NothingToDraw, Store, candidates, text_edit
+from torchrl_traj.store._subset import SubsetStore
 from torchrl_traj.store._suspicions import warn_of_bad_links
 from torchrl_traj.store._transfer import concatenate, converted, take_over
 from torchrl_traj.store._values import Settings

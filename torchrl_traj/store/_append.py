@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import CUT_AFTER, CUT_BEFORE, START, plain, refuse_capture
-from torchrl_traj.schema import CUT_KEY, REWRITTEN, Leaves, Path, moved, path_of, under
+from torchrl_traj.schema import CUT_KEY, REWRITTEN, Leaves, Path, moved, under
 from torchrl_traj.store._columns import Columns
 from torchrl_traj.store._head import head_of
 from torchrl_traj.store._own import OwnStore
@@ -51,6 +51,8 @@ def append(
     if columns.pools:
         kept, columns = _prepare_pools(store, write, plan, sources, columns)
         plan = columns.plan(write, store.settings)
+    for path in columns.table.texts:
+        store.arrays.strings.note(write.grid(path), write.strings, store.now.total)
     make_ages = columns.table.age_keeper.ager
 
     # 2. The rows that will be overwritten leave, so that an interrupted write shows no garbage.
@@ -87,6 +89,8 @@ def append(
     except BaseException:
         store.move_cursors()
         raise
+    if columns.table.texts:
+        store.arrays.strings.release(head_of(after, columns.table).serial)
     return index
 
 
@@ -151,16 +155,6 @@ def _prepare_pools(
     if pools != columns.layout.pools:
         columns = store.adopt(columns.layout.successor(pools=pools))
     return kept, columns
-
-
-def make_room_for_flags(store: OwnStore, write: Write) -> None:
-    """Adds the ids or the mask that a write brings, and that a dataset's steps came without."""
-    ring = store.ring()
-    for field in ("traj_ids", "mask") if ring.size else ():
-        if (path := path_of(ring.keys, field)) in write.leaves and not ring.table.has(path):
-            like = write.grid(path)
-            shape = ring.length, ring.lanes, *like.shape[2:]
-            store.put({path: like.new_full(shape, 1 if field == "mask" else -1)})
 
 
 def _mark(table: Table, row: int, write: Write, starts: Tensor | bool | None) -> int:

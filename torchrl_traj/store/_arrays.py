@@ -12,12 +12,14 @@ import tempfile
 import uuid
 import weakref
 from collections.abc import Collection, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from tensordict import MemoryMappedTensor
 from torch import Tensor
+
+from torchrl_traj.store._strings import StringTable
 
 SHARED_HEADER = "ring.header"  # Only a store that is shared has this array.
 _CPU = torch.device("cpu")
@@ -40,6 +42,10 @@ class Arrays:
     def __init__(self) -> None:
         self.folder: pathlib.Path | None = None
         self._arrays: dict[str, Tensor] = {}
+
+    @cached_property
+    def strings(self) -> StringTable:
+        return StringTable(self.folder)
 
     @torch.inference_mode(False)
     def get(

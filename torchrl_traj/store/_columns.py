@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import LazyMemmapStorage, TensorStorage
 
@@ -59,6 +60,7 @@ class Columns:
             pools,
             side_array,
             settings.futures,
+            arrays.strings.read,
         )
         flags = [leaves[path] for path in self.table.rule_paths if path in leaves]
         self._flags = [x for x in flags if not x.is_inference()]
@@ -134,8 +136,7 @@ def first_layout(
         lanes = len(next(iter(row.values())))
         if not (isinstance(storage, LazyMemmapStorage) or compat.allocates_anywhere(storage)):
             check_room(storage.max_size, sum(x.nbytes for x in row.values()) // lanes, device)
-        with torch.inference_mode(False):
-            compat.allocate(storage, assemble(row, groups, [lanes], device))
+        _allocate(storage, assemble(row, groups, [lanes], device))
     contents = compat.contents(storage)
     shown, columns = take_apart(contents)[0], {}
     for path, x in likes.items():
@@ -152,6 +153,19 @@ def first_layout(
     pools = {path: PoolLayout(new_name(), new_name(), 1) for path in pooled}
     rows, lanes = contents.shape
     return Layout(unused_number(), rows, lanes, columns, groups, pools)
+
+
+@torch.inference_mode(False)
+def _allocate(storage: TensorStorage, row: TensorDictBase) -> None:
+    try:
+        compat.allocate(storage, row)
+    except RuntimeError as error:
+        if "already exists" not in str(error):
+            raise
+        raise RuntimeError(
+            f"{error} It is an earlier buffer's, and no checkpoint. To overwrite it, pass "
+            "LazyMemmapStorage(..., existsok=True); or use another scratch_dir."
+        ) from error
 
 
 def score_column(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from tensordict import TensorDictBase
@@ -19,74 +19,138 @@ from torchrl_traj.schema import (
     check_fits,
     check_keys,
     flag_paths,
+    locate,
     moved,
     observations,
     path_of,
     require_end_flags,
-    time_dim_of,
+    show,
+    texts_of,
     under,
 )
+from torchrl_traj.store._dataset_flags import end_flags, implied_end_flags
+from torchrl_traj.store._forms import (
+    Episodes,
+    episode_write,
+    flat_write,
+    is_flat,
+    segments_of,
+    with_next_groups,
+    with_outcomes_next,
+)
 from torchrl_traj.store._own import OwnStore
-from torchrl_traj.store._write import Write, check_first, write_of
-from torchrl_traj.timeline import Table, rollout_ring, runs_of
-
-
-def each_episode(
-    episodes: Iterable[TensorDictBase] | TensorDictBase, keys: Keys
-) -> Iterator[TensorDictBase | Write]:
-    """The given episodes, or the segments of one TensorDict."""
-    if not isinstance(episodes, TensorDictBase):
-        yield from episodes
-        return
-    if not episodes.batch_size.numel():
-        return
-    whole = write_of(episodes, time_dim_of(episodes) or 0, keys)
-    grids = {path: whole.grid(path) for path in whole.leaves}
-    links = rollout_ring(grids, whole.groups, keys).links()
-    for first, length in zip(*[x.tolist() for x in runs_of(links.mask, links.link)]):
-        time, lane = divmod(first, whole.lanes)
-        leaves = {path: x[time : time + length, lane] for path, x in grids.items()}
-        yield Write(leaves, whole.groups, torch.Size([length]), 0)
+from torchrl_traj.store._write import Write, check_first, check_texts
+from torchrl_traj.timeline import Table, rollout_ring
 
 
 class Conformer:
-    """Gives episodes, laid end to end, their next observations and the store's own flags."""
+    """Gives episodes, laid end to end, their next observations and the store's own flags.
 
-    def __init__(self, store: OwnStore) -> None:
+    Args:
+        next_keys: the entries that get a next one; None chooses them by name.
+        cleans: a store without columns gets TorchRL's form: a float32 reward and three bool end
+            flags, all ``[T, 1]`` and under "next". Otherwise TensorDicts keep their own form.
+    """
+
+    def __init__(self, store: OwnStore, next_keys: Sequence[Path] | None, cleans: bool) -> None:
         columns, self._settings = store.current(), store.settings
-        self._keys = store.settings.keys
-        self.optional: set[Path] = set()
+        self._keys, self._next_keys = store.settings.keys, next_keys
+        self._cleans = cleans or next_keys is not None
+        self._knows_ends = True  # Each episode's last step is known, even if it has no flags.
+        self._optional: set[Path] = set()
+        self._texts: list[Path] = []
         self.likes: Leaves = {}  # [0, ...] for each column, once they are known
+        self.added: list[Path] = []  # new columns that the episodes lacked, and later writes may
         if columns is not None and not store.columns_may_change:
             self.likes = {path: columns.table.like(path)[0, :0] for path in columns.table.stored}
-            self.optional = set(columns.stale)
+            self._optional, self._texts = set(columns.stale), columns.table.texts
 
-    def __call__(self, leaves: Leaves, groups: Groups, lengths: Tensor) -> tuple[Leaves, Tensor]:
+    def each(self, episodes: Episodes) -> Iterator[object]:
+        """The given episodes, or the segments of flat data."""
+        if not is_flat(episodes):
+            yield from episodes
+        elif whole := flat_write(episodes, self._keys, self._next_keys):
+            whole = self._with_outcomes_next(episodes, whole)
+            flags = flag_paths(self._keys, whole.leaves.__contains__)
+            self._knows_ends = bool(flags.keys() & {"traj_ids", "is_init"})
+            yield from segments_of(whole, self._keys)
+
+    def read(self, episode: object) -> Write | None:
+        write = episode_write(episode, self._keys, self._next_keys)
+        return write and self._with_outcomes_next(episode, write)
+
+    def _with_outcomes_next(self, given: object, write: Write) -> Write:
+        self._cleans = self._cleans or not isinstance(given, (TensorDictBase, Write))
+        belongs = self.likes.__contains__ if self.likes else lambda _: self._cleans
+        return with_outcomes_next(write, self._keys, belongs)
+
+    def __call__(self, write: Write, lengths: Tensor) -> tuple[Write, Tensor]:
         """The steps to store, and how many of them each episode has. Raises if they do not fit."""
-        settings, keys = self._settings, self._keys
+        settings, keys, leaves, groups = self._settings, self._keys, write.leaves, write.groups
         rebuilt = [path for stream in settings.streams for path in (stream.out, stream.next_out)]
         rebuilt = under(leaves, rebuilt + [p for x in settings.futures for p in (x.out, x.mask)])
         leaves = {path: x for path, x in leaves.items() if path not in rebuilt}
+        if self._cleans or self.likes:
+            leaves |= self._clean_outcomes(leaves)
+        leaves |= self._missing_ends(leaves, lengths)
         if lacking := self._lacking_next(leaves):
             leaves, lengths = _with_next(leaves, groups, keys, lacking, lengths)
+            groups = with_next_groups(groups, leaves)
         if self.likes:
-            leaves = self._with_stored_flags(leaves, lengths)
-            given = [path for path in leaves if path != CUT_KEY]
-            check_keys(given, self.likes, self.optional)
-            for path in given:
-                check_fits(path, leaves[path], self.likes[path], 1)
-                leaves[path] = leaves[path].to(self.likes[path].dtype)
+            leaves = self._fitted(self._with_stored_flags(leaves, lengths), groups)
         else:
             grids = {path: x[None] for path, x in leaves.items()}
-            check_first(
-                Table(grids, groups, keys, settings.streams, futures=settings.futures), settings
-            )
+            table = Table(grids, groups, keys, settings.streams, futures=settings.futures)
+            check_first(table, settings)
             self.likes = {path: x[:0].clone() for path, x in leaves.items() if path != CUT_KEY}
-        return leaves, lengths
+            self._texts = texts_of(groups)
+        batch = torch.Size([int(lengths.sum())])
+        return write._replace(leaves=leaves, groups=groups, batch=batch), lengths
+
+    def _outcomes(self, leaves: Leaves) -> list[Path]:
+        """Where the reward and the end flags are."""
+        found = [locate(self._keys, f, leaves.__contains__) for f in ("reward", *END_FLAGS)]
+        return [path for path in found if path is not None]
+
+    def _clean_outcomes(self, leaves: Leaves) -> Leaves:
+        reward, result = locate(self._keys, "reward", leaves.__contains__), {}
+        for path in self._outcomes(leaves):
+            x = leaves[path].unsqueeze(1) if leaves[path].ndim == 1 else leaves[path]
+            stored = self.likes[path].dtype if path in self.likes else torch.float32
+            if path != reward:
+                result[path] = x.bool()
+            else:
+                result[path] = x.to(stored) if stored in (torch.float32, torch.float64) else x
+        return result
+
+    def _missing_ends(self, leaves: Leaves, lengths: Tensor) -> Leaves:
+        """An episode that has no end flags ends as truncated."""
+        keys, likes = self._keys, self.likes
+        if flag_paths(keys, leaves.__contains__).keys() & END_FLAGS:
+            return implied_end_flags(leaves, keys) if self._cleans and not likes else {}
+        has_own = any((field,) in leaves for field in END_FLAGS)  # at the root, and left there
+        stored = flag_paths(keys, likes.__contains__).keys() & END_FLAGS
+        if has_own or not self._knows_ends or (likes and not stored):
+            return {}
+        device = next(iter(leaves.values())).device
+        done = torch.zeros(int(lengths.sum()), 1, dtype=torch.bool, device=device)
+        done.index_fill_(0, moved(lengths.cumsum(0) - 1, device), True)
+        ends = end_flags(done, torch.zeros_like(done), keys, likes)
+        if not likes and not self._cleans:
+            self.added = list(ends)
+        return ends
 
     def _lacking_next(self, leaves: Leaves) -> list[Path]:
         """The observations that came without their next ones."""
         lone = [path for path in leaves if path[0] != "next" and ("next", *path) not in leaves]
+        if self._next_keys is not None:
+            for key in self._next_keys:
+                if not under(leaves, [key]):
+                    raise KeyError(
+                        f"next_keys names {show(key)}, but the episode has only "
+                        f"{', '.join(map(show, leaves))}. Name some of those."
+                    )
+            return under(lone, self._next_keys)
         seen = [p for p in lone if any(part.startswith(("obs", "pixels")) for part in p)]
         if self.likes:
             twins = [path for path in lone if ("next", *path) in self.likes]
@@ -95,6 +159,19 @@ class Conformer:
             return []
         present = [s.source for s in self._settings.streams if not s.offset]
         return list(dict.fromkeys(seen + under(lone, [*self._settings.store_once, *present])))
+
+    def _fitted(self, leaves: Leaves, groups: Groups) -> Leaves:
+        """In the shapes and dtypes of the store's columns."""
+        given, outcomes = [path for path in leaves if path != CUT_KEY], self._outcomes(leaves)
+        check_keys(given, self.likes, self._optional)
+        check_texts(given, groups, self._texts)
+        for path in given:
+            x, like = leaves[path], self.likes[path]
+            if path in outcomes and x.shape[1:].numel() == like.shape[1:].numel():
+                x = x.reshape(len(x), *like.shape[1:])
+            check_fits(path, x, like, 1)
+            leaves[path] = x.to(like.dtype)
+        return leaves
 
     def _with_stored_flags(self, leaves: Leaves, lengths: Tensor) -> Leaves:
         """Adds the flags that the store has, and drops those that it can do without."""
@@ -126,7 +203,8 @@ class Conformer:
         result = {path: x for path, x in leaves.items() if path in likes or path not in spare}
         if stored.get("done") and not stored.keys() & {"terminated", "truncated"} and len(ends) > 1:
             result.pop(stored["done"], None)
-        for path in (made.keys() & likes.keys()) - result.keys() - self.optional:
+        omissible = self._optional - {path_of(keys, field) for field in (*END_FLAGS, "is_init")}
+        for path in (made.keys() & likes.keys()) - result.keys() - omissible:
             x, like = made[path], likes[path]
             x = (
                 x.view(count, *like.shape[1:])
@@ -158,8 +236,6 @@ def _with_next(
     done, ended = plain.endings({f: result[paths[f]].bool() for f in END_FLAGS if f in paths})
     done = done | with_rank(truncated, done.ndim)
     like = result[next(paths[f] for f in END_FLAGS if f in paths)]
-    for field, flag in zip(END_FLAGS, (done, ended, done & ~ended)):
-        sibling = (*paths.get("done", path_of(keys, field))[:-1], field)
-        result[paths.get(field, sibling)] = flag.to(like)
+    result |= {path: x.to(like) for path, x in end_flags(done, ended, keys, result).items()}
     totals = kept.cumsum(0)[stops - 1].cpu()
     return result, totals.diff(prepend=totals.new_zeros(1))

@@ -22,7 +22,9 @@ def unflattened(write: Write, settings: Settings) -> Write:
     if leaves is None:
         fault = f"they do not divide by num_envs={lanes}"
     else:
-        result = Write(leaves, write.groups, next(iter(leaves.values())).shape[:2], 1)
+        result = write._replace(
+            leaves=leaves, batch=next(iter(leaves.values())).shape[:2], time_dim=1
+        )
         grids = {path: result.grid(path) for path in leaves}
         ring = rollout_ring(grids, write.groups, settings.keys)
         if (found := _disorder(ring)) is None:

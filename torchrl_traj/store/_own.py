@@ -26,6 +26,7 @@ from torchrl_traj.store._priorities import Change, Priorities
 from torchrl_traj.store._sharing import Sharing
 from torchrl_traj.store._stock import StockStore
 from torchrl_traj.store._store import Store, fill, fitted, stale_rows
+from torchrl_traj.store._strings import Entry
 from torchrl_traj.store._values import Counters, Layout, Put, Settings, unused_number
 from torchrl_traj.timeline import Ring, Table
 
@@ -320,6 +321,8 @@ class OwnStore(Store):
             if columns is not None:
                 columns.priorities.forget()
             self.publish(after)
+            if columns is not None and columns.table.texts:
+                self.arrays.strings.release(after.total)
             self.move_cursors()
             also()
 
@@ -349,6 +352,8 @@ class OwnStore(Store):
             columns = self._bind(saved.layout)
             for array, rows in saved.contents(columns):
                 array[: len(rows)].copy_(rows)
+            if columns.table.texts:
+                self.arrays.strings.replace(saved.strings)
             if self.writer.tracks_generations:
                 self.generations(saved.layout).copy_(saved.generations)
             _make_ages(columns.table, head_of(after, columns.table), saved.has_starts)
@@ -389,6 +394,8 @@ class OwnStore(Store):
         """Moves everything to where processes that start afterwards can reach it."""
         columns = self.current()
         arrays = self.arrays.in_files()
+        if columns is not None and columns.table.texts:
+            arrays.strings.replace(self.arrays.strings.entries())
         sharing = Sharing(arrays)
         if columns is not None:
             sharing.save(f"layout-{columns.layout.number}", columns.layout)
@@ -443,5 +450,6 @@ class Restored(NamedTuple):
     counters: Counters
     generations: Tensor
     priorities: dict[str, Tensor] | None
+    strings: list[Entry]
     has_starts: bool  # The first release saved them only for history windows.
     contents: Callable[[Columns], list[tuple[Tensor, Tensor]]]  # arrays, and what each begins with

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_traj import compat
@@ -16,56 +15,42 @@ from torchrl_traj.schema import (
     CUT_KEY,
     END_FLAGS,
     Groups,
-    Keys,
     Leaves,
     Path,
+    collision,
     flag_paths,
     moved,
     path_of,
     show,
+    texts_of,
 )
-from torchrl_traj.store._episodes import Conformer, each_episode
+from torchrl_traj.store._episodes import Conformer
+from torchrl_traj.store._forms import Episodes, is_flat, naming_the_episode
 from torchrl_traj.store._own import OwnStore
 from torchrl_traj.store._store import blank
-from torchrl_traj.store._write import Write, write_of
+from torchrl_traj.store._write import Write
 
 _BYTES_AT_ONCE = 1 << 22
 
 
 def pack(
     store: OwnStore,
-    episodes: Iterable[TensorDictBase] | TensorDictBase,
+    episodes: Episodes,
+    conformer: Conformer,
     transformed: Callable[[Write], Write | None],
     append: Callable[..., object],
 ) -> None:
     """``add_episodes`` for a locked store. ``append`` stores a ``Write``, as ours does."""
     # A generator may fill the same tensors again for its next episode.
-    packer = _Packer(store, append, copies=not isinstance(episodes, (Sequence, TensorDictBase)))
+    copies = not (isinstance(episodes, Sequence) or is_flat(episodes))
+    packer = _Packer(store, conformer, append, copies)
     try:
-        for position, episode in enumerate(each_episode(episodes, store.settings.keys)):
-            try:
-                if (write := _as_write(episode, store.settings.keys)) is not None and (
-                    found := transformed(write)
-                ):
+        for position, episode in enumerate(conformer.each(episodes)):
+            with naming_the_episode(position, ", and only those before it are stored"):
+                if (write := conformer.read(episode)) and (found := transformed(write)):
                     packer.take(write.leaves if found is write else _one_lane(found), found)
-            except (KeyError, TypeError, ValueError) as error:
-                kind = next(k for k in (KeyError, TypeError, ValueError) if isinstance(error, k))
-                raise kind(
-                    f"Episode {position} was refused, and only those before it are stored. "
-                    f"{error.args[0] if error.args else ''}"
-                ) from error
     finally:
         packer.finish()
-
-
-def _as_write(episode: object, keys: Keys) -> Write | None:
-    if isinstance(episode, Write):
-        return episode
-    if not isinstance(episode, TensorDictBase):
-        raise TypeError(f"An episode is a TensorDict, got {type(episode).__name__}.")
-    if episode.ndim != 1:
-        raise ValueError(f"An episode has one batch dim, got {list(episode.shape)}.")
-    return write_of(episode, 0, keys) if episode.batch_size[0] else None
 
 
 def _one_lane(write: Write) -> Leaves:
@@ -75,8 +60,10 @@ def _one_lane(write: Write) -> Leaves:
 class _Packer:
     """Each episode goes to the shortest lane. A row is written once every lane has filled it."""
 
-    def __init__(self, store: OwnStore, append: Callable[..., object], copies: bool) -> None:
-        self._store, self._append, self._conform = store, append, Conformer(store)
+    def __init__(
+        self, store: OwnStore, conformer: Conformer, append: Callable[..., object], copies: bool
+    ) -> None:
+        self._store, self._append, self._conform = store, append, conformer
         ring, contents = store.ring(), compat.contents(store.storage)
         self._copies, self._count = copies, store.now.total
         self._lanes = store.settings.num_envs or 1 if contents is None else contents.shape[1]
@@ -91,10 +78,12 @@ class _Packer:
         self._taken: list[Leaves] = []
         self._lengths: list[int] = []
         self._bytes = self._step_bytes = 0
-        self._groups: Groups = {}
+        self._given_groups: Groups = {}
         self._float_flags: list[Path] = []
         # Steps that have their places but are not yet written. A place is row * lanes + lane.
         self._waiting: Leaves = {}
+        self._groups: Groups = {}
+        self._strings: dict[int, str] = {}  # of those, and of the episodes that were taken
         self._places = torch.zeros(0, dtype=torch.int64, device="cpu")
         # By lane, whether the next step of the stream that was being written starts an episode.
         self._awaits_start = torch.ones(self._lanes, dtype=torch.bool, device="cpu")
@@ -116,7 +105,7 @@ class _Packer:
                 f"It has {length} steps, but a lane holds {self._rows}. Raise capacity, or use "
                 "fewer lanes."
             )
-        kind = [(path, x.shape[1:], x.dtype, x.device) for path, x in leaves.items()]
+        kind = groups, [(path, x.shape[1:], x.dtype, x.device) for path, x in leaves.items()]
         if kind != self._kind:
             self._place()
             ends = flag_paths(self._keys, leaves.__contains__)
@@ -125,9 +114,12 @@ class _Packer:
         for path in self._float_flags:
             hard_flag(show(path), leaves[path])
         if kind != self._kind:
-            self._conform(leaves, groups, torch.tensor([length], device="cpu"))
-            self._kind, self._groups = kind, groups
+            self._conform(write._replace(leaves=leaves), torch.tensor([length], device="cpu"))
+            self._kind, self._given_groups = kind, groups
             self._step_bytes = sum(x[0].nbytes for x in leaves.values())
+        for number, text in write.strings.items():
+            if self._strings.setdefault(number, text) != text:
+                raise collision(self._strings[number], text)
         self._taken.append(
             {path: x.clone() for path, x in leaves.items()} if self._copies else leaves
         )
@@ -143,12 +135,17 @@ class _Packer:
             self._taken, self._lengths, self._bytes = [], [], 0
             self._assign(taken, lengths)
             self._write(self._heights[0][0])
+            needed = [self._waiting[path] for path in texts_of(self._groups) if self._waiting]
+            numbers = {number for x in needed for number in x.unique().tolist()}
+            self._strings = {n: text for n, text in self._strings.items() if n in numbers}
             self._torn = False
 
     def _assign(self, taken: list[Leaves], lengths: list[int]) -> None:
         with torch.no_grad():
             leaves = {path: torch.cat([x[path] for x in taken]) for path in taken[0]}
-        leaves, sizes = self._conform(leaves, self._groups, torch.tensor(lengths, device="cpu"))
+        joined = Write(leaves, self._given_groups, torch.Size([sum(lengths)]), 0)
+        joined, sizes = self._conform(joined, torch.tensor(lengths, device="cpu"))
+        leaves, self._groups = joined.leaves, joined.groups
         if not len(sizes := sizes[sizes > 0]):
             return
         origins, stops = [], sizes.cumsum(0)
@@ -197,14 +194,14 @@ class _Packer:
 
     def _store_rows(self, leaves: Leaves, real: Tensor, first: bool) -> None:
         store, mask = self._store, path_of(self._keys, "mask")
-        optional = {}
+        optional = dict.fromkeys(self._conform.added, True)
         if not real.all():
             padding = (~real).view(-1).nonzero().view(-1)
             leaves.setdefault(mask, torch.ones(real.numel(), dtype=torch.bool, device="cpu"))
             for x in leaves.values():
                 plain.indexable(x).index_fill_(0, moved(padding, x.device), 0)
             if mask not in self._conform.likes:
-                optional = {mask: True}
+                optional[mask] = True
                 if (ring := store.ring()).table.leaves and not ring.table.has(mask):
                     store.put({mask: real.new_ones(ring.length, ring.lanes)})
         leaves = {path: x.unflatten(0, real.shape) for path, x in leaves.items()}
@@ -214,7 +211,7 @@ class _Packer:
             part = {path: x[rows] for path, x in leaves.items()}
             is_first = first and not row
             self._append(
-                Write(part, self._groups, real[rows].shape, 0),
+                Write(part, self._groups, real[rows].shape, 0, self._strings),
                 continues=not is_first,
                 new_rollout=is_first,
                 starts=None if starts is None else starts[rows],

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels import CUT_AFTER, START, plain
-from torchrl_traj.schema import Keys, check_keys, path_of, paths_of, show
+from torchrl_traj.schema import TEXT, Keys, Path, check_keys, path_of, paths_of, show
 from torchrl_traj.store._columns import Columns, score_column
 from torchrl_traj.store._head import head_of
 from torchrl_traj.store._own import OwnStore, Restored
 from torchrl_traj.store._pool import loaded_pool
+from torchrl_traj.store._strings import loaded_strings, saved_strings
 from torchrl_traj.store._values import Counters, Settings
 
 
@@ -57,7 +58,14 @@ def saved_ring(store: OwnStore) -> dict[str, Any] | None:
         "refreshes",
     )
     counters += ("has_episodes",)
-    return {name: getattr(now, name) for name in counters} | {
+    saved = {name: getattr(now, name) for name in counters}
+    if table.texts:
+        saved["text"] = {
+            "keys": [list(path) for path in table.texts],
+            **saved_strings(store.arrays.strings.entries()),
+        }
+    groups = {path: extra for path, extra in columns.layout.groups.items() if extra != TEXT}
+    return saved | {
         "rows": table.rows,
         "lanes": table.lanes,
         "rollouts": torch.tensor(store.bounds()[:-1], dtype=torch.int64) + now.first,
@@ -70,7 +78,7 @@ def saved_ring(store: OwnStore) -> dict[str, Any] | None:
             }
             for path, leaf in table.leaves.items()
         ],
-        "groups": [[list(path), list(extra)] for path, extra in columns.layout.groups.items()],
+        "groups": [[list(path), list(extra)] for path, extra in groups.items()],
         "marks": {"cut": cut[:filled], **starts},
         "continuing": continuing,
         "priorities": columns.priorities.saved(ring),
@@ -127,6 +135,12 @@ def _check_ring(store: OwnStore, ring: dict[str, Any]) -> None:
         found, own = [(x.dtype, list(x.shape[2:])) for x in (saved[path], live[path])]
         if found != own:
             raise mismatch(show(path), found, own)
+    if set(_texts(ring)) != set(columns.table.texts):
+        raise mismatch("text", _texts(ring), columns.table.texts)
+
+
+def _texts(ring: dict[str, Any]) -> list[Path]:
+    return list(map(tuple, ring["text"]["keys"])) if "text" in ring else []
 
 
 def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) -> Restored:
@@ -142,11 +156,13 @@ def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) ->
         **{name: int(ring[name]) for name in names},
     )
     marks = _marks(ring, store.settings.keys)
+    strings = loaded_strings(ring["text"]) if "text" in ring else []
     once = {tuple(entry["key"]): entry for entry in ring["once"]}
     columns = store.current()
     if columns is None or store.columns_may_change:
         likes = {path: c["data"] for path, c in saved.items() if c["stale"] is None}
-        columns = store.allocate(likes, {tuple(p): tuple(extra) for p, extra in ring["groups"]}, {})
+        groups = {tuple(path): tuple(extra) for path, extra in ring["groups"]}
+        columns = store.allocate(likes, groups | dict.fromkeys(_texts(ring), TEXT), {})
     layout, table, kinds = columns.layout, columns.table, {}
     for path, column in saved.items():
         x, kind = column["data"], layout.columns.get(path)
@@ -178,6 +194,7 @@ def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) ->
         counters,
         generations,
         ring.get("priorities"),
+        strings,
         "start" in ring["marks"],
         contents,
     )

@@ -191,6 +191,8 @@ def fitted(values: Leaves, ring: Ring, cells: Tensor | None) -> Leaves:
                 f"{show(path)} is rebuilt by history, future or store_once, so it cannot be "
                 "edited in place. Leave it out, or write it under another key."
             )
+        if path in table.texts:
+            raise text_edit(path)
         x = moved(x.detach(), ring.device)
         if path in [table.flag_paths.get(field) for field in (*END_FLAGS, "mask")]:
             hard_flag(show(path), x)
@@ -206,6 +208,10 @@ def fitted(values: Leaves, ring: Ring, cells: Tensor | None) -> Leaves:
             raise ValueError(f"{show(path)} clashes with the stored {show(clash[0])}. Rename it.")
         result[path] = x
     return result
+
+
+def text_edit(path: Path) -> TypeError:
+    return TypeError(f"{show(path)} is text, which cannot be edited in place. Leave it out.")
 
 
 def fill(column: Tensor, oldest: int, x: Tensor, cells: Tensor | None) -> None:

@@ -53,7 +53,10 @@ def _append_ring(
             if cuts is not None and cuts[start:stop].any():
                 leaves[CUT_KEY] = cuts[start:stop]
             starts = known[start:stop] if known is not None else None if start else whole
-            write = Write(leaves, table.groups, shape, 0)
+            numbers = {n for path in table.texts for n in leaves[path].unique().tolist()}
+            write = Write(
+                leaves, table.groups, shape, 0, table.lookup(numbers) if table.lookup else {}
+            )
             append(
                 store,
                 write,

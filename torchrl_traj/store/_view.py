@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple, TypeVar
 
+from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorStorage
 
 from torchrl_traj import compat
-from torchrl_traj.schema import CUT_KEY, Keys, Leaves, checked_keys
+from torchrl_traj.schema import CUT_KEY, Keys, Leaves, Path, checked_keys, take_apart
 from torchrl_traj.store._own import OwnStore
 from torchrl_traj.store._stock import store_of
 from torchrl_traj.store._store import NothingToDraw, Store
@@ -39,11 +41,27 @@ class View(NamedTuple):
 
     ring: Ring
     store: Store | None = None
+    rollout: tuple[TensorDictBase, Tensor] | None = None  # and the step at each of its positions
+
+    def non_tensors(self, steps: Tensor) -> dict[Path, TensorDictBase]:
+        """The entries at ``steps`` that a rollout or a stock storage has beside its tensors."""
+        if isinstance(self.store, OwnStore):  # Its text is among its columns.
+            return {}
+        if self.store is not None:
+            data, places = compat.contents(self.store.storage), None
+        else:
+            assert self.rollout is not None
+            data, places = self.rollout
+        if not (paths := take_apart(data)[2]):
+            return {}
+        flat = self.ring.cells(steps) if places is None else places.flatten().argsort()[steps]
+        flat = flat.reshape(-1).cpu()
+        return {path: data.get(path).reshape(-1)[flat].reshape(steps.shape) for path in paths}
 
     def annotate(self, leaves: Leaves) -> None:
         """Adds to ``[length, lanes, ...]`` entries what the rule needs beside the stored flags."""
         ring = self.ring
-        if ring.table.windows:
+        if ring.table.windows or ring.table.is_restricted:
             if ring.keys.mask is None:
                 leaves.pop(ring.table.mask_path, None)
             put_mask(leaves, ring.table.mask_path, ring.usable().view(ring.length, ring.lanes))

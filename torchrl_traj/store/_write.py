@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from bisect import bisect
 from collections.abc import Collection, Hashable
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from torchrl_traj.schema import (
     Keys,
     Leaves,
     Path,
+    Strings,
     check_fits,
     check_keys,
     differs,
@@ -32,7 +34,8 @@ from torchrl_traj.schema import (
     path_or_none,
     require_end_flags,
     show,
-    take_apart,
+    take_apart_with_text,
+    texts_of,
     time_dim_of,
     time_major,
     under,
@@ -51,6 +54,7 @@ class Write(NamedTuple):
     groups: Groups
     batch: torch.Size
     time_dim: int | None  # None is a single step.
+    strings: Strings = MappingProxyType({})  # of the entries that ``groups`` marks as text
 
     @property
     def steps(self) -> int:
@@ -95,16 +99,23 @@ def write_of(data: TensorDictBase, time_dim: int | None, keys: Keys) -> Write:
         if not isinstance(data, TensorDictBase):
             raise TypeError(f"A TrajectoryBuffer stores TensorDicts, got {type(data).__name__}.")
         _check_lazy_keys(data)
+    strings: dict[int, str] = {}
     try:
-        leaves, groups, others = take_apart(data)
+        leaves, groups, others = take_apart_with_text(data, strings)
     except RuntimeError as error:
         raise ValueError(f"The entries of this lazy stack differ in shape: {error}") from error
     if others:
         names = ", ".join(map(show, others))
         raise TypeError(
-            f"A TrajectoryBuffer stores tensors, but {names} is a non-tensor entry. Encode it as "
-            f"numbers, or leave it out with data.exclude({names})."
+            f"A TrajectoryBuffer stores tensors and text, but {names} is a non-tensor entry with "
+            f"something else than one str a step. Encode it, or drop it with data.exclude({names})."
         )
+    return checked_write(Write(leaves, groups, data.batch_size, time_dim, strings), keys)
+
+
+def checked_write(write: Write, keys: Keys) -> Write:
+    """Takes out what a draw has added, and refuses tensors that no column can hold."""
+    leaves, batch = write.leaves, write.batch
     was_drawn = leaves.pop(INDEX, None) is not None  # Stock buffers leave it in their input too.
     serial = path_or_none(keys, "index_serial")
     if serial and leaves.pop(serial, None) is not None and not was_drawn:
@@ -113,7 +124,6 @@ def write_of(data: TensorDictBase, time_dim: int | None, keys: Keys) -> Write:
             "Keys(index_serial=None), or give ours another name.",
             stacklevel=1,
         )
-    batch = data.batch_size
     if not batch.numel() or not leaves:
         raise ValueError(f"A write needs at least one step and one tensor, got {list(batch)}.")
     for path, x in leaves.items():
@@ -122,7 +132,7 @@ def write_of(data: TensorDictBase, time_dim: int | None, keys: Keys) -> Write:
                 f"A TrajectoryBuffer stores dense tensors that hold values, but {show(path)} is "
                 "sparse, nested, quantized or on the meta device. Convert it, or leave it out."
             )
-    return Write(leaves, groups, batch, time_dim)
+    return write
 
 
 def _check_lazy_keys(data: TensorDictBase) -> None:
@@ -138,13 +148,19 @@ def _check_lazy_keys(data: TensorDictBase) -> None:
             )
 
 
-def check_size(write: Write, settings: Settings, capacity: int, known_lanes: int | None) -> None:
+def check_size(
+    write: Write,
+    settings: Settings,
+    capacity: int,
+    known_lanes: int | None,
+    has_episodes: bool = False,
+) -> None:
     steps, lanes, expected = write.steps, write.lanes, known_lanes or settings.num_envs
     if expected and lanes != expected:
-        raise ValueError(
-            f"The write has {lanes} lanes, but this buffer holds {expected}. Pass data shaped "
-            f"[{expected}, T]; if yours is [T, {expected}], transpose it."
-        )
+        cure = f"Pass data shaped [{expected}, T]; if yours is [T, {expected}], transpose it."
+        if has_episodes and settings.num_envs is None:
+            cure = f"Episodes set that. To write to it as well, build it with num_envs={lanes}."
+        raise ValueError(f"The write has {lanes} lanes, but this buffer holds {expected}. {cure}")
     rows, reach = -(-capacity // lanes), settings.reach
     if steps > rows:
         raise ValueError(
@@ -219,12 +235,19 @@ def check_windows(ring: Ring) -> None:
             )
 
 
+def check_texts(given: Collection[Path], groups: Groups, stored: Collection[Path]) -> None:
+    """Entries must be text exactly where the ``stored`` ones are."""
+    for path in {*texts_of(groups)}.symmetric_difference(stored).intersection(given):
+        now, earlier = ("a tensor", "text") if path in stored else ("text", "a tensor")
+        raise TypeError(f"{show(path)} is {now}, but earlier steps have {earlier}. Convert it.")
+
+
 def signature(write: Write) -> Hashable:
     """All that a ``WritePlan`` depends on."""
     kinds = [
         (type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in write.leaves.values()
     ]
-    return write.batch, write.time_dim, *write.leaves, *kinds
+    return write.batch, write.time_dim, *write.leaves, *write.groups.items(), *kinds
 
 
 class WritePlan:
@@ -234,6 +257,7 @@ class WritePlan:
         given = [path for path in write.leaves if path not in table.rebuilt and path != CUT_KEY]
         given = [path for path in given if path[0] != REWRITTEN or table.has(path)]
         check_keys(given, table.stored, scores)
+        check_texts(given, write.groups, table.texts)
         self._table, self.steps = table, write.steps
         self._copied = [path for path in given if path not in table.pools]
         self._converted: list[Path] = []

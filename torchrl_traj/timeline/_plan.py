@@ -264,15 +264,15 @@ class Plan:
     ) -> TensorDictBase:  # fmt: skip
         """``change`` may replace some of the entries, or add more."""
         table, shape, timed = self._table, draw.steps.shape, self._request.sliced
-        if not (self._finishers or self._rest_of_n_step or change):
+        if not (self._finishers or self._rest_of_n_step or change or table.texts):
             return self._assembly(self._results(head, draw, ahead, pin), shape, table.device, timed)
         leaves = self.leaves(head, draw, ahead, pin)
         if change is not None:
             change(leaves)
-        if list(leaves) == self._paths:
+        if list(leaves) == self._paths and not table.texts:
             return self._assembly(leaves.values(), shape, table.device, timed)
         leaves = {path: x for path, x in leaves.items() if path[0] != ""}
-        return assemble(leaves, table.groups, shape, table.device, timed)
+        return assemble(leaves, table.groups, shape, table.device, timed, table.lookup)
 
     def _results(self, head: Head, draw: Draw, ahead: Lookahead, pin: bool) -> list[Tensor]:
         if self._needs_ages:

@@ -34,6 +34,7 @@ from torchrl_traj.schema import (
     Keys,
     Leaves,
     Path,
+    assemble,
     home_device,
     moved,
     path_or_none,
@@ -139,6 +140,12 @@ class Ring:
         request = Request(None if paths is None else tuple(paths))
         return self.plan(request).leaves(self.head, Draw(steps))
 
+    def assembled(
+        self, leaves: Leaves, batch: Sequence[int], timed: bool = False
+    ) -> TensorDictBase:
+        """Entries that were read, as users get them."""
+        return assemble(leaves, self.table.groups, batch, self.device, timed, self.table.lookup)
+
     def column(self, path: Path, start: int = 0, stop: int | None = None) -> Tensor:
         """An entry at the steps ``start:stop``, as a view where they lie together in memory."""
         table, stop = self.table, self.size if stop is None else stop
@@ -150,9 +157,7 @@ class Ring:
 
     @property
     def all_usable(self) -> bool:
-        return (
-            not self.head.reach and self.head.horizon <= 1 and "mask" not in self.table.flag_paths
-        )
+        return not self.head.reach and self.head.horizon <= 1 and not self.table.may_mask
 
     def ages(self, cross: bool = False) -> Ages:
         """By cell. ``cross`` asks for the count that slices need to cross episodes."""
@@ -179,6 +184,11 @@ class Ring:
             start=(marks & START).bool(),
             cut=(marks & CUT_AFTER).bool() | _of_next_step((marks & CUT_BEFORE).bool()),
         )
+
+    def segments(self) -> tuple[Tensor, Tensor]:
+        """The first step and the length of each run of usable, linked steps, lane by lane."""
+        link = _of_next_step(self.by_time(self.ages().age) > 0)
+        return runs_of(self.usable().view(self.length, self.lanes), link)
 
     def awaits_start(self) -> Tensor:
         """By lane, whether the first unmasked step after the newest will start an episode."""
@@ -229,8 +239,12 @@ def _of_next_step(flags: Tensor) -> Tensor:
 def runs_of(real: Tensor, link: Tensor) -> tuple[Tensor, Tensor]:
     """The first step and the length of each run of ``[T, B]`` real, linked steps, lane by lane."""
     link = link & real & real.roll(-1, 0)
-    lane, first = (real & ~link.roll(1, 0)).T.nonzero().unbind(1)
-    return first * real.shape[1] + lane, (real & ~link).T.nonzero()[:, 1] - first + 1
+    lanes, edges = real.shape[1], []
+    for is_edge in (real & ~link.roll(1, 0), real & ~link):
+        steps = is_edge.reshape(-1).nonzero().view(-1)
+        edges.append(steps[(steps % lanes).argsort(stable=True)])
+    first, last = edges
+    return first, (last - first) // lanes + 1
 
 
 def rollout_ring(

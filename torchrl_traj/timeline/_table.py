@@ -18,6 +18,7 @@ from torchrl_traj.schema import (
     Groups,
     Keys,
     Leaves,
+    Lookup,
     Path,
     flag_paths,
     group_shape,
@@ -28,6 +29,8 @@ from torchrl_traj.schema import (
     path_of,
     renumbering,
     show,
+    texts_of,
+    under,
 )
 from torchrl_traj.timeline._ages import AgeFollower, AgeKeeper, Allocator
 from torchrl_traj.timeline._streams import Future, Stream, futures_per_tensor, per_tensor
@@ -43,6 +46,7 @@ class Table:
         pools: by its key under "next", what stands in for each ``store_once`` column.
         side_array: given by a store that makes ages as it writes. Others' are made on demand.
         futures: future windows, which are rebuilt too.
+        lookup: gives the text that numbers stand for, if ``groups`` marks any as text.
     """
 
     def __init__(
@@ -54,10 +58,13 @@ class Table:
         pools: Mapping[Path, Pool] | None = None,
         side_array: Allocator | None = None,
         futures: Sequence[Future] = (),
+        lookup: Lookup | None = None,
     ) -> None:
         self.leaves, self.groups, self.keys = leaves, dict(groups), keys
         self.pools, self._side_array = pools or {}, side_array
         self._origin: Table | None = None  # the table that this is a variant of
+        self._restriction: AgeKeeper | None = None  # ages under which some steps are padding
+        self.is_sparse = False  # Most steps are known to be padding.
         example = next(iter(leaves.values())) if leaves else torch.empty(1, 1, device="cpu")
         self.rows, self.lanes, self.device = *example.shape[:2], example.device
         self.streams = per_tensor(streams, [*leaves, *self.pools], "the data")
@@ -78,6 +85,12 @@ class Table:
             for path in (future.out, future.mask):
                 if len(path) > 1:
                     self.groups.setdefault(path[:-1], group_shape(groups, future.source[:-1]))
+        self.texts = texts_of(groups)
+        self.lookup = lookup if self.texts else None
+        if self.texts:
+            sources = [x.source for x in self.streams] + [x.source for x in self.futures.values()]
+            for path in under(self.texts, sources):
+                raise TypeError(f"{show(path)} is text, which has no windows. Leave it out.")
         self.rebuilt = [*self.windows, *self.futures]
         self.stored = [path for path in (*leaves, *self.pools) if path not in self.rebuilt]
         self.paths = self.stored + self.rebuilt
@@ -117,9 +130,35 @@ class Table:
 
     def variant(self, leaves: Leaves, keys: Keys) -> Table:
         """The same steps with other names, or some other columns. A store's cuts hold for it."""
-        table = Table(leaves, self.groups, keys, self.streams, self.pools, None, self._futures)
+        table = Table(
+            leaves,
+            self.groups,
+            keys,
+            self.streams,
+            self.pools,
+            futures=self._futures,
+            lookup=self.lookup,
+        )
         table._origin = self._origin or self
+        table._restriction, table.is_sparse = self._restriction, self.is_sparse
         return table
+
+    def restricted(self, age: Tensor, is_sparse: bool) -> Table:
+        """The same columns under other ages, which are -1 for the steps that it leaves out."""
+        table, ages = self.variant(self.leaves, self.keys), self.age_keeper.ages
+        arrays = {"ages": age, "memory": ages.memory, "marks": ages.marks}
+        shape = self.rows, self.lanes, self.reach
+        table._restriction = AgeKeeper(self.rule, *shape, lambda name, _: arrays[name])
+        table.is_sparse = is_sparse
+        return table
+
+    @property
+    def is_restricted(self) -> bool:
+        return self._restriction is not None
+
+    @cached_property
+    def may_mask(self) -> bool:
+        return "mask" in self.flag_paths or self.is_restricted
 
     @property
     def keeps_marks(self) -> bool:
@@ -188,6 +227,10 @@ class Table:
         origin, subject = self._origin, (self.rule, self.rows, self.lanes, self.reach)
         if self._side_array is not None:
             return AgeKeeper(*subject, self._side_array)
+        if origin is not None and self._restriction is not None:
+            if self.rule_paths != origin.rule_paths:
+                raise ValueError("A subset has its parent's episodes. Leave out keys= for flags.")
+            return self._restriction
         if origin is not None and self._has_rule_of(origin):
             return origin.age_keeper
         if origin is not None and self.keeps_marks:

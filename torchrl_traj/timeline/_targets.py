@@ -60,6 +60,8 @@ def check_target(table: Table, target: Target, n_step: bool) -> None:
             f"{who} needs one stored tensor or history window as its source, but the data has no "
             f"such {show(source)}. It has {', '.join(map(show, table.paths))}."
         )
+    if text := under(table.texts, [source, *target.paths]):
+        raise TypeError(f"{who} is made of tensors, but {show(text[0])} is text.")
     stored = source if stream is None else stream.source
     if stream is not None and (stored in table.pools or group_shape(table.groups, stored[:-1])):
         raise ValueError(f"{who} cannot be a window of agents, or of a next entry in store_once.")

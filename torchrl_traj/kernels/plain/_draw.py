@@ -32,9 +32,11 @@ class Windows(NamedTuple):
 
     def draw(self, length: int, count: int, rng: torch.Generator | None) -> Tensor:
         anchors, openings, _ = self
+        if length == 1:
+            return anchors.index_select(0, integers(len(anchors), count, rng, anchors.device))
         picks = integers(len(anchors) + len(openings) * (length - 1), count, rng, anchors.device)
         windows = anchors[picks.clamp(max=len(anchors) - 1)] * length
-        if len(openings) and length > 1:
+        if len(openings):
             rest = (picks - len(anchors)).clamp(min=0)
             overhanging = openings[rest // (length - 1)] * length + rest % (length - 1) + 1
             windows = windows.where(picks < len(anchors), overhanging)

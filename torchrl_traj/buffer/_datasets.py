@@ -1,0 +1,96 @@
+"""``from_episodes``: measuring a dataset, and making a buffer that holds it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.data import ReplayBuffer
+
+from torchrl_traj._checks import optional, whole
+from torchrl_traj.buffer._writing import write_episodes
+from torchrl_traj.schema import DEFAULT_KEYS, Key, Keys, Path, as_path, checked_keys, show
+from torchrl_traj.store import (
+    Episodes,
+    call_with_buffer,
+    episode_write,
+    flat_write,
+    is_flat,
+    naming_the_episode,
+    segments_of,
+    with_outcomes_next,
+)
+from torchrl_traj.windows import HistoryWindows, streams_of
+
+
+def next_paths(next_keys: Key | Iterable[Key] | None) -> list[Path] | None:
+    if next_keys is None:
+        return None
+    paths = [as_path(key) for key in ([next_keys] if isinstance(next_keys, str) else next_keys)]
+    for path in paths:
+        if path[0] == "next":
+            raise ValueError(f"next_keys takes keys without 'next', got {show(path)}.")
+    return paths
+
+
+def listed(episodes: Episodes) -> Sequence[object]:
+    """A generator's episodes are copied, since it may fill the same arrays again."""
+    if isinstance(episodes, Sequence):
+        return episodes
+    return [x.clone() if isinstance(x, TensorDictBase) else copy.deepcopy(x) for x in episodes]
+
+
+def from_episodes(
+    build: Callable[..., ReplayBuffer],
+    episodes: Episodes,
+    next_keys: list[Path] | None,
+    options: dict[str, Any],
+) -> ReplayBuffer:
+    if options.get("capacity") is None and options.get("storage") is None:
+        episodes = episodes if is_flat(episodes) else listed(episodes)
+        options = options | {"capacity": _capacity(episodes, next_keys, options)}
+    buffer = build(**options)
+    if needed := call_with_buffer(buffer, write_episodes, episodes, next_keys, True):
+        raise ValueError(f"These episodes do not fit. Give a capacity of at least {needed}.")
+    if not len(buffer):
+        raise ValueError(
+            "These episodes leave no step to store. One that is not terminated gives up its last "
+            "step for a next observation, unless you pass next_keys=()."
+        )
+    return buffer
+
+
+def _capacity(episodes: Episodes, next_keys: list[Path] | None, options: dict[str, Any]) -> int:
+    keys = checked_keys(options.get("keys")) or DEFAULT_KEYS
+    lanes = optional(whole)("num_envs", options.get("num_envs")) or 1
+    lengths = _lengths(episodes, keys, next_keys, splits=lanes > 1)
+    if not any(lengths):
+        raise ValueError("from_episodes needs at least one step, but got none.")
+    # An episode goes to the shortest lane, which is no longer than the mean.
+    longest = max(lengths)
+    rows = (sum(lengths) - longest) // lanes + longest
+    if isinstance(history := options.get("history"), HistoryWindows):  # They may add a padding row.
+        rows = max(rows, *[stream.reach for stream in streams_of(history, keys)]) + 1
+    return rows * lanes
+
+
+def _lengths(
+    episodes: Episodes, keys: Keys, next_keys: list[Path] | None, splits: bool
+) -> list[int]:
+    """Unless it ``splits``, flat data counts as one episode."""
+    if is_flat(episodes):
+        if (flat := flat_write(episodes, keys, next_keys)) is None or not splits:
+            return [flat.batch.numel() if flat else 0]
+        flat = with_outcomes_next(flat, keys, lambda _: True)
+        return [segment.steps for segment in segments_of(flat, keys)]
+    lengths = []
+    for position, episode in enumerate(episodes):
+        if isinstance(episode, TensorDictBase):
+            lengths.append(episode.batch_size.numel())
+            continue
+        with naming_the_episode(position, ""):
+            write = episode_write(episode, keys, next_keys)
+        lengths.append(write.steps if write else 0)
+    return lengths

@@ -1,0 +1,139 @@
+"""What ``TrajectoryBuffer.subset`` returns."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torchrl.data.replay_buffers import Sampler
+
+from torchrl_traj import compat
+from torchrl_traj.buffer._buffer import TrajectoryBuffer
+from torchrl_traj.buffer._construction import blueprint, from_blueprint, make_sampler
+from torchrl_traj.samplers import is_ours, require_steps
+from torchrl_traj.schema import moved
+from torchrl_traj.store import SubsetStore
+
+
+class Subset(TrajectoryBuffer):
+    """Draws and reads as its parent does, from some episodes alone."""
+
+    _made_from: tuple[TrajectoryBuffer, Tensor]  # the parent, and the rows of its episode table
+
+    def _read_only(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("A subset is read-only. Change its parent, whose values it shares.")
+
+    extend = add = add_episodes = empty = write_back = update_if_present = _read_only  # type: ignore[assignment]
+    __setitem__ = set_at_ = update_ = load_state_dict = loads = _read_only  # type: ignore[assignment]
+
+    def _lacks_steps(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "A subset has no steps of its own to index, add or save. Read them with "
+            "episodes(subset), which TrajectoryBuffer.from_episodes makes a buffer of."
+        )
+
+    __getitem__ = __add__ = __radd__ = state_dict = dumps = _lacks_steps  # type: ignore[assignment]
+
+    def set_sampler(self, sampler: Sampler) -> Sampler:
+        return super().set_sampler(_checked(sampler))
+
+    def share(self, shared: bool = True) -> TrajectoryBuffer:
+        """Shares the parent."""
+        if "_made_from" not in self.__dict__:  # The constructor comes this way.
+            return super().share(False)
+        self._made_from[0].share(shared)
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        len(self)  # Raises if the rows have come to mean other episodes.
+        return _rebuilt, (*self._made_from, self.sampler, self._options())
+
+    def __deepcopy__(self, memo: dict[int, object]) -> TrajectoryBuffer:
+        len(self)
+        return _rebuilt(*copy.deepcopy((*self._made_from, self.sampler, self._options()), memo))
+
+    def _options(self) -> dict[str, Any]:
+        """What may have been set since the subset was taken."""
+        generator = compat.options(self)["generator"]
+        state = generator and (str(generator.device), generator.get_state())
+        return {"transform": self.transform, "batch_size": self.batch_size, "generator": state}
+
+
+def _rebuilt(
+    parent: TrajectoryBuffer, rows: Tensor, sampler: Sampler, options: dict[str, Any]
+) -> Subset:
+    """Pickles name this function, so it keeps its name, its place and its arguments."""
+    if options["generator"] is not None:
+        device, state = options["generator"]
+        options = options | {"generator": torch.Generator(device).set_state(state)}
+    return subset_of(parent, rows, sampler, **options)
+
+
+def subset_of(
+    parent: TrajectoryBuffer, which: Tensor | Sequence[int], sampler: Sampler | None, **options: Any
+) -> Subset:
+    with parent._at_rest():
+        ring = parent._store.ring(one_step=True)
+        require_steps(ring)
+        first, length = ring.segments()
+        rows = _rows(which, len(first))
+        arguments = blueprint(parent, parent._store.settings) | {
+            "on_disk": False,
+            "n_step": parent.n_step,  # The same object, so that a schedule serves both.
+            "track_generations": False,
+            "generator": _offspring(compat.options(parent)["generator"], rows),
+        }
+        arguments["sampler"] = _checked(make_sampler(sampler or arguments["sampler"]))
+        subset = from_blueprint(Subset, arguments | options)
+        placeholder, chosen = subset._store, moved(rows, ring.device)
+        subset._store = SubsetStore(
+            subset.storage, subset.writer, parent._store, first[chosen], length[chosen]
+        )
+        entities = compat.attached(subset.storage)
+        entities[entities.index(placeholder)] = subset._store
+        subset._made_from = parent, rows
+    return subset
+
+
+def _offspring(generator: torch.Generator | None, rows: Tensor) -> torch.Generator | None:
+    """Seeded by the parent's, whose own draws stay as they would have been."""
+    if generator is None:
+        return None
+    seed = torch.randint(1 << 62, (), generator=generator.clone_state(), device=generator.device)
+    return torch.Generator(generator.device).manual_seed(int(seed) + int((rows + 1).sum()))
+
+
+def _checked(sampler: Sampler) -> Sampler:
+    if not is_ours(sampler):
+        raise TypeError(
+            f"A {type(sampler).__name__} would draw from all of the parent's episodes. Give the "
+            "subset one of this package's samplers, such as sampler=StepSampler()."
+        )
+    return sampler
+
+
+def _rows(which: Tensor | Sequence[int], count: int) -> Tensor:
+    """The distinct rows that a mask or indices name, in ascending order."""
+    index = torch.as_tensor(which).cpu()
+    if index.ndim > 1 or (index.dtype is torch.bool and index.shape != (count,)):
+        raise ValueError(
+            f"subset takes indices, or a mask of shape [{count}], over the rows of episode_table; "
+            f"got shape {list(index.shape)}."
+        )
+    index = index.nonzero() if index.dtype is torch.bool else index
+    if not index.numel():
+        raise ValueError("subset got no episode. Choose at least one.")
+    if index.is_floating_point() or index.is_complex():
+        raise TypeError(f"subset takes a bool mask or integer indices, got {index.dtype}.")
+    index = index.long().reshape(-1)
+    for outside in index[(index < -count) | (index >= count)][:1]:
+        raise IndexError(f"subset got the index {int(outside)}, but there are {count} episodes.")
+    rows = (index % count).unique()
+    if len(rows) < len(index):
+        raise ValueError(
+            "subset got an episode twice, but holds each once. For a mask, pass bools, not 0 and 1."
+        )
+    return rows

@@ -1,0 +1,107 @@
+"""``episode_table``: one row for each segment."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from torchrl_traj.inspection._subject import Subject, examine, is_empty
+from torchrl_traj.kernels import DONE, START, TERMINATED
+from torchrl_traj.schema import Keys, Leaves, locate, show
+from torchrl_traj.store import View
+from torchrl_traj.timeline import Ring
+
+
+class Segments(NamedTuple):
+    """Each field has one entry for each segment."""
+
+    first: Tensor  # step
+    length: Tensor
+    done: Tensor
+    terminated: Tensor
+    whole: Tensor
+    returns: Tensor | None  # in float64; None if there is no reward
+
+
+def episode_table(data: Subject, *, keys: Keys | None = None) -> TensorDictBase:
+    """A row for each segment, in the order of ``episodes``. It reads no observation.
+
+    The entries are ``length``, ``return`` (undiscounted; one for each agent, if they have their own
+    rewards), ``terminated``, ``whole`` (its start and its end are both held), and each text entry
+    at the segment's first step.
+
+    Args:
+        data: a ``[B, T]`` rollout, a replay buffer over a tensor storage, or a ``Recorder``.
+        keys: entry names; by default the ``TrajectoryBuffer``'s.
+
+    Example:
+        >>> dataset = [{"reward": [1, 2], "task": "lift"}, {"reward": [5], "task": "push"}]
+        >>> table = episode_table(TrajectoryBuffer.from_episodes(dataset))
+        >>> table["length"], table["return"], list(table["task"])
+        (tensor([2, 1]), tensor([3., 5.]), ['lift', 'push'])
+    """
+    if is_empty(data):
+        kinds = {"length": torch.int64, "return": torch.float32}
+        kinds |= {"terminated": torch.bool, "whole": torch.bool}
+        return TensorDict({name: torch.zeros(0, dtype=kind) for name, kind in kinds.items()}, [0])
+    return examine(data, keys, _table)
+
+
+def _table(view: View) -> TensorDictBase:
+    ring, found = view.ring, segments(view.ring)
+    table, count = ring.table, len(found.first)
+    leaves: Leaves = {
+        ("length",): found.length,
+        ("terminated",): found.terminated,
+        ("whole",): found.whole,
+    }
+    if (reward := locate(ring.keys, "reward", table.has)) and found.returns is not None:
+        returns = found.returns.to(torch.promote_types(table.like(reward).dtype, torch.float32))
+        leaves[("return",)] = returns.squeeze(-1) if returns.ndim > 1 else returns
+    others = view.non_tensors(found.first) if count else {}
+    for path in [*table.texts, *others]:
+        if path[:1] in leaves:
+            raise ValueError(
+                f"episode_table has its own {path[0]!r}. Rename the text {show(path)}."
+            )
+    if table.texts and count:
+        leaves |= ring.read(found.first, table.texts)
+    result = ring.assembled(leaves, [count])
+    for path, entry in others.items():
+        result.set(path, entry)
+    return result
+
+
+def segments(ring: Ring) -> Segments:
+    first, length = ring.segments()
+    held, last = ring.held(), first + (length - 1) * ring.lanes
+    done = held.marked(last, DONE)
+    whole = done & held.marked(first, START)
+    if not ring.table.keeps_marks and "is_init" not in ring.table.flag_paths:
+        whole &= (first >= ring.lanes) | _begins_episodes(ring)[first % ring.lanes]
+    terminated = held.marked(last, TERMINATED)
+    return Segments(first, length, done, terminated, whole, _returns(ring, first, length))
+
+
+def _begins_episodes(ring: Ring) -> Tensor:
+    """By lane, whether a rollout without ``is_init`` can be taken to begin with an episode."""
+    if ring.table.has(("step_count",)):
+        return ring.column(("step_count",), 0, ring.lanes).reshape(ring.lanes, -1)[:, 0] == 0
+    # A collector's rollouts begin anywhere.
+    return torch.full([ring.lanes], "traj_ids" not in ring.table.flag_paths, device=ring.device)
+
+
+def _returns(ring: Ring, first: Tensor, length: Tensor) -> Tensor | None:
+    """Each segment is summed apart, so that a NaN spoils no other's return."""
+    if (path := locate(ring.keys, "reward", ring.table.has)) is None:
+        return None
+    rewards = ring.column(path).unflatten(0, (ring.length, ring.lanes)).transpose(0, 1)
+    by_lane = rewards.to(torch.float64, memory_format=torch.contiguous_format).flatten(0, 1)
+    if not len(first):
+        return by_lane[:0]
+    begin = first % ring.lanes * ring.length + first // ring.lanes
+    edges = torch.stack([begin, begin + length], 1).view(-1)  # Every other span is a gap.
+    return torch.segment_reduce(by_lane, "sum", offsets=edges, unsafe=True, initial=0)[::2]
