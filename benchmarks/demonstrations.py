@@ -54,7 +54,7 @@ def views(report: Report, device: str) -> None:
             dataset(size, device), capacity=size, device=device, batch_size=256
         )
         _table(report, buffer, f"{millions}M")
-        for share in (0.01, 0.3, 0.9):
+        for share in (0.01, 0.3, 0.4, 0.9):
             _subset(report, buffer, share, f"a subset of {share:.0%} of {millions}M")
 
 
@@ -72,7 +72,7 @@ def _subset(report: Report, buffer: TrajectoryBuffer, share: float, name: str) -
     chosen = torch.rand(len(lengths)) < share
     buffer.subset(chosen).sample()  # Loads the kernels.
     before, subset = resident(), buffer.subset(chosen)
-    drawn = subset.sample()["index"][:, 0].cpu()
+    drawn = subset.sample()["index"][:, 0].cpu().contiguous()
     report.at_most(f"{name}: bytes a step", (resident() - before) / len(buffer), 8)
     assert chosen[torch.searchsorted(lengths.cumsum(0), drawn, right=True)].all()
     times = race({"subset": subset.sample, "parent": buffer.sample}, rounds=21)

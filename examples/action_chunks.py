@@ -1,7 +1,7 @@
 """Imitation with action chunks, from demonstrations with instructions. Needs the offline extra.
 
 It records a Minari dataset, splits it by episode, normalizes by the training part, and reports the
-validation loss. Each demonstration balances CartPole's pole at the place that its instruction names.
+validation loss. A demonstration balances CartPole's pole where its instruction says.
 
 python examples/action_chunks.py              # the demonstrator reaches 500
 python examples/action_chunks.py --deaf       # a control: the policy is not told the instruction

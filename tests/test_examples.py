@@ -82,7 +82,9 @@ def test_action_chunks_are_learned_from_a_minari_dataset(monkeypatch):
     from examples import action_chunks
 
     monkeypatch.setenv("MINARI_DATASETS_PATH", "")  # The example sets it.
-    assert action_chunks.run(["--epochs", "8"]) > 400
+    validation_loss, mean_return = action_chunks.run(["--epochs", "8"])
+    assert mean_return > 400
+    assert validation_loss < 0.9 * action_chunks.run(["--epochs", "8", "--deaf"])[0]
 
 
 def test_multi_agent_ppo_learns_only_with_sight():

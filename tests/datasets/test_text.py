@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -170,6 +171,14 @@ def test_a_checkpoint_without_text_is_still_version_1_and_fits_no_text():
     assert numbers.state_dict()["version"] == 1
     with pytest.raises(ValueError, match="its text is"):
         wrapped().load_state_dict(numbers.state_dict())
+
+
+def test_the_first_checkpoint_with_text_still_opens():
+    buffer = TrajectoryBuffer(20)
+    buffer.loads(Path(__file__).parent / "version_2")
+    assert_labelled(trajectories(buffer))
+    buffer.extend(with_text(World(2).rollout(3)))
+    assert len(buffer) == 20 and held_texts(buffer) == set(texts(trajectories(buffer)))
 
 
 def write_more(buffer):

@@ -50,7 +50,7 @@ def all_windows(ages: Ages, slicing: Slicing, head: Head) -> Windows:
     if slicing.pad or not len(steps):
         return Windows(steps, steps[held.opens_chain(steps)], min(len(steps), 1))
     room = held.chain_ahead(steps, slicing.length - 1) + 1
-    return Windows(steps[room == slicing.length], steps[:0], int(room.max()))
+    return Windows(steps[room == slicing.length], steps.new_empty(0), int(room.max()))
 
 
 def drawer(ages: Ages, slicing: Slicing) -> Drawer:
