@@ -94,7 +94,7 @@ def test_no_package_reads_the_private_attributes_of_another():
         "_cuda_getDevice",
         "_cuda_getCurrentRawStream",
     }
-    assert foreign - pytorch == {"_replace", "_make", "_fields"}
+    assert foreign - pytorch == {"_replace", "_make", "_fields", "_asdict"}
 
 
 def test_the_core_needs_no_extra_and_names_a_missing_one():

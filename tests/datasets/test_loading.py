@@ -77,6 +77,7 @@ FORMS = [
     lambda episode: SimpleNamespace(id=0, infos={}, **minari(episode)),
     minari,
     d4rl,
+    lambda episode: TensorDict(d4rl(episode), [len(episode)]),
     untidy,
     at_root,
 ]
@@ -180,6 +181,47 @@ def test_an_error_names_the_episode_and_the_key(change, error, message):
     with pytest.raises(error, match=f"Episode 1 was refused.*{message}"):
         buffer.add_episodes(dataset)
     assert len(buffer) == 3
+
+
+def test_one_reward_or_end_flag_is_the_last_steps():
+    episode = {"action": [0, 1, 2], "reward": 5, "terminated": True, "robot": 7}
+    buffer = TrajectoryBuffer.from_episodes([episode])
+    assert buffer["next", "reward"].view(-1).tolist() == [0, 0, 5]
+    assert buffer["next", "done"].view(-1).tolist() == [False, False, True]
+    assert buffer["robot"].tolist() == [[7, 7, 7]]
+
+
+def test_last_steps_that_are_left_out_get_a_warning():
+    dataset = [{"obs": [0.0, 1.0, 2.0], "action": [0, 1, 2]}] * 2
+    with pytest.warns(UserWarning, match=r"2 episodes have no final.*next_keys=\(\)") as caught:
+        assert len(TrajectoryBuffer.from_episodes(dataset)) == 4
+    assert caught[0].filename == __file__
+
+
+def test_a_constant_among_observations_gets_a_next_one_and_later_episodes_follow():
+    episode = {"action": [0, 1], "obs": {"mission": "go", "x": np.arange(3.0)}}
+    assert TrajectoryBuffer.from_episodes([episode])["next", "obs", "mission"] == [["go", "go"]]
+    buffer = TrajectoryBuffer.from_episodes([episode], next_keys=(), capacity=4)
+    buffer.add_episodes([episode])
+    assert buffer["obs", "x"].tolist() == [[0, 1, 0, 1]]
+
+
+def test_a_tuple_space_of_minari_is_a_group():
+    fields = minari(clean(2)) | {"observations": (np.arange(3), np.arange(3) + 10, np.zeros(3))}
+    buffer = TrajectoryBuffer.from_episodes([SimpleNamespace(infos=None, **fields)])
+    assert buffer["next", "observation", "1"].tolist() == [[11, 12]]
+
+
+def test_episodes_come_from_files(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    expected = trajectories(TrajectoryBuffer.from_episodes([clean(3)]))
+    np.savez(tmp_path / "demo.npz", **minari(clean(3)))
+    with h5py.File(tmp_path / "demos.h5", "w") as file:
+        file.create_group("demo_0").update(minari(clean(3)))
+        for dataset in (map(np.load, tmp_path.glob("*.npz")), file.values(), [*file.values()]):
+            assert_same(trajectories(TrajectoryBuffer.from_episodes(dataset)), expected)
+        with pytest.raises(TypeError, match=r"values\(\)"):
+            TrajectoryBuffer.from_episodes(file)
 
 
 def test_bad_arguments_are_named():

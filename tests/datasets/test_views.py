@@ -231,7 +231,7 @@ def test_a_subset_is_read_only_and_can_be_copied():
             use()
     twins = [subset.copy(), pickle.loads(pickle.dumps(subset))]
     assert [uids(twin.sample()) for twin in twins] == [uids(subset.sample())] * 2
-    assert len(TrajectoryBuffer.from_episodes(episodes(subset))) == 10
+    assert len(TrajectoryBuffer.from_episodes(episodes(subset), next_keys=())) == 10
 
 
 @pytest.mark.parametrize(
@@ -247,6 +247,15 @@ def test_a_subset_is_read_only_and_can_be_copied():
 def test_a_bad_choice_is_refused(which, error, message):
     with pytest.raises(error, match=message):
         ring_of_episodes().subset(which)
+
+
+def test_rows_come_in_any_collection():
+    buffer = ring_of_episodes()
+    for which in ({2, 1}, range(1, 3), torch.arange(3).numpy()[:0:-1], [-25, 1]):
+        assert list(map(uids, episodes(buffer.subset(which)))) == [
+            [*range(25, 30)],
+            [*range(30, 35)],
+        ]
 
 
 def test_a_stock_sampler_cannot_serve_a_subset():

@@ -314,7 +314,7 @@ def test_a_kernel_that_fails_its_own_check_is_not_used(wrong_call):
 
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     with pytest.raises(RuntimeError, match="wrong results"):
-        _trust.check(_trust.reads, Wrong, plain.Reader, device, False)
+        _trust.check(_trust.reads, Wrong, plain.Reader, device, False, False)
 
 
 WITHOUT_JIT = """

@@ -128,7 +128,7 @@ FEATURES += [prioritized_samplers, loader, windows, datasets, subsets_with_text,
 
 
 def assert_close(found, expected):
-    leaves = [dict(x.cpu().items(True, True)) for x in (found, expected)]
+    leaves = [dict(x.cpu().exclude("index_serial").items(True, True)) for x in (found, expected)]
     torch.testing.assert_close(*leaves, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 

@@ -23,10 +23,16 @@ def saved(tmp_path_factory):
 
 
 def assert_as_then(now, file):
-    """A batch may have gained entries since, but has lost or changed none."""
+    """A batch may have gained entries since, but has lost or changed none.
+
+    Serials now count from a number that tells the buffer, so only their differences are the same.
+    """
     *then, last = torch.load(file)
     assert now[-1] == last
     for found, wanted in zip(now[:-1], then, strict=True):
+        if "index_serial" in wanted:
+            serials = found["index_serial"]
+            found = found | {"index_serial": serials - serials.min() + wanted["index_serial"].min()}
         torch.testing.assert_close({key: found[key] for key in wanted}, wanted, equal_nan=True)
 
 

@@ -8,7 +8,7 @@ import pathlib
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from multiprocessing.context import get_spawning_popen
@@ -42,6 +42,7 @@ from torchrl_traj.buffer._datasets import from_episodes, next_paths
 from torchrl_traj.buffer._epochs import Loader
 from torchrl_traj.buffer._prefetch import Prefetcher
 from torchrl_traj.buffer._stock_samplers import draw_stock
+from torchrl_traj.buffer._subset import SubsetBehaviour, subset_of
 from torchrl_traj.buffer._trajectories import trajectories
 from torchrl_traj.buffer._write_back import write_back
 from torchrl_traj.buffer._writing import restart_sampler, write_episodes, write_steps
@@ -295,7 +296,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             >>> buffer.sizes, len(buffer)
             ([9], 10)
         """
-        if needed := write_episodes(self, episodes, next_paths(next_keys), cleans=False):
+        if needed := write_episodes(self, episodes, next_paths(next_keys), cleans=False).needed:
             warnings.warn(
                 f"These episodes need capacity={needed}, but the buffer has "
                 f"{self.storage.max_size}, so the first of them were overwritten. Raise capacity, "
@@ -325,7 +326,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         return from_episodes(cls, episodes, next_paths(next_keys), options)
 
     def subset(
-        self, which: Tensor | Sequence[int], *, sampler: Sampler | None = None
+        self, which: Tensor | Iterable[int], *, sampler: Sampler | None = None
     ) -> TrajectoryBuffer:
         """A read-only buffer of some episodes, which shares this one's memory and has its options.
 
@@ -340,9 +341,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             >>> len(buffer.subset([0, 2])), len(buffer.subset(episode_table(buffer)["length"] == 3))
             (6, 3)
         """
-        from torchrl_traj.buffer._subset import subset_of  # It subclasses this class.
-
-        return subset_of(self, which, sampler)
+        return subset_of(_Subset, self, which, sampler)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forgets every step. Lanes, keys and shapes stay as they were."""
@@ -798,6 +797,10 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
 
         options = service_backend_options or {}
         return RayTrajectoryBuffer(*args, replay_buffer_cls=cls, **options, **kwargs)
+
+
+class _Subset(SubsetBehaviour, TrajectoryBuffer):  # type: ignore[misc]
+    """Pickles name this class, so it keeps its name and its place."""
 
 
 def _as_stock(data: TensorDictBase) -> ReplayBuffer:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.data import ReplayBuffer
 
 from torchrl_traj._checks import optional, whole
@@ -19,6 +22,7 @@ from torchrl_traj.store import (
     flat_write,
     is_flat,
     naming_the_episode,
+    renamed,
     segments_of,
     with_outcomes_next,
 )
@@ -39,7 +43,15 @@ def listed(episodes: Episodes) -> Sequence[object]:
     """A generator's episodes are copied, since it may fill the same arrays again."""
     if isinstance(episodes, Sequence):
         return episodes
-    return [x.clone() if isinstance(x, TensorDictBase) else copy.deepcopy(x) for x in episodes]
+    return list(map(_copied, episodes))
+
+
+def _copied(value: object) -> object:
+    if isinstance(value, (Tensor, TensorDictBase)):
+        return value.detach().clone()
+    if isinstance(value, Mapping):
+        return {key: _copied(x) for key, x in value.items()}
+    return copy.deepcopy(value) if isinstance(value, (np.ndarray, list)) else value
 
 
 def from_episodes(
@@ -52,12 +64,20 @@ def from_episodes(
         episodes = episodes if is_flat(episodes) else listed(episodes)
         options = options | {"capacity": _capacity(episodes, next_keys, options)}
     buffer = build(**options)
-    if needed := call_with_buffer(buffer, write_episodes, episodes, next_keys, True):
-        raise ValueError(f"These episodes do not fit. Give a capacity of at least {needed}.")
+    lost = call_with_buffer(buffer, write_episodes, episodes, next_keys, True)
+    if lost.needed:
+        raise ValueError(f"These episodes do not fit. Give a capacity of at least {lost.needed}.")
     if not len(buffer):
         raise ValueError(
             "These episodes leave no step to store. One that is not terminated gives up its last "
             "step for a next observation, unless you pass next_keys=()."
+        )
+    if lost.last_steps and next_keys is None:
+        warnings.warn(
+            f"{lost.last_steps} episodes have no final observation, so their last action and "
+            "reward are left out. To keep them, pass next_keys=(); to agree, name the observations "
+            "in next_keys.",
+            stacklevel=3,
         )
     return buffer
 
@@ -83,7 +103,7 @@ def _lengths(
     if is_flat(episodes):
         if (flat := flat_write(episodes, keys, next_keys)) is None or not splits:
             return [flat.batch.numel() if flat else 0]
-        flat = with_outcomes_next(flat, keys, lambda _: True)
+        flat = with_outcomes_next(renamed(flat, keys), keys, lambda _: True)
         return [segment.steps for segment in segments_of(flat, keys)]
     lengths = []
     for position, episode in enumerate(episodes):

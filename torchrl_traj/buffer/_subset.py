@@ -1,46 +1,48 @@
-"""What ``TrajectoryBuffer.subset`` returns."""
+"""Making a subset, and what it does otherwise than its parent."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
+from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
-from torchrl_traj.buffer._buffer import TrajectoryBuffer
 from torchrl_traj.buffer._construction import blueprint, from_blueprint, make_sampler
 from torchrl_traj.samplers import is_ours, require_steps
 from torchrl_traj.schema import moved
 from torchrl_traj.store import SubsetStore
 
 
-class Subset(TrajectoryBuffer):
-    """Draws and reads as its parent does, from some episodes alone."""
+class SubsetBehaviour(ReplayBuffer):
+    """Comes before ``TrajectoryBuffer`` among the bases of a subset."""
 
-    _made_from: tuple[TrajectoryBuffer, Tensor]  # the parent, and the rows of its episode table
+    _made_from: tuple[ReplayBuffer, Tensor]  # the parent, and the rows of its episode table
 
     def _read_only(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("A subset is read-only. Change its parent, whose values it shares.")
 
-    extend = add = add_episodes = empty = write_back = update_if_present = _read_only  # type: ignore[assignment]
-    __setitem__ = set_at_ = update_ = load_state_dict = loads = _read_only  # type: ignore[assignment]
+    extend = add = add_episodes = empty = write_back = update_if_present = _read_only
+    __setitem__ = set_at_ = update_ = load_state_dict = loads = _read_only
 
     def _lacks_steps(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
             "A subset has no steps of its own to index, add or save. Read them with "
-            "episodes(subset), which TrajectoryBuffer.from_episodes makes a buffer of."
+            "episodes(subset). TrajectoryBuffer.from_episodes(episodes(subset), next_keys=()) "
+            "makes a buffer of them."
         )
 
-    __getitem__ = __add__ = __radd__ = state_dict = dumps = _lacks_steps  # type: ignore[assignment]
+    __getitem__ = __add__ = __radd__ = state_dict = dumps = _lacks_steps
 
     def set_sampler(self, sampler: Sampler) -> Sampler:
         return super().set_sampler(_checked(sampler))
 
-    def share(self, shared: bool = True) -> TrajectoryBuffer:
+    def share(self, shared: bool = True) -> ReplayBuffer:
         """Shares the parent."""
         if "_made_from" not in self.__dict__:  # The constructor comes this way.
             return super().share(False)
@@ -49,11 +51,13 @@ class Subset(TrajectoryBuffer):
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         len(self)  # Raises if the rows have come to mean other episodes.
-        return _rebuilt, (*self._made_from, self.sampler, self._options())
+        return _rebuilt, (type(self), *self._made_from, self.sampler, self._options())
 
-    def __deepcopy__(self, memo: dict[int, object]) -> TrajectoryBuffer:
+    def __deepcopy__(self, memo: dict[int, object]) -> ReplayBuffer:
         len(self)
-        return _rebuilt(*copy.deepcopy((*self._made_from, self.sampler, self._options()), memo))
+        return _rebuilt(
+            type(self), *copy.deepcopy((*self._made_from, self.sampler, self._options()), memo)
+        )
 
     def _options(self) -> dict[str, Any]:
         """What may have been set since the subset was taken."""
@@ -63,18 +67,22 @@ class Subset(TrajectoryBuffer):
 
 
 def _rebuilt(
-    parent: TrajectoryBuffer, rows: Tensor, sampler: Sampler, options: dict[str, Any]
-) -> Subset:
+    kind: type, parent: ReplayBuffer, rows: Tensor, sampler: Sampler, options: dict[str, Any]
+) -> ReplayBuffer:
     """Pickles name this function, so it keeps its name, its place and its arguments."""
     if options["generator"] is not None:
         device, state = options["generator"]
         options = options | {"generator": torch.Generator(device).set_state(state)}
-    return subset_of(parent, rows, sampler, **options)
+    return subset_of(kind, parent, rows, sampler, **options)
 
 
 def subset_of(
-    parent: TrajectoryBuffer, which: Tensor | Sequence[int], sampler: Sampler | None, **options: Any
-) -> Subset:
+    kind: type,
+    parent: ReplayBuffer,
+    which: Tensor | Iterable[int],
+    sampler: Sampler | None,
+    **options: Any,
+) -> ReplayBuffer:
     with parent._at_rest():
         ring = parent._store.ring(one_step=True)
         require_steps(ring)
@@ -87,7 +95,7 @@ def subset_of(
             "generator": _offspring(compat.options(parent)["generator"], rows),
         }
         arguments["sampler"] = _checked(make_sampler(sampler or arguments["sampler"]))
-        subset = from_blueprint(Subset, arguments | options)
+        subset = from_blueprint(kind, arguments | options)
         placeholder, chosen = subset._store, moved(rows, ring.device)
         subset._store = SubsetStore(
             subset.storage, subset.writer, parent._store, first[chosen], length[chosen]
@@ -115,9 +123,11 @@ def _checked(sampler: Sampler) -> Sampler:
     return sampler
 
 
-def _rows(which: Tensor | Sequence[int], count: int) -> Tensor:
+def _rows(which: Tensor | Iterable[int], count: int) -> Tensor:
     """The distinct rows that a mask or indices name, in ascending order."""
-    index = torch.as_tensor(which).cpu()
+    if not isinstance(which, Iterable):
+        raise TypeError(f"subset takes a mask or indices, got {type(which).__name__}.")
+    index = which.cpu() if isinstance(which, Tensor) else torch.from_numpy(np.array(list(which)))
     if index.ndim > 1 or (index.dtype is torch.bool and index.shape != (count,)):
         raise ValueError(
             f"subset takes indices, or a mask of shape [{count}], over the rows of episode_table; "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -54,18 +54,24 @@ def write_steps(
     return index
 
 
+class Losses(NamedTuple):
+    """What a call that adds episodes could not keep."""
+
+    needed: int | None  # the capacity that they need, if the buffer has less
+    last_steps: int  # those that only served as the next entry of the step before
+
+
 def write_episodes(
     buffer: ReplayBuffer, episodes: Episodes, next_keys: list[Path] | None, cleans: bool
-) -> int | None:
-    """Returns the capacity that these episodes need, if it is more than the buffer has."""
+) -> Losses:
     _check_process(buffer)
     store = buffer._store
     with store.locked():
         conformer, before = Conformer(store, next_keys, cleans), store.now.total
         transformed = partial(_through_transforms, buffer)
-        pack(store, episodes, conformer, transformed, partial(_append, buffer))
+        last_steps = pack(store, episodes, conformer, transformed, partial(_append, buffer))
         rows, table = store.now.total - before, store.ring().table
-        return rows * table.lanes if rows > table.rows else None
+        return Losses(rows * table.lanes if rows > table.rows else None, last_steps)
 
 
 def _check_process(buffer: ReplayBuffer) -> None:

@@ -79,7 +79,7 @@ def check_dtype(path: Path, new: Tensor, old: Tensor) -> None:
     if new.dtype is not old.dtype and not _lossless(new.dtype, old.dtype):
         raise ValueError(
             f"{show(path)} is {new.dtype}, but earlier steps are {old.dtype}, which cannot hold it "
-            f"exactly. Convert it with .to({old.dtype})."
+            f"exactly. Convert it with .to({old.dtype}), or store {new.dtype} from the start."
         )
 
 

@@ -10,6 +10,7 @@ from torchrl_traj.store._forms import (
     flat_write,
     is_flat,
     naming_the_episode,
+    renamed,
     segments_of,
     with_outcomes_next,
 )

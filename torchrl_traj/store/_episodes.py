@@ -34,6 +34,7 @@ from torchrl_traj.store._forms import (
     episode_write,
     flat_write,
     is_flat,
+    renamed,
     segments_of,
     with_next_groups,
     with_outcomes_next,
@@ -69,20 +70,29 @@ class Conformer:
         """The given episodes, or the segments of flat data."""
         if not is_flat(episodes):
             yield from episodes
-        elif whole := flat_write(episodes, self._keys, self._next_keys):
-            whole = self._with_outcomes_next(episodes, whole)
+        elif whole := flat_write(episodes, self._keys, self._leading):
+            whole = self._with_usual_names(episodes, whole)
             flags = flag_paths(self._keys, whole.leaves.__contains__)
             self._knows_ends = bool(flags.keys() & {"traj_ids", "is_init"})
             yield from segments_of(whole, self._keys)
 
     def read(self, episode: object) -> Write | None:
-        write = episode_write(episode, self._keys, self._next_keys)
-        return write and self._with_outcomes_next(episode, write)
+        write = episode_write(episode, self._keys, self._leading)
+        return write and self._with_usual_names(episode, write)
 
-    def _with_outcomes_next(self, given: object, write: Write) -> Write:
+    @property
+    def _leading(self) -> Sequence[Path] | None:
+        """The entries that get a next one, where an episode gives one more than it has steps."""
+        if self._next_keys is None and self.likes:
+            return [path[1:] for path in self.likes if path[0] == "next"]
+        return self._next_keys
+
+    def _with_usual_names(self, given: object, write: Write) -> Write:
         self._cleans = self._cleans or not isinstance(given, (TensorDictBase, Write))
-        belongs = self.likes.__contains__ if self.likes else lambda _: self._cleans
-        return with_outcomes_next(write, self._keys, belongs)
+        if not (self._cleans or self.likes) or write.leaves.keys() == self.likes.keys():
+            return write
+        write = renamed(write, self._keys, kept={path[0] for path in self.likes})
+        return with_outcomes_next(write, self._keys, lambda p: p in self.likes or not self.likes)
 
     def __call__(self, write: Write, lengths: Tensor) -> tuple[Write, Tensor]:
         """The steps to store, and how many of them each episode has. Raises if they do not fit."""

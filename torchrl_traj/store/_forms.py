@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from torchrl_traj.schema import (
     END_FLAGS,
@@ -63,6 +65,9 @@ def is_flat(episodes: Episodes) -> bool:
 
 def flat_write(data: object, keys: Keys, next_keys: Sequence[Path] | None) -> Write | None:
     if not isinstance(data, TensorDictBase):
+        assert isinstance(data, Mapping)
+        if "next" not in data and all(isinstance(x, Mapping) for x in data.values()):
+            raise TypeError("This looks like a dict of episodes. Pass its values().")
         return episode_write(data, keys, next_keys)
     return write_of(data, time_dim_of(data) or 0, keys) if data.batch_size.numel() else None
 
@@ -85,40 +90,58 @@ def episode_write(episode: object, keys: Keys, next_keys: Sequence[Path] | None)
             raise ValueError(f"An episode has one batch dim, got {list(episode.shape)}.")
         return write_of(episode, 0, keys) if episode.batch_size[0] else None
     if all(hasattr(episode, name) for name in _MINARI_FIELDS):
-        episode = {name: getattr(episode, name) for name in _MINARI_FIELDS}
+        episode = {name: _tuples_as_groups(getattr(episode, name)) for name in _MINARI_FIELDS}
     if not isinstance(episode, Mapping):
         raise TypeError(
             f"An episode is a TensorDict or a dict of arrays, got {type(episode).__name__}."
         )
     strings: dict[int, str] = {}
     found = Write({}, {}, torch.Size(), 0, strings)
-    _gather(_renamed(episode, keys), (), found, strings)
-    write = _with_equal_lengths(found, keys, next_keys)
+    _gather(episode, (), found, strings)
+    write = _with_equal_lengths(renamed(found, keys), keys, next_keys)
     return checked_write(write, keys) if write.steps else None
 
 
-def _renamed(episode: Mapping[str, object], keys: Keys) -> dict[Path, object]:
+def _tuples_as_groups(value: object) -> object:
+    """Minari gives a Tuple space as a tuple of arrays, whose parts are no steps."""
+    if isinstance(value, tuple):
+        value = {str(place): x for place, x in enumerate(value)}
+    if isinstance(value, dict):
+        return {name: _tuples_as_groups(x) for name, x in value.items()}
+    return value
+
+
+def renamed(write: Write, keys: Keys, kept: Collection[str] = ()) -> Write:
     """Plural names become TorchRL's, and "next_x" beside "x" becomes ``("next", "x")``."""
-    own = {path[0] for field in named(keys) for path in paths_of(keys, field)}
+    roots = {path[0] for path in write.leaves}
+    if not any([name in _SINGULAR or name.startswith("next_") for name in roots]):
+        return write
+    kept = {*kept, *(path[0] for field in named(keys) for path in paths_of(keys, field))}
 
     def singular(name: str) -> str:
-        return name if name in own or _SINGULAR.get(name) in episode else _SINGULAR.get(name, name)
+        return name if name in kept or _SINGULAR.get(name) in roots else _SINGULAR.get(name, name)
 
-    result: dict[Path, object] = {}
-    for key, value in episode.items():
-        name, *rest = as_path(key)
-        is_next = name.startswith("next_") and name.removeprefix("next_") in episode
-        head = ["next", singular(name.removeprefix("next_"))] if is_next else [singular(name)]
-        if (path := (*head, *rest)) in result:
-            raise KeyError(f"{key!r} and another entry both mean {show(path)}. Leave one out.")
-        result[path] = value
-    return result
+    def new(path: Path) -> Path:
+        name, present = path[0], path[0].removeprefix("next_")
+        is_next = name != present and present in roots and name not in kept
+        return ("next", singular(present), *path[1:]) if is_next else (singular(name), *path[1:])
+
+    leaves: Leaves = {}
+    for path, x in write.leaves.items():
+        if new(path) in leaves:
+            raise KeyError(f"{show(path)} and another entry both mean {show(new(path))}. Drop one.")
+        leaves[new(path)] = x
+    return write._replace(leaves=leaves, groups={new(p): x for p, x in write.groups.items()})
 
 
 def _gather(values: Mapping, prefix: Path, into: Write, strings: dict[int, str]) -> None:
     """Adds nested arrays and text to the leaves and groups of a write."""
     for key, value in values.items():
         path = prefix + as_path(key)
+        if hasattr(value, "__array__") and not isinstance(value, (Tensor, Mapping)):
+            value = np.asarray(value)  # as from HDF5 or pandas
+        if isinstance(value, bytes):
+            raise TypeError(f"{show(path)} is bytes. Decode it to a str.")
         if isinstance(value, TensorDictBase):
             leaves, groups, others = take_apart_with_text(value, strings)
             for other in others:
@@ -135,21 +158,31 @@ def _gather(values: Mapping, prefix: Path, into: Write, strings: dict[int, str])
 
 
 def _with_equal_lengths(found: Write, keys: Keys, next_keys: Sequence[Path] | None) -> Write:
-    """A single value serves all steps, and an entry with one more gives next entries too."""
+    """An entry with one more gives next entries too.
+
+    A single value serves all steps, but a single reward or end flag is the last step's.
+    """
     lengths = {path: len(x) for path, x in found.leaves.items() if x.ndim}
     if not lengths:
         raise ValueError("It has no array with an entry for each step.")
-    fields = [path_of(keys, field) for field in ("action", "reward", *END_FLAGS)]
-    exact = [p for field in fields for p in under(lengths, [field, field[1:] or field])]
-    exact += under(lengths, [("next",)])
+    fields = [path_of(keys, field) for field in ("reward", *END_FLAGS)]
+    outcomes = [name for field in fields for name in (field, field[1:] or field)]
+    names = [path_of(keys, "action"), *outcomes, ("next",)]
+    exact = [path for name in names for path in under(lengths, [name])]
     measure = exact[0] if exact else min(lengths, key=lengths.__getitem__)
     steps, leaves, groups = lengths[measure], {}, dict(found.groups)
+    if next_keys is None:  # With its whole group, so that a constant in it gets a next entry.
+        next_keys = [path[:1] for path, length in lengths.items() if length == steps + 1]
     for path, x in found.leaves.items():
-        if not x.ndim or len(x) == steps:
-            leaves[path] = x if x.ndim else x.expand(steps)
-        elif len(x) == steps + 1 and path not in exact and ("next", *path) not in lengths:
+        may_lead = path not in exact and ("next", *path) not in found.leaves
+        if not x.ndim and path in outcomes:
+            leaves[path] = x * (torch.arange(steps, device=x.device) == steps - 1)
+        elif x.ndim and len(x) == steps:
+            leaves[path] = x
+        elif not x.ndim or (len(x) == steps + 1 and may_lead):
+            x = x if x.ndim else x.expand(steps + 1)
             leaves[path] = x[:-1]
-            if next_keys is None or under([path], next_keys):
+            if may_lead and under([path], next_keys):
                 leaves[("next", *path)] = x[1:]
         else:
             raise ValueError(

@@ -39,8 +39,11 @@ def pack(
     conformer: Conformer,
     transformed: Callable[[Write], Write | None],
     append: Callable[..., object],
-) -> None:
-    """``add_episodes`` for a locked store. ``append`` stores a ``Write``, as ours does."""
+) -> int:
+    """``add_episodes`` for a locked store. ``append`` stores a ``Write``, as ours does.
+
+    Returns how many last steps gave way to next observations.
+    """
     # A generator may fill the same tensors again for its next episode.
     copies = not (isinstance(episodes, Sequence) or is_flat(episodes))
     packer = _Packer(store, conformer, append, copies)
@@ -51,6 +54,7 @@ def pack(
                     packer.take(write.leaves if found is write else _one_lane(found), found)
     finally:
         packer.finish()
+    return packer.dropped
 
 
 def _one_lane(write: Write) -> Leaves:
@@ -70,13 +74,13 @@ class _Packer:
         self._rows, self._keys = -(-store.storage.max_size // self._lanes), store.settings.keys
         self._heights = [(0, lane) for lane in range(self._lanes)]  # a heap
         self._written = 0  # rows
+        self.dropped = 0  # steps
         # By lane, whether an episode ended in the last row that was written.
         self._ended = torch.ones(1, self._lanes, dtype=torch.bool, device="cpu")
         self._torn = False  # Steps are on their way, so an exception now would lose some.
         # Episodes of one kind, as they came.
         self._kind: object = None
         self._taken: list[Leaves] = []
-        self._lengths: list[int] = []
         self._bytes = self._step_bytes = 0
         self._given_groups: Groups = {}
         self._float_flags: list[Path] = []
@@ -123,7 +127,6 @@ class _Packer:
         self._taken.append(
             {path: x.clone() for path, x in leaves.items()} if self._copies else leaves
         )
-        self._lengths.append(length)
         self._bytes += length * self._step_bytes
         if self._bytes > _BYTES_AT_ONCE + len(self._places) * self._step_bytes:
             self._place()
@@ -131,21 +134,23 @@ class _Packer:
     def _place(self) -> None:
         """Gives the episodes that were taken their places, and writes the rows that are full."""
         if self._taken:
-            self._torn, taken, lengths = True, self._taken, self._lengths
-            self._taken, self._lengths, self._bytes = [], [], 0
-            self._assign(taken, lengths)
+            self._torn, taken = True, self._taken
+            self._taken, self._bytes = [], 0
+            self._assign(taken)
             self._write(self._heights[0][0])
             needed = [self._waiting[path] for path in texts_of(self._groups) if self._waiting]
             numbers = {number for x in needed for number in x.unique().tolist()}
             self._strings = {n: text for n, text in self._strings.items() if n in numbers}
             self._torn = False
 
-    def _assign(self, taken: list[Leaves], lengths: list[int]) -> None:
+    def _assign(self, taken: list[Leaves]) -> None:
+        lengths = [next(iter(x.values())).shape[0] for x in taken]
         with torch.no_grad():
             leaves = {path: torch.cat([x[path] for x in taken]) for path in taken[0]}
         joined = Write(leaves, self._given_groups, torch.Size([sum(lengths)]), 0)
         joined, sizes = self._conform(joined, torch.tensor(lengths, device="cpu"))
         leaves, self._groups = joined.leaves, joined.groups
+        self.dropped += sum(lengths) - joined.steps
         if not len(sizes := sizes[sizes > 0]):
             return
         origins, stops = [], sizes.cumsum(0)
