@@ -14,18 +14,23 @@ from torchrl_traj import compat
 from torchrl_traj.buffer._buffer import TrajectoryBuffer
 from torchrl_traj.buffer._write_back import write_back
 from torchrl_traj.samplers import TrajectorySliceSampler, has_own_priorities, is_prioritized
-from torchrl_traj.schema import DEFAULT_KEYS, INDEX, WEIGHT, Key, as_path, moved, path_of
-from torchrl_traj.store import viewing
+from torchrl_traj.schema import DEFAULT_KEYS, INDEX, WEIGHT, Key, Keys, as_path, moved, path_of
+from torchrl_traj.store import call_with_buffer, viewing
 
 SOURCE = ("source",)
+
+
+def _keys_of(buffer: ReplayBuffer) -> Keys:
+    return buffer._store.settings.keys if isinstance(buffer, TrajectoryBuffer) else DEFAULT_KEYS
 
 
 class Member:
     def __init__(self, name: str, position: int, buffer: ReplayBuffer) -> None:
         self.name, self.position, self.buffer = name, position, buffer
         self._hosted = compat.ray_actor(buffer) is not None
-        self._own = isinstance(buffer, TrajectoryBuffer)
-        self.keys = buffer._store.settings.keys if self._own else DEFAULT_KEYS
+        # A Ray client passes for an instance of its actor's class, but has none of its parts.
+        self._own = isinstance(buffer, TrajectoryBuffer) and not self._hosted
+        self.keys = call_with_buffer(buffer, _keys_of)
 
     @property
     def slice_len(self) -> int:
