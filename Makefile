@@ -12,8 +12,7 @@ BIN := $(VENV)/bin
 RELEASE := $(shell printf %s '$(TORCH)' | tr -c 'A-Za-z0-9.' -)
 installed = $(VENV)/.installed-$(1)-$(RELEASE)
 
-.PHONY: demo test test-slow lint bench
-
+.PHONY: demo test test-slow lint bench gpu
 demo: $(call installed,examples)
 	$(BIN)/python examples/ppo_reuse.py $(ARGS)
 
@@ -30,6 +29,9 @@ lint: $(call installed,dev)
 
 bench: $(call installed,dev)
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+gpu: $(call installed,dev)
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 $(call installed,%): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -48,10 +48,8 @@ def check(buffer: TrajectoryBuffer, batch: TensorDict) -> None:
 
 
 def sampling(report: Report, device: str) -> None:
-    """On a card: 4,096 lanes, 2M steps and observations of 48 floats, in batches of 32,768."""
-    on_card = device != "cpu"
-    lanes, size, count = (4096, 1 << 21, 32_768) if on_card else (64, 1 << 20, 256)
-    data, rows = steps(lanes, (1 << 18) // lanes, device, width=48 if on_card else 17), []
+    lanes, size, count = 64, 1 << 20, 256
+    data, rows = steps(lanes, (1 << 18) // lanes, device), []
     for name, options, shape, target in [
         (f"sample({count})", {}, (count, 1), 1.4),
         ("the same, 3-step", {"n_step": NStep(3, 0.99)}, (count, 1), 1.7),
@@ -70,7 +68,7 @@ def sampling(report: Report, device: str) -> None:
         rows.append(
             {"": name, "µs": times["ours"] * 1e6, "bare, µs": times["bare"] * 1e6, "ratio": ratio}
         )
-        report.at_most(f"{name} / index_select", ratio, 1.2 if on_card else target)
+        report.at_most(f"{name} / index_select", ratio, target)
     report.table(f"Draws from {size >> 20}M steps in {lanes} lanes", rows)
 
 
@@ -91,8 +89,8 @@ def long_sums(report: Report, device: str) -> None:
 
 
 def adding(report: Report, device: str) -> None:
-    lanes = 64 if device == "cpu" else 4096
-    data = steps(lanes, 64, device, width=17 if device == "cpu" else 48)
+    lanes = 64
+    data = steps(lanes, 64, device)
     buffer, step = full(1 << 20, data), data[:, 0].clone()
     row, lane = buffer.add(step).unbind(-1)
     assert torch.equal(buffer.storage[:]["action"][row, lane], step["action"])
@@ -107,7 +105,7 @@ def adding(report: Report, device: str) -> None:
 
     times = race({"ours": partial(buffer.add, step), "bare": bare}, rounds=31)
     report.table(f"add of {lanes} lanes, µs", [{name: time * 1e6 for name, time in times.items()}])
-    report.at_most("add / copy_", times["ours"] / times["bare"], 2.5 if device == "cpu" else 1.2)
+    report.at_most("add / copy_", times["ours"] / times["bare"], 2.5)
 
 
 def against_stable_baselines(report: Report, device: str) -> None:

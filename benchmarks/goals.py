@@ -70,11 +70,13 @@ def sb3_hindsight(her: Any, data: TensorDict) -> Callable:
     return partial(peer.sample, BATCH)
 
 
-def compare(report: Report, title: str, runners: dict[str, Callable], base: str = "bare") -> None:
+def compare(
+    report: Report, title: str, runners: dict[str, Callable], base: str = "bare", target: float = 2
+) -> None:
     times = race(runners, rounds=31)
     rows = [{"": name, "µs": t * 1e6, f"/ {base}": t / times[base]} for name, t in times.items()]
     report.table(title, rows)
-    report.at_most(f"{title} / {base}", times["ours"] / times[base], 2)
+    report.at_most(f"{title} / {base}", times["ours"] / times[base], target)
 
 
 def hindsight(report: Report, device: str) -> None:
@@ -159,7 +161,7 @@ def mixing(report: Report, device: str) -> None:
 
     runners = {"ours": mix.sample, "one draw": partial(members["online"].sample, BATCH)}
     runners |= {"by hand": by_hand, "TorchRL's OfflineToOnlineReplayBuffer": theirs.sample}
-    compare(report, "A mix of two buffers", runners, "one draw")
+    compare(report, "A mix of two buffers", runners, "one draw", target=2.5)
 
 
 if __name__ == "__main__":

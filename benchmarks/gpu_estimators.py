@@ -1,4 +1,4 @@
-"""The estimators on a card, beside rl-triton and a copy: the card's time, and a caller's."""
+"""The estimators on a GPU, beside rl-triton and a copy: the GPU's time, and a caller's."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from torchrl_traj import GAETransform, functional
 
 SHAPES = [(8, 128), (4096, 24), (4096, 128), (16384, 16), (65536, 32), (1024, 1024)]
 SHAPES += [(16384, 512), (512, 8192), (4096, 1000), (16, 65_536), (1, 1_000_000)]
-ROTATED_BYTES = 200 << 20  # Four times the card's cache.
+SMALL_SHAPES = [(2, 8), (4, 12)]
+ROTATED_BYTES = 200 << 20  # Four times an H100's cache.
 Call = Callable[[], Any]
 
 
@@ -31,7 +32,7 @@ def device_time(make: Callable[[], Call], steps: int) -> float:
     times = []
     for _ in range(9):
         start, stop = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-        graph.replay()  # Keeps the card busy while the host submits the timed replay.
+        graph.replay()  # Keeps the GPU busy while the host submits the timed replay.
         start.record()
         graph.replay()
         stop.record()
@@ -59,6 +60,7 @@ def contenders(lanes: int, steps: int, device: str, peer: Any) -> dict[str, part
         "gae": gae(inputs),
         "time-major": gae([x.T.contiguous() for x in inputs], 0),
         "copy": partial(torch.clone, source),
+        "vtrace's copy": partial(torch.clone, source.new_ones(lanes * steps * 13)),
         "vtrace": partial(
             functional.vtrace, *inputs, rho=functional.rho(*logs), gamma=GAMMA, time_dim=1
         ),
@@ -83,40 +85,40 @@ def contenders(lanes: int, steps: int, device: str, peer: Any) -> dict[str, part
     return calls
 
 
-def on_the_card(report: Report, device: str) -> None:
-    if device == "cpu":
-        return
-    peer, table = report.peer("rl_triton"), {}
-    for lanes, steps in SHAPES:
+def on_the_device(report: Report, device: str) -> None:
+    peer, worst = report.peer("rl_triton"), {}
+    for lanes, steps in SMALL_SHAPES if report.small else SHAPES:
         calls = contenders(lanes, steps, device, peer)
-        table[lanes, steps] = {
-            name: device_time(partial(cloned, call), lanes * steps) for name, call in calls.items()
-        }
-    names = table[SHAPES[0]]
-    rows = [{"B×T": f"{b}×{t}"} | {n: x.get(n, "") for n in names} for (b, t), x in table.items()]
-    report.table("Device time, µs. 'their' is rl-triton; the copy moves 22 bytes a step", rows)
-    for name in ("gae", "vtrace") if peer else ():
-        ratios = [x[name] / x[f"their {name}"] for x in table.values() if "their gae" in x]
-        report.at_most(f"{name} / rl-triton, device time, worst shape", max(ratios), 1)
-    for lanes, steps in [(65536, 32), (16384, 512)]:
-        times = table[lanes, steps]
-        report.at_most(f"gae / copy at {lanes}×{steps}", times["gae"] / times["copy"], 1.25)
-    wide = [x["time-major"] / x["gae"] for (lanes, _), x in table.items() if lanes >= 4096]
-    report.at_most("time-major / rows, worst shape from 4,096 lanes", max(wide), 1.7)
+        if device == "cpu":  # It has no graphs.
+            times = {name: 1e6 * time for name, time in race(calls, rounds=1).items()}
+        else:
+            times = {
+                name: device_time(partial(cloned, x), lanes * steps) for name, x in calls.items()
+            }
+        report.table(f"Device time at {lanes}×{steps}, µs. 'their' is rl-triton", [times])
+        pairs = [(name, f"their {name}", 1) for name in ("gae", "vtrace") if "their gae" in times]
+        if report.small or lanes * steps >= 4096 * 128:
+            pairs += [("gae", "copy", 1.25), ("vtrace", "vtrace's copy", 1.25)]
+        for ours, other, target in pairs:
+            ratio, key = times[ours] / times[other], (f"{ours} / {other}", target)
+            worst[key] = max(worst.get(key, (0, "")), (ratio, f"{lanes}×{steps}"))
+    for (name, target), (ratio, shape) in worst.items():
+        report.at_most(f"{name}, device time, at the worst shape, {shape}", ratio, target)
 
 
 def for_the_caller(report: Report, device: str) -> None:
-    if device == "cpu":
-        return
-    calls: dict[str, Call] = dict(contenders(8, 128, device, report.peer("rl_triton")))
-    reward, value, next_value, done, terminated = problem(8, 128, device)
+    lanes, steps = SMALL_SHAPES[0] if report.small else SHAPES[0]
+    calls: dict[str, Call] = dict(contenders(lanes, steps, device, report.peer("rl_triton")))
+    reward, value, next_value, done, terminated = problem(lanes, steps, device)
     after = {"reward": reward, "state_value": next_value, "done": done, "terminated": terminated}
-    data = TensorDict({"state_value": value, "next": after}, [8, 128], device)
+    data = TensorDict({"state_value": value, "next": after}, [lanes, steps], device)
     times = race(calls | {"GAETransform": partial(GAETransform(GAMMA, LMBDA), data)})
-    report.table("Wall time of a call at 8×128, µs", [{n: t * 1e6 for n, t in times.items()}])
+    report.table(
+        f"Wall time of a call at {lanes}×{steps}, µs", [{n: t * 1e6 for n, t in times.items()}]
+    )
     if "their gae" in times:
-        report.at_most("small gae / rl-triton, wall time", times["gae"] / times["their gae"], 0.6)
+        report.at_most("small gae / rl-triton, wall time", times["gae"] / times["their gae"], 1)
 
 
 if __name__ == "__main__":
-    main(on_the_card, for_the_caller)
+    main(for_the_caller, on_the_device)

@@ -28,10 +28,18 @@ class Report:
     tables: list[dict] = dataclasses.field(default_factory=list)
     targets: list[dict] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    file: Path | None = None  # It is rewritten with each result, so a stopped run loses none.
+    small: bool = False  # Use tiny sizes. The figures then mean nothing.
+
+    def save(self) -> None:
+        if self.file is not None:
+            results = {"tables": self.tables, "targets": self.targets, "notes": self.notes}
+            write_whole(self.file, json.dumps(results))
 
     def table(self, title: str, rows: list[dict]) -> None:
         self.tables.append({"title": title, "rows": rows})
         print(f"\n{title}\n\n{markdown(rows)}\n", flush=True)
+        self.save()
 
     def at_least(self, what: str, measured: float, target: float) -> None:
         self._target(what, measured, f"≥ {target:g}", measured / target)
@@ -42,10 +50,12 @@ class Report:
     def _target(self, what: str, measured: float, target: str, margin: float) -> None:
         self.targets.append(dict(what=what, measured=measured, target=target, margin=margin))
         print(f"{'met' if margin >= 1 else 'MISSED'}: {what}: {cell(measured)} ({target})")
+        self.save()
 
     def note(self, text: str) -> None:
         self.notes.append(text)
         print(text)
+        self.save()
 
     def peer(self, name: str) -> Any:
         """An optional peer's module, or None."""
@@ -54,6 +64,23 @@ class Report:
         except ImportError:
             self.note(f"{name} was not run: it is not installed.")
             return None
+
+
+def write_whole(file: Path, text: str) -> None:
+    """A reader finds the old text or the new."""
+    draft = file.with_suffix(".draft")
+    draft.write_text(text)
+    draft.replace(file)
+
+
+def verdicts(targets: list[dict]) -> str:
+    return markdown(
+        [
+            {field: target[field] for field in ("what", "measured", "target")}
+            | {"met": "yes" if target["margin"] >= 1 else "**no**"}
+            for target in targets
+        ]
+    )
 
 
 def cell(value: Any) -> str:
@@ -138,6 +165,7 @@ def main(*parts: Callable[[Report, str], None]) -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--parts", nargs="+", choices=[part.__name__ for part in parts])
+    parser.add_argument("--small", action="store_true", help="tiny sizes, for gpu_*.py")
     args = parser.parse_args()
     if args.device != "cpu" and not torch.cuda.is_available():
         parser.error(f"--device {args.device} needs a GPU, and torch sees none")
@@ -146,10 +174,9 @@ def main(*parts: Callable[[Report, str], None]) -> None:
     if CORES:
         os.sched_setaffinity(0, {max(CORES)})
     torch.set_num_threads(1)
-    report = Report()
+    report = Report(file=args.json, small=args.small)
     for part in parts:
         if not args.parts or part.__name__ in args.parts:
             torch.manual_seed(0)
             part(report, args.device)
-    if args.json:
-        args.json.write_text(json.dumps(dataclasses.asdict(report)))
+    report.save()

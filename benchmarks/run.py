@@ -11,10 +11,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from harness import markdown
+from harness import markdown, verdicts
 from matplotlib.figure import Figure
 
-NAMES = ["estimators", "gpu_estimators", "buffer", "training", "sampling", "windows"]
+NAMES = ["estimators", "buffer", "training", "sampling", "windows"]
 NAMES += ["sequences", "priorities", "intake", "scaling", "gpu_work", "cold_start"]
 NAMES += ["whole_runs", "advantages", "goals", "demonstrations"]
 
@@ -69,17 +69,13 @@ def main() -> None:
             merged[field] += entries
         file.unlink()
     merged["hardware"] = hardware(args.device)
-    verdicts = [
-        {field: target[field] for field in ("what", "measured", "target")}
-        | {"met": "yes" if target["margin"] >= 1 else "**no**"}
-        for target in merged["targets"]
-    ]
-    sections = [merged["hardware"], markdown(verdicts), *merged["notes"]]
+    summary = verdicts(merged["targets"])
+    sections = [merged["hardware"], summary, *merged["notes"]]
     sections += [f"{table['title']}\n\n{markdown(table['rows'])}" for table in merged["tables"]]
     (args.out / "benchmarks.md").write_text("\n\n".join(sections) + "\n")
     (args.out / "benchmarks.json").write_text(json.dumps(merged, indent=1))
     draw(merged["targets"], args.out / "benchmarks.png")
-    print(f"\n{markdown(verdicts)}\n\nWrote benchmarks.md, .json and .png in {args.out}.")
+    print(f"\n{summary}\n\nWrote benchmarks.md, .json and .png in {args.out}.")
     if args.learning:
         run("learning", "--out", args.out)
 

@@ -37,6 +37,12 @@ def hasten(interpreter, monkeypatch):
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", quicker)
 
 
+@pytest.fixture
+def triton_backend(monkeypatch):
+    hasten(pytest.importorskip("triton.runtime.interpreter"), monkeypatch)
+    monkeypatch.setenv("TORCHRL_TRAJ_BACKEND", "triton")
+
+
 @pytest.fixture(
     params=[
         "torch-cpu",

@@ -66,17 +66,6 @@ def missing_extra(feature: str, package: str, extra: str) -> ImportError:
     )
 
 
-def hard_flag(name: str, flag: object) -> None:
-    """Refuses a probability given as a flag. On a card, looking would stall it."""
-    if isinstance(flag, Tensor) and flag.is_floating_point() and flag.is_cpu:
-        soft = flag[(flag > 0) & (flag < 1)]
-        if soft.numel():
-            raise ValueError(
-                f"{name} must be 0 or 1, but holds {float(soft[0].detach()):.3g}. For a chance of "
-                "ending, pass a per-step gamma to torchrl_traj.functional: gamma * (1 - chance)."
-            )
-
-
 class Checked(Generic[Value]):
     """An attribute that passes through ``check(name, value)`` whenever it is set."""
 

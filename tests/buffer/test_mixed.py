@@ -13,9 +13,11 @@ from tests.recording.test_collector import tanh_actor
 from tests.test_trainers import assert_linked, collector, trained
 from tests.world import MASK, World, assert_same, make_buffer, seeded
 from torchrl_traj import (
+    Goal,
     MixedBuffer,
     NStep,
     PrioritizedStepSampler,
+    PrioritizedTrajectorySliceSampler,
     TrajectoryBuffer,
     TrajectorySliceSampler,
     trajectories,
@@ -197,3 +199,33 @@ def holding(x):
 def test_bad_input(act, error, words):
     with pytest.raises(error, match=words):
         act()
+
+
+@pytest.mark.parametrize("kind", ["n-step", "prioritized slices", "goals"])
+def test_members_that_read_straight_into_the_batch_give_what_their_own_batches_do(
+    kind, backend_device
+):
+    def drawn(**options):
+        members = {}
+        for seed, name in enumerate("ab"):
+            own = {
+                "n-step": {"n_step": NStep(3, 0.5) if seed else None},
+                "prioritized slices": {
+                    "sampler": (
+                        PrioritizedTrajectorySliceSampler if seed else TrajectorySliceSampler
+                    )(2, burn_in=1, pad=True)
+                },
+                "goals": {"goals": {"goal": Goal("observation", future=0.5, random=0.5)}},
+            }[kind]
+            members[name] = TrajectoryBuffer(
+                20, device=backend_device, generator=seeded(seed), **own, **options
+            )
+            world = World(2, seed, padding=0.2 * seed)
+            for _ in range(2):
+                members[name].extend(world.rollout(7).set(f"only_{name}", torch.ones(2, 7)))
+        mix = MixedBuffer(members, {"a": 0.25, "b": 0.75}, generator=seeded(2))
+        return mix.sample(16).cpu()
+
+    straight, copied = drawn(), drawn(transform=lambda batch: batch)
+    assert_same(straight, copied)
+    assert "only_a" not in straight and straight["source"].float().mean() == 0.75

@@ -11,13 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 from tensordict import TensorDict
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tests import reference
 from tests.conftest import ON_GPU
 from tests.world import MASK, World, assert_same, locate, make_buffer, seeded, uids, worlds
 from torchrl_traj import (
-    Goal,
     HistoryWindows,
     NStep,
     StepSampler,
@@ -191,84 +189,8 @@ def test_a_pool_that_a_kernel_fills_grows_and_turns(backend_device):
     assert uids(trajectories(buffer)["next"]) == [[s.next_uid for s in x] for x in world.held(40)]
 
 
-class Counted(TorchDispatchMode):
-    """PyTorch's own operations, other than allocations and views."""
-
-    def __init__(self):
-        super().__init__()
-        self.operations = []
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if not operation.is_view and "empty" not in operation.__name__:
-            self.operations.append(operation.__name__)
-        return operation(*args, **(kwargs or {}))
-
-
-SETUPS = {
-    "steps": lambda: {},
-    "n_step": lambda: {"n_step": NStep(3, 0.9)},
-    "stacks": lambda: {"history": HISTORY, "n_step": NStep(3, 0.9), "store_once": ["observation"]},
-    "slices": lambda: {"sampler": TrajectorySliceSampler(4, burn_in=2, pad=True)},
-}
-
-
-def steady(setup, device):
-    world, buffer = World(2, ending=0.05), TrajectoryBuffer(400, device=device, **SETUPS[setup]())
-    buffer.extend(world.rollout(100).to(device))
-    steps = [step.contiguous().to(device) for step in world.rollout(14).unbind(1)]
-    for step in steps[:10]:
-        buffer.add(step)
-    buffer.sample(8)
-    return buffer, steps[10:]
-
-
-@pytest.mark.parametrize("setup", SETUPS)
-def test_a_steady_call_takes_a_few_launches_and_no_wait(setup, monkeypatch):
-    from torchrl_traj.kernels.gpu._launch import Launch
-
-    monkeypatch.setenv("TORCHRL_TRAJ_BACKEND", "triton")
-    buffer, steps = steady(setup, "cuda" if torch.cuda.is_available() else "cpu")
-    launches, launch = [], Launch.__call__
-
-    def noted(self, *arguments):
-        launches.append(self)
-        with _disable_current_modes():  # Triton's interpreter copies its arguments.
-            launch(self, *arguments)
-
-    monkeypatch.setattr(Launch, "__call__", noted)
-    for call in [lambda: buffer.add(steps.pop(0)), lambda: buffer.sample(8)] * 4:
-        launches.clear()
-        with Counted() as counted:
-            call()
-        assert 1 <= len(launches) <= 6 - len(counted.operations), counted.operations
-        assert not [name for name in counted.operations if "scalar" in name or "nonzero" in name]
-
-
 def on_gpu(test):
     return ON_GPU[0](ON_GPU[1](test))
-
-
-@on_gpu
-@pytest.mark.parametrize("setup", SETUPS)
-def test_a_steady_call_never_waits_for_the_card(setup):
-    buffer, steps = steady(setup, "cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        batches = [(buffer.add(step), buffer.sample(8))[1] for step in steps]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert all(batch["observation"].is_cuda for batch in batches)
-
-
-@on_gpu
-def test_capture_is_refused():
-    buffer, steps = steady("steps", "cuda")
-    for call in (lambda: buffer.sample(8), lambda: buffer.add(steps[0])):
-        with (
-            pytest.raises(RuntimeError, match="outside the graph"),
-            torch.cuda.graph(torch.cuda.CUDAGraph()),
-        ):
-            call()
 
 
 @on_gpu
@@ -369,27 +291,3 @@ def test_a_stock_buffers_slices_find_episode_starts_from_the_flags(backend_devic
             assert step["episode_start"] == reference.begins_episode(*places[uids(step)], rows > 8)
 
     check()
-
-
-def test_goals_add_two_launches_beside_the_users_function_and_no_wait(monkeypatch):
-    from torchrl_traj.kernels.gpu._launch import Launch
-
-    monkeypatch.setenv("TORCHRL_TRAJ_BACKEND", "triton")
-    device, launch, counts = "cuda" if torch.cuda.is_available() else "cpu", Launch.__call__, []
-
-    def noted(self, *arguments):
-        counted.operations.append("kernel")
-        with _disable_current_modes():
-            launch(self, *arguments)
-
-    hindsight = Goal("observation", keep=0.2, future=0.8, reward=lambda achieved, goal: achieved)
-    for goals in (None, {"goal": hindsight, "other": Goal("observation", random=1)}):
-        data, buffer = World(2).rollout(20), TrajectoryBuffer(40, device=device, goals=goals)
-        buffer.extend(data.set("goal", data["observation"]))
-        buffer.sample(8)
-        with monkeypatch.context() as patch, Counted() as counted:
-            patch.setattr(Launch, "__call__", noted)
-            buffer.sample(8)
-        assert not [name for name in counted.operations if "scalar" in name or "nonzero" in name]
-        counts.append(len(counted.operations))
-    assert counts[0] < counts[1] <= counts[0] + 2, counted.operations

@@ -143,24 +143,37 @@ def test_a_feature_gives_what_it_does_in_plain_pytorch(feature, backend_device, 
         assert_close(*pair)
 
 
-def test_the_main_example_gets_the_advantages_of_the_cpu(backend_device, monkeypatch):
-    """Collects, writes, refreshes, and updates from a top-K loader, until the ring has wrapped."""
+def test_the_main_example_gets_the_advantages_and_selections_of_the_cpu(
+    backend_device, monkeypatch
+):
+    monkeypatch.setattr(ppo_reuse, "STEPS", 16)
+    arguments = f"--frames 768 --rollouts 2 --epochs 1 --device {backend_device}"
+    assert trained_beside_the_cpu(arguments, monkeypatch) == [16, 32, 32]
+
+
+def trained_beside_the_cpu(arguments, monkeypatch):
+    """Runs the main example, and repeats each refresh on the CPU. Gives the rows held at each."""
     checked = []
+
+    def selected(buffer):
+        (batch,) = buffer.loader(reuse="topk")
+        return (batch["index_serial"] - buffer._store.ring().first_serial).sort().values.tolist()
 
     def checked_refresh(buffer, actor, critic, transform):
         refresh(buffer, actor=actor, critic=critic, transform=transform)
-        found = trajectories(buffer).cpu()
+        found, selection = trajectories(buffer).cpu(), selected(buffer)
         with monkeypatch.context() as patch:
             patch.setenv("TORCHRL_TRAJ_BACKEND", "numba")
             twin = TrajectoryBuffer(found.numel())
-            twin.extend(found.exclude("advantage", "returns", "rho"))
+            for rollout in found.exclude("advantage", "returns", "rho").split(ppo_reuse.STEPS, 1):
+                twin.extend(rollout)
             actor, critic = [copy.deepcopy(module).cpu() for module in (actor, critic)]
             refresh(twin, actor=actor, critic=critic, transform=transform)
             assert_close(found, trajectories(twin))
-        checked.append(found["advantage"].shape[1])
+            twin["advantage"] = found["advantage"]  # Rounding must not decide a near tie.
+            assert selection == selected(twin)
+        checked.append(found.shape[1])
 
     monkeypatch.setattr(ppo_reuse, "refresh", checked_refresh)
-    monkeypatch.setattr(ppo_reuse, "STEPS", 16)
-    arguments = f"--frames 768 --rollouts 2 --epochs 1 --device {backend_device}"
     ppo_reuse.train(ppo_reuse.parse(arguments.split()), progress=False)
-    assert checked == [16, 32, 32]
+    return checked

@@ -21,7 +21,7 @@ from torchrl.modules import (
     ValueOperator,
 )
 
-from tests.kernels.test_back_ends import Counted
+from tests.launches import Counted
 from tests.recording.test_simulators import IsaacLab, ManiSkill, NextStep
 from tests.world import IDS, MASK, assert_same, discrete_actor
 from torchrl_traj import HistoryWindows, NStep, TrajectoryBuffer, Window, describe, trajectories

@@ -9,7 +9,8 @@ import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList, TransformObservation
 
-from tests.kernels.test_back_ends import Counted, on_gpu
+from tests.kernels.test_back_ends import on_gpu
+from tests.launches import Counted
 from tests.recording.test_gym import Nested
 from tests.world import MASK
 from torchrl_traj import ReturnsTransform, TrajectoryBuffer, describe, trajectories

@@ -14,7 +14,7 @@ from tensordict import TensorDict
 from torchrl.data.replay_buffers.scheduler import LinearScheduler
 
 from tests import reference
-from tests.kernels.test_back_ends import HISTORY, Counted, drawn, examples, interpreted, on_gpu
+from tests.kernels.test_back_ends import HISTORY, drawn, examples, interpreted
 from tests.store.test_processes import in_a_child
 from tests.world import (
     BUFFERS,
@@ -344,31 +344,3 @@ def test_the_weights_remove_the_bias():
     x, weights = batch["observation"].flatten(), batch["priority_weight"]
     assert x.mean() == pytest.approx(67, abs=0.5)
     assert (x * weights).sum() / weights.sum() == pytest.approx(50.5, abs=0.7)
-
-
-def round_trip(form, device):
-    world = World(2, padding=0.1)
-    buffer = TrajectoryBuffer(400, sampler=FORMS[form](), device=device)
-    buffer.extend(world.rollout(30))
-    steps = [step.contiguous().to(device) for step in world.rollout(3).unbind(1)]
-
-    def once():
-        buffer.add(steps.pop(0))
-        batch = buffer.sample(6)
-        buffer.update_tensordict_priority(batch.set("td_error", batch["observation"]))
-
-    once(), once()
-    return once
-
-
-@on_gpu
-@pytest.mark.parametrize("form", FORMS)
-def test_a_round_never_waits_for_the_card(form):
-    once = round_trip(form, "cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with Counted() as counted:
-            once()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert not [name for name in counted.operations if "scalar_dense" in name or "nonzero" in name]

@@ -24,6 +24,7 @@ from torchrl_traj.buffer._stock_checkpoint import (
     stock_state_ring,
 )
 from torchrl_traj.buffer._writing import restart_sampler
+from torchrl_traj.kernels import raise_faults
 from torchrl_traj.samplers import RingSampler
 from torchrl_traj.store import (
     check_settings,
@@ -62,6 +63,7 @@ class OwnedStorageCheckpointer:
 
 def capture(buffer: ReplayBuffer, stock_sampler: bool = True) -> dict[str, Any]:
     """The state of a locked buffer; its tensors are views of the live ones."""
+    raise_faults(wait=True)
     generator, sampler, n_step = compat.options(buffer)["generator"], buffer.sampler, buffer._n_step
     included, stats = stock_sampler or isinstance(sampler, RingSampler), buffer.stats()
     ring = saved_ring(buffer._store)

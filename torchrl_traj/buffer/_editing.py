@@ -14,7 +14,7 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import with_rank
+from torchrl_traj.kernels import before_call, with_rank
 from torchrl_traj.samplers import require_steps
 from torchrl_traj.schema import (
     INDEX,
@@ -65,6 +65,7 @@ def set_item(store: OwnStore, index: object, value: TensorDictBase | Tensor) -> 
 def set_at(store: OwnStore, leaves: Leaves, index: Any) -> None:
     """Overwrites entries at an index into ``[physical rows, lanes]``."""
     ring = store.ring()
+    before_call(ring.device, "An edit")
     _check_editable(ring.table, leaves)
     rows = torch.arange(min(store.now.written, ring.table.rows), device=ring.device)
     row, lane = torch.meshgrid(rows, torch.arange(ring.lanes, device=ring.device), indexing="ij")
@@ -120,6 +121,7 @@ def _edit(store: OwnStore, ring: Ring, leaves: Leaves, cells: Tensor) -> None:
 def steps_at(store: OwnStore, ring: Ring, index: Any) -> Tensor:
     """The steps at an index into ``[lanes, physical rows]``."""
     require_steps(ring)
+    before_call(ring.device, "Indexing a buffer")
     index = index_on(index, ring.device)
     if isinstance(index, tuple) and len(index) == 1:
         index = index[0]

@@ -15,7 +15,7 @@ from torchrl.data import ReplayBuffer
 from torchrl_traj import compat
 from torchrl_traj._checks import MOST_BATCH, one_of, optional, whole
 from torchrl_traj.buffer._batches import deliver, gather
-from torchrl_traj.kernels import Slicing, refuse_capture
+from torchrl_traj.kernels import Slicing, before_call
 from torchrl_traj.samplers import (
     Selection,
     TrajectorySliceSampler,
@@ -190,6 +190,7 @@ def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> 
     with store.locked():
         ring, count = store.ring(one_step=wanted.slicing is not None), 0
         require_steps(ring)
+        before_call(ring.device, "A loader")
         if wanted.reuse != "topk" and not wanted.slicing and not store.stale:
             _warn_if_never_scored(buffer, ring)
 
@@ -247,7 +248,7 @@ def _serve(
     store = buffer._store
     with store.locked():
         ring = store.ring(one_step=slicing is not None)
-        refuse_capture(ring.device, "A loader")
+        before_call(ring.device, "A loader")
         if store.now.generation != epoch.generation:
             return None
         chosen = surviving(epoch.selection, chosen, ring, slicing.length if slicing else 1)

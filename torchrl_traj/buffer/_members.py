@@ -11,13 +11,18 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
 from torchrl_traj import compat
+from torchrl_traj.buffer._batches import only_reads, prepare_read
 from torchrl_traj.buffer._buffer import TrajectoryBuffer
+from torchrl_traj.buffer._joining import SOURCE, Finished, Origin, Part, Unread
 from torchrl_traj.buffer._write_back import write_back
-from torchrl_traj.samplers import TrajectorySliceSampler, has_own_priorities, is_prioritized
+from torchrl_traj.samplers import (
+    TrajectorySliceSampler,
+    draw_from,
+    has_own_priorities,
+    is_prioritized,
+)
 from torchrl_traj.schema import DEFAULT_KEYS, INDEX, WEIGHT, Key, Keys, as_path, moved, path_of
-from torchrl_traj.store import call_with_buffer, viewing
-
-SOURCE = ("source",)
+from torchrl_traj.store import OwnStore, call_with_buffer, viewing
 
 
 def _keys_of(buffer: ReplayBuffer) -> Keys:
@@ -38,12 +43,32 @@ class Member:
         sampler = None if self._hosted else compat.sampler_of(self.buffer)
         return sampler.slice_len if TrajectorySliceSampler in type(sampler).__mro__ else 1  # type: ignore[union-attr]
 
-    def draw(self, size: int) -> TensorDictBase:
+    @property
+    def straight_store(self) -> OwnStore | None:
+        """Its store, if its ``sample`` does nothing but draw and read."""
+        buffer = self.buffer
+        if not self._own or type(buffer).sample is not TrajectoryBuffer.sample:
+            return None
+        return buffer._store if only_reads(buffer) else None
+
+    def draw_steps(self, size: int, strings: dict[int, str]) -> Part:
+        """For a member whose ``straight_store`` is locked."""
+        buffer, origin = self.buffer, Origin(self.name, self.position, self.keys)
+        ring, draw = draw_from(compat.sampler_of(buffer), buffer._store, size)
+        compat.count_sample(buffer, draw.steps.numel())
+        request, draw, ahead = prepare_read(buffer, ring, draw)
+        plan = ring.plan(request)
+        if plan.needs_finishing:
+            return Finished(origin, plan.batch(ring.head, draw, ahead, False), strings)
+        return Unread(origin, ring, request, plan, draw, ahead)
+
+    def draw_batch(self, size: int, strings: dict[int, str]) -> Part:
+        origin = Origin(self.name, self.position, self.keys)
         if self._hosted or self.buffer.batch_size not in (None, size):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Got conflicting batch_sizes")
-                return self._draw(size)
-        return self._draw(size)
+                return Finished(origin, self._draw(size), strings)
+        return Finished(origin, self._draw(size), strings)
 
     def _draw(self, size: int) -> TensorDictBase:
         if self._own or self._hosted or isinstance(self.buffer, TensorDictReplayBuffer):
@@ -83,6 +108,8 @@ class Member:
             buffer.update_priority(rows[INDEX], rows["td_error"].reshape(*rows.shape, -1).amax(-1))
 
     def write_back(self, batch: TensorDictBase, keys: Sequence[Key]) -> None:
+        if self._own:
+            return self.buffer.write_back(batch, *keys)  # It skips the others' steps itself.
         if not len(rows := self._own_rows(batch)):
             return
         if hasattr(self.buffer, "write_back"):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import pathlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any
 
@@ -14,12 +15,13 @@ from torchrl.data import ReplayBuffer
 
 from torchrl_traj import _state
 from torchrl_traj._checks import MOST_BATCH, optional, unit, whole
-from torchrl_traj.buffer._joining import joined
+from torchrl_traj.buffer._joining import Joint, Part
 from torchrl_traj.buffer._members import Member
 from torchrl_traj.schema import Key
 from torchrl_traj.store import NothingToDraw, is_buffer
 
 _FORMAT, _VERSION = "torchrl_traj.MixedBuffer", 1
+_MOST_JOINTS = 16  # Each keeps the columns that it reads alive.
 
 
 class MixedBuffer:
@@ -62,6 +64,7 @@ class MixedBuffer:
         ]
         self._writes_to, self._generator, self.shares = writes_to, generator, shares
         self._batch_size = optional(whole)("batch_size", batch_size)
+        self._joints: dict[Hashable, Joint] = {}
 
     @property
     def buffers(self) -> Mapping[str, ReplayBuffer]:
@@ -123,22 +126,45 @@ class MixedBuffer:
             "batch_size", self._batch_size if batch_size is None else batch_size, most=MOST_BATCH
         )
         members = [m for m in self._members if self._shares[m.name] and len(m.buffer)]
+        stores = {member: store for member in members if (store := member.straight_store)}
+        with ExitStack() as locks:
+            # Every thread and process takes the locks in one order, so none waits in a circle.
+            for store in sorted(stores.values(), key=lambda store: store.now.identity):
+                locks.enter_context(store.locked())
+            strings: dict[int, str] = {}
+            parts = self._draw(members, stores, size, strings)
+            signature = tuple([part.signature for part in parts])
+            if (joint := self._joints.get(signature)) is None:
+                if len(self._joints) >= _MOST_JOINTS:
+                    self._joints.clear()
+                joint = self._joints[signature] = Joint(parts)
+            return joint(parts, self._generator, strings)
+
+    def _draw(
+        self,
+        members: list[Member],
+        straight: Collection[Member],
+        size: int,
+        strings: dict[int, str],
+    ) -> list[Part]:
+        """A member that has steps, but none that is usable yet, leaves its share to the others."""
         while members:
-            row = max(member.slice_len for member in members)
+            row = max([member.slice_len for member in members])
             if size % row:
                 raise ValueError(f"batch_size must be a multiple of slice_len={row}, got {size}.")
             counts = _apportioned([self._shares[member.name] for member in members], size // row)
-            drawn = {}
+            parts = []
             try:
                 for member, count in zip(members, counts):
                     if count:
-                        drawn[member] = member.draw(count * row)
-            except NothingToDraw:  # It has steps, but none that is usable yet.
+                        draw = member.draw_steps if member in straight else member.draw_batch
+                        parts.append(draw(count * row, strings))
+            except NothingToDraw:
                 if len(members) == 1:
                     raise
                 members.remove(member)
             else:
-                return joined(drawn, self._generator)
+                return parts
         raise NothingToDraw("Cannot sample: every member that has a share is empty. Write first.")
 
     def __iter__(self) -> Iterator[TensorDictBase]:
@@ -161,6 +187,12 @@ class MixedBuffer:
         generator = None if self._generator is None else self._generator.get_state()
         state = {"names": list(self._shares), "shares": list(self._shares.values())}
         return {"format": _FORMAT, "version": _VERSION, "generator": generator} | state
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: x for name, x in vars(self).items() if name != "_joints"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _joints={})
 
     def _check(self, state: dict[str, Any]) -> None:
         _state.check_header(state, _FORMAT, _VERSION)

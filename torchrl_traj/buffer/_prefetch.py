@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import refuse_capture
+from torchrl_traj.kernels import before_call
 from torchrl_traj.samplers import bookmark
 from torchrl_traj.store import OwnStore
 
@@ -58,7 +58,7 @@ class Prefetcher:
             device = store.storage.device
             on_card = device != "auto" and device.type == "cuda"
             if on_card:
-                refuse_capture(device, "sample")
+                before_call(device, "sample")
             stream = torch.cuda.current_stream(device) if on_card else None
             now = compat.revision(store.storage), store.now.changes, request, stream
             if now != self._drawn_for:

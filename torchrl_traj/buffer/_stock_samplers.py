@@ -11,7 +11,7 @@ from torchrl.data import RandomSampler, ReplayBuffer, SliceSampler
 from torchrl_traj import compat
 from torchrl_traj._checks import MOST_BATCH, whole
 from torchrl_traj.buffer._batches import gather
-from torchrl_traj.kernels import integers, refuse_capture, with_rank
+from torchrl_traj.kernels import before_call, integers, with_rank
 from torchrl_traj.samplers import require_steps
 from torchrl_traj.schema import CUT_KEY, INDEX, as_path
 from torchrl_traj.timeline import Draw
@@ -22,7 +22,7 @@ def draw_stock(buffer: ReplayBuffer, batch_size: int) -> tuple[TensorDictBase, d
     store, sampler, options = buffer._store, buffer.sampler, compat.options(buffer)
     ring, batch_size = store.ring(), whole("batch_size", batch_size, most=MOST_BATCH)
     require_steps(ring)
-    refuse_capture(ring.device, "sample")
+    before_call(ring.device, "sample")
     compat.lend_generator(buffer, ring.device)
     info: dict[Any, Any] = {}
     if type(sampler) is RandomSampler and ring.length < min(store.now.written, ring.table.rows):

@@ -6,8 +6,9 @@ from collections.abc import Collection
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
-from torchrl_traj.kernels import plain
+from torchrl_traj.kernels import before_call, plain
 from torchrl_traj.schema import (
     BURN_IN_MASK,
     CUT_KEY,
@@ -27,8 +28,8 @@ from torchrl_traj.schema import (
     take_apart,
     under,
 )
-from torchrl_traj.store import Store
-from torchrl_traj.timeline import Table
+from torchrl_traj.store import Store, blank
+from torchrl_traj.timeline import Ring, Table
 
 
 def write_back(
@@ -49,16 +50,29 @@ def write_back(
         return
     serials, mask = ring.named_by(batch, "write_back")
     steps = serials - ring.first_serial
+    before_call(ring.device, "write_back")
     held = (steps >= 0) & (steps < ring.size)
-    places = (held if mask is None else held & mask).nonzero().view(-1)
-    # Of a step that occurs twice, the last occurrence counts.
-    steps, order = steps[places].sort(stable=True)
-    last = steps != torch.cat([steps[1:], steps.new_full([1], -1)])[: len(steps)]
-    places = places[order[last]]
+    # No shape may depend on which steps are stored, or a GPU would have to be waited for. So a
+    # step's last occurrence stands in for the others, and the last step for those that are skipped.
+    steps, order = steps.where(held if mask is None else held & mask, -1).sort(stable=True)
+    stand_in = torch.searchsorted(steps, steps.where(steps >= 0, steps[-1]), right=True) - 1
+    places, cells = order[stand_in], ring.cells(steps[stand_in].clamp(min=0))
+    stores_any = steps[-1] >= 0
     for path, x in values.items():
-        rows = plain.indexable(moved(x, ring.device)).reshape(len(held), *x.shape[batch.ndim :])
-        values[path] = rows[places].view(x.dtype)
-    store.put(values, ring.cells(steps[last]))
+        new = plain.rows_of(
+            moved(x, ring.device).reshape(len(held), *x.shape[batch.ndim :]), places
+        )
+        values[path] = _new_or_stored(ring, path, new, stores_any)
+    store.put(values, cells)
+
+
+def _new_or_stored(ring: Ring, path: Path, new: Tensor, takes_new: Tensor) -> Tensor:
+    """``new``; or, unless it ``takes_new``, what the oldest step has, so that nothing changes."""
+    stored = new.new_full(new.shape[1:], blank(new.dtype))
+    if path in ring.table.leaves and ring.table.like(path)[0, 0].numel() == stored.numel():
+        stored = ring.table.like(path)[ring.head.oldest, 0].view(stored.shape)
+    new = new.to(stored.dtype)
+    return plain.indexable(new).where(takes_new, plain.indexable(stored)).view(new.dtype)
 
 
 def _entries(batch: TensorDictBase, keys: list[Path], table: Table, n_step: bool) -> Leaves:

@@ -8,6 +8,7 @@ from torchrl_traj.compat._buffer import (
     direct_batch_size,
     generator_of,
     has_transforms,
+    is_bare,
     lend_generator,
     name_sample,
     options,

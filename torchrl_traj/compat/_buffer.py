@@ -19,6 +19,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 from torchrl.data.replay_buffers import Sampler
+from torchrl.data.replay_buffers.storages import _collate_id
 from torchrl.envs import Compose
 
 from torchrl_traj.compat._storage import drop_locks
@@ -53,6 +54,12 @@ def direct_batch_size(buffer: ReplayBuffer, given: int | None) -> int | None:
         return None
     default = buffer._batch_size
     return default if given is None else given if default is None or default == given else None
+
+
+def is_bare(buffer: ReplayBuffer) -> bool:
+    """Whether a buffer hands its batches out as they were read."""
+    changes = buffer._pin_memory or buffer._collate_fn is not _collate_id
+    return not (changes or buffer._prefetch or has_transforms(buffer._transform))
 
 
 def count_sample(buffer: ReplayBuffer, steps: int) -> None:

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torchrl_traj import compat
-from torchrl_traj._checks import hard_flag
 from torchrl_traj.functional._problem import broadcast, checked_factor, pose, result_dtype
 from torchrl_traj.kernels import (
     FLAGS,
@@ -22,6 +21,7 @@ from torchrl_traj.kernels import (
     Ratio,
     Solver,
     backend_setting,
+    hard_flag,
     on_backend,
     plain,
 )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from torchrl_traj._checks import unit
-from torchrl_traj.kernels import NAMES, Operand, Problem
+from torchrl_traj.kernels import NAMES, Operand, Problem, check_values
 
 # By kind, the positions in NAMES of the tensors that must be given.
 _REQUIRED = ((0, 3, 4), (0, 1, 2, 3, 4), *[(0, 1, 2, 3, 4, 5)] * 3)
@@ -40,13 +41,17 @@ def checked_factor(name: str, factor: Operand) -> float | Tensor:
     """``gamma`` or ``lmbda``, as a float or a tensor in [0, 1]."""
     if not isinstance(factor, Tensor):
         return unit(name, factor)
-    # Looking at the values would stall a GPU, and break a compiled graph.
-    if factor.is_cpu and factor.numel() and not torch.compiler.is_compiling():
-        for extreme in torch.aminmax(factor.detach()):
-            unit(name, extreme.item())
-        if factor.ndim == 0 and not factor.requires_grad:
-            return float(factor)
+    if not factor.numel() or torch.compiler.is_compiling():  # Looking would break the graph.
+        return factor
+    if factor.is_cpu and factor.ndim == 0 and not factor.requires_grad:
+        return unit(name, factor)
+    check_values(torch.stack(torch.aminmax(factor.detach())), partial(_check_extremes, name))
     return factor
+
+
+def _check_extremes(name: str, extremes: Tensor) -> None:
+    for extreme in extremes.tolist():
+        unit(name, extreme)
 
 
 def broadcast(

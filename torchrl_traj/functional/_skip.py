@@ -5,10 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchrl_traj._checks import hard_flag
 from torchrl_traj.functional._dispatch import solve
 from torchrl_traj.functional._problem import broadcast, checked_factor, pose
-from torchrl_traj.kernels import GAE, NAMES, Operand, with_rank
+from torchrl_traj.kernels import GAE, NAMES, Operand, hard_flag, with_rank
 
 
 def gae_with_gaps(operands: list[Operand], skip: Tensor, time_dim: int) -> tuple[Tensor, Tensor]:

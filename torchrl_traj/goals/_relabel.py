@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.goals._goal import Goal, Judge
-from torchrl_traj.kernels import plain, with_rank
+from torchrl_traj.kernels import with_rank
 from torchrl_traj.schema import (
     END_FLAGS,
     ENDPOINT,
@@ -103,11 +103,13 @@ class Relabeller:
         old = leaves[path]
         if new.is_floating_point() and not old.is_floating_point():  # a reward stored as integers
             old = old.to(new.dtype)
-        new = with_rank(new, old.ndim).to(old.dtype)
+        new = with_rank(new, old.ndim)
         if self._target.aim.keep:
+            if new.dtype is not torch.bool:  # ``where`` converts flags itself.
+                new = new.to(old.dtype)
             leaves[path] = old.where(with_rank(leaves[self._target.kept_key], old.ndim), new)
         else:
-            leaves[path] = new.expand_as(old).clone()
+            leaves[path] = torch.empty_like(old).copy_(new)
 
     def _replace_flags(self, table: Table, leaves: Leaves, terminated: Tensor) -> None:
         """A time limit stays."""
@@ -117,12 +119,19 @@ class Relabeller:
             like = leaves[paths["truncated"]] if paths else terminated.unsqueeze(-1)
             paths["terminated"] = (*group, "terminated")
             leaves[paths["terminated"]] = torch.zeros_like(like)
-        done, ended = plain.endings({field: leaves[path].bool() for field, path in paths.items()})
-        truncated = done & (leaves.get((*group, "truncated"), ~ended).bool() | ~ended)
-        if "terminated" in paths:
-            self._replace(leaves, paths["terminated"], terminated)
-        if "done" in paths:
-            self._replace(leaves, paths["done"], with_rank(terminated, done.ndim) | truncated)
+        if "done" not in paths:
+            return self._replace(leaves, paths["terminated"], terminated)
+        done, truncated = leaves[paths["done"]].bool(), leaves.get((*group, "truncated"))
+        if "terminated" not in paths:
+            time_limit = done & (False if truncated is None else truncated.bool())
+            return self._replace(
+                leaves, paths["done"], with_rank(terminated, done.ndim) | time_limit
+            )
+        ended = leaves[paths["terminated"]].bool()
+        time_limit = done > ended if truncated is None else truncated.bool().where(ended, done)
+        self._replace(leaves, paths["terminated"], terminated)
+        new_done = leaves[paths["terminated"]].logical_or(time_limit)
+        leaves[paths["done"]] = new_done.to(leaves[paths["done"]].dtype)
 
 
 def _reward_path(table: Table) -> Path:

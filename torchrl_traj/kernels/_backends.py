@@ -61,6 +61,15 @@ def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def runs_ahead(device: torch.device) -> bool:
+    """Whether the host would have to wait to look at a number there.
+
+    CPU tensors count too while the Triton back end is forced on them, so that tests without a GPU
+    take a GPU's path.
+    """
+    return device.type != "cpu" or backend_setting() == "triton"
+
+
 def _module(name: str, job: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{_PACKAGES[name]}._{job}")
 
@@ -73,12 +82,3 @@ def is_bare_memory(x: object) -> bool:
     return not (
         wrapped or x.requires_grad or x.is_meta or torch._C._are_functorch_transforms_active()
     )
-
-
-def refuse_capture(device: torch.device, who: str) -> None:
-    """The host chooses the rows that a kernel reads and writes, and a graph would freeze them."""
-    if device.index is not None and capturing(device):  # The CPU has none, and this is quicker.
-        raise RuntimeError(
-            f"{who} cannot be captured in a CUDA graph, which would not follow the write head. "
-            "Call it outside the graph, and copy the batch into the graph's inputs."
-        )

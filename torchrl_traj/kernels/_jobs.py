@@ -38,6 +38,65 @@ _EXPONENTS = {
 }
 
 
+class Odds(NamedTuple):
+    """The chances with which the rows of a batch were drawn."""
+
+    chances: Tensor  # float64
+    least: Tensor  # a few float64, of which the least is that of all chances
+    beta: float
+
+    def weights(self, batch: torch.Size) -> Tensor:
+        """Each step's importance weight. The greatest is 1."""
+        by_row = (self.chances / self.least.min()).pow_(-self.beta).float()
+        return (
+            by_row.unsqueeze(1).expand(-1, batch.numel() // len(by_row)).reshape(batch).contiguous()
+        )
+
+
+class Draw(NamedTuple):
+    """What a sampler gives, and a read takes."""
+
+    steps: Tensor  # of any shape
+    roles: Tensor | None = None  # for slices: each slot's bits LEARNING, BURN_IN, OPENS and BEGINS
+    odds: Odds | None = None
+    unchecked: bool = False  # Some steps may not be usable, and are to come masked.
+    seed: Tensor | None = None  # for its goals: one int64, on the device of the steps
+
+
+class Lookahead(NamedTuple):
+    """An ``NStep`` at one moment."""
+
+    n: int = 1
+    gamma: float = 1.0
+    drop: bool = False
+
+    @property
+    def horizon(self) -> int:
+        return self.n if self.drop else 0
+
+
+ONE_STEP = Lookahead()
+
+
+class Outputs(NamedTuple):
+    """The tensors that a read fills."""
+
+    results: list[Tensor]  # in the order of a ``Reading``
+    goal_numbers: Tensor | None = None  # [2 * goals, *batch]: each one's state, and its offset
+    goal_flags: Tensor | None = None  # likewise, its two flags
+
+
+class Share(NamedTuple):
+    """The part of a larger batch that one read fills.
+
+    Row i of the batch is row ``order[i] - start`` of the draw, if the draw has such a row.
+    """
+
+    outputs: Outputs
+    order: Tensor
+    start: int
+
+
 class Route(NamedTuple):
     """Some consecutive ``times`` around each step."""
 
@@ -72,6 +131,7 @@ class Notes(NamedTuple):
     opens: int = 0
     begins: int = 0
     total: int = 0  # the discounted sum of its rewards
+    weight: int = 0  # float32: its importance weight
 
 
 class RouteRecord(NamedTuple):
@@ -136,6 +196,7 @@ class Reading(NamedTuple):
     def results(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shape for each step, and the dtype, of each take and note."""
         dtypes = dict.fromkeys(("place", "end_place", "taken", "serial"), torch.int64)
+        dtypes["weight"] = torch.float32
         if self.reward is not None:
             dtypes["total"] = self.reward.dtype
         notes = [(shape, dtypes.get(name, torch.bool)) for name, shape in self.notes.items()]
@@ -231,19 +292,20 @@ class Ager(Protocol):
 
 class Reader(Protocol):
     def __call__(
-        self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool,
-        seed: Tensor | None = None,
-    ) -> list[Tensor]:  # fmt: skip
-        """The results of a ``Reading`` at contiguous ``steps``, with up to ``n`` steps summed.
+        self, head: Head, draw: Draw, ahead: Lookahead, pin: bool, share: Share | None = None
+    ) -> list[Tensor]:
+        """The results of a ``Reading`` at a draw's contiguous steps; with a ``share``, its own.
 
-        With ``roles``, the learning steps are the valid ones, and padding has finite numbers.
-        Goals need a ``seed``: one int64, on the device of the steps.
+        With roles, the learning steps are the valid ones, and padding has finite numbers.
         """
 
 
 class Drawer(Protocol):
     def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
         """``count`` windows, uniform over the valid ones; None if too few are valid to hit."""
+
+    def is_sure(self, head: Head) -> bool:
+        """Whether some window is known to be valid, without a look at the ring."""
 
 
 class Slicer(Protocol):
@@ -272,29 +334,41 @@ class Keeper(Protocol):
         """
 
 
-class Results:
-    """Allocates the results of a ``Reading``."""
+class Allocator:
+    """Makes ``Outputs`` of these shapes for each step, and dtypes."""
 
-    def __init__(self, reading: Reading, device: torch.device) -> None:
-        self._kinds = [
-            (s, torch.empty(0, dtype=dtype, device=device)) for s, dtype in reading.results()
-        ]
+    def __init__(
+        self, kinds: Sequence[tuple[tuple[int, ...], torch.dtype]], goals: int, device: torch.device
+    ) -> None:
+        self._likes = [(shape, torch.empty(0, dtype=kind, device=device)) for shape, kind in kinds]
+        self._goals, self._device = goals, device
         self._makers: tuple[torch.Size | None, list[Callable[..., Tensor]]] = None, []
-        places = {name: len(reading.takes) + at for at, name in enumerate(reading.notes)}
-        self._shared = [at for at, take in enumerate(reading.takes) if take.kept is not None]
-        self._take_count, self._goal_count, self._device = (
-            len(reading.takes),
-            len(reading.aims),
-            device,
-        )
-        self._notes = itemgetter(*[places.get(name, -1) for name in Notes._fields])
 
-    def __call__(self, batch: torch.Size, pin: bool) -> list[Tensor]:
+    def __call__(self, batch: torch.Size, pin: bool) -> Outputs:
         known, makers = self._makers
         if batch != known:  # Of PyTorch's ways to allocate, this takes the least time to parse.
-            makers = [partial(x.new_empty, *((*batch, *s) or [()])) for s, x in self._kinds]
+            makers = [partial(x.new_empty, *((*batch, *s) or [()])) for s, x in self._likes]
             self._makers = batch, makers
-        return [make(pin_memory=True) for make in makers] if pin else [make() for make in makers]
+        results = [make(pin_memory=True) for make in makers] if pin else [make() for make in makers]
+        if not self._goals:
+            return Outputs(results)
+        shape = 2 * self._goals, *batch
+        numbers = torch.empty(shape, dtype=torch.int64, device=self._device, pin_memory=pin)
+        flags = torch.empty(shape, dtype=torch.bool, device=self._device, pin_memory=pin)
+        offsets, bits = numbers.unbind()[1::2], flags.unbind()
+        results += [x for row in zip(offsets, bits[::2], bits[1::2]) for x in row]
+        return Outputs(results, numbers, flags)
+
+
+class Results:
+    """Allocates the results of a ``Reading``, and tells a kernel where they lie."""
+
+    def __init__(self, reading: Reading, device: torch.device) -> None:
+        self.allocate = Allocator(reading.results(), len(reading.aims), device)
+        places = {name: len(reading.takes) + at for at, name in enumerate(reading.notes)}
+        self._shared = [at for at, take in enumerate(reading.takes) if take.kept is not None]
+        self._take_count = len(reading.takes)
+        self._notes = itemgetter(*[places.get(name, -1) for name in Notes._fields])
 
     def addresses(self, results: list[Tensor]) -> tuple[list[int], tuple[int, ...]]:
         """Those that the takes' records fill, and those of the notes in the order of ``Notes``."""
@@ -303,11 +377,3 @@ class Results:
         if self._shared:
             addresses[self._take_count :] = [addresses[at] for at in self._shared]
         return addresses, notes
-
-    def for_goals(self, batch: torch.Size, pin: bool) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Each goal's state and offset, and its two flags, for a kernel to fill; and as results."""
-        shape = 2 * self._goal_count, *batch
-        numbers = torch.empty(shape, dtype=torch.int64, device=self._device, pin_memory=pin)
-        flags = torch.empty(shape, dtype=torch.bool, device=self._device, pin_memory=pin)
-        offsets, bits = numbers.unbind()[1::2], flags.unbind()
-        return numbers, flags, [x for row in zip(offsets, bits[::2], bits[1::2]) for x in row]

@@ -7,11 +7,13 @@ windows that are anchored there.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from torchrl_traj.kernels._jobs import Odds
 from torchrl_traj.kernels._ring import Head
 
 FAN_OUT = 16
@@ -34,16 +36,18 @@ class SumTree:
             self.numbers = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
             self.levels = self.numbers.split(sizes)
             self.addresses = torch.tensor([x.data_ptr() for x in self.levels], device=device)
-            groups = [level.view(-1, FAN_OUT) for level in self.levels]
-            self._pairs = [(x, sums[: len(x)]) for x, sums in zip(groups, self.levels[1:])]
 
     def is_empty(self) -> bool:
-        """Whether there is no chance at all. On a card, this waits."""
+        """Whether there is no chance at all. Not for a GPU, which leaves out the highest sums."""
         return not any(self.levels[-1].tolist())
 
-    def sum_all(self) -> None:
-        for groups, sums in self._pairs:
-            torch.sum(groups, 1, out=sums)
+
+class StepPriorities(NamedTuple):
+    """Each step's priority. New steps get the ``greatest`` in ``fill`` or ``update_tree``."""
+
+    values: Tensor  # float32, by slot, with one slot beyond the ring that takes what is skipped
+    greatest: Tensor  # one float32
+    unfilled: int  # the time from which steps are new
 
 
 class Weighting(NamedTuple):
@@ -51,39 +55,54 @@ class Weighting(NamedTuple):
 
     alpha: float
     eta: float
-    priorities: Tensor  # float32, by slot
+    priorities: StepPriorities
     tree: SumTree
 
 
 class Update(NamedTuple):
     """New priorities: ``eps`` plus the greatest magnitude in each row of ``errors``."""
 
-    serials: Tensor  # ``head.first_serial(lanes) + step``; those that are not held are skipped
+    # Serials, or [count, 2] (row, lane) places. A step that is not held is skipped.
+    steps: Tensor
     wanted: Tensor | None  # bool
     errors: Tensor  # float32; a row that is not finite is skipped
     eps: float
 
 
-def weights(chances: Tensor, beta: float) -> Tensor:
-    """The importance weights of a batch's windows, of which the greatest is 1."""
-    return chances.div_(chances.min()).pow_(-beta).float()
+class LoggedSlots(NamedTuple):
+    """``size`` entries of a log from ``start`` on, and around its end."""
+
+    log: Tensor  # int64 slots; one beyond the ring stands for none
+    start: int
+    size: int
+
+    def parts(self) -> list[Tensor]:
+        stop = self.start + self.size
+        parts = self.log[self.start : stop], self.log[: max(stop - len(self.log), 0)]
+        return [part for part in parts if len(part)]
+
+
+Times = Sequence[tuple[int, int]]  # up to three (start, stop), which do not pass the ring's rows
 
 
 class TreeKernels(Protocol):
-    def update(self, head: Head, update: Update, priorities: Tensor, greatest: Tensor) -> Tensor:
-        """Stores an update, and gives its slots. One that occurs twice gets the greater priority.
+    def fill(self, head: Head, priorities: StepPriorities) -> None:
+        """Gives the new steps their priority."""
 
-        ``priorities`` has one slot beyond the ring, which takes what is skipped. The
-        ``greatest`` so far is raised, if need be.
+    def update(
+        self, head: Head, update: Update, priorities: StepPriorities, slots: LoggedSlots
+    ) -> Tensor | None:
+        """Stores an update, and logs its ``slots``. A step that occurs twice gets the greater one.
+
+        Returns flags of which one is set if a place lay outside the ring, or None on the CPU.
         """
 
-    def update_tree(self, head: Head, weighting: Weighting, slots: Tensor, span: int) -> None:
-        """Brings up to date each chance and sum that depends on the ``span`` rows from a slot on.
-
-        Those rows do not pass the end of time, ``rows``. Slots beyond the ring are ignored.
-        """
+    def update_tree(
+        self, head: Head, weighting: Weighting, slots: LoggedSlots, times: Times
+    ) -> None:
+        """Renews each chance and sum that depends on these slots, or on any step of these times."""
 
     def pick(
         self, head: Head, weighting: Weighting, uniforms: Tensor, beta: float
-    ) -> tuple[Tensor, Tensor]:
-        """The windows that ``[2, count]`` uniform float64 numbers choose, and their ``weights``."""
+    ) -> tuple[Tensor, Odds]:
+        """The windows that ``[2, count]`` uniform float64 numbers choose, and their chances."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj._checks import hard_flag
+from torchrl_traj.kernels import hard_flag
 from torchrl_traj.schema import DEFAULT_KEYS, Key, Leaves, Path, path_of, show, tensors_of
 
 REWARD, DONE, TERMINATED, TRUNCATED = [

@@ -19,7 +19,7 @@ from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import _state, compat
 from torchrl_traj._checks import MOST_BATCH, whole
-from torchrl_traj.kernels import Slicing, plain, refuse_capture
+from torchrl_traj.kernels import Slicing, before_call, plain
 from torchrl_traj.schema import WEIGHT, Keys, Leaves, keys_attribute, path_or_none, take_apart
 from torchrl_traj.store import NothingToDraw, ScoreCarrier, Store, store_of
 from torchrl_traj.timeline import Draw, Ring, slice_entries
@@ -113,10 +113,10 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         store = store_of(storage)
         with store.locked():
             ring, draw = draw_from(self, store, batch_size)
-            steps, roles, weights = draw.steps, draw.roles, draw.weights
+            steps, roles = draw.steps, draw.roles
             entries = {}
-            if weights is not None:
-                entries[WEIGHT] = weights
+            if draw.odds is not None:
+                entries[WEIGHT] = draw.odds.weights(steps.shape)
                 if serial := path_or_none(ring.keys, "index_serial"):
                     entries[serial] = steps + ring.first_serial
             matters = storage.ndim == 2 or self._may_pad
@@ -206,7 +206,7 @@ def draw_from(sampler: RingSampler, store: Store, batch_size: int) -> tuple[Ring
     if type(batch_size) is not int or not 0 < batch_size <= MOST_BATCH or not ring.size:
         batch_size = whole("batch_size", batch_size, most=MOST_BATCH)
         require_steps(ring)
-    refuse_capture(ring.device, "sample")
+    before_call(ring.device, "sample")
     return ring, sampler._draw(store, ring, batch_size)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchrl_traj.kernels import Slicing
 from torchrl_traj.samplers._base import no_usable_step
-from torchrl_traj.samplers._topk import ranking
+from torchrl_traj.samplers._topk import ranking, refuse_nan
 from torchrl_traj.timeline import Ring
 
 
@@ -19,7 +19,9 @@ class Pieces(NamedTuple):
 
     def best(self, ring: Ring, count: int, length: int) -> Tensor:
         """The windows of greatest mean |advantage|, until they have ``count`` steps."""
-        totals = ranking(ring, self.steps).double().nan_to_num(posinf=1e290)
+        scores = ranking(ring, self.steps)
+        refuse_nan(ring, scores)
+        totals = scores.double().nan_to_num(posinf=1e290)
         sizes = sizes_of(self.windows, length)
         score = torch.segment_reduce(totals, "mean", lengths=sizes, unsafe=True)
         newest_first = self.windows.argsort(descending=True)

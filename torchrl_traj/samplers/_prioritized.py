@@ -14,7 +14,7 @@ from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
 from torchrl_traj._checks import Checked, finite, unit
-from torchrl_traj.kernels import Slicing, Weighting
+from torchrl_traj.kernels import Odds, Slicing, Weighting, runs_ahead
 from torchrl_traj.samplers._base import Progress, RingSampler
 from torchrl_traj.samplers._slices import TrajectorySliceSampler
 from torchrl_traj.samplers._tree import TreeKeeper
@@ -59,17 +59,21 @@ class Prioritized(RingSampler):
         if keeper is None or not keeper.serves(store, ring, self.eps):
             keeper = self._tree_keeper = TreeKeeper(store, ring, self._by, self.eps)
         weighting = keeper.weighting(store, ring, slicing, self.alpha, self.eta)
-        certain = ring.all_usable and (slicing.pad or slicing.length == 1)
-        if not certain and (ring.device.type == "cuda" or weighting.tree.is_empty()):
-            # The uniform draw says why, and can tell without waiting for a card.
+        if ring.all_usable and (slicing.pad or slicing.length == 1):
+            has_windows = True
+        elif runs_ahead(ring.device):
+            has_windows = not ring.table.is_sparse and ring.drawer(slicing).is_sure(ring.head)
+        else:
+            has_windows = not weighting.tree.is_empty()
+        if not has_windows:  # The uniform draw makes sure, and says why there is none.
             self._windows(store, ring, slicing, 1, torch.Generator())
         return weighting
 
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
         self._weighting(store, ring)
 
-    def _pick(self, store: Store, ring: Ring, count: int) -> tuple[Tensor, Tensor]:
-        """Windows, and their importance weights."""
+    def _pick(self, store: Store, ring: Ring, count: int) -> tuple[Tensor, Odds]:
+        """Windows, and the chances with which they were drawn."""
         weighting, rng = self._weighting(store, ring), self._rng
         source = ring.device if rng is None else rng.device
         uniforms = torch.rand(2, count, generator=rng, dtype=torch.float64, device=source)
@@ -96,9 +100,9 @@ class Prioritized(RingSampler):
             ):
                 update_at(self, store, index, priority)
 
-    def _learning(self, index: Tensor) -> Tensor | bool:
-        """Which places of a batch's ``[..., 2]`` index are no padding, as far as it shows."""
-        return True
+    def _learning(self, index: Tensor) -> Tensor | None:
+        """Which places of a batch's ``[..., 2]`` index are no padding; None if it cannot tell."""
+        return None
 
     def _empty(self) -> None:
         super()._empty()
@@ -162,8 +166,8 @@ class PrioritizedStepSampler(Prioritized):
         return _STEPS
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
-        steps, weights = self._pick(store, ring, batch_size)
-        return Draw(steps, None, weights)
+        steps, odds = self._pick(store, ring, batch_size)
+        return Draw(steps, odds=odds)
 
 
 class PrioritizedTrajectorySliceSampler(Prioritized, TrajectorySliceSampler):
@@ -207,15 +211,17 @@ class PrioritizedTrajectorySliceSampler(Prioritized, TrajectorySliceSampler):
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
         self._check_batch_size(batch_size)
-        windows, weights = self._pick(store, ring, batch_size // self.slice_len)
-        draw = ring.slices(self._slicing(ring), windows)
-        return draw._replace(weights=weights.unsqueeze(1).expand(draw.steps.shape).contiguous())
+        windows, odds = self._pick(store, ring, batch_size // self.slice_len)
+        return ring.slices(self._slicing(ring), windows)._replace(odds=odds)
 
-    def _learning(self, index: Tensor) -> Tensor | bool:
+    def _learning(self, index: Tensor) -> Tensor | None:
         if index.ndim != 3 or index.shape[1] != self.burn_in + self.slice_len:
-            return True
-        learning = (index != index.roll(1, 1)).any(2)  # Padding repeats the step before it.
-        learning[:, : self.burn_in], learning[:, self.burn_in] = False, True
+            return None
+        learning = index.new_zeros(index.shape[:2], dtype=torch.bool)
+        learning[:, self.burn_in] = True
+        later, before = index[:, self.burn_in + 1 :], index[:, self.burn_in : -1]
+        moved_on = later[..., 0] != before[..., 0]  # Padding repeats the row before it.
+        learning[:, self.burn_in + 1 :] = moved_on
         return learning.view(-1)
 
 
@@ -235,5 +241,5 @@ def drawn_with(sampler: Sampler, store: Store) -> Hashable:
         return None
     with store.locked():
         ring = store.ring()
-        place = store.priorities(ring).changed_since(None)[1] if ring.size else None
+        place = store.priorities(ring).changed_since(None)[-1] if ring.size else None
     return sampler.alpha, sampler.beta, sampler.eta, place

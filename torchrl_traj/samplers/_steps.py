@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj._checks import Checked, truth
-from torchrl_traj.kernels import Slicing, integers
+from torchrl_traj.kernels import Slicing, integers, runs_ahead
 from torchrl_traj.samplers._base import Progress
 from torchrl_traj.samplers._epochs import EpochSampler, shuffled, steps_among
 from torchrl_traj.schema import Keys, moved
@@ -67,7 +67,7 @@ class StepSampler(EpochSampler):
         outdated = self._drawn is not None and self._drawn_for not in (None, subject)
         if outdated or (self._written, self._refreshes) != counts:
             self._empty()
-            if ring.size >= _LARGE:
+            if ring.size >= _LARGE and not runs_ahead(ring.device):  # It looks for repeats.
                 self._drawn = self._rest = torch.empty(0, dtype=torch.int64, device=ring.device)
                 self._written, self._refreshes = counts
         self._drawn_for = subject

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj._checks import Checked, one_of, optional, truth, unit, whole
+from torchrl_traj.kernels import check_values, runs_ahead
 from torchrl_traj.samplers._base import no_usable_step
 from torchrl_traj.samplers._epochs import EpochSampler
 from torchrl_traj.schema import Keys, Path, path_of, require, show
@@ -92,7 +93,7 @@ def selected_by(sampler: TopKAdvantageSampler, store: Store, ring: Ring) -> Tens
 
 
 def ranking(ring: Ring, steps: Tensor | None, signed: bool = False) -> Tensor:
-    """The mean |advantage|, or advantage, of each of ``steps``, or of all. Raises on NaN."""
+    """The mean |advantage|, or advantage, of each of ``steps``, or of all."""
     path = require(ring.keys, "advantage", ring.table.has)
     score = ring.in_order(ring.table.leaves[path]).detach().reshape(ring.size, -1)
     score = score if score.dtype is torch.float64 else score.float()
@@ -102,12 +103,19 @@ def ranking(ring: Ring, steps: Tensor | None, signed: bool = False) -> Tensor:
         score = score.index_select(0, steps)
     if not len(score):
         raise no_usable_step(ring)
-    if score.max().isnan():
-        raise ValueError(
-            f"{show(path)} is NaN at {int(score.isnan().sum())} steps that could be selected. "
-            "Check the rewards and the critic's values, then call refresh with the critic again."
-        )
     return score
+
+
+def refuse_nan(ring: Ring, scores: Tensor) -> None:
+    check_values(scores, partial(_refuse_nan, require(ring.keys, "advantage", ring.table.has)))
+
+
+def _refuse_nan(path: Path, scores: Tensor) -> None:
+    if count := np.count_nonzero(np.isnan(scores.numpy())):
+        raise ValueError(
+            f"{show(path)} is NaN at {count} steps that could be selected. Check the rewards and "
+            "the critic's values, then call refresh with the critic again."
+        )
 
 
 def top_steps(ring: Ring, allowed: Tensor | None, k: int, signed: bool = False) -> Tensor:
@@ -115,13 +123,16 @@ def top_steps(ring: Ring, allowed: Tensor | None, k: int, signed: bool = False) 
     steps = None if allowed is None else allowed.nonzero().view(-1)
     score = ranking(ring, steps, signed)
     rank = max(len(score) - k, 0)
-    if score.is_cpu:  # NumPy selects several times faster than torch.kthvalue.
+    if runs_ahead(score.device):
+        score, order = score.sort(stable=True)  # Of equal scores the newer is later; NaN is last.
+        refuse_nan(ring, score[rank:])
+        best = order[rank:].sort().values
+    else:  # NumPy selects several times faster than PyTorch sorts.
+        refuse_nan(ring, score)
         threshold = torch.from_numpy(np.partition(score.numpy(), rank)[rank : rank + 1])
-    else:
-        threshold = score.topk(len(score) - rank, sorted=False).values.min()
-    chosen = score >= threshold
-    surplus = int(chosen.sum()) - k
-    if surplus > 0:
-        chosen[(score == threshold).nonzero()[:surplus, 0]] = False
-    best = chosen.nonzero().view(-1)
+        chosen = score >= threshold
+        surplus = int(chosen.sum()) - k
+        if surplus > 0:
+            chosen[(score == threshold).nonzero()[:surplus, 0]] = False
+        best = chosen.nonzero().view(-1)
     return best if steps is None else steps.index_select(0, best)

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels import LEAST_PRIORITY, Head, Slicing, SumTree, Weighting
+from torchrl_traj.kernels import LEAST_PRIORITY, Head, Slicing, StepPriorities, SumTree, Weighting
 from torchrl_traj.schema import Path, require, show
 from torchrl_traj.store import Store, candidates
 from torchrl_traj.timeline import Ring
+
+
+class _Known(NamedTuple):
+    """The moment at which the chances were last made."""
+
+    subject: Hashable  # all that they depend on, beside the steps and their priorities
+    head: Head
+    place: tuple[int, int]  # how far the log had come
 
 
 class TreeKeeper:
@@ -21,11 +30,9 @@ class TreeKeeper:
         self._home = store, table.rows, table.lanes, table.device, eps
         self._tree = SumTree(table.rows * table.lanes, table.device)
         with torch.inference_mode(False):
-            self._lanes = torch.arange(table.lanes, device=table.device) * table.rows
             size = table.rows * table.lanes + 1 if by else 0
             self._ranked = torch.ones(size, dtype=torch.float32, device=table.device)
-        # What the chances were last made for, the ring then, and how far the log had come.
-        self._known: tuple[Hashable, Head, tuple[int, int]] | None = None
+        self._known: _Known | None = None
 
     def serves(self, store: Store, ring: Ring, eps: float) -> bool:
         return self._home == (store, ring.table.rows, ring.lanes, ring.device, eps)
@@ -34,25 +41,27 @@ class TreeKeeper:
         self, store: Store, ring: Ring, slicing: Slicing, alpha: float, eta: float
     ) -> Weighting:
         head, priorities, known = ring.head, store.priorities(ring), self._known
-        values = self._ranked if self._by else priorities.current(ring)
+        if self._by:
+            values = StepPriorities(self._ranked, self._ranked[-1:], unfilled=ring.length)
+        else:
+            values = priorities.pending(ring)
         weighting = Weighting(alpha, eta, values, self._tree)
         edits = head.edits, store.edits()
         subject = slicing, alpha, eta, ring.keys, head.reach, head.horizon, edits
-        changed, place = priorities.changed_since(
-            known[2] if known and known[0] == subject else None
+        changed, is_lost, place = priorities.changed_since(
+            known.place if known and known.subject == subject else None
         )
-        if known is None or changed is None:
-            self._known, changed, times = None, [], [(0, ring.table.rows)]
+        if known is None or is_lost:
+            self._known, times = None, [(0, ring.table.rows)]
         else:
-            times = _times_changed(known[1], ring)
-        if self._by and (changed or times):
-            self._rank(store, ring, changed, times)
-        for slots in changed:
-            ring.tree_kernels(slicing).update_tree(head, weighting, slots, 1)
-        for start, stop in times:
-            slots = self._lanes + (head.oldest + start) % ring.table.rows
-            ring.tree_kernels(slicing).update_tree(head, weighting, slots, stop - start)
-        self._known = subject, head, place
+            times = _times_changed(known.head, ring)
+        if changed.size or times:
+            if self._by:
+                self._rank(store, ring, changed.parts(), times)
+            ring.tree_kernels(slicing).update_tree(head, weighting, changed, times)
+            if not self._by:
+                priorities.note_filled(ring)
+        self._known = _Known(subject, head, place)
         return weighting
 
     def _rank(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -10,7 +11,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import LEAST_PRIORITY, Slicing, Update
+from torchrl_traj.kernels import (
+    LEAST_PRIORITY,
+    Slicing,
+    Update,
+    before_call,
+    check_values,
+    runs_ahead,
+)
 from torchrl_traj.schema import Key, Keys, as_path, moved, own_copy
 from torchrl_traj.store import Store
 from torchrl_traj.timeline import Ring
@@ -27,7 +35,7 @@ class Updated(Protocol):
 
     def _slicing(self, ring: Ring) -> Slicing: ...
 
-    def _learning(self, index: Tensor) -> Tensor | bool: ...
+    def _learning(self, index: Tensor) -> Tensor | None: ...
 
 
 def update_from_batch(sampler: Updated, store: Store, batch: TensorDictBase, key: Key) -> None:
@@ -63,29 +71,37 @@ def update_at(sampler: Updated, store: Store, index: object, errors: Tensor | fl
             f"priority has shape {list(errors.shape)}, but the index names {list(shape)} steps. "
             "Give one for each, or one number."
         )
-    row, lane = index.reshape(-1, 2).long().unbind(1)
-    inside = (row >= 0) & (row < ring.table.rows) & (lane >= 0) & (lane < ring.lanes)
-    if count and ring.table.leaves and inside.is_cpu and not inside.all():
-        raise IndexError(
-            f"The index leaves the storage: {ring.table.rows} rows of {ring.lanes} lanes."
-        )
-    if count and errors.numel() and ring.size and _takes_updates(sampler):
-        serials = ring.steps(row, lane) + ring.first_serial
-        _update(sampler, store, ring, serials, inside & sampler._learning(index), errors)
+    if not count or not ring.table.leaves:
+        return
+    places = index.reshape(-1, 2).long().contiguous()
+    refuse = partial(_refuse_strays, ring.table.rows, ring.lanes)
+    if not runs_ahead(ring.device):
+        found = places.numpy()
+        refuse(torch.from_numpy((found < 0) | (found >= (ring.table.rows, ring.lanes))))
+    if errors.numel() and ring.size and _takes_updates(sampler):
+        strays = _update(sampler, store, ring, places, sampler._learning(index), errors)
+        if strays is not None:
+            check_values(strays, refuse)
+
+
+def _refuse_strays(rows: int, lanes: int, strays: Tensor) -> None:
+    if strays.numpy().any():
+        raise IndexError(f"The index leaves the storage: {rows} rows of {lanes} lanes.")
 
 
 def _update(
     sampler: Updated,
     store: Store,
     ring: Ring,
-    serials: Tensor,
+    steps: Tensor,
     wanted: Tensor | None,
     errors: Tensor,
-) -> None:
-    errors = moved(errors.detach(), ring.device).float().reshape(serials.numel(), -1).contiguous()
+) -> Tensor | None:
+    before_call(ring.device, "An update of priorities")
+    errors = moved(errors.detach(), ring.device).float().reshape(steps.shape[0], -1).contiguous()
     errors = own_copy(errors) if compat.is_zero_tensor(errors) else errors
-    update = Update(serials, wanted, errors, max(sampler.eps, LEAST_PRIORITY))
-    store.prioritize(ring, sampler._slicing(ring), update)
+    update = Update(steps, wanted, errors, max(sampler.eps, LEAST_PRIORITY))
+    return store.prioritize(ring, sampler._slicing(ring), update)
 
 
 def _takes_updates(sampler: Updated) -> bool:

@@ -26,7 +26,14 @@ from torchrl_traj.store._saved import (
     saved_writer,
 )
 from torchrl_traj.store._stock import ScoreCarrier, store_of
-from torchrl_traj.store._store import UNSCORED_POLICIES, NothingToDraw, Store, candidates, text_edit
+from torchrl_traj.store._store import (
+    UNSCORED_POLICIES,
+    NothingToDraw,
+    Store,
+    blank,
+    candidates,
+    text_edit,
+)
 from torchrl_traj.store._subset import SubsetStore
 from torchrl_traj.store._suspicions import warn_of_bad_links
 from torchrl_traj.store._transfer import concatenate, converted, take_over

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import CUT_AFTER, CUT_BEFORE, START, plain, refuse_capture
+from torchrl_traj.kernels import CUT_AFTER, CUT_BEFORE, START, before_call, plain
 from torchrl_traj.schema import CUT_KEY, REWRITTEN, Leaves, Path, moved, under
 from torchrl_traj.store._columns import Columns
 from torchrl_traj.store._head import head_of
@@ -41,7 +41,7 @@ def append(
     columns = store.readable_columns()
     if columns is None or not store.now.written:
         columns = _columns_for(store, write, scores)
-    refuse_capture(columns.table.device, "A write")
+    before_call(columns.table.device, "A write")
     plan = columns.plan(write, store.settings)
     if plan.needs_a_copy(write):
         write = write.copied()

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj import compat
-from torchrl_traj._checks import hard_flag
-from torchrl_traj.kernels import plain
+from torchrl_traj.kernels import hard_flag, plain
 from torchrl_traj.schema import (
     CUT_KEY,
     END_FLAGS,

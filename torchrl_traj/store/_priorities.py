@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels import Slicing, Update, plain
+from torchrl_traj.kernels import LoggedSlots, Slicing, StepPriorities, TreeKernels, Update, plain
 from torchrl_traj.store._arrays import Arrays
 from torchrl_traj.timeline import Ring
 
@@ -44,32 +44,43 @@ class Priorities:
         size = min(self._size // 4 + 16, _LONGEST_LOG)
         return self._arrays.bare("ring.changed_slots", [size], torch.int64, self._device)
 
-    def current(self, ring: Ring) -> Tensor:
-        """The priorities, with one for each step that ``ring`` holds."""
+    def pending(self, ring: Ring) -> StepPriorities:
+        """For a kernel, which gives the new steps their priority. Call ``note_filled`` after it."""
         header = self._header
-        if header[_FILLED] != ring.written or not header[_KEPT]:
-            if not header[_KEPT]:
-                self._greatest.fill_(1)
-            known = header[_FILLED] - ring.head.serial if header[_KEPT] else 0
-            for _, rows in ring.runs(known if 0 <= known <= ring.length else 0):
-                self._by_lane()[:, rows] = self._greatest
-            header[_FILLED], header[_KEPT] = ring.written, 1
-        return self._values
+        if not header[_KEPT]:
+            self._greatest.fill_(1)
+        known = header[_FILLED] - ring.head.serial if header[_KEPT] else 0
+        unfilled = known if 0 <= known <= ring.length else 0
+        return StepPriorities(self._values, self._greatest, unfilled)
+
+    def note_filled(self, ring: Ring) -> None:
+        self._header[_FILLED], self._header[_KEPT] = ring.written, 1
+
+    def _fill(self, ring: Ring, kernels: TreeKernels) -> None:
+        if self._header[_FILLED] != ring.written or not self._header[_KEPT]:
+            kernels.fill(ring.head, self.pending(ring))
+            self.note_filled(ring)
 
     def _by_lane(self) -> Tensor:
         return self._values[:-1].view(self.lanes, self.rows)
 
-    def update(self, ring: Ring, slicing: Slicing, update: Update) -> Change:
-        """A change that stores an update."""
-        stored, header, tree_kernels = self.current(ring), self._header, ring.tree_kernels(slicing)
-        if header[_UPDATING]:
-            self.note(None)
+    def update(self, ring: Ring, slicing: Slicing, update: Update) -> Callable[[], Tensor | None]:
+        """A change that stores an update, and gives what ``TreeKernels.update`` does."""
+        header, log, count = self._header, self._log, update.errors.shape[0]
+        kernels = ring.tree_kernels(slicing)
+        self._fill(ring, kernels)
+        priorities = StepPriorities(self._values, self._greatest, unfilled=ring.length)
+        logged, rewrites = header[_LOGGED], header[_REWRITES]
+        if count <= log.shape[0] and not header[_UPDATING]:
+            slots, logged = LoggedSlots(log, logged % log.shape[0], count), logged + count
+        else:
+            slots, rewrites = LoggedSlots(log.new_empty(count), 0, count), rewrites + 1
 
-        def change() -> None:
+        def change() -> Tensor | None:
             header[_UPDATING] = 1  # If this process dies here, the others start anew.
-            slots = tree_kernels.update(ring.head, update, stored, self._greatest)
-            self.note(slots)
-            header[_UPDATING] = 0
+            strays = kernels.update(ring.head, update, priorities, slots)
+            header[_LOGGED], header[_REWRITES], header[_UPDATING] = logged, rewrites, 0
+            return strays
 
         return change
 
@@ -90,17 +101,16 @@ class Priorities:
 
     def changed_since(
         self, place: tuple[int, int] | None
-    ) -> tuple[list[Tensor] | None, tuple[int, int]]:
-        """The slots that were logged since a place in the log, or None for all; and its end."""
-        header, size = self._header, self._log.shape[0]
+    ) -> tuple[LoggedSlots, bool, tuple[int, int]]:
+        """The slots logged since a place in the log; whether any may have changed; and its end."""
+        header, log = self._header, self._log
         if header[_UPDATING]:
             header[_REWRITES], header[_UPDATING] = header[_REWRITES] + 1, 0
-        header[_LOGGING], now = 1, (header[_REWRITES], header[_LOGGED])
-        if place is None or place[0] != now[0] or now[1] - place[1] > size:
-            return None, now
-        start, stop = place[1] % size, place[1] % size + now[1] - place[1]
-        parts = [self._log[start:stop]] if start < stop else []
-        return parts + [self._log[: stop - size]] if stop > size else parts, now
+        header[_LOGGING], rewrites, logged = 1, header[_REWRITES], header[_LOGGED]
+        known_rewrites, start = place or (-1, 0)
+        if known_rewrites != rewrites or logged - start > log.shape[0]:
+            return LoggedSlots(log, 0, 0), True, (rewrites, logged)
+        return LoggedSlots(log, start % log.shape[0], logged - start), False, (rewrites, logged)
 
     def forget(self) -> None:
         self._header[_KEPT] = 0
@@ -110,7 +120,7 @@ class Priorities:
         """``[length, lanes]`` priorities in time order, and the greatest so far; None if unused."""
         if not self._header[_KEPT]:
             return None
-        self.current(ring)
+        self._fill(ring, plain.TreeKernels(ring.table.age_keeper.ages, Slicing()))
         return {"values": ring.in_order(self._by_lane().T), "greatest": self._greatest}
 
     def load(self, ring: Ring, saved: dict[str, Tensor] | None) -> None:
@@ -120,6 +130,6 @@ class Priorities:
             values = saved["values"][max(len(saved["values"]) - ring.length, 0) :]
             self._greatest.copy_(saved["greatest"])
             self._header[_FILLED], self._header[_KEPT] = ring.head.serial, 1
-            self.current(ring)
+            self._fill(ring, plain.TreeKernels(ring.table.age_keeper.ages, Slicing()))
             row = ring.row(ring.length - len(values))
             plain.fill_rows(self._by_lane().T, row, values)

@@ -11,8 +11,7 @@ from torch import Tensor
 from torchrl.data import TensorStorage
 
 from torchrl_traj import _state, compat
-from torchrl_traj._checks import hard_flag
-from torchrl_traj.kernels import Head
+from torchrl_traj.kernels import Head, hard_flag
 from torchrl_traj.schema import DEFAULT_KEYS, END_FLAGS, Keys, Leaves, Path, take_apart
 from torchrl_traj.store._arrays import Arrays
 from torchrl_traj.store._head import stock_head

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import AbstractContextManager
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchrl.data import TensorStorage
 
-from torchrl_traj._checks import hard_flag
-from torchrl_traj.kernels import Slicing, Update, plain
+from torchrl_traj.kernels import Slicing, Update, hard_flag, plain
 from torchrl_traj.schema import (
     END_FLAGS,
     REWRITTEN,
@@ -24,9 +25,10 @@ from torchrl_traj.schema import (
     show,
     under,
 )
-from torchrl_traj.store._priorities import Change, Priorities
+from torchrl_traj.store._priorities import Priorities
 from torchrl_traj.timeline import Ring
 
+Result = TypeVar("Result")
 UNSCORED_POLICIES = ("raise", "skip")
 
 
@@ -44,7 +46,7 @@ class Store(ABC):
     storage: TensorStorage
     stale: dict[Path, Tensor]  # for each score column, bool by physical row, on the CPU
     optional_columns: Collection[Path] = ()  # those of them that ``write_back`` made
-    _unfinished: Change | None = None
+    _unfinished: Callable[[], object] | None = None
 
     @abstractmethod
     def locked(self) -> AbstractContextManager[object]:
@@ -80,14 +82,15 @@ class Store(ABC):
     def edits(self) -> Hashable:
         """Changes with whatever is neither a write nor in the log of the ``priorities``."""
 
-    def prioritize(self, ring: Ring, slicing: Slicing, update: Update) -> None:
-        self._whole(self.priorities(ring).update(ring, slicing, update))
+    def prioritize(self, ring: Ring, slicing: Slicing, update: Update) -> Tensor | None:
+        """Stores an update, and gives what ``TreeKernels.update`` does."""
+        return self._whole(self.priorities(ring).update(ring, slicing, update))
 
     @abstractmethod
     def refreshes(self) -> tuple[int, int]:
         """How many refreshes there were, and how many rows had been written by the last."""
 
-    def _whole(self, change: Change) -> None:
+    def _whole(self, change: Callable[[], Result]) -> Result:
         """Runs ``change`` to its end, even if it is interrupted.
 
         It must only assign what was prepared, so that running it again does no harm. A signal
@@ -95,8 +98,9 @@ class Store(ABC):
         """
         try:
             self._unfinished = change
-            change()
+            result = change()
             self._unfinished = None
+            return result
         except BaseException:
             self._finish()
             raise
@@ -132,11 +136,11 @@ class Store(ABC):
         """By step, whether an entry is stale, from the time ``since`` on; None if no row is."""
         if path not in self.stale or not ring.table.has(path):
             return None
-        rows = ring.in_order(self.stale[path]).clone()
+        rows = np.roll(self.stale[path].numpy(), -ring.head.oldest)[: ring.length]
         rows[:since] = False
         if not rows.any():
             return None
-        steps = moved(rows, ring.device).unsqueeze(1).expand(-1, ring.lanes).reshape(-1)
+        steps = moved(torch.from_numpy(rows.repeat(ring.lanes)), ring.device)
         if ring.table.like(path).is_floating_point():  # Values that were set by hand count.
             steps = steps & ring.column(path).isnan().reshape(ring.size, -1).any(1)
         return steps

@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from torchrl_traj.kernels import plain
+from torchrl_traj.kernels import plain, runs_ahead
 from torchrl_traj.schema import differs, moved, show
 from torchrl_traj.store._own import OwnStore
 from torchrl_traj.store._write import Write
@@ -23,7 +23,7 @@ def warn_of_bad_links(store: OwnStore, write: Write) -> None:
         return
     table, fault = columns.table, None
     # Stacks make a wrong link costly, so they are checked for good where that stalls no card.
-    stacked = table.windows and table.device.type == "cpu"
+    stacked = table.windows and not runs_ahead(table.device)
     if stacked and not write.leaves.keys().isdisjoint(table.windows):
         fault = _unlike_stacks(store.ring(one_step=True), write)
     if now.writes <= _EARLY_WRITES or (stacked and write.steps > 1):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorStorage
 
 from torchrl_traj import compat
+from torchrl_traj.kernels import before_call
 from torchrl_traj.schema import CUT_KEY, Keys, Leaves, Path, checked_keys, take_apart
 from torchrl_traj.store._own import OwnStore
 from torchrl_traj.store._stock import store_of
@@ -82,6 +83,7 @@ def viewing(
             if keys is None and not isinstance(store, OwnStore):
                 keys = getattr(buffer.sampler, "keys", None)
             ring = store.ring(keys if isinstance(keys, Keys) else None, one_step=True)
+            before_call(ring.device, who)
             if not ring.size:
                 raise NothingToDraw(f"{who} got an empty buffer. Write to it first, with extend.")
             yield View(ring, store)

@@ -12,8 +12,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from torchrl_traj._checks import hard_flag
-from torchrl_traj.kernels import Copy, Keeper, Writer, is_bare_memory, on_backend, plain
+from torchrl_traj.kernels import Copy, Keeper, Writer, hard_flag, is_bare_memory, on_backend, plain
 from torchrl_traj.schema import (
     CUT_KEY,
     END_FLAGS,

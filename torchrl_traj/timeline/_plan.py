@@ -16,14 +16,18 @@ from torchrl_traj.kernels import (
     KEPT_GOALS,
     LEARNING,
     NEW_GOALS,
+    ONE_STEP,
     UNMASKED_STEPS,
     VALID_STEPS,
     Ages,
     Aim,
+    Draw,
     Head,
+    Lookahead,
     Reader,
     Reading,
     Route,
+    Share,
     Take,
     is_bare_memory,
     on_backend,
@@ -36,6 +40,7 @@ from torchrl_traj.schema import (
     ENDPOINT,
     INDEX,
     STEPS_TO_NEXT,
+    WEIGHT,
     Assembly,
     Keys,
     Leaves,
@@ -56,29 +61,13 @@ from torchrl_traj.timeline._targets import Target, check_target, entry_shape
 _VALID: Path = ("", "valid")  # Results that only serve to finish others have keys like this.
 
 
-class Lookahead(NamedTuple):
-    """An ``NStep`` at one moment."""
+class Constant(NamedTuple):
+    """An entry that is the same at every step."""
 
-    n: int = 1
-    gamma: float = 1.0
-    drop: bool = False
-
-    @property
-    def horizon(self) -> int:
-        return self.n if self.drop else 0
-
-
-ONE_STEP = Lookahead()
-
-
-class Draw(NamedTuple):
-    """What a sampler gives."""
-
-    steps: Tensor  # of any shape
-    roles: Tensor | None = None  # for slices: each slot's bits LEARNING, BURN_IN, OPENS and BEGINS
-    weights: Tensor | None = None  # importance weights, shaped like ``steps``
-    unchecked: bool = False  # Some steps may not be usable, and are to come masked.
-    seed: Tensor | None = None  # for its goals
+    path: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    value: int
 
 
 class Request(NamedTuple):
@@ -91,6 +80,9 @@ class Request(NamedTuple):
     sliced: bool = False
     indexed: bool = False  # Adds ``index`` and ``index_serial``.
     targets: tuple[Target, ...] = ()  # Adds these goals, and ``kept_key`` for each.
+    weighted: bool = False  # Adds ``priority_weight``.
+    left_out: frozenset[Path] = frozenset()
+    constants: tuple[Constant, ...] = ()
 
 
 class Plan:
@@ -119,13 +111,24 @@ class Plan:
             if serial := path_or_none(table.keys, "index_serial"):
                 self._notes[serial] = "serial", ()
 
+        if request.weighted:
+            self._notes[WEIGHT] = "weight", ()
+        for path, shape, dtype, value in request.constants:
+            entry = torch.full(shape, value, dtype=dtype, device=table.device)
+            self._takes[path] = Take(shape, entry.expand(table.rows * table.lanes, *shape))
         self._takes = {path: x for path, x in self._takes.items() if path not in self._notes}
-        self._paths = [*self._takes, *self._notes]
-        self._paths += [path for x in request.targets for path in (x.offset, x.mask, x.kept_key)]
-        self._assembly = Assembly([None if p[0] == "" else p for p in self._paths], table.groups)
-        reward = table.flat(self._reward) if self._reward else None
+        for path in request.left_out:
+            self._takes.pop(path, None)
+            self._notes.pop(path, None)
+        self.paths = [*self._takes, *self._notes]
+        self.paths += [path for x in request.targets for path in (x.offset, x.mask, x.kept_key)]
+        self._assembly = Assembly([None if p[0] == "" else p for p in self.paths], table.groups)
+        reward = table.flat(self._reward) if self._reward and self._reward in self._notes else None
         takes, notes = list(self._takes.values()), dict(self._notes.values())
         reading = Reading(takes, notes, reward, request.checks, request.sliced, aims)
+        # The shape for each step, and the dtype, of all but the goals' offsets and masks.
+        self.kinds = dict(zip(self.paths, reading.results()))
+        self.needs_finishing = bool(self._finishers or self._rest_of_n_step or table.texts)
         self._needs_ages = reading.needs_ages
         self._reader = _reader(table.age_keeper.ages, reading)
 
@@ -245,7 +248,7 @@ class Plan:
     def leaves(
         self, head: Head, draw: Draw, ahead: Lookahead = ONE_STEP, pin: bool = False
     ) -> Leaves:
-        leaves = dict(zip(self._paths, self._results(head, draw, ahead, pin)))
+        leaves = dict(zip(self.paths, self.results(head, draw, ahead, pin)))
         for finish in self._finishers:
             finish(leaves, head)
         if self._rest_of_n_step is not None:
@@ -264,21 +267,25 @@ class Plan:
     ) -> TensorDictBase:  # fmt: skip
         """``change`` may replace some of the entries, or add more."""
         table, shape, timed = self._table, draw.steps.shape, self._request.sliced
-        if not (self._finishers or self._rest_of_n_step or change or table.texts):
-            return self._assembly(self._results(head, draw, ahead, pin), shape, table.device, timed)
+        if not (self.needs_finishing or change):
+            return self._assembly(self.results(head, draw, ahead, pin), shape, table.device, timed)
         leaves = self.leaves(head, draw, ahead, pin)
         if change is not None:
             change(leaves)
-        if list(leaves) == self._paths and not table.texts:
+        if list(leaves) == self.paths and not table.texts:
             return self._assembly(leaves.values(), shape, table.device, timed)
         leaves = {path: x for path, x in leaves.items() if path[0] != ""}
         return assemble(leaves, table.groups, shape, table.device, timed, table.lookup)
 
-    def _results(self, head: Head, draw: Draw, ahead: Lookahead, pin: bool) -> list[Tensor]:
+    def results(
+        self, head: Head, draw: Draw, ahead: Lookahead, pin: bool, share: Share | None = None
+    ) -> list[Tensor]:
+        """What the kernels give, in the order of ``paths``."""
         if self._needs_ages:
             self._table.age_keeper.current(head)
-        steps = draw.steps.contiguous()
-        return self._reader(head, steps, draw.roles, ahead.n, ahead.gamma, pin, draw.seed)
+        if not draw.steps.is_contiguous():
+            draw = draw._replace(steps=draw.steps.contiguous())
+        return self._reader(head, draw, ahead, pin, share)
 
 
 def _reader(ages: Ages, reading: Reading) -> Reader:

@@ -11,7 +11,6 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_traj import compat
-from torchrl_traj._checks import hard_flag
 from torchrl_traj.kernels import (
     CUT_AFTER,
     CUT_BEFORE,
@@ -25,6 +24,8 @@ from torchrl_traj.kernels import (
     Slicer,
     Slicing,
     TreeKernels,
+    check_values,
+    hard_flag,
     on_backend,
     plain,
 )
@@ -82,8 +83,8 @@ class Ring:
     def checked_steps(self, row: Tensor, lane: Tensor) -> Tensor:
         """``steps``, for coordinates from outside. Negative ones count from the end."""
         for name, x, size in (("row", row, self.table.rows), ("lane", lane, self.lanes)):
-            if x.is_cpu and x.numel() and not -size <= x.min() <= x.max() < size:
-                raise IndexError(f"The index names a {name} beyond the storage's {size}.")
+            if x.numel():
+                check_values(torch.stack(torch.aminmax(x)), partial(_check_range, name, size))
         return self.steps(row, lane % self.lanes)
 
     def since(self, time: int) -> Ring:
@@ -234,6 +235,12 @@ def _of_next_step(flags: Tensor) -> Tensor:
     result = flags.roll(-1, 0)
     result[-1:] = False
     return result
+
+
+def _check_range(name: str, size: int, extremes: Tensor) -> None:
+    least, greatest = extremes.tolist()
+    if least < -size or greatest >= size:
+        raise IndexError(f"The index names a {name} beyond the storage's {size}.")
 
 
 def runs_of(real: Tensor, link: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torchrl_traj import compat, functional
-from torchrl_traj._checks import hard_flag, nonnegative, unit
-from torchrl_traj.kernels import plain, with_rank
+from torchrl_traj._checks import nonnegative, unit
+from torchrl_traj.kernels import hard_flag, plain, with_rank
 from torchrl_traj.schema import (
     END_FLAGS,
     STEPS_TO_NEXT,

@@ -116,6 +116,9 @@ class Drawer:
         found = self._kernel(ring, self._slicing, seed.item(), windows.data_ptr(), count)
         return windows if found == count else None
 
+    def is_sure(self, head: Head) -> bool:
+        return False
+
 
 class Slicer:
     def __init__(self, ages: Ages, slicing: Slicing) -> None:

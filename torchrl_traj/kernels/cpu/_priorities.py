@@ -1,5 +1,5 @@
 # mypy: disable-error-code="return-value"
-"""Giving windows their chances, and drawing by them,, in Numba."""
+"""Giving windows their chances, and drawing by them, in Numba."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ from typing import NamedTuple
 
 import numba
 import numpy as np
-import torch
 from torch import Tensor
 
+from torchrl_traj.kernels._jobs import Odds
 from torchrl_traj.kernels._priorities import (
     FAN_OUT,
     LEAST_CHANCE,
     MOST_CHANCE,
     MOST_PRIORITY,
+    LoggedSlots,
+    StepPriorities,
+    Times,
     Update,
     Weighting,
 )
@@ -33,6 +36,7 @@ from torchrl_traj.kernels.cpu._intrinsics import (
     kernel,
     prefetch,
     read,
+    table,
     write,
 )
 from torchrl_traj.kernels.cpu._ring import (
@@ -182,9 +186,17 @@ def _sum_up(weighting: _Weighting, first: int, last: int) -> None:
 
 
 @kernel
-def _update_tree(
+def _fill(ring: CpuRing, priorities: int, greatest: int, unfilled: int) -> int:
+    for step in range(unfilled * ring.lanes, ring.size):
+        write(priorities, _slot_of(ring, step), read(greatest, 0, FLOAT32))
+    return unfilled
+
+
+@helper
+def _renew(
     ring: CpuRing, weighting: _Weighting, slicing: Slicing | None, slots: int, count: int, span: int
-) -> int:
+) -> None:
+    """The chances and sums that depend on the ``span`` rows from each slot on."""
     cells, i = ring.rows * ring.lanes, 0
     while i < count:
         if i + _AHEAD < count:
@@ -228,31 +240,46 @@ def _update_tree(
             _sum_up(weighting, lane_start, high)
             high = lane_start + ring.rows - 1
         _sum_up(weighting, low, high)
-    return count
+
+
+@kernel
+def _update_tree(
+    ring: CpuRing, weighting: _Weighting, slicing: Slicing | None,
+    log: int, log_size: int, start: int, count: int, times: int, time_count: int,
+) -> int:  # fmt: skip
+    before_end, one = min(count, log_size - start), np.int64(1)
+    _renew(ring, weighting, slicing, log + 8 * start, before_end, one)
+    _renew(ring, weighting, slicing, log, count - before_end, one)
+    slots = np.empty(ring.lanes, np.int64)
+    for i in range(time_count):
+        first, stop = read(times, 2 * i, INT64), read(times, 2 * i + 1, INT64)
+        for lane in range(ring.lanes):
+            slots[lane] = _slot_of(ring, first * ring.lanes + lane)
+        _renew(ring, weighting, slicing, np.int64(slots.ctypes.data), ring.lanes, stop - first)
+    return slots[0]  # Reading it here keeps it alive until its address is no longer in use.
 
 
 @kernel
 def _pick(
     ring: CpuRing, weighting: _Weighting, slicing: Slicing | None,
-    beta: float, uniforms: int, count: int, windows: int, weights: int,
+    uniforms: int, count: int, windows: int, chances: int,
 ) -> int:  # fmt: skip
     """All draws descend a level at a time, so that their loads overlap.
 
     Meanwhile ``windows`` holds the group that each has reached, and ``chances`` what is left of its
     target.
     """
-    chances = np.empty(count)
     total = _group_sum(read(weighting.levels, weighting.depth - 1, INT64), np.int64(0))
     for i in range(count):
         write(windows, i, 0)
-        chances[i] = read(uniforms, i, FLOAT64) * total
+        write(chances, i, read(uniforms, i, FLOAT64) * total)
     for level in range(weighting.depth - 1, -1, -1):
         sums, below = (
             read(weighting.levels, level, INT64),
             read(weighting.levels, max(level - 1, 0), INT64),
         )
         for i in range(count):
-            group, target = read(windows, i, INT64) * FAN_OUT, chances[i]
+            group, target = read(windows, i, INT64) * FAN_OUT, read(chances, i, FLOAT64)
             chosen, left, before = 0, target, 0.0
             for child in range(FAN_OUT):
                 chance = read(sums, group + child, FLOAT64)
@@ -261,10 +288,9 @@ def _pick(
                 left = target - before if takes else left
                 before += chance
             write(windows, i, group + chosen)
-            chances[i] = left
+            write(chances, i, left)
             for line in range(3 if level else 0):
                 prefetch(below, 8 * FAN_OUT * (group + chosen) + 63 * line)
-    least = np.inf
     for i in range(count):
         slot = read(windows, i, INT64)
         window, chance = _step_of(ring, slot), read(weighting.chances, slot, FLOAT64)
@@ -276,29 +302,34 @@ def _pick(
                 _, overhang, chance = _cropped_chances(weighting, size, slicing.length, target)
             window = anchor * slicing.length + overhang
         write(windows, i, window)
-        chances[i], least = chance, min(least, chance)
-    for i in range(count):
-        write(weights, i, np.float32((chances[i] / least) ** -beta))
+        write(chances, i, chance)
     return count
 
 
 @kernel
 def _update(
-    ring: CpuRing, first: int, serials: int, wanted: int, errors: int, count: int, width: int,
-    eps: float, priorities: int, greatest: int, slots: int,
+    ring: CpuRing, first: int, steps: int, paired: int, wanted: int, errors: int, count: int,
+    width: int, eps: float, priorities: int, greatest: int,
+    log: int, log_size: int, start: int,
 ) -> int:  # fmt: skip
     """The first pass clears the slots, so that the second can keep each one's greatest value."""
+    cells = ring.rows * ring.lanes
     for i in range(count):
-        step = read(serials, i, INT64) - first
+        if paired:
+            row, lane = read(steps, 2 * i, INT64), read(steps, 2 * i + 1, INT64)
+            inside = 0 <= row < ring.rows and 0 <= lane < ring.lanes
+            step = _step_of(ring, lane * ring.rows + row) if inside else -1
+        else:
+            step = read(steps, i, INT64) - first
         taken = 0 <= step < ring.size and (not wanted or read(wanted, i, BYTE) != 0)
         for k in range(i * width, (i + 1) * width):
             taken = taken and abs(read(errors, k, FLOAT32)) + np.float32(eps) <= MOST_PRIORITY
-        slot = _slot_of(ring, step) if taken else ring.rows * ring.lanes
-        write(slots, i, slot)
+        slot = _slot_of(ring, step) if taken else cells
+        write(log, (start + i) % log_size, slot)
         write(priorities, slot, FLOAT32)
     for i in range(count):
-        slot = read(slots, i, INT64)
-        for k in range(i * width, (i + 1) * width if slot < ring.rows * ring.lanes else 0):
+        slot = read(log, (start + i) % log_size, INT64)
+        for k in range(i * width, (i + 1) * width if slot < cells else 0):
             value = abs(read(errors, k, FLOAT32)) + np.float32(eps)
             write(priorities, slot, max(read(priorities, slot, FLOAT32), value))
             write(greatest, 0, max(read(greatest, 0, FLOAT32), value))
@@ -316,16 +347,15 @@ class TreeKernels:
         self._update_tree = compiled(
             _update_tree, ring=RING, weighting=weighting, slicing=self._slicing
         )
-        self._pick = compiled(
-            _pick, ring=RING, weighting=weighting, slicing=self._slicing, beta=1.0
-        )
+        self._pick = compiled(_pick, ring=RING, weighting=weighting, slicing=self._slicing)
+        self._fill = compiled(_fill, ring=RING)
         self._update = compiled(_update, ring=RING, eps=1.0)
 
     def _arguments(self, head: Head, weighting: Weighting) -> tuple[object, ...]:
         fields = _Weighting(
             alpha=weighting.alpha,
             eta=weighting.eta,
-            priorities=weighting.priorities.data_ptr(),
+            priorities=weighting.priorities.values.data_ptr(),
             chances=weighting.tree.numbers.data_ptr(),
             levels=weighting.tree.addresses.data_ptr(),
             depth=len(weighting.tree.levels),
@@ -333,28 +363,40 @@ class TreeKernels:
         )
         return self._ring(head), fields, self._slicing
 
-    def update(self, head: Head, update: Update, priorities: Tensor, greatest: Tensor) -> Tensor:
-        serials, wanted, errors, eps = update
-        slots = torch.empty_like(serials)
-        self._update(
-            self._ring(head), head.first_serial(self._ages.lanes), serials.data_ptr(),
-            0 if wanted is None else wanted.data_ptr(), errors.data_ptr(), *errors.shape, eps,
-            priorities.data_ptr(), greatest.data_ptr(), slots.data_ptr(),
-        )  # fmt: skip
-        return slots
+    def fill(self, head: Head, priorities: StepPriorities) -> None:
+        values, greatest, unfilled = priorities
+        self._fill(self._ring(head), values.data_ptr(), greatest.data_ptr(), unfilled)
 
-    def update_tree(self, head: Head, weighting: Weighting, slots: Tensor, span: int) -> None:
-        self._update_tree(*self._arguments(head, weighting), slots.data_ptr(), slots.numel(), span)
+    def update(
+        self, head: Head, update: Update, priorities: StepPriorities, slots: LoggedSlots
+    ) -> None:
+        steps, wanted, errors, eps = update
+        self._update(
+            self._ring(head), head.first_serial(self._ages.lanes), steps.data_ptr(), steps.ndim - 1,
+            0 if wanted is None else wanted.data_ptr(), errors.data_ptr(), *errors.shape, eps,
+            priorities.values.data_ptr(), priorities.greatest.data_ptr(),
+            slots.log.data_ptr(), slots.log.numel(), slots.start,
+        )  # fmt: skip
+
+    def update_tree(
+        self, head: Head, weighting: Weighting, slots: LoggedSlots, times: Times
+    ) -> None:
+        self.fill(head, weighting.priorities)
+        bounds = table(times)
+        self._update_tree(
+            *self._arguments(head, weighting),
+            slots.log.data_ptr(), slots.log.numel(), slots.start, slots.size,
+            address(bounds), len(times),
+        )  # fmt: skip
 
     def pick(
         self, head: Head, weighting: Weighting, uniforms: Tensor, beta: float
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Odds]:
         count = uniforms.shape[1]
-        windows = weighting.tree.addresses.new_empty(count)
-        weights = weighting.priorities.new_empty(count)
-        results = windows.data_ptr(), weights.data_ptr()
-        self._pick(*self._arguments(head, weighting), beta, uniforms.data_ptr(), count, *results)
-        return windows, weights
+        windows, chances = weighting.tree.addresses.new_empty(count), uniforms.new_empty(count)
+        results = windows.data_ptr(), chances.data_ptr()
+        self._pick(*self._arguments(head, weighting), uniforms.data_ptr(), count, *results)
+        return windows, Odds(chances, chances, beta)
 
 
 tree_kernels = TreeKernels

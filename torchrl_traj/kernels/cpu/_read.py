@@ -20,10 +20,13 @@ from torchrl_traj.kernels._jobs import (
     UNMASKED_STEPS,
     UNTOUCHED,
     VALID_STEPS,
+    Draw,
+    Lookahead,
     Notes,
     Reading,
     Results,
     RouteRecord,
+    Share,
     TakeRecord,
 )
 from torchrl_traj.kernels._ring import BEGINS, BURN_IN, LEARNING, OPENS, Ages, Head
@@ -90,6 +93,11 @@ class _Call(NamedTuple):
     n: int
     parity: int
     first_serial: int
+    rows: int  # of the draw
+    width: int  # of its slices, or 1
+    order: int  # the address of ``Share.order``, or 0
+    start: int
+    chances: int  # the address of ``Odds.chances``, or 0
 
 
 class _Goals(NamedTuple):
@@ -98,10 +106,9 @@ class _Goals(NamedTuple):
     aims: int  # the address of their records
     aim_count: int
     seed: int
-    numbers: int  # an address, as is the next: see ``Results.for_goals``
+    numbers: int  # an address, as is the next: see ``Outputs``
     flags: int
-    steps: int  # of the call
-    width: int  # of its slices, or 1
+    steps: int  # of the batch
 
 
 class _Step(NamedTuple):
@@ -116,10 +123,22 @@ class _Step(NamedTuple):
 
 
 @inline
-def _note(ring: CpuRing, job: _Job, call: _Call, notes: Notes, gamma: float, i: int) -> _Step:
-    """Looks at step ``i`` of a call, and writes its notes."""
-    asked = read(call.steps, i, INT64)
-    role = read(call.roles, i, BYTE) if call.roles else LEARNING
+def _drawn_at(call: _Call, i: int) -> int:
+    """The position in the draw of step ``i`` of the batch, or -1 if another draw fills that."""
+    if not call.order:
+        return i
+    row, slot = divmod(i, call.width)
+    row = read(call.order, row, INT64) - call.start
+    return row * call.width + slot if 0 <= row < call.rows else -1
+
+
+@inline
+def _note(
+    ring: CpuRing, job: _Job, call: _Call, notes: Notes, gamma: float, drawn: int, i: int
+) -> _Step:
+    """Looks at a step of the draw, and writes its notes as step ``i`` of the batch."""
+    asked = read(call.steps, drawn, INT64)
+    role = read(call.roles, drawn, BYTE) if call.roles else LEARNING
     held = 0 <= asked < ring.size
     own = asked if held else asked % ring.lanes
     valid = held and usable(ring, own) if job.checks and not call.roles else role & LEARNING != 0
@@ -157,11 +176,11 @@ def _note(ring: CpuRing, job: _Job, call: _Call, notes: Notes, gamma: float, i: 
 
 
 @inline
-def _aim(ring: CpuRing, goals: _Goals, call: _Call, step: _Step, i: int) -> None:
-    """Chooses the goals of step ``i`` of a call."""
-    row, later, lag = i // goals.width, to_the_end(ring, step.own), 0
-    if goals.width > 1:
-        newest = read(call.steps, (row + 1) * goals.width - 1, INT64)
+def _aim(ring: CpuRing, goals: _Goals, call: _Call, step: _Step, drawn: int, i: int) -> None:
+    """Chooses the goals of a step of the draw, which is step ``i`` of the batch."""
+    row, later, lag = drawn // call.width, to_the_end(ring, step.own), 0
+    if call.width > 1:
+        newest = read(call.steps, (row + 1) * call.width - 1, INT64)
         lag = max(min(later, (newest - step.own) // ring.lanes), 0)
     owner, real = step.own + lag * ring.lanes, step.present and age(ring, step.own) >= 0
     stream = random_bits(goals.seed, row * ring.size + owner)
@@ -258,27 +277,46 @@ def _make_finite(take: TakeRecord, found: int, count: int, target: int) -> None:
                     clear(number, take.element)
 
 
+@helper
+def _weigh(call: _Call, beta: float, weights: int, start: int, stop: int) -> None:
+    """Notes the importance weights of the steps ``start:stop`` of the batch."""
+    least = np.inf
+    for row in range(call.rows):
+        least = min(least, read(call.chances, row, FLOAT64))
+    for row in range(start // call.width, (stop + call.width - 1) // call.width):
+        drawn = _drawn_at(call, row * call.width)
+        if drawn >= 0:
+            weight = np.float32((read(call.chances, drawn // call.width, FLOAT64) / least) ** -beta)
+            for i in range(max(row * call.width, start), min((row + 1) * call.width, stop)):
+                write(weights, i, weight)
+
+
 @kernel
 def _read(
     ring: CpuRing, job: _Job, call: _Call, notes: Notes, goals: _Goals | None, gamma: float,
-    start: int, stop: int,
+    beta: float, start: int, stop: int,
 ) -> int:  # fmt: skip
-    """Reads the steps ``start:stop`` of a call."""
+    """Reads the steps ``start:stop`` of a batch."""
     scratch = np.empty(job.entries * job.block + 1, np.int64)
     found = np.int64(scratch.ctypes.data)
+    if notes.weight:
+        _weigh(call, beta, notes.weight, start, stop)
     for begin in range(start, stop, job.block):
         count = min(job.block, stop - begin)
+        if call.order:
+            scratch[:] = UNTOUCHED
         for i in range(-_AHEAD, count):
             if job.needs_ages and i + _AHEAD < count:
-                soon = read(call.steps, begin + i + _AHEAD, INT64)
+                soon = read(call.steps, max(_drawn_at(call, begin + i + _AHEAD), 0), INT64)
                 request(ring, soon + (call.n - 1) * ring.lanes)
                 for lag in range(min(call.n, 4) if job.reward else 0):
                     cell = cell_of(ring, soon + lag * ring.lanes)
                     prefetch(job.reward, cell * job.reward_width * job.reward_element)
-            if i >= 0:
-                step = _note(ring, job, call, notes, gamma, begin + i)
+            drawn = _drawn_at(call, begin + i) if i >= 0 else -1
+            if drawn >= 0:
+                step = _note(ring, job, call, notes, gamma, drawn, begin + i)
                 if goals is not None:
-                    _aim(ring, goals, call, step, begin + i)
+                    _aim(ring, goals, call, step, drawn, begin + i)
                 for index in range(job.route_count):
                     route = record(RouteRecord, job.routes, index)
                     at = found + 8 * (route.start * count + i * route.times)
@@ -287,7 +325,6 @@ def _read(
                     elif goals is not None:
                         state = read(goals.numbers, 2 * route.goal * goals.steps + begin + i, INT64)
                         _find_goal(ring, route, call.parity, step, state, at)
-
         for index in range(job.take_count):
             take = record(TakeRecord, job.takes, index)
             entries, total = found + 8 * take.start * count, count * take.times
@@ -330,30 +367,34 @@ class Reader:
         self._aims, self._reading, self._lanes = table(reading.aims), reading, ages.lanes
         examples = {"job": blank(_Job), "call": blank(_Call), "notes": Notes(), "gamma": 1.0}
         goals = blank(_Goals) if reading.aims else None
-        self._kernel = compiled(_read, ring=RING, goals=goals, **examples)
+        self._kernel = compiled(_read, ring=RING, goals=goals, beta=1.0, **examples)
 
     def __call__(
-        self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool,
-        seed: Tensor | None = None,
-    ) -> list[Tensor]:  # fmt: skip
-        count, job = steps.numel(), self._job
+        self, head: Head, draw: Draw, ahead: Lookahead, pin: bool, share: Share | None = None
+    ) -> list[Tensor]:
+        steps, roles, odds, _, seed = draw
+        width = 1 if roles is None else steps.shape[-1]
+        rows = steps.numel() // width
+        count = width * (rows if share is None else share.order.numel())
         size = count * self._bytes
         if size >> 20:
             _keep_mapped(size >> 20)
-        results = self._results(steps.shape, pin)
+        outputs = self._results.allocate(steps.shape, pin) if share is None else share.outputs
+        results, goal_numbers, goal_flags = outputs
         addresses, notes = self._results.addresses(results)
         targets = array("q", addresses)
-        role_address = 0 if roles is None else roles.data_ptr()
-        serial, goals = head.first_serial(self._lanes), None
-        call = steps.data_ptr(), role_address, address(targets), n, head.parity, serial
-        if seed is not None:
-            numbers, flags, more = self._results.for_goals(steps.shape, pin)
+        call = (  # a plain tuple, which is made sooner than a ``_Call``
+            steps.data_ptr(), 0 if roles is None else roles.data_ptr(), address(targets), ahead.n,
+            head.parity, head.first_serial(self._lanes), rows, width,
+            *((0, 0) if share is None else (share.order.data_ptr(), share.start)),
+            0 if odds is None else odds.chances.data_ptr(),
+        )  # fmt: skip
+        goals = None
+        if seed is not None and goal_numbers is not None and goal_flags is not None:
             aims = address(self._aims), len(self._reading.aims)
-            width = steps.shape[-1] if self._reading.sliced else 1
-            goals = *aims, seed.item(), numbers.data_ptr(), flags.data_ptr(), count, width
-            results += more
-        arguments = self._ring(head), job, call, notes, goals, gamma
-
+            goals = *aims, seed.item(), goal_numbers.data_ptr(), goal_flags.data_ptr(), count
+        beta = 0.0 if odds is None else odds.beta
+        arguments = self._ring(head), self._job, call, notes, goals, ahead.gamma, beta
         threads = size // _BYTES_PER_THREAD
         if threads <= 1 or (threads := min(threads, torch.get_num_threads())) == 1:
             self._kernel(*arguments, 0, count)

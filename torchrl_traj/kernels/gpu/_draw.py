@@ -19,6 +19,7 @@ from torchrl_traj.kernels.gpu._ring import ring_of
 _LARGEST = (1 << 63) - 1
 _ROUNDS = 256  # A draw that needs more rounds of proposals is better served by a scan.
 _RENEW_EVERY = 64  # draws
+_TRIAL_DRAWS = 8  # The newest of so many windows is most likely a young witness.
 # Proposals a round. Fewer slices are valid than steps, and with padding only one in their length.
 _TRIES_FOR_A_STEP, _TRIES_FOR_A_SLICE, _TRIES_WITH_PADDING = 4, 32, THREADS
 
@@ -59,26 +60,43 @@ class Drawer:
         self._witness = _Witness(None, 0)
         self._renewal: _Renewal | None = None
         self._draws = 0
+        self._sought_at = 0  # the serial of the oldest row when a witness was last sought
 
     def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
-        subject, ring = (head.edits, head.reach, head.horizon), ring_of(self._ages, head)
+        if rng is None or rng.device.type == self._device.type:
+            return self._draw(head, count, integers(_LARGEST, 1, rng, self._device), 0)
+        seed = int(integers(_LARGEST, 1, rng, torch.device("cpu")))
+        return self._draw(head, count, self._zero, seed)
+
+    def is_sure(self, head: Head) -> bool:
+        """It keeps the witness young for samplers that make no other draw here."""
+        if not self._has_witness(head) or self._needs_renewal(head):
+            return self._draw(head, _TRIAL_DRAWS, self._zero, self._draws) is not None
+        return True
+
+    def _has_witness(self, head: Head) -> bool:
         if self._renewal is not None and self._renewal.found.ready():
             self._take_witness()
-        witness = self._witness
-        certain = witness.subject == subject and witness.serial - head.reach >= head.serial
+        subject, serial = self._witness
+        return subject == _subject(head) and serial - head.reach >= head.serial
+
+    def _needs_renewal(self, head: Head) -> bool:
+        """Whether the witness has grown old, and the rows have moved since one was last sought."""
+        is_old = self._witness.serial < head.serial + head.length // 4
+        return is_old and self._renewal is None and head.serial != self._sought_at
+
+    def _draw(self, head: Head, count: int, seeds: Tensor, seed: int) -> Tensor | None:
+        certain, ring = self._has_witness(head), ring_of(self._ages, head)
         # With one valid window among all, a draw fails these rounds with a chance of e^-64.
         rounds = _ROUNDS + 16 * ring.size * self._length * certain
-        if rng is None or rng.device.type == self._device.type:
-            seed = integers(_LARGEST, 1, rng, self._device), 0
-        else:
-            seed = self._zero, int(integers(_LARGEST, 1, rng, torch.device("cpu")))
         found = self._zero.new_empty(2, count)
         grid = grid_for(count, self._per_block)
-        self._launch(grid, *ring, self._length, *seed, found, count, rounds)
+        self._launch(grid, *ring, self._length, seeds, seed, found, count, rounds)
         self._draws += 1
-        aging = witness.serial < head.serial + head.length // 2
-        if not certain or (self._renewal is None and (aging or not self._draws % _RENEW_EVERY)):
-            self._renewal = _Renewal(subject, head.serial, Later(found))
+        is_due = self._renewal is None and not self._draws % _RENEW_EVERY
+        if not certain or is_due or self._needs_renewal(head):
+            self._renewal = _Renewal(_subject(head), head.serial, Later(found))
+            self._sought_at = head.serial
         windows, _ = found
         return windows if certain or self._take_witness() else None
 
@@ -89,6 +107,10 @@ class Drawer:
         serial = renewal.serial + window // (self._length * self._ages.lanes)
         self._witness = _Witness(renewal.subject if rounds <= _ROUNDS else None, serial)
         return rounds <= _ROUNDS
+
+
+def _subject(head: Head) -> Hashable:
+    return head.edits, head.reach, head.horizon
 
 
 class Slicer:

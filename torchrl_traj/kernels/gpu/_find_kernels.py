@@ -71,24 +71,42 @@ def _next_entry(ring, route, parity, step, inside):
     return entry
 
 
+@helper
+def _weights(chances, row, least, least_count, beta, inside, BLOCK: tl.constexpr):
+    """``Odds.weights``. The ratio of two chances could overflow, so it takes logarithms."""
+    lowest = tl.full((BLOCK,), float("inf"), tl.float64)
+    for begin in range(0, least_count, BLOCK):
+        at = tl.minimum(begin + tl.arange(0, BLOCK), least_count - 1)
+        lowest = tl.minimum(lowest, tl.load(pointer(least, tl.float64) + at))
+    chance = tl.load(pointer(chances, tl.float64) + row, mask=inside, other=1)
+    return tl.exp(tl.full((), beta, tl.float64) * (tl.log(tl.min(lowest)) - tl.log(chance)))
+
+
 @kernel
 def find(
     ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
-    horizon: Int, parity: Int, first_serial: Int, steps, roles: Int, count: Int, n: Int,
-    gamma: tl.float64, found, place: Int, end_place: Int, taken: Int, serial: Int, valid: Int,
-    burn_in: Int, opens: Int, begins: Int, total: Int, routes, route_count: Int, sight: Int,
-    checks: Int, reward: Int, width: Int, wide: Int, aims, aim_count: Int, seed, goal_numbers,
-    goal_flags, slice_width: Int, BLOCK: tl.constexpr,
+    horizon: Int, parity: Int, first_serial: Int, steps, roles: Int, drawn_rows: Int,
+    slice_width: Int, order: Int, start: Int, chances: Int, least: Int, least_count: Int,
+    beta: tl.float64, count: Int, n: Int, gamma: tl.float64, found, place: Int, end_place: Int,
+    taken: Int, serial: Int, valid: Int, burn_in: Int, opens: Int, begins: Int, total: Int,
+    weight: Int, routes, route_count: Int, sight: Int, checks: Int, reward: Int, width: Int,
+    wide: Int, aims, aim_count: Int, seed, goal_numbers, goal_flags, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Each thread takes a step. ``roles``, ``reward`` and the ``Notes`` are addresses, or 0.
+    """Each thread takes a step of the batch.
 
+    ``roles``, ``order``, ``chances``, ``least``, ``reward`` and the ``Notes`` are addresses, or 0.
     Without goals, ``aims`` is None, and the kernel is compiled without their code.
     """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     i = thread_numbers(BLOCK)
-    inside = i < count
-    asked = tl.load(steps + i, mask=inside, other=0)
-    role = tl.load(pointer(roles, tl.uint8) + i, mask=inside & truth(roles != 0), other=LEARNING)
+    in_batch, row, drawn = i < count, i // slice_width, i
+    if order != 0:  # Other draws fill some rows of this batch.
+        own_row = tl.load(pointer(order, tl.int64) + row, mask=in_batch, other=0) - start
+        row, drawn = own_row, i + (own_row - row) * slice_width
+    inside = in_batch & (row >= 0) & (row < drawn_rows)
+    asked = tl.load(steps + drawn, mask=inside, other=0)
+    has_role = inside & truth(roles != 0)
+    role = tl.load(pointer(roles, tl.uint8) + drawn, mask=has_role, other=LEARNING)
     held = is_held(ring, asked)
     own = tl.where(held, asked, (asked % lanes + lanes) % lanes)
     is_valid, present = (role & LEARNING) != 0, held & (role != 0)
@@ -106,30 +124,19 @@ def find(
     _note(burn_in, i, (role & BURN_IN) != 0, inside, tl.uint8)
     _note(opens, i, (role & OPENS) != 0, inside, tl.uint8)
     _note(begins, i, (role & BEGINS) != 0, inside, tl.uint8)
+    if weight != 0:
+        weights = _weights(chances, row, least, least_count, beta, inside, BLOCK)
+        _note(weight, i, weights, inside, tl.float32)
     if wide != 0:
         _sum(ring, reward, width, gamma, own, summed, total, i, inside, tl.float64)
     elif width != 0:
         _sum(ring, reward, width, gamma, own, summed, total, i, inside, tl.float32)
 
     if aims is not None:
-        row = i // slice_width
         newest = tl.load(steps + (row + 1) * slice_width - 1, mask=inside, other=0)
         newest = tl.where(truth(slice_width > 1), newest, own)
-        aim(
-            ring,
-            aims,
-            aim_count,
-            seed,
-            goal_numbers,
-            goal_flags,
-            count,
-            i,
-            row,
-            own,
-            newest,
-            present,
-        )
-
+        results = goal_numbers, goal_flags, count, i, inside
+        aim(ring, aims, aim_count, seed, results, row, own, newest, present)
     for index in range(route_count):
         route = RouteRecord(*fields(routes, index, ROUTE_FIELDS))
         origin, sees = tl.where(truth(route.at_end != 0), end, own), seen
@@ -160,5 +167,5 @@ def find(
                 entry = tl.where(follows, next_entry, entry)
             wanted = served & (truth(route.repeat != 0) | (nearest == offset))
             entry = tl.where(wanted, entry + tl.where(role == 0, FINITE, 0), NOTHING)
-            entry = tl.where(untouched, UNTOUCHED, entry)
-            tl.store(found + route.start * count + i * route.times + slot, entry, mask=inside)
+            entry = tl.where(untouched | ~inside, UNTOUCHED, entry)
+            tl.store(found + route.start * count + i * route.times + slot, entry, mask=in_batch)

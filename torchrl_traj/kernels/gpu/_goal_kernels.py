@@ -48,12 +48,13 @@ def _any_step(ring, goal, key, owner, wanted):
 
 
 @helper
-def aim(ring, aims, aim_count, seed, numbers, flags, count, i, row, own, newest, present):
+def aim(ring, aims, aim_count, seed, results, row, own, newest, present):
     """Writes each goal's state and offset in ``numbers``, and its two ``flags``.
 
     ``newest`` is the last step of the slice ``row``.
     """
-    inside, lanes = i < count, ring.lanes
+    numbers, flags, count, i, inside = results
+    lanes = ring.lanes
     later, real = ahead(ring, own, ring.rows), present & (age(ring, own) >= 0)
     lag = tl.maximum(tl.minimum(later, (newest - own) // lanes), 0)
     owner = own + lag * lanes

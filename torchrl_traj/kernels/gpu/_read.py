@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels import _jobs, plain
-from torchrl_traj.kernels._jobs import Reading, Results
+from torchrl_traj.kernels._jobs import Draw, Lookahead, Reading, Results, Share
 from torchrl_traj.kernels._ring import Ages, Head
 from torchrl_traj.kernels.gpu import _trust
 from torchrl_traj.kernels.gpu._copy import MOST_UNITS, CopyTables
@@ -40,23 +40,27 @@ class Reader:
         self._gather = Launch(gather, device, PADDED=reading.sliced)
 
     def __call__(
-        self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool,
-        seed: Tensor | None = None,
-    ) -> list[Tensor]:  # fmt: skip
-        count, results = steps.numel(), self._results(steps.shape, False)
-        addresses, notes = self._results.addresses(results)
-        goals: tuple[Tensor | int | None, ...] = None, None, None, 1
-        if seed is not None:
-            numbers, flags, more = self._results.for_goals(steps.shape, False)
-            width = steps.shape[-1] if self._reading.sliced else 1
-            goals, results = (seed, numbers, flags.view(torch.uint8), width), results + more
+        self, head: Head, draw: Draw, ahead: Lookahead, pin: bool, share: Share | None = None
+    ) -> list[Tensor]:
+        steps, roles, odds, _, seed = draw
+        width = 1 if roles is None else steps.shape[-1]
+        rows = steps.numel() // width
+        count = width * (rows if share is None else share.order.numel())
+        outputs = self._results.allocate(steps.shape, False) if share is None else share.outputs
+        results, goal_numbers, goal_flags = outputs
         if not count:
             return results
+        addresses, notes = self._results.addresses(results)
+        order = (0, 0) if share is None else (share.order.data_ptr(), share.start)
+        chances = 0, 0, 0, 0.0
+        if odds is not None:
+            chances = odds.chances.data_ptr(), odds.least.data_ptr(), odds.least.numel(), odds.beta
         found = steps.new_empty(max(count * self._entries, 1))
         self._find(
             grid_for(count), *ring_of(self._ages, head), head.parity,
             head.first_serial(self._ages.lanes), steps, 0 if roles is None else roles.data_ptr(),
-            count, n, gamma, found, *notes, *self._fixed, *goals,
+            rows, width, *order, *chances, count, ahead.n, ahead.gamma, found, *notes, *self._fixed,
+            seed, goal_numbers, None if goal_flags is None else goal_flags.view(torch.uint8),
         )  # fmt: skip
         for blocks, tables, targets in self._tables.launches(count, addresses):
             if blocks:

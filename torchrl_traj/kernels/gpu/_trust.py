@@ -20,8 +20,11 @@ from torchrl_traj.kernels._jobs import (
     VALID_STEPS,
     Ager,
     Copy,
+    Draw,
     Drawer,
     Keeper,
+    Lookahead,
+    Odds,
     Reader,
     Reading,
     Route,
@@ -29,7 +32,14 @@ from torchrl_traj.kernels._jobs import (
     Take,
     Writer,
 )
-from torchrl_traj.kernels._priorities import SumTree, TreeKernels, Weighting
+from torchrl_traj.kernels._priorities import (
+    LoggedSlots,
+    StepPriorities,
+    SumTree,
+    TreeKernels,
+    Update,
+    Weighting,
+)
 from torchrl_traj.kernels._ring import LEARNING, START, Ages, Head, Pool, Rule, Slicing
 
 _CPU = torch.device("cpu")
@@ -116,19 +126,22 @@ def slices(
 def picks(
     make: Callable[[Ages, Slicing], TreeKernels], device: torch.device, slicing: Slicing
 ) -> list[Tensor]:
-    tree_kernels, tree = (
-        make(_ages(device, slicing.cross), slicing),
-        SumTree(_ROWS * _LANES, device),
-    )
-    weighting = Weighting(0.5, 0.75, _numbers(device).view(-1) + 1, tree)
-    for lane in range(_LANES):
-        slots = torch.tensor([lane * _ROWS + _HEAD.oldest], device=device)
-        tree_kernels.update_tree(_HEAD, weighting, slots, _ROWS)
+    kernels, cells = make(_ages(device, slicing.cross), slicing), _ROWS * _LANES
+    values = _numbers(device).view(-1)[: cells + 1] + 1
+    priorities = StepPriorities(values, values[-2].clone(), unfilled=_HEAD.length - 1)
+    weighting = Weighting(0.5, 0.75, priorities, SumTree(cells, device))
+    log = LoggedSlots(torch.zeros(4, dtype=torch.int64, device=device), start=3, size=3)
+    errors = _numbers(device)[:3] / 8
+    results: list[Tensor] = []
     uniforms = torch.arange(1, 17, dtype=torch.float64, device=device).view(2, 2, 4) * 0.618 % 1
-    return [
-        tree.numbers,
-        *[x for some in uniforms for x in tree_kernels.pick(_HEAD, weighting, some, 1.0)],
-    ]
+    for steps, some in zip(([3, 99, 3], [[6, 0], [0, 1], [0, 2]]), uniforms):
+        update = Update(torch.tensor(steps, device=device), None, errors, 0.25)
+        kernels.fill(_HEAD, priorities)
+        kernels.update(_HEAD, update, priorities, log)
+        kernels.update_tree(_HEAD, weighting, log, [(0, 2), (2, _ROWS)])
+        windows, odds = kernels.pick(_HEAD, weighting, some, 1.0)
+        results += windows, odds.weights(windows.shape)
+    return [weighting.tree.numbers, values[:-1], *results]
 
 
 def reads(
@@ -141,7 +154,7 @@ def reads(
         Take((2, 4), x, Route(times=2, at_end=True), following=-x),
         Take((), x[:, 0].to(torch.uint8), Route(serves=VALID_STEPS)),
     ]
-    notes = {"place": (2,), "taken": (), "valid": (), "total": (4,)}
+    notes = {"place": (2,), "taken": (), "valid": (), "total": (4,), "weight": ()}
     aims, seed = [], None
     if goals:
         shares = [WHOLE // 6 * parts for parts in range(1, 6)]
@@ -152,7 +165,9 @@ def reads(
     reader, results = make(_ages(device), Reading(takes, notes, x, not sliced, sliced, aims)), []
     for steps in torch.arange(12, device=device).view(2, -1, _LANES).mT.contiguous():
         roles = (steps // 2 % 2).to(torch.uint8) * LEARNING if sliced else None
-        results += reader(_HEAD, steps, roles, 3, 0.5, False, seed)
+        chances = steps.double().sum(-1) + 1 if sliced else steps.double().view(-1) + 1
+        draw = Draw(steps, roles, Odds(chances, chances, 0.5), seed=seed)
+        results += reader(_HEAD, draw, Lookahead(3, 0.5), False)
     return results
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._jobs import Drawer, Slicer
+from torchrl_traj.kernels._jobs import Slicer
 from torchrl_traj.kernels._ring import (
     BEGINS,
     BURN_IN,
@@ -53,23 +53,27 @@ def all_windows(ages: Ages, slicing: Slicing, head: Head) -> Windows:
     return Windows(steps[room == slicing.length], steps.new_empty(0), int(room.max()))
 
 
-def drawer(ages: Ages, slicing: Slicing) -> Drawer:
-    return partial(_draw, ages, slicing)
+class Drawer:
+    def __init__(self, ages: Ages, slicing: Slicing) -> None:
+        self._ages, self._slicing = ages, slicing
+
+    def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
+        """Proposes in three growing rounds, while that costs less than a scan."""
+        held, slicing, parts = Held(self._ages, head), self._slicing, []
+        for proposals in (count + count // 2 + 8, 8 * count + 64, 64 * count + 512):
+            if proposals * (slicing.length + head.reach + head.horizon) > held.size:
+                break
+            parts.append(_accepted(held, slicing, proposals, rng)[:count])
+            count -= len(parts[-1])
+            if not count:
+                return torch.cat(parts)
+        return None
+
+    def is_sure(self, head: Head) -> bool:
+        return False
 
 
-def _draw(
-    ages: Ages, slicing: Slicing, head: Head, count: int, rng: torch.Generator | None
-) -> Tensor | None:
-    """Proposes in three growing rounds, while that costs less than a scan."""
-    held, parts = Held(ages, head), []
-    for proposals in (count + count // 2 + 8, 8 * count + 64, 64 * count + 512):
-        if proposals * (slicing.length + head.reach + head.horizon) > held.size:
-            break
-        parts.append(_accepted(held, slicing, proposals, rng)[:count])
-        count -= len(parts[-1])
-        if not count:
-            return torch.cat(parts)
-    return None
+drawer = Drawer
 
 
 def _accepted(held: Held, slicing: Slicing, proposals: int, rng: torch.Generator | None) -> Tensor:

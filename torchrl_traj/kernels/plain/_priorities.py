@@ -1,21 +1,27 @@
-"""Giving windows their chances, and drawing by them,, in plain PyTorch."""
+"""Giving windows their chances, and drawing by them, in plain PyTorch."""
 
 from __future__ import annotations
+
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from torchrl_traj.kernels._jobs import Odds
 from torchrl_traj.kernels._priorities import (
     FAN_OUT,
     LEAST_CHANCE,
     MOST_CHANCE,
     MOST_PRIORITY,
+    LoggedSlots,
+    StepPriorities,
+    Times,
     Update,
     Weighting,
-    weights,
 )
 from torchrl_traj.kernels._ring import Ages, Head, Slicing
 from torchrl_traj.kernels.plain._ring import Held
+from torchrl_traj.kernels.plain._write import fill_rows
 
 _SLOTS_AT_ONCE = 1 << 20
 
@@ -38,7 +44,7 @@ class TreeKernels:
         offsets = torch.arange(length, device=anchors.device).unsqueeze(1)
         real = (offsets <= held.chain_ahead(anchors, length - 1)) & held.usable(anchors)
         slots = self._slots(head, held.along_chain(anchors, offsets))
-        values = weighting.priorities[slots].double().where(real, 0.0)
+        values = weighting.priorities.values[slots].double().where(real, 0.0)
         mean = values.cumsum(0) / real.cumsum(0).clamp(min=1)
         chances = (eta * values.cummax(0).values + (1 - eta) * mean) ** weighting.alpha
         valid = torch.zeros_like(real)
@@ -47,21 +53,51 @@ class TreeKernels:
         valid[-1] = real[0 if self._slicing.pad else -1]
         return chances.clamp(LEAST_CHANCE, MOST_CHANCE).where(valid, 0.0)
 
-    def update(self, head: Head, update: Update, priorities: Tensor, greatest: Tensor) -> Tensor:
-        serials, wanted, errors, eps = update
-        steps, values = (
-            serials - head.first_serial(self._ages.lanes),
-            errors.abs().amax(1).add_(eps),
-        )
-        taken = (steps >= 0) & (steps < head.length * self._ages.lanes) & (values <= MOST_PRIORITY)
-        taken = taken if wanted is None else taken & wanted
-        slots = self._slots(head, steps).where(taken, len(priorities) - 1)
-        values = values.where(taken, 0.0)
-        priorities.scatter_reduce_(0, slots, values, "amax", include_self=False)
-        greatest.clamp_(min=values.max())
-        return slots
+    def fill(self, head: Head, priorities: StepPriorities) -> None:
+        rows, lanes = self._ages.rows, self._ages.lanes
+        new = priorities.greatest.expand(head.length - priorities.unfilled, lanes)
+        by_row = priorities.values[:-1].view(lanes, rows).T
+        fill_rows(by_row, (head.oldest + priorities.unfilled) % rows, new)
 
-    def update_tree(self, head: Head, weighting: Weighting, slots: Tensor, span: int) -> None:
+    def update(
+        self, head: Head, update: Update, priorities: StepPriorities, slots: LoggedSlots
+    ) -> Tensor | None:
+        rows, lanes = self._ages.rows, self._ages.lanes
+        values = update.errors.abs().amax(1).add_(update.eps)
+        taken, strays = values <= MOST_PRIORITY, None
+        if update.steps.ndim == 2:
+            row, lane = update.steps.unbind(1)
+            strays = (row < 0) | (row >= rows) | (lane < 0) | (lane >= lanes)
+            steps = ((row - head.oldest) % rows * lanes + lane).masked_fill(strays, -1)
+        else:
+            steps = update.steps - head.first_serial(lanes)
+        taken &= (steps >= 0) & (steps < head.length * lanes)
+        if update.wanted is not None:
+            taken &= update.wanted
+        found, values = (
+            self._slots(head, steps).where(taken, rows * lanes),
+            values.where(taken, 0.0),
+        )
+        priorities.values.scatter_reduce_(0, found, values, "amax", include_self=False)
+        priorities.greatest.clamp_(min=values.max())
+        fill_rows(slots.log, slots.start, found)
+        return strays
+
+    def update_tree(
+        self, head: Head, weighting: Weighting, slots: LoggedSlots, times: Times
+    ) -> None:
+        rows, levels = self._ages.rows, weighting.tree.levels
+        self.fill(head, weighting.priorities)
+        for part in slots.parts():
+            self._renew(head, weighting, part, 1)
+        lanes = torch.arange(self._ages.lanes, device=self._ages.age.device)
+        for start, stop in times:
+            self._renew(head, weighting, lanes * rows + (head.oldest + start) % rows, stop - start)
+        for level, sums in pairwise(levels):
+            torch.sum(level.view(-1, FAN_OUT), 1, out=sums[: len(level) // FAN_OUT])
+
+    def _renew(self, head: Head, weighting: Weighting, slots: Tensor, span: int) -> None:
+        """The chances that depend on the ``span`` rows from each slot on."""
         held, length = Held(self._ages, head), self._slicing.length
         size = self._ages.rows * held.lanes
         first = self._steps(head, slots[slots < size]).unsqueeze(1)
@@ -72,11 +108,10 @@ class TreeKernels:
         for some in anchors.clamp(0, size - 1).unique().split(max(_SLOTS_AT_ONCE // length, 1)):
             chances = self._chances(head, weighting, some)
             weighting.tree.numbers[self._slots(head, some)] = chances.cumsum(0)[-1]
-        weighting.tree.sum_all()
 
     def pick(
         self, head: Head, weighting: Weighting, uniforms: Tensor, beta: float
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Odds]:
         levels, length = weighting.tree.levels, self._slicing.length
         slots = torch.zeros_like(uniforms[0], dtype=torch.int64)
         target = uniforms[0] * levels[-1].sum()
@@ -87,7 +122,7 @@ class TreeKernels:
         chances = self._chances(head, weighting, anchors).T
         taken, _ = _first_above(chances, uniforms[1] * chances.sum(1))
         chances = chances.gather(1, taken.unsqueeze(1)).view(-1)
-        return anchors * length + length - 1 - taken, weights(chances, beta)
+        return anchors * length + length - 1 - taken, Odds(chances, chances, beta)
 
 
 def _first_above(chances: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels._goals import KEPT
-from torchrl_traj.kernels._jobs import NEW_GOALS, UNMASKED_STEPS, VALID_STEPS, Reading, Take
+from torchrl_traj.kernels._jobs import (
+    NEW_GOALS,
+    UNMASKED_STEPS,
+    VALID_STEPS,
+    Draw,
+    Lookahead,
+    Reading,
+    Share,
+    Take,
+)
 from torchrl_traj.kernels._recurrence import with_rank
 from torchrl_traj.kernels._ring import BEGINS, BURN_IN, LEARNING, OPENS, Ages, Head, Pool
 from torchrl_traj.kernels.plain._goals import aim
@@ -73,9 +82,18 @@ class Reader:
         self._shapes = [shape for shape, _ in reading.results()]
 
     def __call__(
-        self, head: Head, steps: Tensor, roles: Tensor | None, n: int, gamma: float, pin: bool,
-        seed: Tensor | None = None,
-    ) -> list[Tensor]:  # fmt: skip
+        self, head: Head, draw: Draw, ahead: Lookahead, pin: bool, share: Share | None = None
+    ) -> list[Tensor]:
+        results = self._read(head, draw, ahead.n, ahead.gamma)
+        if share is None:
+            return [x.pin_memory() for x in results] if pin else results
+        rows = share.order.argsort()[share.start : share.start + len(draw.steps)]
+        for whole, part in zip(share.outputs.results, results):
+            indexable(whole)[rows] = indexable(part)
+        return share.outputs.results
+
+    def _read(self, head: Head, draw: Draw, n: int, gamma: float) -> list[Tensor]:
+        steps, roles, seed = draw.steps, draw.roles, draw.seed
         held, reading, asked = Held(self._ages, head), self._reading, steps.view(-1, 1)
         present = (asked >= 0) & (asked < held.size)
         own = asked.where(present, asked % held.lanes)
@@ -107,6 +125,8 @@ class Reader:
                 results.append(asked + head.first_serial(held.lanes))
             elif name == "total" and reading.reward is not None:
                 results.append(discounted(held, reading.reward, own[:, 0], taken[:, 0], n, gamma))
+            elif name == "weight" and draw.odds is not None:
+                results.append(draw.odds.weights(steps.shape))
             elif name in ROLE_NOTED and roles is not None:
                 results.append((roles & ROLE_NOTED[name]).bool())
             else:
@@ -116,7 +136,7 @@ class Reader:
             results += [
                 x.view(steps.shape) for x in (goal.offset, goal.in_segment, goal.state == KEPT)
             ]
-        return [x.pin_memory() for x in results] if pin else results
+        return results
 
 
 def _goal(held: Held, take: Take, found: _Found, state: Tensor) -> Tensor:
