@@ -113,14 +113,15 @@ def _step(instruction: Instruction) -> Step:
             block.put(name, x.ravel().view(np.uint32), None)
 
     def atomic(block: Block, mask: Array | None) -> None:
-        places = block.access("global", operands[1], dtype.itemsize, None, mask, line)[0]
+        *result, address, value = operands  # ``red`` has no result.
+        places = block.access("global", address, dtype.itemsize, None, mask, line)[0]
         memory, found = block.spaces["global"], np.zeros(len(block.threads), dtype)
         combine = {"add": np.add, "max": np.maximum}[parts[4]]
         for thread, at in zip(block.threads if mask is None else block.threads[mask], places):
             found[thread] = memory[at].view(dtype)[0]
-            memory[at] = combine(found, block.get(operands[2], dtype))[thread, None].view(np.uint8)
-        block.put(operands[0], found, mask)
-
+            memory[at] = combine(found, block.get(value, dtype))[thread, None].view(np.uint8)
+        for name in result:
+            block.put(name, found, mask)
     def pack(block: Block, mask: Array | None) -> None:
         assert vector
         piece = np.dtype(f"u{dtype.itemsize // len(vector)}")
@@ -157,7 +158,7 @@ def _step(instruction: Instruction) -> Step:
         (rf"{_MOVE} .*", move),
         (r"(ld|st)matrix\.sync\.aligned\.m8n8\.x[124](\.trans)?\.shared\.b16 .*", matrices),
         (r"ld\.param\.[bsu]\d+ \S+,\[%?\w+\]", parameter),
-        (r"atom\.global\.gpu\.(acq_rel|relaxed)\.(add\.u|max\.s)(32|64) .*", atomic),
+        (r"(atom|red)\.global\.gpu\.(acq_rel|relaxed)\.(add\.u|max\.s)(32|64) .*", atomic),
         (r"mov\.b(32|64) .*\{.*", pack),
         (r"shfl\.sync\.(up\.b32 [^|]*,0|(bfly|idx)\.b32 [^|]*,31),-1", shuffle),
         (r"redux\.sync\.(min|max|add)\.[su]32 .*", reduce),
