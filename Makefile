@@ -14,7 +14,7 @@ installed = $(VENV)/.installed-$(1)-$(RELEASE)
 
 .PHONY: demo test test-slow lint bench gpu
 demo: $(call installed,examples)
-	$(BIN)/python examples/ppo_reuse.py $(ARGS)
+	$(BIN)/python examples/ppo_reuse.py --reuse topk $(ARGS)
 
 test: $(call installed,dev)
 	$(UNDER) $(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)

@@ -133,7 +133,6 @@ def test_environments_that_share_a_lane_get_one_warning(told_by):
     assert "not linked to the next" in str(warning.message) and "num_envs=" in str(warning.message)
 
 
-@pytest.mark.filterwarnings("error:.*not linked")
 def test_the_cure_for_an_asynchronous_collector_gives_whole_episodes():
     makers = [lambda: GymEnv("Pendulum-v1", max_episode_steps=7)] * 3
     options = {"frames_per_batch": 7, "total_frames": 70, "yield_completed_trajectories": True}

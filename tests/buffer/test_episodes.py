@@ -25,8 +25,6 @@ from torchrl_traj import (
     trajectories,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
-
 
 def episode(first, length, end="terminated", with_next=True):
     observation = torch.arange(first, first + length).float().view(-1, 1)

@@ -109,7 +109,6 @@ def test_pinning_and_no_host_sync_after_selection():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.filterwarnings("error:The buffer has no advantage")
 @pytest.mark.parametrize("reuse", ["none", "random"])
 def test_a_policys_steps_that_were_never_scored_come_with_a_warning(reuse):
     data, buffer, demonstrations = World(2).rollout(4), TrajectoryBuffer(8), TrajectoryBuffer(8)

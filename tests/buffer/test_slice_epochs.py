@@ -13,8 +13,6 @@ from tests.scoring.modules import critic_on, trunk, with_states
 from tests.world import MASK, World, assert_near, make_buffer, seeded, uids, worlds
 from torchrl_traj import NStep, TrajectoryBuffer, TrajectorySliceSampler, refresh
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
-
 
 def pieces(lanes, length, burn_in, cross, since=0):
     for lane in lanes:

@@ -330,5 +330,5 @@ class Machine(RuleBasedStateMachine):
             assert_near(data["advantage"], scores, 1e-4)
 
 
-TestMachine = pytest.mark.filterwarnings("ignore:This write is linked")(Machine.TestCase)
+TestMachine = Machine.TestCase
 TestMachine.settings = settings(stateful_step_count=30)

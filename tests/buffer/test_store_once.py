@@ -18,7 +18,6 @@ def test_the_final_observation_is_kept(device):
     assert trajectories(buffer)["next", "observation"].flatten().tolist() == [2, 3, 51]
 
 
-@pytest.mark.filterwarnings("ignore:This write is linked")
 @given(world=worlds(), rows=st.integers(5, 12), writes=st.lists(st.integers(1, 5), min_size=1))
 def test_reads_are_those_of_a_plain_buffer(world, rows, writes, device):
     capacity = rows * len(world.lanes)

@@ -14,8 +14,6 @@ from torchrl_traj import (
     trajectories,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
-
 
 @pytest.mark.parametrize("limit", [None, 2])
 def test_padding_and_overwritten_steps_are_skipped(limit, device):

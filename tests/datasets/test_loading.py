@@ -22,8 +22,6 @@ from torchrl_traj import (
     trajectories,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
-
 
 def clean(length, first=0, terminated=True):
     seen = torch.arange(first, first + length + 1.0)[:, None]

@@ -31,8 +31,6 @@ from torchrl_traj import (
     trajectories,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
-
 
 def label(uid):
     return f"step {uid} 雪"

@@ -34,8 +34,6 @@ from torchrl_traj import (
     trajectories,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
-
 
 def subject_of(home, data):
     """The newest 9 of 12 steps a lane."""

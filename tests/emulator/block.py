@@ -122,6 +122,7 @@ def _step(instruction: Instruction) -> Step:
             memory[at] = combine(found, block.get(value, dtype))[thread, None].view(np.uint8)
         for name in result:
             block.put(name, found, mask)
+
     def pack(block: Block, mask: Array | None) -> None:
         assert vector
         piece = np.dtype(f"u{dtype.itemsize // len(vector)}")

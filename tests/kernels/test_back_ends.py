@@ -25,7 +25,6 @@ from torchrl_traj import (
     trajectories,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
 HISTORY = HistoryWindows({"observation": 3, "action": Window(2, offset=1)}, pad="repeat")
 
 

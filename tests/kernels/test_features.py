@@ -28,7 +28,6 @@ from torchrl_traj import (
     trajectories,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked", "ignore:The data begins")
 WINDOWS = {"history": HistoryWindows({"observation": 3}), "store_once": ["observation"]}
 
 

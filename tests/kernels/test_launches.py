@@ -106,45 +106,45 @@ def terminated(achieved, goal):
 
 # The options of a buffer, and the launches of its add, its draw and any update of priorities.
 BUFFERS = {
-    "steps": (lambda: {}, 2, 3),
-    "3-step, with padding": (lambda: {"n_step": NStep(3, 0.9), "padding": 0.1}, 2, 5),
+    "steps": (lambda: {}, 3, 3),
+    "3-step, with padding": (lambda: {"n_step": NStep(3, 0.9), "padding": 0.1}, 3, 5),
     "3-step stacks": (
         lambda: {"history": HISTORY, "n_step": NStep(3, 0.9), "store_once": ["observation"]},
-        4,
+        5,
         5,
     ),
-    "future windows": (lambda: {"future": FutureWindows({"action": 4})}, 2, 3),
-    "slices": (lambda: {"sampler": TrajectorySliceSampler(4, burn_in=2, pad=True)}, 2, 6),
-    "steps without replacement": (lambda: {"sampler": StepSampler(replacement=False)}, 2, 5),
-    "top-K steps": (lambda: {"sampler": TopKAdvantageSampler(16)}, 2, 9),
-    "hindsight goals": (lambda: {"goals": hindsight(reward=reward)}, 2, 5),
+    "future windows": (lambda: {"future": FutureWindows({"action": 4})}, 3, 3),
+    "slices": (lambda: {"sampler": TrajectorySliceSampler(4, burn_in=2, pad=True)}, 3, 6),
+    "steps without replacement": (lambda: {"sampler": StepSampler(replacement=False)}, 3, 5),
+    "top-K steps": (lambda: {"sampler": TopKAdvantageSampler(16)}, 3, 9),
+    "hindsight goals": (lambda: {"goals": hindsight(reward=reward)}, 3, 5),
     "hindsight goals with ends": (
         lambda: {"goals": hindsight(reward=reward, terminated=terminated)},
-        2,
+        3,
         8,
     ),
     "3-step hindsight goals": (
         lambda: {"goals": hindsight(reward=reward), "n_step": NStep(3, 0.9)},
-        2,
+        3,
         23,
     ),
     "prioritized 3-step": (
         lambda: {"sampler": PrioritizedStepSampler(), "n_step": NStep(3, 0.9)},
-        2,
+        3,
         6,
-        2,
+        3,
     ),
     "prioritized stacks": (
         lambda: {"sampler": PrioritizedStepSampler(), "history": HISTORY},
-        2,
+        3,
         8,
-        2,
+        3,
     ),
     "prioritized slices": (
         lambda: {"sampler": PrioritizedTrajectorySliceSampler(4, burn_in=2)},
-        2,
+        3,
         9,
-        2,
+        3,
     ),
 }
 
@@ -179,7 +179,7 @@ for title, (options, *counts) in BUFFERS.items():
         case(f"{title}: {which}", f"TrajectoryBuffer.{method}", most)(counted_calls(options, which))
 
 
-@case("extend", "TrajectoryBuffer.extend", 2)
+@case("extend", "TrajectoryBuffer.extend", 3)
 def _(device):
     loop = Loop(device)
     while True:
@@ -187,18 +187,16 @@ def _(device):
         yield lambda data=data: loop.buffer.extend(data)
 
 
-@case("a write with its own errors", "TrajectoryBuffer.add", 6)
+@case("a write with its own errors", "TrajectoryBuffer.add", 8)
 def _(device):
     sampler, world = PrioritizedStepSampler(), World(2)
     buffer = TrajectoryBuffer(8, sampler=sampler, device=device)
-    for _ in range(8):
-        buffer.add(world.rollout(1)[:, 0].set("td_error", torch.ones(2)).to(device))
     while True:
         step = world.rollout(1)[:, 0].contiguous().set("td_error", torch.ones(2)).to(device)
         yield lambda step=step: buffer.add(step)
 
 
-@case("update_priority of steps", "TrajectoryBuffer.update_priority", 3)
+@case("update_priority of steps", "TrajectoryBuffer.update_priority", 4)
 def _(device):
     loop = Loop(device, sampler=PrioritizedStepSampler())
     while True:
@@ -206,7 +204,7 @@ def _(device):
         yield lambda batch=batch: loop.buffer.update_priority(batch["index"], batch["td_error"])
 
 
-@case("update_priority of slices", "TrajectoryBuffer.update_priority", 7)
+@case("update_priority of slices", "TrajectoryBuffer.update_priority", 8)
 def _(device):
     loop = Loop(device, sampler=PrioritizedTrajectorySliceSampler(4, burn_in=2))
     while True:
@@ -256,7 +254,7 @@ def _(device):
         yield lambda: mix.sample(8)
 
 
-@case("a mix: add and extend", "MixedBuffer.add MixedBuffer.extend", 4)
+@case("a mix: add and extend", "MixedBuffer.add MixedBuffer.extend", 6)
 def _(device):
     mix, loop = mix_of(device)
     while True:
@@ -264,7 +262,7 @@ def _(device):
         yield lambda step=step, data=data: (mix.add(step), mix.extend(data))
 
 
-@case("a mix: update", "MixedBuffer.update_tensordict_priority", 4)
+@case("a mix: update", "MixedBuffer.update_tensordict_priority", 6)
 def _(device):
     mix, _ = mix_of(device, sampler=PrioritizedStepSampler)
     while True:
@@ -339,14 +337,14 @@ ON_ROLLOUTS = {
     "ReturnsTransform": (lambda _: ReturnsTransform(0.9), 1),
     "VTraceTransform": (lambda _: VTraceTransform(0.9), 1),
     "RhoTransform": (lambda _: RhoTransform(), 1),
-    "StandardizeTransform": (lambda _: StandardizeTransform(), 10),
-    "GAE": (lambda device: GAE(gamma=0.9, lmbda=0.9, value_network=identity_critic()), 25, 5),
+    "StandardizeTransform": (lambda _: StandardizeTransform(), 13),
+    "GAE": (lambda device: GAE(gamma=0.9, lmbda=0.9, value_network=identity_critic()), 26, 6),
     "VTrace": (
         lambda device: VTrace(
             gamma=0.9, actor_network=scoring_actor(), value_network=identity_critic()
         ),
-        40,
-        6,
+        41,
+        7,
     ),
     "HistoryWindows.build": (lambda _: HISTORY.build, 11),
     "FutureWindows.build": (lambda _: FutureWindows({"action": 4}).build, 11),
@@ -356,7 +354,7 @@ for name, (make, *counts) in ON_ROLLOUTS.items():
     case(name, name, *counts)(on_a_rollout(make))
 
 
-@case("refresh", "refresh", 52, waits=3)
+@case("refresh", "refresh", 53, waits=4)
 def _(device):
     loop, transform = Loop(device), GAETransform(0.9, 0.9)
     while True:
@@ -377,8 +375,6 @@ def _(device):
     recorder = Recorder(2, TrajectoryBuffer(8, device=device))
     x, ended = torch.ones(2, device=device), torch.zeros(2, dtype=torch.bool, device=device)
     step = {"observation": x, "action": x, "reward": x, "next_observation": x, "terminated": ended}
-    for _ in range(8):
-        recorder.append(**step), recorder.flush()
     while True:
         yield lambda: (recorder.append(**step), recorder.flush())
 

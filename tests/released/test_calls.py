@@ -22,7 +22,6 @@ def test_a_checkpointer_is_accepted(kind, tmp_path):
     assert_same(trajectories(loaded), trajectories(saved))
 
 
-@pytest.mark.filterwarnings("error:The last batch")
 def test_an_ensemble_of_flat_buffers_gives_slices():
     members = [make_buffer("plain", 9, ndim=1, sampler=TrajectorySliceSampler(3)) for _ in range(2)]
     for member in members:

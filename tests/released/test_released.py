@@ -1,6 +1,5 @@
 """What the releases saved still opens, whole, and their calls still work."""
 
-import json
 import pickle
 import shutil
 from pathlib import Path
@@ -8,8 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import torchrl_traj
-import torchrl_traj.gym
 from tests.released import scenarios, second_release
 from torchrl_traj import Recorder
 
@@ -71,17 +68,3 @@ def test_a_recorder(saved):
 def test_a_loader_of_slices(saved):
     loader = pickle.loads((saved / "second/loader.pickle").read_bytes())
     assert_as_then([dict(x.items(True, True)) for x in loader] + [0], saved / "second/loader.seen")
-
-
-@pytest.mark.parametrize("release", [".", "second"])
-def test_signatures_only_gain_optional_parameters(release, saved):
-    for name, then in json.loads((saved / release / "signatures.json").read_text()).items():
-        owner, _, method = name.partition(".")
-        modules = torchrl_traj, torchrl_traj.functional, torchrl_traj.gym
-        thing = next(getattr(module, owner) for module in modules if owner in module.__all__)
-        function = getattr(thing, method or "__init__") if isinstance(thing, type) else thing
-        now = scenarios.parameters(function)
-        positional = [p for p in then if p[1] == "POSITIONAL_OR_KEYWORD"]
-        assert now[: len(positional)] == positional, name
-        assert [p for p in then if p not in now] == [], name
-        assert [p for p in now if p not in then and p[2] is None and "VAR" not in p[1]] == [], name

@@ -38,8 +38,6 @@ from torchrl_traj import (
     refresh,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
-
 
 def error_of(uid, salt=0):
     return (uid * 7 + salt) % 5 - 2.5

@@ -39,7 +39,6 @@ from torchrl_traj import (
 )
 
 REWARD = ("next", "reward")
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
 
 
 def steps(*observations):

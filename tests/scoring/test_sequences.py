@@ -24,8 +24,6 @@ from torchrl_traj import (
     trajectories,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked", "ignore:.*in mid-episode")
-
 
 def rollout(world, steps):
     data = world.rollout(steps)

@@ -29,8 +29,6 @@ from torchrl_traj import (
 )
 from torchrl_traj.timeline import Ring
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
-
 
 def counting(lanes, steps):
     return World(lanes, ending=0).rollout(steps)

@@ -12,7 +12,6 @@ from tests.store.test_whole_or_absent import at_line, build, contents, outcomes,
 from tests.world import World, assert_same, uids
 from torchrl_traj import TrajectoryBuffer, trajectories
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
 FORK = multiprocessing.get_context("fork")
 
 

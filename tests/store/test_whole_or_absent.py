@@ -21,7 +21,6 @@ from torchrl_traj import (
     trajectories,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
 PACKAGE = Path(torchrl_traj.__file__).parent
 # The layers that change state, and the kernels' writer. Lines elsewhere only compute.
 WATCHED = tuple(

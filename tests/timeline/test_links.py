@@ -23,7 +23,6 @@ from torchrl_traj import (
     refresh,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
 LIVES = torch.tensor([[2], [5], [9]])
 AGENTS = Keys(
     reward=("agents", "reward"),

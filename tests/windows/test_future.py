@@ -18,7 +18,6 @@ from torchrl_traj import (
     trajectories,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
 FUTURE = FutureWindows({"action": 4, ("next", "observation"): 2})
 
 

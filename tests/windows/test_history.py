@@ -8,8 +8,6 @@ from tests import reference
 from tests.world import MASK, World, assert_near, assert_same, cases, locate, uids, worlds
 from torchrl_traj import HistoryWindows, NStep, StepSampler, TrajectoryBuffer, Window, trajectories
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
-
 PADS = st.sampled_from(["zeros", "repeat"])
 
 

@@ -11,8 +11,6 @@ from tests import reference
 from tests.world import MASK, World, assert_near, assert_same, locate, uids, worlds
 from torchrl_traj import NStep, StepSampler, TrajectoryBuffer, trajectories
 
-pytestmark = pytest.mark.filterwarnings("ignore:This write is linked")
-
 
 def check_transitions(batch, lanes, n_step):
     where, horizon = locate(lanes), n_step.n * (n_step.incomplete == "drop")

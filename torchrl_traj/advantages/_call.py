@@ -12,7 +12,18 @@ from torchrl.objectives.value import ValueEstimatorBase
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import with_rank
-from torchrl_traj.schema import DEFAULT_KEYS, Key, Keys, Leaves, as_path, path_of, take_apart, under
+from torchrl_traj.schema import (
+    DEFAULT_KEYS,
+    INDEX,
+    Key,
+    Keys,
+    Leaves,
+    as_path,
+    moved,
+    path_of,
+    take_apart,
+    under,
+)
 from torchrl_traj.scoring import rollout_scores
 from torchrl_traj.timeline import ring_of
 from torchrl_traj.transforms import Entries, boundaries, standardized
@@ -35,6 +46,13 @@ class Call:
         self._data = self.work = data
         self.time_dim = compat.time_dim_for(estimator, data, time_dim)
         self.keys = _keys(self._names, data)
+        if (
+            data.ndim == 1
+            and time_dim is None
+            and INDEX in data
+            and "time" not in compat.dim_names(data)
+        ):
+            _refuse_shuffled(data, self.keys, type(estimator).__name__)
         if (valid := getattr(self._names, "valid", None)) is not None:
             self.work = data.copy().set(_MASK, _valid_and_unmasked(data, valid))
 
@@ -139,6 +157,33 @@ def _keys(names: Any, data: TensorDictBase) -> Keys:
     if data.get(outcomes["terminated"], None) is None:
         del outcomes["terminated"]
     return Keys(value=names.value, action_log_prob=names.sample_log_prob, **outcomes)
+
+
+def _refuse_shuffled(data: TensorDictBase, keys: Keys, who: str) -> None:
+    """For 1-D data whose ``index`` tells where a buffer held each step."""
+    links, index = ring_of(data, 0, keys)[0].links(), data[INDEX].reshape(len(data), -1)
+    row, lane = index[:, 0], index[:, 1:]
+    follows = ((row.diff() == 1) | (row[1:] == 0) & (row[:-1] == row.max())) & (
+        lane.diff(dim=0) == 0
+    ).all(1)
+    follows = moved(follows, links.link.device)
+    linked, unfinished = links.link[:-1, 0], (links.mask & ~links.done)[:-1, 0]
+    if (linked & ~follows).any() or (unfinished.any() and not follows.any()):
+        raise ValueError(
+            f"{who} runs along time, but these steps were drawn from a buffer, in no order. Score "
+            "them before they are drawn: the rollout with this estimator, or the buffer with "
+            "refresh(buffer, critic=..., transform=...)."
+        )
+
+
+def refuse_unused_hooks(ours: type, subclass: type) -> None:
+    """Our estimators call few of the private methods that TorchRL's subclasses override."""
+    for name in compat.UNUSED_ESTIMATOR_HOOKS:
+        if getattr(subclass, name, None) is not getattr(ours, name, None):
+            raise TypeError(
+                f"{subclass.__name__} overrides {name}, which torchrl_traj.{ours.__name__} never "
+                "calls. Subclass TorchRL's class instead, or override forward."
+            )
 
 
 def _valid_and_unmasked(data: TensorDictBase, key: Key) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl.objectives import value
 
 from torchrl_traj import compat, functional
-from torchrl_traj.advantages._call import Call, Parameters
+from torchrl_traj.advantages._call import Call, Parameters, refuse_unused_hooks
 from torchrl_traj.kernels import with_rank
 
 _LEAST_STD = 1e-4  # TorchRL's
@@ -29,6 +29,10 @@ class GAE(value.GAE):
         >>> GAE(gamma=0.99, lmbda=0.95, value_network=critic)(rollout(2, 5))["advantage"].shape
         torch.Size([2, 5, 1])
     """
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        refuse_unused_hooks(GAE, cls)
 
     @torch.compiler.disable
     @compat.estimator_forward

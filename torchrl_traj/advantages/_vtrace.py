@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torchrl.objectives import value
 
 from torchrl_traj import compat, functional
-from torchrl_traj.advantages._call import Call, Parameters
+from torchrl_traj.advantages._call import Call, Parameters, refuse_unused_hooks
 from torchrl_traj.transforms import RhoTransform
 
 _LEAST_STD = 1e-5  # TorchRL's
@@ -30,6 +30,10 @@ class VTrace(value.VTrace):
         >>> vtrace(actor(rollout(2, 5)))["advantage"].shape
         torch.Size([2, 5, 1])
     """
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        refuse_unused_hooks(VTrace, cls)
 
     @torch.compiler.disable
     @compat.estimator_forward

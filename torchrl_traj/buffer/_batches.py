@@ -46,6 +46,9 @@ def prepare_read(
         targets=buffer._store.settings.targets if sampled else (),
         weighted=draw.odds is not None,
     )
+    table = ring.table
+    if sampled and (sliced or table.rebuilt or request.targets or (n_step and n_step.n > 1)):
+        buffer._store.check_links()
     if request.targets:
         draw = draw._replace(seed=integers(_LARGEST, 1, compat.generator_of(buffer), ring.device))
     return request, draw, lookahead(n_step)

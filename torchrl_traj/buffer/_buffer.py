@@ -7,7 +7,6 @@ import math
 import pathlib
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -58,6 +57,7 @@ from torchrl_traj.samplers import (
     update_from_batch,
 )
 from torchrl_traj.schema import (
+    CUT_KEY,
     INDEX,
     Key,
     Keys,
@@ -73,6 +73,11 @@ from torchrl_traj.windows import FutureWindows, HistoryWindows, NStep, horizon, 
 
 _SAVED = "_torchrl_traj_state"  # the key of the state dict in a pickle
 _LONGEST_NAP = 0.005  # seconds
+_SEGMENT = ("collector", "segment")  # tells the trajectories of ``query`` apart
+_NO_HOOKS = (
+    "A TrajectoryBuffer saves its steps as they are, and runs no hooks. To save them in another "
+    "form, convert trajectories(buffer)."
+)
 
 
 class TrajectoryBuffer(TensorDictReplayBuffer):
@@ -239,7 +244,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         self,
         data: TensorDictBase,
         *,
-        continues: bool = True,
+        continues: bool | None = None,
         new_rollout: bool = True,
         update_priority: bool | None = None,
     ) -> Tensor:
@@ -251,7 +256,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         Args:
             data: the same lanes, keys and shapes as the first write's. Columns that ``refresh``
                 made may be left out, and read NaN until they are scored.
-            continues: False cuts the link from the steps before.
+            continues: None links each lane to the write before, unless its first observation is
+                not that write's last next observation. True and False decide for all lanes.
             new_rollout: False adds the steps to the newest rollout.
             update_priority: False ignores a ``td_error`` entry, as in TorchRL.
 
@@ -264,7 +270,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             continues=continues, new_rollout=new_rollout, prioritize=update_priority is not False,
         )  # fmt: skip
 
-    def add(self, data: TensorDictBase, *, continues: bool = True) -> Tensor:
+    def add(self, data: TensorDictBase, *, continues: bool | None = None) -> Tensor:
         """Stores one ``[B]`` step of each lane, as part of the newest rollout. See ``extend``."""
         timed = isinstance(data, TensorDictBase) and "time" in compat.dim_names(data)
         if timed and data.numel() > 1:
@@ -278,17 +284,17 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         """Packs whole episodes into the lanes, as one rollout. They are linked to nothing.
 
         It streams, and holds the lock meanwhile. If an episode is refused, the error names its
-        position, those before it are stored, and it and the later ones are not. It warns if the
-        episodes overwrite each other.
+        position, those before it are stored, and it and the later ones are not. Episodes that
+        would overwrite each other are refused.
 
         Args:
             episodes: 1-D TensorDicts, dicts of arrays or Minari's episodes, of any lengths; or one
                 TensorDict or dict that the boundary rule splits. An episode without end flags
                 ends as truncated.
             next_keys: the entries that get a next one; by default the observations, by their names.
-                If it is not given, each step takes the following one's: a terminated last step
-                repeats its own, and any other only serves the step before, which is then truncated.
-                With ``()``, every step is kept.
+                Where it is not given, each step takes the following one's, and a terminated last
+                step repeats its own. Any other last step is an error, unless you name the keys:
+                it is then dropped, and the step before is truncated. ``()`` keeps every step.
 
         Example:
             >>> buffer = TrajectoryBuffer(100, num_envs=2)
@@ -296,13 +302,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             >>> buffer.sizes, len(buffer)
             ([9], 10)
         """
-        if needed := write_episodes(self, episodes, next_paths(next_keys), cleans=False).needed:
-            warnings.warn(
-                f"These episodes need capacity={needed}, but the buffer has "
-                f"{self.storage.max_size}, so the first of them were overwritten. Raise capacity, "
-                "or use TrajectoryBuffer.from_episodes.",
-                stacklevel=3,  # past torch.compiler.disable
-            )
+        write_episodes(self, episodes, next_paths(next_keys), cleans=False)
 
     @classmethod
     def from_episodes(
@@ -407,7 +407,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         batch_size: int | None = None,
         *,
         num_rollouts: int = 1,
-        reuse: str = "topk",
+        reuse: str = "none",
         drop_last: bool = True,
         unscored: str = "raise",
         slice_len: int | None = None,
@@ -423,8 +423,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         Args:
             batch_size: None is one batch of K.
             num_rollouts: sets K.
-            reuse: "topk" serves the K steps of greatest ``|advantage|`` in the whole buffer,
-                "random" K distinct steps drawn anew each epoch, and "none" the newest rollouts.
+            reuse: "none" serves the newest rollouts, "topk" the K steps of greatest
+                ``|advantage|`` in the whole buffer, and "random" K distinct ones, drawn anew.
             drop_last: leave out an epoch's last batch if it is short.
             unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
             slice_len: cut segments into pieces of so many steps, the last one padded, and serve
@@ -437,7 +437,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         Example:
             >>> buffer = TrajectoryBuffer(1000)
             >>> _ = buffer.extend(rollout(lanes=2, steps=5))
-            >>> [len(batch) for batch in buffer.loader(4, reuse="none")]
+            >>> [len(batch) for batch in buffer.loader(4)]
             [4, 4]
         """
         return Loader(
@@ -546,6 +546,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         """One-step data at an index into ``[B, T]`` in physical order, or a column by key.
 
         Windows are rebuilt. Transforms along time do not run; ``trajectories`` gives time order.
+        In a run of rows, ``("collector", "cut")`` marks any cut, and the write head.
         """
         by_key = editing.is_key(index)
         with self._store.locked():
@@ -555,6 +556,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             if paths and ring.table.mask_path not in paths and not len(self.transform):
                 return ring.assembled(ring.read(steps, paths), steps.shape)[index]
             batch = gather(self, ring, Draw(steps, unchecked=ring.head.reach > 0), sampled=False)
+            if editing.runs_along_time(index) and (cuts := editing.cuts_along(ring, steps)).any():
+                batch.set(CUT_KEY, cuts)
         batch = deliver(self, batch, along_time=False)
         return batch[index] if by_key else batch
 
@@ -605,12 +608,17 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             return editing.update_if_present(self, self._store, patch, **options)
 
     def query(self, predicate: object = None, **options: Any) -> list[Any]:
-        """TorchRL's ``query``, over a copy of the steps that are held."""
-        if not len(self):
-            return []
-        return _as_stock(run_transforms(self, trajectories(self), along_time=False)).query(
-            predicate, **options
-        )
+        """TorchRL's ``query``, over a copy of the steps held. Each segment is a trajectory."""
+        with self._store.locked():
+            ring = self._store.ring(one_step=True)
+            if not ring.size:
+                return []
+            data, real = trajectories(self), ring.usable().view(ring.length, ring.lanes)
+            begins = ~(ring.links().link & real).roll(1, 0)
+        data[_SEGMENT] = begins.T.flatten().cumsum(0).view(data.shape)
+        data = run_transforms(self, data, along_time=False)[real.T]
+        options["trajectory_key"] = options.get("trajectory_key") or _SEGMENT
+        return _as_stock(data).query(predicate, **options) if len(data) else []
 
     def export(self, exporter: object, /, **options: Any) -> object:
         """TorchRL's ``export``, of a copy of the held steps, lane by lane in time order."""
@@ -642,29 +650,35 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         with self._at_rest():
             load(self, path)
 
-    def register_save_hook(self, hook: Callable[[Any], Any]) -> None:
-        """Has no effect on ``dumps``, which saves the steps as they are, and warns of that."""
-        _warn_of_hook()
-        super().register_save_hook(hook)
+    def register_save_hook(self, hook: Callable[[Any], Any]) -> NoReturn:
+        """Not supported: ``dumps`` saves the steps as they are."""
+        raise TypeError(_NO_HOOKS)
 
-    def register_load_hook(self, hook: Callable[[Any], Any]) -> None:
-        """Has no effect on ``loads``, and warns of that."""
-        _warn_of_hook()
-        super().register_load_hook(hook)
+    def register_load_hook(self, hook: Callable[[Any], Any]) -> NoReturn:
+        """Not supported: ``loads`` takes the steps as they are."""
+        raise TypeError(_NO_HOOKS)
 
     def copy(self) -> TrajectoryBuffer:
         """An equal buffer that shares no memory with this one, and no other process."""
         return copy.deepcopy(self)
 
     def __add__(self, other: TrajectoryBuffer) -> TrajectoryBuffer:
-        """A new buffer with this one's settings: its rollouts, then ``other``'s, never linked."""
+        """A new buffer with this one's settings: its rollouts, then ``other``'s, never linked.
+
+        If ``from_episodes`` chose this one's capacity, the new one's is enough for both.
+        """
         if not isinstance(other, TrajectoryBuffer) or compat.ray_actor(other) is not None:
             return NotImplemented
         with ExitStack() as locks:
             for buffer in sorted({self, other}, key=id):
                 locks.enter_context(buffer._store.locked())
-            total = self._empty_twin()
+            arguments = blueprint(self, self._store.settings)
+            if is_dataset := self._store.now.is_dataset:
+                arguments["capacity"] = len(self) + len(other)
+            total = from_blueprint(type(self), arguments)
             concatenate(total._store, [self._store, other._store])
+            if is_dataset:
+                total._store.note_dataset()
             generator = compat.options(self)["generator"]
         total.__dict__.update(copy.deepcopy(self._additions()))
         total.set_rng(generator and generator.clone_state())
@@ -762,9 +776,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         if "_store" not in self.__dict__:  # TorchRL's constructor comes this way.
             return super().share(False)
         if self.shared and not shared:
-            warnings.warn(
-                "A shared buffer stays shared. For a private one, use its copy().", stacklevel=2
-            )
+            raise ValueError("A shared buffer stays shared. For a private one, use its copy().")
         if shared and not self.shared:
             if fault := why_not_shareable(self):
                 raise ValueError(f"This buffer cannot be shared between processes: {fault}.")
@@ -809,11 +821,3 @@ def _as_stock(data: TensorDictBase) -> ReplayBuffer:
     )
     stock.extend(data)
     return stock
-
-
-def _warn_of_hook() -> None:
-    warnings.warn(
-        "A TrajectoryBuffer saves its steps as they are, and runs no hooks. To save them in "
-        "another form, convert trajectories(buffer).",
-        stacklevel=3,
-    )

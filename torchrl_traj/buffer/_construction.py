@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import importlib.util
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -156,6 +155,7 @@ def check_parts(buffer: ReplayBuffer) -> None:
 
 _REFUSED = {
     "delayed_init": "it is built at once",
+    "checkpointer": "it saves its steps as they are",
     "consume_after_n_samples": "removing sampled steps would break the order of time. For epochs, "
     "use StepSampler(replacement=False)",
 }
@@ -181,10 +181,9 @@ def check_sampler(
             "NStep.build on the sampled slices instead."
         )
     if isinstance(sampler, RingSampler) and not isinstance(sample_unit, Transition | None):
-        warnings.warn(
-            f"sample_unit= has no effect with a {type(sampler).__name__}. For sequences use "
-            "TrajectorySliceSampler, or pass one of TorchRL's samplers.",
-            stacklevel=1,
+        raise ValueError(
+            f"sample_unit= would have no effect with a {type(sampler).__name__}. For sequences use "
+            "TrajectorySliceSampler, or pass one of TorchRL's samplers."
         )
     if isinstance(sampler, RingSampler) and batch_size is not None:
         check_batch_size(sampler, batch_size)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -60,26 +59,24 @@ def from_episodes(
     next_keys: list[Path] | None,
     options: dict[str, Any],
 ) -> ReplayBuffer:
-    if options.get("capacity") is None and options.get("storage") is None:
+    measures = options.get("capacity") is None and options.get("storage") is None
+    if measures:
         episodes = episodes if is_flat(episodes) else listed(episodes)
         options = options | {"capacity": _capacity(episodes, next_keys, options)}
     buffer = build(**options)
-    lost = call_with_buffer(buffer, write_episodes, episodes, next_keys, True)
-    if lost.needed:
-        raise ValueError(f"These episodes do not fit. Give a capacity of at least {lost.needed}.")
-    if not len(buffer):
-        raise ValueError(
-            "These episodes leave no step to store. One that is not terminated gives up its last "
-            "step for a next observation, unless you pass next_keys=()."
-        )
-    if lost.last_steps and next_keys is None:
-        warnings.warn(
-            f"{lost.last_steps} episodes have no final observation, so their last action and "
-            "reward are left out. To keep them, pass next_keys=(); to agree, name the observations "
-            "in next_keys.",
-            stacklevel=3,
-        )
+    call_with_buffer(buffer, _fill, episodes, next_keys, measures)
     return buffer
+
+
+def _fill(
+    buffer: ReplayBuffer, episodes: Episodes, next_keys: list[Path] | None, is_measured: bool
+) -> None:
+    write_episodes(buffer, episodes, next_keys, cleans=True)
+    if not len(buffer):
+        raise ValueError("from_episodes needs at least one step, but got none.")
+    if is_measured:
+        with buffer._store.locked():
+            buffer._store.note_dataset()
 
 
 def _capacity(episodes: Episodes, next_keys: list[Path] | None, options: dict[str, Any]) -> int:

@@ -17,6 +17,7 @@ from torchrl_traj import compat
 from torchrl_traj.kernels import before_call, with_rank
 from torchrl_traj.samplers import require_steps
 from torchrl_traj.schema import (
+    CUT_KEY,
     INDEX,
     WEIGHT,
     Key,
@@ -45,7 +46,14 @@ def set_item(store: OwnStore, index: object, value: TensorDictBase | Tensor) -> 
         steps, leaves = steps_at(store, ring, slice(None)), {as_path(index): torch.as_tensor(value)}
     else:
         serial = path_or_none(ring.keys, "index_serial")
-        added_by_reads = {INDEX, serial, WEIGHT, mask, *table.rebuilt} - table.leaves.keys()
+        added_by_reads = {
+            INDEX,
+            serial,
+            WEIGHT,
+            CUT_KEY,
+            mask,
+            *table.rebuilt,
+        } - table.leaves.keys()
         leaves, groups, _ = take_apart_with_text(value, {})
         leaves = {path: x for path, x in leaves.items() if path not in added_by_reads}
         steps = steps_at(store, ring, index)
@@ -139,6 +147,23 @@ def steps_at(store: OwnStore, ring: Ring, index: Any) -> Tensor:
         limit = store.settings.max_rollouts
         raise IndexError(f"The index names steps that max_rollouts={limit} has dropped.")
     return steps
+
+
+def runs_along_time(index: object) -> bool:
+    """Whether an index into ``[lanes, rows]`` takes a run of rows as its last dim."""
+    if is_key(index):
+        return False
+    if isinstance(index, tuple) and len(index) > 1:
+        return isinstance(index[-1], slice) or index[-1] is Ellipsis
+    lanes = index[0] if isinstance(index, tuple) else index
+    return getattr(lanes, "ndim", 1) <= 1  # A mask over both dims picks single steps.
+
+
+def cuts_along(ring: Ring, steps: Tensor) -> Tensor:
+    """Where a step does not lead to the one beside it, though no flag may say so."""
+    cuts = ring.held().cut(steps)
+    cuts[..., :-1] |= steps.diff() != ring.lanes
+    return cuts
 
 
 def is_key(index: object) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,6 +22,7 @@ from torchrl_traj.samplers import (
     checked_slicing,
     cut,
     enough,
+    explained,
     require_steps,
     select,
     shuffled,
@@ -31,11 +30,9 @@ from torchrl_traj.samplers import (
     surviving,
     top_steps,
 )
-from torchrl_traj.schema import path_of, paths_of
+from torchrl_traj.schema import Keys, path_of, paths_of, take_apart
 from torchrl_traj.store import UNSCORED_POLICIES, NothingToDraw, call_with_buffer, candidates
-from torchrl_traj.timeline import Draw, Ring
-
-_warned_of_dropping: weakref.WeakSet[ReplayBuffer] = weakref.WeakSet()
+from torchrl_traj.timeline import Draw
 
 
 class _Wanted(NamedTuple):
@@ -66,7 +63,7 @@ class Loader:
         batch_size: int | None = None,
         *,
         num_rollouts: int = 1,
-        reuse: str = "topk",
+        reuse: str = "none",
         drop_last: bool = True,
         unscored: str = "raise",
         slice_len: int | None = None,
@@ -122,14 +119,6 @@ class Loader:
         batches = self._batches(len(order))
         if self._batch_size is None:
             return order.tensor_split(batches)
-        dropped = len(order) - batches * self._rows
-        if dropped > len(order) / 10 and self._buffer not in _warned_of_dropping:
-            _warned_of_dropping.add(self._buffer)
-            warnings.warn(
-                f"drop_last=True leaves out {dropped / len(order):.0%} of this epoch. To serve all "
-                "of it in batches of one size, pass num_minibatches= in place of batch_size.",
-                stacklevel=3,
-            )
         return order.split(self._rows)[:batches]
 
     @property
@@ -162,8 +151,8 @@ class Loader:
         moment = epoch._replace(selection=epoch.selection._replace(steps=torch.empty(0)))
         try:
             self._under_way = len(batches) if slicing and self._request.reuse == "random" else None
-            for chosen in batches:
-                batch = call_with_buffer(self._buffer, _serve, chosen, moment, slicing)
+            for number, chosen in enumerate(batches):
+                batch = call_with_buffer(self._buffer, _serve, chosen, moment, slicing, number == 0)
                 if batch is not None:
                     yield batch
         finally:
@@ -191,8 +180,6 @@ def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> 
         ring, count = store.ring(one_step=wanted.slicing is not None), 0
         require_steps(ring)
         before_call(ring.device, "A loader")
-        if wanted.reuse != "topk" and not wanted.slicing and not store.stale:
-            _warn_if_never_scored(buffer, ring)
 
         def choose() -> Tensor:
             nonlocal count
@@ -210,24 +197,28 @@ def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> 
             return steps_among(ring, allowed, since)
 
         reads = [path_of(ring.keys, "advantage"), *store.stale]
-        selection = select(store, ring, reads, choose, known and known.selection)
+        try:
+            selection = select(store, ring, reads, choose, known and known.selection)
+        except NothingToDraw as error:
+            raise explained(error, store) from None
         if known is not None and selection is known.selection:
             return known
         count = count if wanted.slicing else min(count, len(selection.steps))
         return _Epoch(selection, count, store.now.generation)
 
 
-def _warn_if_never_scored(buffer: ReplayBuffer, ring: Ring) -> None:
-    """Warns of a stochastic policy's steps that would reach a loss with no advantage."""
-    has, keys = ring.table.has, ring.keys
-    on_policy = any(map(has, paths_of(keys, "action_log_prob")))
-    scored = has(path_of(keys, "advantage")) or compat.has_transforms(buffer.transform)
-    if on_policy and not scored:
-        warnings.warn(
-            "The buffer has no advantage, so a TorchRL loss would estimate one along the shuffled "
-            "batch, which is wrong. Call refresh(buffer, critic=..., transform=...) first. For "
-            "epochs that need no advantage, use StepSampler(replacement=False).",
-            stacklevel=1,  # One place for all callers, so that Python shows it once.
+def _check_scored(batch: TensorDictBase, keys: Keys) -> None:
+    """Refuses a stochastic policy's steps that would reach a loss with no advantage."""
+    if any(path in batch for path in (path_of(keys, "advantage"), path_of(keys, "returns"))):
+        return
+    names = [path[-1] for path in take_apart(batch)[0]]
+    if any(path in batch for path in paths_of(keys, "action_log_prob")) and not any(
+        "advantage" in name for name in names
+    ):
+        raise ValueError(
+            "These steps have a log-probability but no advantage, so a TorchRL loss would estimate "
+            "one along the shuffled batch. Call refresh(buffer, critic=..., transform=...) first. "
+            "For epochs that need no advantage, use StepSampler(replacement=False)."
         )
 
 
@@ -240,11 +231,11 @@ def _shuffle(buffer: ReplayBuffer, epoch: _Epoch, wanted: _Wanted) -> Tensor:
 
 
 def _serve(
-    buffer: ReplayBuffer, chosen: Tensor, epoch: _Epoch, slicing: Slicing | None
+    buffer: ReplayBuffer, chosen: Tensor, epoch: _Epoch, slicing: Slicing | None, is_first: bool
 ) -> TensorDictBase | None:
     """The batch of those steps or windows that no write has displaced since the epoch's plan."""
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(_serve)(buffer, chosen, epoch, slicing)
+        return torch.compiler.disable(_serve)(buffer, chosen, epoch, slicing, is_first)
     store = buffer._store
     with store.locked():
         ring = store.ring(one_step=slicing is not None)
@@ -256,4 +247,7 @@ def _serve(
             return None
         draw = ring.slices(slicing, chosen) if slicing else Draw(chosen)
         batch = gather(buffer, ring, draw)
-    return deliver(buffer, batch)
+    batch = deliver(buffer, batch)
+    if is_first and slicing is None and isinstance(batch, TensorDictBase):
+        _check_scored(batch, ring.keys)
+    return batch

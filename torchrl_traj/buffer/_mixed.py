@@ -18,7 +18,7 @@ from torchrl_traj._checks import MOST_BATCH, optional, unit, whole
 from torchrl_traj.buffer._joining import Joint, Part
 from torchrl_traj.buffer._members import Member
 from torchrl_traj.schema import Key
-from torchrl_traj.store import NothingToDraw, is_buffer
+from torchrl_traj.store import NothingToDraw, Unscored, is_buffer
 
 _FORMAT, _VERSION = "torchrl_traj.MixedBuffer", 1
 _MOST_JOINTS = 16  # Each keeps the columns that it reads alive.
@@ -159,8 +159,8 @@ class MixedBuffer:
                     if count:
                         draw = member.draw_steps if member in straight else member.draw_batch
                         parts.append(draw(count * row, strings))
-            except NothingToDraw:
-                if len(members) == 1:
+            except NothingToDraw as error:
+                if len(members) == 1 or isinstance(error, Unscored):
                     raise
                 members.remove(member)
             else:

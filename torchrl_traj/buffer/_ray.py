@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-import warnings
+from operator import methodcaller
 from typing import Any, NoReturn
 
 from tensordict import TensorDictBase
@@ -25,16 +25,6 @@ def _write_as(
     index = getattr(buffer, method)(data, **options)
     buffer._last_source = source
     return index
-
-
-def _add_episodes(
-    buffer: ReplayBuffer, episodes: Episodes, options: dict[str, Any]
-) -> list[Warning | str]:
-    """Returns the warnings, which the actor's log would hide."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        buffer.add_episodes(episodes, **options)
-    return [warning.message for warning in caught]
 
 
 class _Client:
@@ -59,8 +49,7 @@ class _Client:
             return data if stays else data.cpu()  # type: ignore[attr-defined]
 
         whole = sent(episodes) if is_flat(episodes) else list(map(sent, listed(episodes)))
-        for message in call_with_buffer(self, _add_episodes, whole, options):
-            warnings.warn(message, stacklevel=3)
+        call_with_buffer(self, methodcaller("add_episodes", whole, **options))
 
     @property
     def sizes(self) -> list[int]:

@@ -6,15 +6,18 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.data import RandomSampler, ReplayBuffer, SliceSampler
+from torchrl.data.replay_buffers import Transition
 
 from torchrl_traj import compat
 from torchrl_traj._checks import MOST_BATCH, whole
 from torchrl_traj.buffer._batches import gather
-from torchrl_traj.kernels import before_call, integers, with_rank
+from torchrl_traj.kernels import DONE, before_call, integers, with_rank
 from torchrl_traj.samplers import require_steps
-from torchrl_traj.schema import CUT_KEY, INDEX, as_path
-from torchrl_traj.timeline import Draw
+from torchrl_traj.schema import INDEX, WEIGHT, as_path, moved
+from torchrl_traj.store import candidates
+from torchrl_traj.timeline import Draw, Ring, put_mask, replaced_by_draw
 
 
 def draw_stock(buffer: ReplayBuffer, batch_size: int) -> tuple[TensorDictBase, dict[Any, Any]]:
@@ -23,6 +26,8 @@ def draw_stock(buffer: ReplayBuffer, batch_size: int) -> tuple[TensorDictBase, d
     ring, batch_size = store.ring(), whole("batch_size", batch_size, most=MOST_BATCH)
     require_steps(ring)
     before_call(ring.device, "sample")
+    if store.stale and store.unscored(ring) is not None:
+        candidates(store, ring, "raise", training=True)
     compat.lend_generator(buffer, ring.device)
     info: dict[Any, Any] = {}
     if type(sampler) is RandomSampler and ring.length < min(store.now.written, ring.table.rows):
@@ -43,11 +48,33 @@ def draw_stock(buffer: ReplayBuffer, batch_size: int) -> tuple[TensorDictBase, d
     checks = bool(dropped or not ring.all_usable or buffer._n_step or ring.table.windows)
     data = gather(buffer, ring, Draw(steps, unchecked=checks))
     data.set(INDEX, torch.stack([row, lane], -1))
-    if store.now.has_cuts and isinstance(sampler, SliceSampler):
-        data.set(CUT_KEY, ring.held().cut(steps))
     for key, value in info.items():
         value = torch.as_tensor(value, device=ring.device)
         if checks and as_path(key) == ring.table.mask_path:
             value = value & with_rank(ring.usable(steps), value.ndim)
+        if as_path(key) == WEIGHT and ring.table.has(WEIGHT):
+            raise replaced_by_draw(WEIGHT)
         data.set(key, value.expand(data.shape) if not value.ndim else value)
+    if isinstance(sampler, SliceSampler) or not isinstance(
+        options["sample_unit"], Transition | None
+    ):
+        store.check_links()
+        _mask_beyond_missing_links(data, ring, steps, info)
     return compat.name_sample(sampler, data), info | {"index": (row, lane)}
+
+
+def _mask_beyond_missing_links(
+    data: TensorDictBase, ring: Ring, steps: Tensor, info: dict[Any, Any]
+) -> None:
+    """For slices that lie end to end. One may pass an episode's end, which its flags show."""
+    held, flat = ring.held(), steps.reshape(-1)
+    opens = flat != flat.roll(1) + ring.lanes
+    if (ends := info.get(("next", "truncated"))) is not None:  # TorchRL marks each slice's last.
+        opens |= moved(ends, ring.device).reshape(len(flat), -1).any(1).roll(1)
+    breaks = ~opens & (held.age(flat) == 0) & ~held.marked(flat.roll(1), DONE)
+    places = torch.arange(len(flat), device=ring.device)
+    last_break, opening = [places.where(x, -1).cummax(0).values for x in (breaks, opens)]
+    path = ring.table.mask_path
+    leaves = {path: data[path]} if path in data else {}
+    put_mask(leaves, path, (last_break <= opening).view(steps.shape))
+    data.set(path, leaves[path])

@@ -51,11 +51,11 @@ class SubsetBehaviour(ReplayBuffer):
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         len(self)  # Raises if the rows have come to mean other episodes.
-        return _rebuilt, (type(self), *self._made_from, self.sampler, self._options())
+        return _taken_again, (type(self), *self._made_from, self.sampler, self._options())
 
     def __deepcopy__(self, memo: dict[int, object]) -> ReplayBuffer:
         len(self)
-        return _rebuilt(
+        return _taken_again(
             type(self), *copy.deepcopy((*self._made_from, self.sampler, self._options()), memo)
         )
 
@@ -66,7 +66,7 @@ class SubsetBehaviour(ReplayBuffer):
         return {"transform": self.transform, "batch_size": self.batch_size, "generator": state}
 
 
-def _rebuilt(
+def _taken_again(
     kind: type, parent: ReplayBuffer, rows: Tensor, sampler: Sampler, options: dict[str, Any]
 ) -> ReplayBuffer:
     """Pickles name this function, so it keeps its name, its place and its arguments."""
@@ -74,6 +74,16 @@ def _rebuilt(
         device, state = options["generator"]
         options = options | {"generator": torch.Generator(device).set_state(state)}
     return subset_of(kind, parent, rows, sampler, **options)
+
+
+def _rebuilt(
+    kind: type, parent: ReplayBuffer, rows: Tensor, sampler: Sampler, options: dict[str, Any]
+) -> ReplayBuffer:
+    """For the pickles of the third release, whose ``rows`` count episodes lane by lane."""
+    ring = parent._store.ring(one_step=True)
+    first, _ = ring.segments()
+    lane_by_lane = (first % ring.lanes).argsort(stable=True).cpu()
+    return _taken_again(kind, parent, lane_by_lane[rows], sampler, options)
 
 
 def subset_of(

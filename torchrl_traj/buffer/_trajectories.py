@@ -52,11 +52,11 @@ def _trajectories(buffer: ReplayBuffer, keys: Keys | None) -> TensorDictBase:
 def episodes(
     data: ReplayBuffer | TensorDictBase, *, keys: Keys | None = None
 ) -> Iterator[TensorDictBase]:
-    """Each segment of a buffer or a rollout, lane by lane, as a 1-D TensorDict named "time".
+    """Each segment of a buffer or a rollout, as a 1-D TensorDict named "time".
 
-    The first and last of a lane may be parts of episodes. Masked steps are left out. A buffer's
-    segments are those of ``trajectories``, copied one at a time; one that a write displaces
-    meanwhile is left out. A rollout's are views.
+    They come by their first step, and then by lane. The first and last of a lane may be parts of
+    episodes. Masked steps are left out. A buffer's segments are those of ``trajectories``, copied
+    one at a time; one that a write displaces meanwhile is left out. A rollout's are views.
 
     Args:
         data: a rollout, or any TorchRL replay buffer over a tensor storage.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -25,19 +25,20 @@ from torchrl_traj.store import (
     reconciled,
     time_of_write,
     unflattened,
-    warn_of_bad_links,
     write_of,
 )
 from torchrl_traj.timeline import Ring
 
 
 def write_steps(
-    buffer: ReplayBuffer, data: TensorDictBase, time_dim: int | None, **options: bool
+    buffer: ReplayBuffer, data: TensorDictBase, time_dim: int | None, **options: Any
 ) -> Tensor:
     """``extend`` and ``add``. The ``options`` are those of ``_append``."""
     if torch.compiler.is_compiling():
         return torch.compiler.disable(write_steps)(buffer, data, time_dim, **options)
-    store = buffer._store
+    store, continues = buffer._store, options["continues"]
+    if continues is not None:
+        options["continues"] = bool(continues)
     flat = time_dim is not None and data.ndim == 1 and (store.settings.num_envs or 1) > 1
     if flat and not len(data):  # A Trainer has dropped a row that was all padding.
         return torch.zeros(0, 2, dtype=torch.long)
@@ -49,29 +50,20 @@ def write_steps(
     with store.locked():
         if store.now.has_episodes:
             write = reconciled(store, write)
-        index = _append(buffer, write, **options)
-        warn_of_bad_links(store, write)
-    return index
-
-
-class Losses(NamedTuple):
-    """What a call that adds episodes could not keep."""
-
-    needed: int | None  # the capacity that they need, if the buffer has less
-    last_steps: int  # those that only served as the next entry of the step before
+        return _append(buffer, write, **options)
 
 
 def write_episodes(
     buffer: ReplayBuffer, episodes: Episodes, next_keys: list[Path] | None, cleans: bool
-) -> Losses:
+) -> None:
     _check_process(buffer)
     store = buffer._store
     with store.locked():
-        conformer, before = Conformer(store, next_keys, cleans), store.now.total
-        transformed = partial(_through_transforms, buffer)
-        last_steps = pack(store, episodes, conformer, transformed, partial(_append, buffer))
-        rows, table = store.now.total - before, store.ring().table
-        return Losses(rows * table.lanes if rows > table.rows else None, last_steps)
+        conformer, transformed = (
+            Conformer(store, next_keys, cleans),
+            partial(_through_transforms, buffer),
+        )
+        pack(store, episodes, conformer, transformed, partial(_append, buffer))
 
 
 def _check_process(buffer: ReplayBuffer) -> None:

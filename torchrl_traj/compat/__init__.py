@@ -3,6 +3,7 @@
 from torchrl_traj.compat._buffer import (
     LATE_ATTRIBUTES,
     batch_being_prioritized,
+    called_by_ensemble,
     collated,
     count_sample,
     direct_batch_size,
@@ -28,6 +29,7 @@ from torchrl_traj.compat._buffer import (
     without_prefetched,
 )
 from torchrl_traj.compat._estimators import (
+    UNUSED_ESTIMATOR_HOOKS,
     estimator_forward,
     standardized_by_group,
     steps_at_once,

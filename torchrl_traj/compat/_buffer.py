@@ -18,7 +18,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
-from torchrl.data.replay_buffers import Sampler
+from torchrl.data.replay_buffers import Sampler, SamplerEnsemble
 from torchrl.data.replay_buffers.storages import _collate_id
 from torchrl.envs import Compose
 
@@ -176,6 +176,7 @@ def ray_actor(buffer: object) -> Any:
     return state.get("_rb", state.get("_actor"))
 
 
+_ENSEMBLE_FILE = inspect.getfile(SamplerEnsemble)
 _UPDATE_FROM_BATCH = inspect.unwrap(TensorDictReplayBuffer.update_tensordict_priority).__code__
 
 
@@ -191,3 +192,13 @@ def batch_being_prioritized() -> tuple[TensorDictBase | None, Any]:
             return frame.f_locals["data"], frame.f_locals["self"].priority_key
         frame = frame and frame.f_back
     return None, None
+
+
+def called_by_ensemble() -> bool:
+    """Whether a ``SamplerEnsemble`` led to the caller. Only the stack can tell."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(4):  # Subclasses stand between.
+        if frame is not None and frame.f_code.co_filename == _ENSEMBLE_FILE:
+            return True
+        frame = frame and frame.f_back
+    return False

@@ -10,6 +10,14 @@ from tensordict.nn import dispatch
 from torch import Tensor
 from torchrl.objectives.value import ValueEstimatorBase, advantages
 
+UNUSED_ESTIMATOR_HOOKS = (
+    "_next_value", "_sanitize_next_obs_nan", "_fill_missing_next_inputs", "_call_value_nets",
+    "_call_value_net_shifted", "_shifted_last_valid", "_expand_to_match",
+    "_prepare_shifted_tensordict", "_mask_shifted_output", "_prepare_signals",
+    "_broadcast_optional", "_read_optional_mask", "_valid_mask", "_apply_valid_boundaries",
+    "_zero_invalid_values", "_mask_invalid_output", "_normalize_advantage",
+)  # fmt: skip
+
 
 def estimator_forward(forward: Callable[..., TensorDictBase]) -> Callable[..., Any]:
     """Makes a ``forward`` heed ``skip_existing`` and ``differentiable``, and take bare tensors."""

@@ -35,8 +35,8 @@ class VectorCollector:
             copied, so it is always up to date. Without one, actions are random.
         frames_per_batch: steps in a rollout, masked ones included; a multiple of ``num_envs``.
         total_frames: stop after the rollout that reaches so many; -1 never stops.
-        init_random_frames: rollouts that begin before so many steps have random actions, and zeros
-            for the policy's other outputs.
+        init_random_frames: rollouts that begin before so many steps have random actions, with
+            their own log-probability, and zeros for the policy's other outputs.
         seed: for the first reset, and for random actions.
         history: windows to give the policy, as ``history.transform()`` would.
         track_episodes: add ``episode_reward`` and ``step_count``, as ``RewardSum`` and

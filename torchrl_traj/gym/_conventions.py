@@ -101,8 +101,7 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
     if mode is None and config is not None and getattr(base, "is_vector_env", False):
         raise ValueError(
             "This version of Isaac Lab gives no final observations: cfg.compute_final_obs came in "
-            "June 2026. Upgrade it, and set that to True. Or, to go on without them, set "
-            'metadata["autoreset_mode"] = AutoresetMode.SAME_STEP, which is how it resets.'
+            "June 2026. Upgrade it, and set that to True."
         )
     if mode is None:
         raise ValueError(

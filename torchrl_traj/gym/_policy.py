@@ -63,6 +63,7 @@ class Policy:
         self.groups: Groups = {}
         self.may_reread: set[Path] = set()  # A module may keep state in what it has written.
         self.reads = [as_path(key) for key in module.in_keys]
+        self.outdated = _outdated_log_probs(module)
         self._stages: list[Callable[[Leaves], Leaves]] = []
         for part in _parts(module):
             if type(part) in _WRAPPERS and compat.only_calls_its_module(part):
@@ -76,6 +77,8 @@ class Policy:
         """``entries``, with what the policy has written. That may be the same dictionary."""
         for stage in self._stages:
             entries = stage(entries)
+        for path in under(entries, self.outdated) if self.outdated else ():
+            del entries[path]
         return entries
 
     def needs_is_init(self) -> bool:
@@ -187,6 +190,27 @@ def _parts(module: TensorDictModuleBase) -> list[TensorDictModuleBase]:
         )
         return [part for child in children for part in _parts(child)]
     return [module]
+
+
+def _outdated_log_probs(module: TensorDictModuleBase) -> list[Path]:
+    """The log-probabilities of actions that a later part of the policy replaces."""
+    belongs_to: dict[Path, set[Path]] = {}  # what was written together with each
+    outdated: set[Path] = set()
+    for part in _innermost(module):
+        written = {as_path(key) for key in getattr(part, "out_keys", ())}
+        own = {path for path in written if path[-1].endswith("log_prob")}
+        drawn = {as_path(key) for key in getattr(part, "dist_sample_keys", None) or written - own}
+        outdated |= {path for path, actions in belongs_to.items() if under(written, actions)}
+        outdated -= own
+        belongs_to |= dict.fromkeys(own, drawn)
+    return list(outdated)
+
+
+def _innermost(module: TensorDictModuleBase) -> list[TensorDictModuleBase]:
+    if not isinstance(module, TensorDictSequential):
+        return [module]
+    children = module.module.values() if isinstance(module.module, nn.ModuleDict) else module.module
+    return [part for child in children for part in _innermost(child)]
 
 
 def _only_draws(part: ProbabilisticTensorDictModule) -> bool:

@@ -132,7 +132,8 @@ class Rollouts:
     def _step(self, random: bool) -> tuple[Leaves, tuple[Any, ...]]:
         """A step's entries; and its reward, end flags and mask, in the environment's own form."""
         if random or self._policy is None:
-            step = self._present | self._idle | self._actions.random()
+            drawn = self._actions.random()
+            step = self._present | self._idle | drawn | self._actions.log_probs(drawn, self._idle)
             step |= {p: x.to(self._idle[p].dtype) for p, x in step.items() if p in self._idle}
         else:
             step = self._act(self._policy)

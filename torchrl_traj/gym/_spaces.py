@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,25 @@ class Actions:
     def random(self) -> Leaves:
         return _entries(self._space.sample(), self._single, self._root)
 
+    def log_probs(self, drawn: Leaves, written: Leaves) -> Leaves:
+        """Those of ``random``'s actions, under the keys and in the shapes that a policy has."""
+        by_number = {
+            path: _log_densities(space, drawn[path].double())
+            for path, space in _spaces_of(self._single, self._root)
+        }
+        results = {}
+        for key, like in written.items():
+            if not key[-1].endswith("log_prob"):
+                continue
+            own = by_number.get((*key[:-1], key[-1].removesuffix("_log_prob")))
+            heads = list(by_number.values()) if own is None else [own]
+            if len(heads) == 1 and heads[0].numel() == like.numel():
+                results[key] = heads[0].view(like.shape).to(like)
+            else:  # One number stands for several: for those of each agent, or for all.
+                sums = [x.reshape(like.numel(), -1).sum(1) for x in heads]
+                results[key] = torch.stack(sums).sum(0).view(like.shape).to(like)
+        return results
+
     def for_env(self, entries: Leaves, space: Any = None, path: Path | None = None) -> Batch:
         """The action among a policy's ``entries``. Raises if it has the wrong keys or shapes."""
         space, path = (self._single, self._root) if path is None else (space, path)
@@ -102,3 +122,27 @@ class Actions:
             )
         action = action.clone()  # The environment may clip it in place.
         return action.unbind(1) if _is_stack(space) else action
+
+
+def _spaces_of(space: Any, path: Path) -> list[tuple[Path, Any]]:
+    """The space of each tensor of an action."""
+    if _is_stack(space) or not isinstance(space, (spaces.Dict, spaces.Tuple)):
+        return [(path, space)]
+    parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    return [found for name, part in parts for found in _spaces_of(part, (*path, str(name)))]
+
+
+def _log_densities(space: Any, x: Tensor) -> Tensor:
+    """Of each number of ``[lanes, ...]`` actions, under the law by which Gymnasium samples."""
+    if isinstance(space, spaces.Tuple):
+        return torch.stack([_log_densities(*pair) for pair in zip(space, x.unbind(1))], 1)
+    if not isinstance(space, spaces.Box):
+        choices = 2 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
+        count = torch.as_tensor(space.n if choices is None else choices, dtype=torch.float64)
+        return (-count.log()).expand(x.shape).contiguous()
+    low, high = [torch.tensor(bound, dtype=torch.float64) for bound in (space.low, space.high)]
+    uniform = -(high - low + int(np.issubdtype(space.dtype, np.integer))).log()
+    exponential = (low - x).where(low.isfinite(), x - high)
+    normal = -0.5 * (x.square() + math.log(2 * math.pi))
+    unbounded = exponential.where(low.isfinite() | high.isfinite(), normal)
+    return uniform.where(low.isfinite() & high.isfinite(), unbounded)

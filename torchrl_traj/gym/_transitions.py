@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ from torchrl_traj.gym._conventions import (
     reports_lost_lives,
     with_finals,
 )
-from torchrl_traj.kernels import Later
+from torchrl_traj.kernels import check_values
 from torchrl_traj.schema import moved
 
 Flags = Any  # one bool for each lane: an array, or a tensor where the environment's are
@@ -42,8 +41,6 @@ class Transitions(VectorWrapper):
 
     _origins: np.ndarray | None = None  # see ``episode_origins``
     _reports_lost_lives = False
-    _unexplained: Later | None = None  # whether a lane ended in a step without final observations
-    _warned = False
 
     def __init__(self, env: VectorEnv) -> None:
         super().__init__(env := as_vector_env(env))
@@ -97,7 +94,7 @@ class Transitions(VectorWrapper):
             origins, self._origins = self._origins, episode_origins(info)
             were_reset = origins is None or origins != self._origins
         if self._mode == AutoresetMode.SAME_STEP:
-            after = self._finals(before, info, done & were_reset)
+            after = self._finals(before, info, done & were_reset, self._flag(terminated))
         elif self._mode == AutoresetMode.NEXT_STEP:
             real = ~(self._ended & were_reset)
         self._ended = done
@@ -109,21 +106,20 @@ class Transitions(VectorWrapper):
             return moved(torch.as_tensor(flag), self._ended.device).bool().reshape(-1)
         return on_host(flag).astype(bool).reshape(-1)
 
-    def _finals(self, before: Batch, info: Any, ended: Any) -> Batch:
+    def _finals(self, before: Batch, info: Any, ended: Any, terminated: Any) -> Batch:
         """The next observations of a step in which the lanes that ``ended`` were reset."""
         if isinstance(ended, np.ndarray) and not ended.any():
             return self._observation
         if (finals := with_finals(self._observation, info, ended)) is not None:
             return finals
-        if not self._warned:
-            if self._unexplained is None:
-                self._unexplained = Later(torch.as_tensor(ended).any())
-            if self._unexplained.ready():
-                self._warned, self._unexplained = bool(self._unexplained.get()), None
-            if self._warned:
-                warnings.warn(
-                    'A lane ended, but info has no "final_obs" or "final_observation". Its last '
-                    "observation stands in, so a time limit bootstraps from the step before.",
-                    stacklevel=4,
-                )
+        # Nothing bootstraps from a termination, so there the last observation can stand in.
+        check_values(torch.as_tensor(ended > terminated), _refuse_time_limits)
         return chosen(ended, before, self._observation)
+
+
+def _refuse_time_limits(truncated: Tensor) -> None:
+    if truncated.numpy().any():
+        raise ValueError(
+            'A lane was truncated and reset, but info has no "final_obs" or "final_observation" to '
+            "bootstrap from. Have the environment give it, or use NEXT_STEP or DISABLED mode."
+        )

@@ -102,6 +102,7 @@ def _returns(ring: Ring, first: Tensor, length: Tensor) -> Tensor | None:
     by_lane = rewards.to(torch.float64, memory_format=torch.contiguous_format).flatten(0, 1)
     if not len(first):
         return by_lane[:0]
-    begin = first % ring.lanes * ring.length + first // ring.lanes
-    edges = torch.stack([begin, begin + length], 1).view(-1)  # Every other span is a gap.
-    return torch.segment_reduce(by_lane, "sum", offsets=edges, unsafe=True, initial=0)[::2]
+    begin, order = (first % ring.lanes * ring.length + first // ring.lanes).sort()
+    edges = torch.stack([begin, begin + length[order]], 1).view(-1)  # Every other span is a gap.
+    sums = torch.segment_reduce(by_lane, "sum", offsets=edges, unsafe=True, initial=0)[::2]
+    return torch.empty_like(sums).index_copy_(0, order, sums)

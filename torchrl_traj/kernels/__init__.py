@@ -15,6 +15,7 @@ from torchrl_traj.kernels._jobs import (
     VALID_STEPS,
     Ager,
     Allocator,
+    Comparer,
     Copy,
     Draw,
     Drawer,
@@ -69,6 +70,8 @@ from torchrl_traj.kernels._ring import (
     Head,
     Pool,
     Rule,
+    Seam,
     Slicing,
+    Twin,
     integers,
 )

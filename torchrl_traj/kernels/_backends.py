@@ -51,7 +51,7 @@ def on_backend(device: torch.device, job: str, prepare: Callable[[ModuleType], R
             _broken.add(name)
             warnings.warn(
                 f"The {name} back end does not work here ({error!r}); using slower plain PyTorch.",
-                stacklevel=2,
+                stacklevel=1,
             )
     return prepare(_module("torch", job))
 

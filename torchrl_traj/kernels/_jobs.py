@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels._goals import Aim
-from torchrl_traj.kernels._ring import Head, Pool, Rule
+from torchrl_traj.kernels._ring import Head, Pool, Rule, Seam, Twin
 
 # What the first stage finds is ``4 * place`` with these bits, or NOTHING for an entry of zeros.
 ASIDE = 1  # The place is in the column of next entries, or in the pool.
@@ -279,15 +279,61 @@ class SimpleFlags(NamedTuple):
         return cls(**{field: x.data_ptr() for field, x in rule.flags.items()})
 
 
+class TwinRecord(NamedTuple):
+    """A ``Twin``, as compiled kernels read it from a table."""
+
+    own: int  # an address
+    following: int  # that of the column of next entries, or of a pool's entries
+    slots: int  # that of ``Pool.slots``, or 0
+    capacity: int  # of the pool
+    numbers: int  # in an entry
+    element: int  # bytes of each
+    infinity: int  # its bits; 0 unless the numbers are floats
+    agents: int
+    ended: int  # the address of bool flags for each agent, or 0
+    also_ended: int
+
+    @classmethod
+    def of(cls, twin: Twin) -> TwinRecord | None:
+        """None unless both sides have one real dtype, and any flags are bool."""
+        own, following, ended = twin
+        pool = following if isinstance(following, Pool) else None
+        entries = following.entries if isinstance(following, Pool) else following
+        odd_flags = any(x.dtype is not torch.bool for x in ended)
+        if own.dtype is not entries.dtype or own.is_complex() or odd_flags:
+            return None
+        flags = [x.data_ptr() for x in ended] + [0, 0]
+        return cls(
+            own=own.data_ptr(),
+            following=entries.data_ptr(),
+            slots=pool.slots.data_ptr() if pool else 0,
+            capacity=pool.capacity if pool else 1,
+            numbers=own.shape[1],
+            element=own.element_size(),
+            infinity=_EXPONENTS.get(own.dtype, 0) >> (64 - 8 * own.element_size()),
+            agents=ended[0].shape[1] if ended else 1,
+            ended=flags[0],
+            also_ended=flags[1],
+        )
+
+
 class Ager(Protocol):
-    def __call__(self, row: int, steps: int, follows: bool, kept: int, first: int) -> None:
+    def __call__(
+        self, row: int, steps: int, follows: bool, kept: int, first: int, seam: Seam | None = None
+    ) -> None:
         """Makes the ages and marks of ``steps`` rows, from the physical ``row`` on.
 
         Args:
             follows: the row before has its own already, and these go on from them.
             kept: the bits of the rows' present marks that stay. With START, that is not derived.
             first: more bits for the first row. Unless it ``follows``, its START is among these.
+            seam: given by a write, and not when ages are made again.
         """
+
+
+class Comparer(Protocol):
+    def __call__(self, row: int) -> Tensor:
+        """By lane, whether a physical row fails to continue the row before. Use it at once."""
 
 
 class Reader(Protocol):

@@ -46,7 +46,7 @@ class StepPriorities(NamedTuple):
     """Each step's priority. New steps get the ``greatest`` in ``fill`` or ``update_tree``."""
 
     values: Tensor  # float32, by slot, with one slot beyond the ring that takes what is skipped
-    greatest: Tensor  # one float32
+    greatest: Tensor  # one float32; 0 stands for 1
     unfilled: int  # the time from which steps are new
 
 
@@ -93,6 +93,9 @@ class TreeKernels(Protocol):
         self, head: Head, update: Update, priorities: StepPriorities, slots: LoggedSlots
     ) -> Tensor | None:
         """Stores an update, and logs its ``slots``. A step that occurs twice gets the greater one.
+
+        It finds the ``greatest`` anew, among the steps that some window can hold. The others are
+        never updated, so they would hand an outlier on for good.
 
         Returns flags of which one is set if a place lay outside the ring, or None on the CPU.
         """

@@ -48,14 +48,55 @@ class Head(NamedTuple):
         return self.identity + self.serial * lanes
 
 
+class Pool(NamedTuple):
+    """The next entries of a ``store_once`` column that are not the following step's own.
+
+    ``entries`` begins with two rows of ``lanes`` entries, which take turns to hold those of the
+    newest row. The rest is a ring: entries are numbered as they come, and leave oldest first.
+    """
+
+    slots: Tensor  # int64 [cells]: 1 + the number of the cell's entry, or 0 if it has none
+    entries: Tensor
+    lanes: int
+
+    @property
+    def capacity(self) -> int:
+        return self.entries.shape[0] - 2 * self.lanes
+
+    def place(self, numbers: Tensor) -> Tensor:
+        """Where the entries of these numbers lie in ``entries``."""
+        return numbers % self.capacity + 2 * self.lanes
+
+
+class Twin(NamedTuple):
+    """An observation and its next one. A step *continues* another if it has that one's next.
+
+    NaN equals NaN, and a next observation that is all NaN was not given, so it fits any.
+    """
+
+    own: Tensor  # [cells, numbers]
+    following: Tensor | Pool
+    # [cells, agents] flags. An agent that has ended may be reset, so its numbers do not count.
+    ended: Sequence[Tensor] = ()
+
+
 class Rule(NamedTuple):
     """The columns that decide whether one step leads to the next."""
 
     flags: dict[str, Tensor]  # [cells, agents], by their field in Keys, or "cut"
-    # A new id after a step is no missing link if one of ``ends`` is set there, and each of
-    # ``twins`` holds in its first column what its second has a step later, or 0 if that is None.
+    # A new id after a step is no missing link if one of ``ends`` is set there, and the step after
+    # it continues it in all ``twins``.
     ends: Sequence[Tensor] = ()
-    twins: Sequence[tuple[Tensor, Tensor | None]] = ()
+    twins: Sequence[Twin] = ()
+
+
+class Seam(NamedTuple):
+    """Where a write meets the one before."""
+
+    jumps: Tensor | None  # bool by lane: the write does not continue it, so any link is cut
+    # Two int64 counts, which the write adds to: links that were cut so, and links that are missing
+    # only because an id changes in mid-episode.
+    tally: Tensor
 
 
 class Ages(NamedTuple):
@@ -90,25 +131,10 @@ class Slicing(NamedTuple):
     pad: bool = False
     cross: bool = False
 
-
-class Pool(NamedTuple):
-    """The next entries of a ``store_once`` column that are not the following step's own.
-
-    ``entries`` begins with two rows of ``lanes`` entries, which take turns to hold those of the
-    newest row. The rest is a ring: entries are numbered as they come, and leave oldest first.
-    """
-
-    slots: Tensor  # int64 [cells]: 1 + the number of the cell's entry, or 0 if it has none
-    entries: Tensor
-    lanes: int
-
     @property
-    def capacity(self) -> int:
-        return self.entries.shape[0] - 2 * self.lanes
-
-    def place(self, numbers: Tensor) -> Tensor:
-        """Where the entries of these numbers lie in ``entries``."""
-        return numbers % self.capacity + 2 * self.lanes
+    def neighbours_needed(self) -> int:
+        """How many other usable steps a step's segment must have, for a window to hold it."""
+        return 0 if self.pad or self.cross else self.length - 1
 
 
 def integers(high: int, count: int, rng: torch.Generator | None, device: torch.device) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path as FilePath
 from typing import Any
 
@@ -37,7 +36,7 @@ from torchrl_traj.schema import (
 )
 
 _FORMAT, _VERSION = "torchrl_traj.Recorder", 1
-_LONGEST_LEAD = 256  # steps. A lane that is further behind another has probably stopped.
+_LONGEST_LEAD = 256  # steps. A lane that is further behind another counts as stopped.
 _MASK, _IS_INIT, _IDS = [path_of(DEFAULT_KEYS, field) for field in ("mask", "is_init", "traj_ids")]
 
 
@@ -50,7 +49,8 @@ class Recorder:
 
     Args:
         num_envs: the number of lanes.
-        buffer: if given, the steps that all lanes have move there, as one growing rollout.
+        buffer: if given, the steps that all lanes have move there, as one growing rollout. A lane
+            that falls hundreds of steps behind is padded, until it steps again.
         flush_every: how many such steps to gather for each write.
 
     Example:
@@ -63,8 +63,6 @@ class Recorder:
         tensor([[ True,  True],
                 [ True, False]])
     """
-
-    _has_warned = False
 
     def __init__(
         self, num_envs: int, buffer: ReplayBuffer | None = None, *, flush_every: int = 32
@@ -79,6 +77,7 @@ class Recorder:
         # By lane, as of the oldest step held: whether an episode is due, and how many have begun.
         self._waiting = torch.ones(self.num_envs, dtype=torch.bool)
         self._episodes = torch.zeros(self.num_envs, dtype=torch.int64)
+        self._stopped = np.zeros(self.num_envs, bool)  # Such a lane holds no other back.
         self._in_rollout = False
         self._write_count: int | None = None  # The buffer's, after this recorder's last write.
 
@@ -167,6 +166,7 @@ class Recorder:
             leaves, lanes, real=real, restart=self._restart[at] & real, pending=reward is None
         )
         self._restart[at] &= np.logical_not(real)
+        self._stopped[at] = False
         self._flush_if_due()
 
     def set_rewards(self, env_id: int, rewards: object) -> None:
@@ -253,20 +253,19 @@ class Recorder:
         return data
 
     def _flush_if_due(self) -> None:
-        if self.buffer is not None and self._lanes.counts.min() >= self.flush_every:
-            common = self._ready().min()
-            if common >= self.flush_every:
-                self._write(np.full(self.num_envs, common))
-        elif self.buffer is not None and not self._has_warned:
-            counts = self._lanes.counts
-            if counts.max() - counts.min() > max(_LONGEST_LEAD, 8 * self.flush_every):
-                self._has_warned = True
-                warnings.warn(
-                    f"Lane {counts.argmin()} is {counts.max() - counts.min()} steps behind lane "
-                    f"{counts.argmax()}, and only steps that all lanes have reach the buffer. If "
-                    "it has stopped, call flush(pad=True), which writes the others' too.",
-                    stacklevel=4,
-                )
+        if self.buffer is None:
+            return
+        counts = self._lanes.counts
+        self._stopped |= counts < counts.max() - max(_LONGEST_LEAD, 8 * self.flush_every)
+        if counts[~self._stopped].min() >= self.flush_every:
+            common = self._common()
+            if common.max() >= self.flush_every:
+                self._write(common)
+
+    def _common(self) -> np.ndarray:
+        """By lane, how many it has of the steps that are ready in all lanes that still step."""
+        ready = self._ready()
+        return ready.clip(max=ready[~self._stopped].min())
 
     def flush(self, pad: bool = False) -> None:
         """Writes the steps that all lanes have to the buffer now, and ends the rollout.
@@ -277,8 +276,7 @@ class Recorder:
         """
         if self.buffer is None:
             raise RuntimeError("flush needs Recorder(num_envs, buffer). Or use to_tensordict().")
-        ready = self._ready()
-        self._write(ready if pad else np.full(self.num_envs, ready.min()))
+        self._write(self._ready() if pad else self._common())
         self._in_rollout = False
 
     def _write(self, counts: np.ndarray) -> None:

@@ -5,6 +5,7 @@ from torchrl_traj.samplers._base import (
     bookmark,
     check_batch_size,
     draw_from,
+    explained,
     is_ours,
     require_steps,
 )

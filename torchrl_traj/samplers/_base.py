@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pathlib
 import threading
-import warnings
 from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
@@ -18,11 +17,19 @@ from torchrl.data import TensorStorage
 from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import _state, compat
-from torchrl_traj._checks import MOST_BATCH, whole
+from torchrl_traj._checks import MOST_BATCH, Checked, one_of, whole
 from torchrl_traj.kernels import Slicing, before_call, plain
 from torchrl_traj.schema import WEIGHT, Keys, Leaves, keys_attribute, path_or_none, take_apart
-from torchrl_traj.store import NothingToDraw, ScoreCarrier, Store, store_of
-from torchrl_traj.timeline import Draw, Ring, slice_entries
+from torchrl_traj.store import (
+    UNSCORED_POLICIES,
+    NothingToDraw,
+    ScoreCarrier,
+    Store,
+    Unscored,
+    candidates,
+    store_of,
+)
+from torchrl_traj.timeline import Draw, Ring, replaced_by_draw, slice_entries
 
 _FORMAT, _VERSION = "torchrl_traj.Sampler", 1
 Progress = dict[str, Any] | None
@@ -34,7 +41,6 @@ class _Unfinished(NamedTuple):
     keys: Keys
     roles: Tensor | None
     entries: Leaves
-    matters: bool  # Without it the batch would be wrong, and not merely lack some entries.
 
 
 # A stock buffer calls ``sample``, gathers, and calls ``_set_sample_names`` with nothing but the
@@ -56,10 +62,13 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
     """
 
     keys = keys_attribute()
+    unscored = Checked(partial(one_of, choices=UNSCORED_POLICIES), default="raise")
     _scanned: tuple[Hashable, plain.Windows] | None = None
+    _scored: tuple[Hashable, Ring | None] | None = None  # None in it is the whole ring.
+    _ranks = False  # It looks at the scores itself, and needs only the one that it ranks by.
 
-    def __init__(self, keys: Keys | None) -> None:
-        self.keys = keys
+    def __init__(self, keys: Keys | None, unscored: str = "raise") -> None:
+        self.keys, self.unscored = keys, unscored
         self._empty()
 
     @abstractmethod
@@ -100,27 +109,40 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
             )
         return found.draw(slicing.length, count, rng)
 
+    def _scored_steps(self, store: Store, ring: Ring) -> Ring:
+        """The ring to draw from: unscored steps raise or, with "skip", count as padding."""
+        if not store.stale or self._ranks:
+            return ring
+        now = store.stamp(store.stale), ring.table, ring.head, self.unscored
+        if self._scored is None or self._scored[0] != now:
+            scored = None
+            if store.unscored(ring) is not None:
+                allowed = candidates(store, ring, self.unscored, training=True)
+                scored = ring.restricted(allowed, edits=now[0])
+            self._scored = now, scored
+        return self._scored[1] or ring
+
     def sample(self, storage: TensorStorage, batch_size: int) -> tuple[Any, dict[str, Any]]:
         """Storage coordinates of one batch, as TorchRL's buffers ask for them."""
-        left = vars(_this_thread).pop("unfinished", None)
-        if left is not None and left.matters:
-            warnings.warn(
-                "The last batch was gathered past its buffer, as by a ReplayBufferEnsemble, which "
-                "neither marks the padding of slices nor reads a [B, T] storage rightly. Sample "
-                "each buffer, and join the batches.",
-                stacklevel=1,
+        if (storage.ndim == 2 or self._may_pad) and compat.called_by_ensemble():
+            raise TypeError(
+                "A ReplayBufferEnsemble reads storages itself, so it neither marks the padding of "
+                "slices nor reads a [B, T] storage rightly. Use a MixedBuffer."
             )
         store = store_of(storage)
         with store.locked():
             ring, draw = draw_from(self, store, batch_size)
             steps, roles = draw.steps, draw.roles
             entries = {}
+            if roles is not None:
+                store.check_links()
             if draw.odds is not None:
+                if ring.table.has(WEIGHT):
+                    raise replaced_by_draw(WEIGHT)
                 entries[WEIGHT] = draw.odds.weights(steps.shape)
                 if serial := path_or_none(ring.keys, "index_serial"):
                     entries[serial] = steps + ring.first_serial
-            matters = storage.ndim == 2 or self._may_pad
-            _this_thread.unfinished = _Unfinished(ring.keys, roles, entries, matters)
+            _this_thread.unfinished = _Unfinished(ring.keys, roles, entries)
             return ring.cells(steps) if storage.ndim == 1 else ring.index(steps).unbind(-1), {}
 
     def can_sample(self, storage: TensorStorage, batch_size: int) -> bool:
@@ -130,8 +152,9 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
             with store.locked():
                 ring = store.ring(self.keys)
                 require_steps(ring)
-                self._probe(store, ring, batch_size)
+                self._probe(store, self._scored_steps(store, ring), batch_size)
         except NothingToDraw:
+            store.check_links()
             return False
         return True
 
@@ -148,7 +171,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         return data
 
     def _empty(self) -> None:
-        self._scanned = None
+        self._scanned = self._scored = None
 
     def _epoch_state(self) -> Progress:
         """How far the sampler has come. Its tensors are never changed in place."""
@@ -188,7 +211,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         self.load_state_dict(_state.load(path, _FORMAT, _VERSION)[0] if ours else {})
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_scanned": None}
+        return super().__getstate__() | {"_scanned": None, "_scored": None}
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
@@ -207,7 +230,17 @@ def draw_from(sampler: RingSampler, store: Store, batch_size: int) -> tuple[Ring
         batch_size = whole("batch_size", batch_size, most=MOST_BATCH)
         require_steps(ring)
     before_call(ring.device, "sample")
-    return ring, sampler._draw(store, ring, batch_size)
+    try:
+        return ring, sampler._draw(store, sampler._scored_steps(store, ring), batch_size)
+    except NothingToDraw as error:
+        raise explained(error, store) from None
+
+
+def explained(error: NothingToDraw, store: Store) -> NothingToDraw:
+    """With the cure, if cuts at seams may be why there is nothing to draw."""
+    store.check_links()
+    cure = "" if isinstance(error, Unscored) else store.why_unlinked()
+    return NothingToDraw(f"{error} {cure}") if cure else error
 
 
 def check_batch_size(sampler: RingSampler, batch_size: int) -> None:

@@ -95,6 +95,7 @@ class TrajectorySampler(RingSampler):
     buffers. If it has state to save, extend ``state_dict`` and ``load_state_dict``.
 
     Args:
+        unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
         keys: entry names; by default the ``TrajectoryBuffer``'s.
 
     Example:
@@ -110,8 +111,8 @@ class TrajectorySampler(RingSampler):
 
     requires_shared_state = False
 
-    def __init__(self, *, keys: Keys | None = None) -> None:
-        super().__init__(keys)
+    def __init__(self, *, unscored: str = "raise", keys: Keys | None = None) -> None:
+        super().__init__(keys, unscored)
 
     @abstractmethod
     def choose(self, steps: Steps, count: int, generator: torch.Generator | None) -> Tensor:

@@ -134,11 +134,12 @@ class PrioritizedStepSampler(Prioritized):
     """Draws ``[batch_size]`` usable steps in proportion to ``priority ** alpha``.
 
     A step's priority is ``|td_error| + eps``, from an update or from its write; without one, the
-    greatest so far. Batches have ``priority_weight``: chance ** -``beta``, scaled so that the
+    greatest held. Batches have ``priority_weight``: chance ** -``beta``, scaled so that the
     batch's greatest is 1. ``alpha`` and ``beta`` may be set between draws.
 
     Args:
         by: take priorities from a column instead, as its mean magnitude plus ``eps``.
+        unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
         keys: entry names; by default the ``TrajectoryBuffer``'s.
 
     Example:
@@ -157,9 +158,10 @@ class PrioritizedStepSampler(Prioritized):
         *,
         eps: float = 1e-6,
         by: Key | None = None,
+        unscored: str = "raise",
         keys: Keys | None = None,
     ) -> None:
-        super().__init__(keys)
+        super().__init__(keys, unscored)
         self._prioritize_by(alpha, beta, eps, by)
 
     def _slicing(self, ring: Ring) -> Slicing:
@@ -195,10 +197,16 @@ class PrioritizedTrajectorySliceSampler(Prioritized, TrajectorySliceSampler):
         burn_in: int = 0,
         pad: bool = False,
         cross_episodes: bool = False,
+        unscored: str = "raise",
         keys: Keys | None = None,
     ) -> None:
         super().__init__(
-            slice_len, burn_in=burn_in, pad=pad, cross_episodes=cross_episodes, keys=keys
+            slice_len,
+            burn_in=burn_in,
+            pad=pad,
+            cross_episodes=cross_episodes,
+            unscored=unscored,
+            keys=keys,
         )
         self._prioritize_by(alpha, beta, eps, by)
         self.eta = eta

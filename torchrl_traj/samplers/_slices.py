@@ -33,6 +33,7 @@ class TrajectorySliceSampler(RingSampler):
         pad: also draw windows that overhang a segment's ends, cropped and left-aligned, so that
             every step is equally likely to be learned from.
         cross_episodes: let windows pass from a done step to the next episode's start.
+        unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
         keys: entry names; by default the ``TrajectoryBuffer``'s.
 
     Example:
@@ -56,9 +57,10 @@ class TrajectorySliceSampler(RingSampler):
         burn_in: int = 0,
         pad: bool = False,
         cross_episodes: bool = False,
+        unscored: str = "raise",
         keys: Keys | None = None,
     ) -> None:
-        super().__init__(keys)
+        super().__init__(keys, unscored)
         self.slice_len, self.burn_in = slice_len, burn_in
         self.pad, self.cross_episodes = pad, cross_episodes
 

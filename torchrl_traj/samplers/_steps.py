@@ -27,6 +27,7 @@ class StepSampler(EpochSampler):
 
     Args:
         replacement: if False, serve each step once an epoch; a write or a refresh starts a new one.
+        unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
         keys: entry names; by default the ``TrajectoryBuffer``'s.
 
     Example:
@@ -41,8 +42,10 @@ class StepSampler(EpochSampler):
     _drawn: Tensor | None = None  # the part of that order that is known so far
     _drawn_for: Hashable = None  # what the usable steps then depended on; None after a load
 
-    def __init__(self, replacement: bool = True, *, keys: Keys | None = None) -> None:
-        super().__init__(keys)
+    def __init__(
+        self, replacement: bool = True, *, unscored: str = "raise", keys: Keys | None = None
+    ) -> None:
+        super().__init__(keys, unscored)
         self.replacement = replacement
 
     @property

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj._checks import Checked, one_of, optional, truth, unit, whole
-from torchrl_traj.kernels import check_values, runs_ahead
+from torchrl_traj._checks import Checked, optional, truth, unit, whole
+from torchrl_traj.kernels import check_values, runs_ahead, with_rank
 from torchrl_traj.samplers._base import no_usable_step
 from torchrl_traj.samplers._epochs import EpochSampler
 from torchrl_traj.schema import Keys, Path, path_of, require, show
-from torchrl_traj.store import UNSCORED_POLICIES, Store, candidates
+from torchrl_traj.store import Store, candidates
 from torchrl_traj.timeline import Ring
 
 
@@ -35,7 +35,7 @@ class TopKAdvantageSampler(EpochSampler):
     Args:
         k: how many steps to select, capped at what is stored.
         fraction: in place of ``k``, a share in (0, 1] of the candidates, rounded up.
-        signed: rank by advantage, not by its magnitude. Trailing dims are averaged either way.
+        signed: rank by advantage, not by its magnitude. Trailing dims are averaged, under any mask.
         drop_last: leave out an epoch's last batch if it is short.
         unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
         keys: entry names; by default the ``TrajectoryBuffer``'s.
@@ -52,7 +52,7 @@ class TopKAdvantageSampler(EpochSampler):
     k = Checked(optional(whole))
     fraction = Checked(optional(_share))
     signed = Checked(truth)
-    unscored = Checked(partial(one_of, choices=UNSCORED_POLICIES))
+    _ranks = True
 
     def __init__(
         self,
@@ -64,11 +64,11 @@ class TopKAdvantageSampler(EpochSampler):
         unscored: str = "raise",
         keys: Keys | None = None,
     ) -> None:
-        super().__init__(keys)
+        super().__init__(keys, unscored)
         if (k is None) == (fraction is None):
             raise ValueError(f"Give either k or fraction, got k={k} and fraction={fraction}.")
         self.k, self.fraction, self.signed = k, fraction, signed
-        self.drop_last, self.unscored = drop_last, unscored
+        self.drop_last = drop_last
 
     def _settings(self) -> dict[str, object]:
         names = ("k", "fraction", "signed", "drop_last", "unscored")
@@ -95,15 +95,25 @@ def selected_by(sampler: TopKAdvantageSampler, store: Store, ring: Ring) -> Tens
 def ranking(ring: Ring, steps: Tensor | None, signed: bool = False) -> Tensor:
     """The mean |advantage|, or advantage, of each of ``steps``, or of all."""
     path = require(ring.keys, "advantage", ring.table.has)
-    score = ring.in_order(ring.table.leaves[path]).detach().reshape(ring.size, -1)
+    score = ring.in_order(ring.table.leaves[path]).detach().flatten(0, 1)
     score = score if score.dtype is torch.float64 else score.float()
-    score = score if signed else score.abs()
-    score = score.mean(1) if score.shape[1] > 1 else score.squeeze(1)
+    mask = ring.table.inner_mask(path)
+    mask = None if mask is None else ring.in_order(mask).flatten(0, 1)
+    score = mean_of_real(score if signed else score.abs(), mask)
     if steps is not None:
         score = score.index_select(0, steps)
     if not len(score):
         raise no_usable_step(ring)
     return score
+
+
+def mean_of_real(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Over all dims but the first. A ``mask`` leaves out tokens, or agents, within a step."""
+    if mask is None:
+        x = x.reshape(len(x), -1)
+        return x.mean(1) if x.shape[1] > 1 else x.squeeze(1)
+    real = with_rank(mask.bool(), x.ndim).expand_as(x).flatten(1)
+    return x.flatten(1).where(real, 0).sum(1) / real.sum(1).clamp(min=1)
 
 
 def refuse_nan(ring: Ring, scores: Tensor) -> None:

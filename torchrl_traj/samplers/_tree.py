@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels import LEAST_PRIORITY, Head, Slicing, StepPriorities, SumTree, Weighting
+from torchrl_traj.samplers._topk import mean_of_real
 from torchrl_traj.schema import Path, require, show
 from torchrl_traj.store import Store, candidates
 from torchrl_traj.timeline import Ring
@@ -77,21 +78,25 @@ class TreeKeeper:
             raise KeyError(
                 f"The sampler draws by {show(path)}, which is not stored. Write it with refresh."
             )
-        if store.unscored(ring, False, path) is not None:
+        if not table.is_restricted and store.unscored(ring, False, path) is not None:
             candidates(store, ring, "raise", by=path)
-        column = table.leaves[path].detach().view(rows, table.lanes, -1)
+        column, mask = table.leaves[path].detach(), table.inner_mask(path)
+
+        def priorities(row: Tensor | slice, lane: Tensor | slice) -> Tensor:
+            """A value that is not finite counts as 0."""
+            rank = 2 if isinstance(row, slice) else 1
+            x, real = (
+                column[row, lane],
+                None if mask is None else mask[row, lane].flatten(0, rank - 1),
+            )
+            mean = mean_of_real(x.flatten(0, rank - 1).float().abs(), real).view(x.shape[:rank])
+            return mean.nan_to_num_(0.0, 0.0).add_(max(self._eps, LEAST_PRIORITY))
+
         for start, stop in times:
             for _, some in ring.runs(start, min(stop, ring.length)):
-                values = self._priorities(column[some])
-                self._ranked[:-1].view(table.lanes, rows)[:, some] = values.T
+                self._ranked[:-1].view(table.lanes, rows)[:, some] = priorities(some, slice(None)).T
         for slots in changed:
-            self._ranked[slots] = self._priorities(
-                column[slots % rows, slots // rows % table.lanes]
-            )
-
-    def _priorities(self, x: Tensor) -> Tensor:
-        """A value that is not finite counts as 0."""
-        return x.float().abs().mean(-1).nan_to_num_(0.0, 0.0).add_(max(self._eps, LEAST_PRIORITY))
+            self._ranked[slots] = priorities(slots % rows, slots // rows % table.lanes)
 
 
 def _times_changed(then: Head, ring: Ring) -> list[tuple[int, int]]:

@@ -18,10 +18,11 @@ from torchrl_traj.kernels import (
     before_call,
     check_values,
     runs_ahead,
+    with_rank,
 )
 from torchrl_traj.schema import Key, Keys, as_path, moved, own_copy
 from torchrl_traj.store import Store
-from torchrl_traj.timeline import Ring
+from torchrl_traj.timeline import Ring, mask_within_steps
 
 
 class Updated(Protocol):
@@ -48,6 +49,9 @@ def update_from_batch(sampler: Updated, store: Store, batch: TensorDictBase, key
             f"The batch has no {key!r}. TorchRL's losses write it into the batch that they are "
             "given: pass that, not the loss's output. Or set it yourself."
         )
+    mask = compat.entry_at(batch, ring.table.mask_path)
+    if mask is not None and (mask := mask_within_steps(mask, errors, batch.ndim)) is not None:
+        errors = errors.where(with_rank(moved(mask, errors.device).bool(), errors.ndim), 0)
     if errors.numel() and ring.size and _takes_updates(sampler):
         _update(sampler, store, ring, *ring.named_by(batch, "update_tensordict_priority"), errors)
 
@@ -107,6 +111,6 @@ def _update(
 def _takes_updates(sampler: Updated) -> bool:
     if sampler.by is not None:
         warnings.warn(
-            f"The sampler draws by {sampler.by!r}, so it ignores priority updates.", stacklevel=4
+            f"The sampler draws by {sampler.by!r}, so it ignores priority updates.", stacklevel=1
         )
     return sampler.by is None

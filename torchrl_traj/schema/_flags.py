@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Mapping
 
 from torch import Tensor
@@ -42,13 +44,36 @@ def observations(likes: Mapping[Path, Tensor], keys: Keys) -> list[Path]:
         and path != path_of(keys, "value")
         and x.shape == likes[("next", *path)].shape
     ]
-    named = [path for path in twins if any([part.startswith(("obs", "pixels")) for part in path])]
-    return named or twins
+    return list(filter(is_named_observation, twins)) or twins
+
+
+def is_named_observation(path: Path) -> bool:
+    return any([part.startswith(("obs", "pixels")) for part in path])
+
+
+def compared(likes: Mapping[Path, Tensor], keys: Keys, batch_dims: int) -> dict[Path, list[Path]]:
+    """The observations that tell if a step continues another, each with its agents' end flags.
+
+    An agent's reset changes what all of them share, so if some have such flags, only those count.
+    """
+    found = {path: _ends_of_agents(likes, path, batch_dims) for path in observations(likes, keys)}
+    return {path: ends for path, ends in found.items() if ends} or found
+
+
+def _ends_of_agents(likes: Mapping[Path, Tensor], path: Path, batch_dims: int) -> list[Path]:
+    """Those of the nearest group around an observation that has a flag for each of its agents."""
+    shape = likes[path].shape[batch_dims:]
+    for depth in reversed(range(len(path))):
+        flags = [flag for name in END_FLAGS if (flag := ("next", *path[:depth], name)) in likes]
+        agents = math.prod(likes[flags[0]].shape[batch_dims:]) if flags else 1
+        if agents > 1 and agents in itertools.accumulate(shape, operator.mul):
+            return flags[:1] if flags[0][-1] == "done" else flags
+    return []
 
 
 def renumbering(
     likes: Mapping[Path, Tensor], keys: Keys, batch_dims: int, always: bool = False
-) -> tuple[list[Path], list[Path]]:
+) -> tuple[list[Path], dict[Path, list[Path]]]:
     """The entries that tell a new trajectory id from a new trajectory: end flags, and observations.
 
     TorchRL's collector gives a new id after any end flag, one agent's too. The environment went on
@@ -58,9 +83,8 @@ def renumbering(
     ends = [path for path in likes if path[0] == "next" and path[-1] in END_FLAGS]
     agents = [len(p) > 2 or math.prod(likes[p].shape[batch_dims:]) > 1 for p in ends]
     if not (any(agents) or (always and ends)):
-        return [], []
-    seen = observations(likes, keys)
-    return ends, [path for path in seen if likes[path].dtype is likes[("next", *path)].dtype]
+        return [], {}
+    return ends, compared(likes, keys, batch_dims)
 
 
 def require_end_flags(fields: dict[str, Path], keys: Keys, who: str) -> None:

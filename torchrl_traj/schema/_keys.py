@@ -172,7 +172,9 @@ _CURES = {
     "value": "Write it with refresh(data, critic=...)",
     "next_value": "Write it with refresh(data, critic=...)",
     "target_log_prob": "Write it with refresh(data, actor=...)",
-    "action_log_prob": "Collect with an actor that has return_log_prob=True",
+    "action_log_prob": "Collect with an actor that has return_log_prob=True. VectorCollector "
+    "stores none if a later module, such as EGreedyModule, replaces the action: write the "
+    "log-probability of the action that is taken",
     "rho": "Run RhoTransform first",
     "advantage": "Write it with refresh(buffer, critic=..., transform=GAETransform(...))",
 }

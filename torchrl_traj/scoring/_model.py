@@ -163,6 +163,7 @@ class Model:
         for key in map(as_path, [*module.in_keys, *more]):
             if self._sequences and prefix and key in self.states:
                 continue
+            self.source.check_known([prefix + key])
             found = under(paths, [prefix + key])
             # A sequence lists a group among its inputs, though it makes the group's entries.
             made = [p for p in computed if p != key and (under([p], [key]) or under([key], [p]))]

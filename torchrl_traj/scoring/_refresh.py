@@ -27,15 +27,17 @@ from torchrl_traj.schema import (
     assemble,
     check_dtype,
     checked_keys,
+    moved,
     require_time_dim,
     take_apart,
     time_dim_of,
 )
-from torchrl_traj.scoring._model import check_modules, device_of
-from torchrl_traj.scoring._recurrent import states_of
+from torchrl_traj.scoring._model import Model, check_modules, device_of
+from torchrl_traj.scoring._probe import mixes_steps
+from torchrl_traj.scoring._recurrent import states_of, transformers_in
 from torchrl_traj.scoring._scores import Scores, score, value_heads
 from torchrl_traj.scoring._segments import Order
-from torchrl_traj.scoring._source import Source, read_transforms, warn_of_read_transforms
+from torchrl_traj.scoring._source import Source, read_transforms
 from torchrl_traj.scoring._transform import (
     in_time_order,
     lacking_inputs,
@@ -59,7 +61,7 @@ class _Job(NamedTuple):
     device: torch.device | None
     keys: Keys | None
     sequences: bool | None
-    buffer_transforms: bool | None
+    buffer_transforms: bool
     stores_states: bool = True
 
     def scores(self, source: Source, order: Order) -> Scores:
@@ -91,7 +93,7 @@ def refresh(
     device: torch.device | str | None = None,
     keys: Keys | None = None,
     sequences: bool | None = None,
-    buffer_transforms: bool | None = None,
+    buffer_transforms: bool = True,
 ) -> Data:
     """Scores every step with the current model, then runs ``transform`` over them in time order.
 
@@ -112,9 +114,9 @@ def refresh(
         keys: entry names; by default the ``TrajectoryBuffer``'s.
         sequences: True runs the modules along each segment, in TorchRL's recurrent mode, and
             replaces the stored recurrent states. False scores each step from its stored state.
-            None is True for a transformer, or if a recurrent module never ran while acting.
+            None is True if a module has memory that no stored state holds.
         buffer_transforms: whether the modules and ``transform`` get the steps as the buffer's own
-            transforms show them. None is False, with a warning if that makes a difference.
+            transforms show them to the learner. What those rewrite is not stored.
 
     Returns:
         ``data``, updated in place.
@@ -134,9 +136,10 @@ def refresh(
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must be callable, got {type(transform).__name__}. Use Compose.")
     where = None if device is None else torch.device(device)
-    for name, value in (("sequences", sequences), ("buffer_transforms", buffer_transforms)):
-        if value is not None and not isinstance(value, bool):
-            raise TypeError(f"{name} must be True, False or None, got {value!r}.")
+    if not isinstance(sequences, bool | None):
+        raise TypeError(f"sequences must be True, False or None, got {sequences!r}.")
+    if not isinstance(buffer_transforms, bool):
+        raise TypeError(f"buffer_transforms must be True or False, got {buffer_transforms!r}.")
     size, keys = whole("chunk_size", chunk_size), checked_keys(keys)
     job = _Job(actor, critic, transform, size, where, keys, sequences, buffer_transforms)
     if isinstance(data, TensorDictBase):
@@ -171,7 +174,7 @@ def rollout_scores(
     check_modules(actor, critic)
     has_memory = bool(states_of(critic if actor is None else actor))
     sequences = True if has_memory and STEPS_TO_NEXT not in data else None
-    job = _Job(actor, critic, None, chunk_size or _CHUNK_SIZE, None, keys, sequences, None, False)
+    job = _Job(actor, critic, None, chunk_size or _CHUNK_SIZE, None, keys, sequences, False, False)
     return _score_rollout(data, job, time_dim)[0]
 
 
@@ -191,12 +194,21 @@ def _score_rollout(data: TensorDictBase, job: _Job, time_dim: int | None) -> tup
         order = order._replace(steps_per_lane=batch[require_time_dim(data, _WHO, time_dim)])
     except ValueError as error:
         order = Order(fault=order.fault or error)
-    scores, written = job.scores(Source(ring), order), {}
+    source, written = Source(ring), {}
+    if not job.stores_states and job.critic is not None and job.sequences is None:  # for ``GAE``
+        heads = value_heads(job.critic, None, ring.keys)
+        if not transformers_in(job.critic):
+            model = Model(source, None, job.critic, heads, sequences=False)
+            if mixes_steps(model):
+                return _values_in_batch_shape(model, data), ring
+            job = job._replace(sequences=False)
+    scores = job.scores(source, order)
     if scores.unscored is not None:
         raise ValueError(
             f"{int(scores.unscored.sum())} steps belong to episodes that began before this data, "
-            "and a TransformerModule needs them from their start. Collect whole episodes, or "
-            "refresh a buffer, which leaves such steps unscored."
+            "and a module with memory has no state to go on from. Run a recurrent module in the "
+            "collector's policy, with its make_tensordict_primer() on the environment. Or collect "
+            "whole episodes; or refresh a buffer, which leaves such steps unscored."
         )
     shape = list(lined.shape)
     shape[dim], shape[last] = shape[last], shape[dim]
@@ -204,6 +216,21 @@ def _score_rollout(data: TensorDictBase, job: _Job, time_dim: int | None) -> tup
         x = _widened(x).reshape(*shape, *x.shape[1:]).transpose(dim, last)
         written[path] = x if batch else x[0]
     return written, ring
+
+
+def _values_in_batch_shape(model: Model, data: TensorDictBase) -> Leaves:
+    """As TorchRL's estimators do: a critic that runs along a batch dim itself sees the batch."""
+    leaves = take_apart(data)[0]
+    values: Leaves = {}
+    own = {path: path for path in model.heads}
+    for inputs, names in ((model.inputs, own), (model.next_inputs, model.heads)):
+        given = {name: leaves[path].clone() for name, path in inputs.items() if path is not None}
+        with model.evaluating():
+            found = model(given, data.batch_size)
+        values |= {
+            names[path]: _widened(moved(x, model.source.ring.device)) for path, x in found.items()
+        }
+    return values
 
 
 def _refresh_rollout(data: TensorDictBase, job: _Job) -> None:
@@ -229,11 +256,11 @@ def _refresh_buffer(buffer: ReplayBuffer, job: _Job) -> None:
         viewing(buffer, job.keys, "refresh", attach=True) as view,
     ):
         ring, table = view.ring, view.ring.table
+        assert view.store is not None
+        view.store.check_links()
         source = Source(ring, read_transforms(buffer, ring.keys) if job.buffer_transforms else ())
         scores = job.scores(source, _order_of(ring))
         grid = (ring.length, ring.lanes)
-        if job.buffer_transforms is None and compat.has_transforms(buffer.transform):
-            warn_of_read_transforms(buffer, ring, scores.read)
         written = {path: x.unflatten(0, grid) for path, x in scores.leaves.items()}
         written = {path: x if table.has(path) else _widened(x) for path, x in written.items()}
         orphans = unscored = None if scores.unscored is None else scores.unscored.view(grid)
@@ -255,7 +282,6 @@ def _refresh_buffer(buffer: ReplayBuffer, job: _Job) -> None:
         # What the modules gave is kept even where the transform lacked another input.
         kept = {path: x for path, x in written.items() if path not in results}
         scored = _fitting(kept, view, job, orphans) | _fitting(results, view, job, unscored)
-        assert view.store is not None
         view.store.put(scored, refreshing=True, unscored=unscored)
     compat.wake_waiters(buffer)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import warnings
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torchrl.envs import Transform
 from torchrl_traj.kernels import with_rank
 from torchrl_traj.schema import Keys, Leaves, Path, as_path, overlaid, path_of, paths_of, show
 from torchrl_traj.scoring._model import Model, Module, share_a_trunk
+from torchrl_traj.scoring._probe import mixes_steps
 from torchrl_traj.scoring._recurrent import rnn_states, rnns_in, states_of, transformers_in
 from torchrl_traj.scoring._rewrites import fingerprint_key
 from torchrl_traj.scoring._segments import Order, Timeline
@@ -28,7 +29,6 @@ _DEFAULT_STATES = [("recurrent_state",), ("recurrent_state_h",), ("recurrent_sta
 class Scores(NamedTuple):
     leaves: Leaves  # [ring.size, ...] in step order
     unscored: Tensor | None  # by step, whether its episode's start was needed, and is gone
-    read: list[Path]  # the entries that the modules read
 
 
 def value_heads(critic: Module | None, transform: Transform | None, keys: Keys) -> dict[Path, Path]:
@@ -87,12 +87,19 @@ def score(
     models = [
         Model(source, *pair, heads, bool(sequences)) for pair in pairs if pair != (None, None)
     ]
+    if sequences is None and not order.fault and any(map(mixes_steps, models)):
+        sequences = True
+        models = [Model(source, x.actor, x.critic, heads, sequences) for x in models]
     unscored = None
     if sequences:
         _check_states(modules)
         if stores_states and actor is None and critic is not None:
-            _warn_of_actors_state(critic, ring)
-    stepwise = Stepwise(source, chunk_size) if models and not sequences else None
+            _check_owner_of_state(critic, ring, leaves)
+    stepwise = (
+        Stepwise(source, chunk_size, None if order.fault else timeline)
+        if models and not sequences
+        else None
+    )
     for model in models:
         with model.evaluating():
             if stepwise is not None:
@@ -105,9 +112,9 @@ def score(
             found[path].masked_fill_(with_rank(masked, found[path].ndim), 0)
         leaves |= found
         if len(sequential.orphans.first):
-            unscored = spanned(ring, sequential.orphans) & ~masked
-    read = [path for model in models for path in model.inputs.values() if path is not None]
-    return Scores(leaves, unscored, read)
+            orphans = spanned(ring, sequential.orphans) & ~masked
+            unscored = orphans if unscored is None else unscored | orphans
+    return Scores(leaves, unscored)
 
 
 def _check_states(modules: list[Module]) -> None:
@@ -121,15 +128,15 @@ def _check_states(modules: list[Module]) -> None:
                 )
 
 
-def _warn_of_actors_state(critic: Module, ring: Ring) -> None:
+def _check_owner_of_state(critic: Module, ring: Ring, marks: Collection[Path]) -> None:
     """An actor that this call does not see may keep its own state under the same default name."""
-    acted = any(map(ring.table.has, paths_of(ring.keys, "action_log_prob")))
+    table = ring.table
+    acted = any(map(table.has, paths_of(ring.keys, "action_log_prob")))
     for path in [path for rnn in rnns_in(critic) for path in rnn_states(rnn)]:
-        if acted and path in _DEFAULT_STATES and ring.table.has(path):
-            warnings.warn(
-                f"refresh replaces {show(path)} by the critic's state. If the actor is recurrent "
-                "too, and has TorchRL's default keys, its states are lost. Pass actor= as well, "
-                "or give the critic's module its own in_keys and out_keys.",
-                stacklevel=1,  # One place for all callers, so that Python shows it once.
+        never_ran = fingerprint_key(path) in marks or table.has(fingerprint_key(path))
+        if acted and path in _DEFAULT_STATES and table.has(path) and not never_ran:
+            raise ValueError(
+                f"refresh would replace {show(path)} by the critic's state, but under that default "
+                "key it may be the actor's. Pass actor= as well, or give the critic's module its "
+                "own in_keys and out_keys."
             )
-            return

@@ -49,7 +49,7 @@ class Timeline:
         self._ring, self._steps_per_lane, self._links = ring, order.steps_per_lane, ring.links()
         self.real = ring.usable().view(ring.length, ring.lanes)
 
-    def _joined(self, over_lost_lives: bool) -> Tensor:
+    def joined(self, over_lost_lives: bool) -> Tensor:
         """Whether each real step leads to another."""
         link = self._links.goes_on if over_lost_lives else self._links.link
         link = link & self.real & self.real.roll(-1, 0)
@@ -59,7 +59,7 @@ class Timeline:
 
     def segments(self, over_lost_lives: bool) -> Segments:
         lanes = self._ring.lanes
-        first, length = runs_of(self.real, self._joined(over_lost_lives))
+        first, length = runs_of(self.real, self.joined(over_lost_lives))
         begins = self._links.start.reshape(-1)[first]
         if self._steps_per_lane and "is_init" not in self._ring.table.flag_paths:
             begins |= first % self._steps_per_lane == 0
@@ -70,7 +70,7 @@ class Timeline:
     def never_ran(self, state: Path) -> bool:
         """Whether a state is all zeros twice in a row, or wherever a running module leaves one."""
         ring = self._ring
-        follows = self._joined(False).roll(1, 0).view(-1)
+        follows = self.joined(False).roll(1, 0).view(-1)
         blank = follows.clone()
         if state in ring.table.leaves:  # One number of each state rules out nearly all.
             first = ring.table.leaves[state].view(ring.table.rows, ring.lanes, -1)[..., 0]
@@ -80,13 +80,14 @@ class Timeline:
         twice = blank[ring.lanes :] & blank[: -ring.lanes]
         return bool(twice.any() or (blank.any() and torch.equal(blank, follows)))
 
-    def forgets(self, state: Path, segments: Segments) -> bool:
-        """Whether a segment begins in mid-episode with no memory, and no burn-in to rebuild it."""
-        table, steps = self._ring.table, segments.first[~segments.begins_episode]
-        if not len(steps) or table.has(BURN_IN_MASK):
-            return False
-        parts = steps.split(_STEPS_AT_ONCE)
-        return not table.has(state) or any(self._is_blank(state, some).any() for some in parts)
+    def lacks_memory(self, state: Path, segments: Segments) -> Tensor:
+        """Which segments begin in mid-episode with no state, and no burn-in to rebuild it."""
+        table, lacks = self._ring.table, ~segments.begins_episode
+        if table.has(BURN_IN_MASK):
+            return lacks & False
+        for at in lacks.nonzero().view(-1).split(_STEPS_AT_ONCE) if table.has(state) else ():
+            lacks[at] = self._is_blank(state, segments.first[at])
+        return lacks
 
     def _is_blank(self, state: Path, steps: Tensor) -> Tensor:
         return ~self._ring.read(steps, [state])[state].unsqueeze(-1).flatten(1).bool().any(1)

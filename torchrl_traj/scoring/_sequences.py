@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -43,14 +42,11 @@ class Sequential:
         self._results: Leaves = {}
         self._carried: Leaves = {}  # the last states of the block before
         segments = timeline.segments(over_lost_lives=bool(self._transformers))
-        self.orphans = segments.at(slice(0))  # those whose episode's start is needed, and is gone
-        if self._transformers:
-            self.orphans = segments.at(~segments.begins_episode)
-            segments = segments.at(segments.begins_episode)
+        is_orphan = ~segments.begins_episode & bool(self._transformers)
         for state in model.states:
-            if timeline.forgets(state, segments):
-                _warn_of_lost_memory(state, stored=table.has(state))
-                break
+            is_orphan |= timeline.lacks_memory(state, segments)
+        self.orphans = segments.at(is_orphan)  # Their episode's start is needed, and is gone.
+        segments = segments.at(~is_orphan)
         self._segments, self._slots = segments, segments.length + self._continued(segments)
         self._lasts = segments.first + (segments.length - 1) * self._ring.lanes
         self._lacking = self._source.lacks_next(model.next_inputs, self._lasts)
@@ -189,17 +185,6 @@ class Sequential:
         after, kept = after.to(table.like(out).dtype), (~ran).nonzero().view(-1)
         after[kept] = ring.read(kept, [out])[out].view(len(kept), *after.shape[1:])
         return {path: before, out: after}
-
-
-def _warn_of_lost_memory(state: Path, stored: bool) -> None:
-    fault, cure = "all zeros", ", or keep more than one rollout"
-    if not stored:
-        fault, cure = "missing", ", with its make_tensordict_primer() on the environment"
-    warnings.warn(
-        f"The data begins in mid-episode with {show(state)} {fault}, so its recurrent module "
-        f"forgets the episode's earlier steps. Run the module in the collector's policy{cure}.",
-        stacklevel=1,  # One place for all callers, so that Python shows it once.
-    )
 
 
 def _width(slots: np.ndarray, size: int) -> int:

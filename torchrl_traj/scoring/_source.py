@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import warnings
-import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from tensordict import TensorDictBase
@@ -37,25 +33,29 @@ from torchrl_traj.transforms import ScoreTransform, parts_of
 Inputs = dict[Path, Path | None]  # for each tensor that a module reads, the entry that feeds it
 
 _AT_ONCE = 8192  # steps
+# These only lay slices out, and change no step.
+_FOR_SLICES = (
+    transforms.ActionChunkTransform, transforms.BurnInTransform, transforms.RandomCropTensorDict,
+)  # fmt: skip
 _ALONG_TIME = (
-    transforms.ActionChunkTransform,
-    transforms.BurnInTransform, transforms.CatFrames, transforms.NextStateReconstructor,
-    transforms.RandomCropTensorDict, transforms.RewardSum, transforms.TimeMaxPool,
+    transforms.CatFrames, transforms.NextStateReconstructor, transforms.RewardSum,
+    transforms.TimeMaxPool,
 )  # fmt: skip
 
 
 class Source:
     def __init__(self, ring: Ring, parts: Sequence[Transform] = ()) -> None:
-        self.ring, self._parts = ring, parts
+        self.ring = ring
+        self._parts = [part for part in parts if not isinstance(part, _FOR_SLICES + _ALONG_TIME)]
         self.paths, self.groups = ring.table.paths, ring.table.groups
         self.changed: set[Path] = set()  # what the transforms rewrite or add
-        for part in parts:
-            if isinstance(part, _ALONG_TIME):
-                raise ValueError(
-                    f"buffer_transforms=True runs the buffer's transforms on single steps, but "
-                    f"{type(part).__name__} runs along time. For stacks, use history= instead."
-                )
-        if parts:
+        self._unknown = {  # what they make along time, and so cannot make of single steps
+            path: type(part).__name__
+            for part in parts
+            if isinstance(part, _ALONG_TIME)
+            for path in declared(part, "out_keys")
+        }
+        if self._parts:
             data = self._stored(ring.grid()[0, :1])
             before = versions(data)
             data = self._transformed(data)
@@ -68,11 +68,28 @@ class Source:
         ring = self.ring
         return ring.assembled(ring.read(steps), steps.shape)
 
+    def check_known(self, paths: Iterable[Path]) -> None:
+        for path in self._unknown.keys() & set(paths):
+            raise ValueError(
+                f"refresh reads {show(path)} step by step, but the buffer's {self._unknown[path]} "
+                "makes it along time. For stacks, use history= instead. To score the stored "
+                "entry, pass buffer_transforms=False."
+            )
+
     def _transformed(self, data: TensorDictBase) -> TensorDictBase:
         shape = data.shape
         with lending_keys(self.ring.keys):
             for part in self._parts:
-                if (data := part(data)).shape != shape:
+                try:
+                    data = part(data)
+                except KeyError as error:
+                    raise KeyError(
+                        "refresh runs the buffer's transforms on the stored steps, and one of "
+                        "them "
+                        f"failed: {error}. If it reads scores, give it those as in_keys, so that "
+                        "it is left out; or pass buffer_transforms=False."
+                    ) from error
+                if getattr(data, "shape", None) != shape:
                     raise ValueError(
                         f"The buffer's {type(part).__name__} changes the batch's shape, so its "
                         "results belong to no stored step. Pass buffer_transforms=False."
@@ -162,28 +179,3 @@ def declared(part: object, which: str) -> set[Path]:
     """A transform's "in_keys" or "out_keys", and their twins under "next"."""
     paths = [as_path(key) for key in getattr(part, which, None) or ()]
     return {*paths, *[("next", *path) for path in paths]}
-
-
-_examined: weakref.WeakKeyDictionary[ReplayBuffer, object] = weakref.WeakKeyDictionary()
-
-
-def warn_of_read_transforms(buffer: ReplayBuffer, ring: Ring, read: Collection[Path]) -> None:
-    """Warns once if the learner sees one of the entries ``read`` otherwise than it is stored."""
-    parts = read_transforms(buffer, ring.keys)
-    subject = list(map(id, parts)), set(read)
-    if not parts or _examined.get(buffer) in (subject, "warned"):
-        return
-    _examined[buffer], rewritten = subject, set()
-    for part in parts:
-        rewritten |= declared(part, "out_keys")
-        if not declared(part, "out_keys"):  # A bare function shows what it does only by running.
-            with contextlib.suppress(Exception), torch.random.fork_rng([]):
-                rewritten |= Source(ring, [copy.deepcopy(part)]).changed
-    if found := under(read, rewritten):
-        _examined[buffer] = "warned"
-        warnings.warn(
-            f"The buffer's transforms rewrite {show(found[0])}, but refresh gives its modules the "
-            "stored one. Pass buffer_transforms=True to score what the learner sees, or "
-            "buffer_transforms=False to keep this.",
-            stacklevel=6,
-        )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from torchrl_traj.kernels import with_rank
 from torchrl_traj.schema import Leaves, Path, differs, moved
 from torchrl_traj.scoring._model import Model
+from torchrl_traj.scoring._segments import Timeline
 from torchrl_traj.scoring._source import Inputs, Source
 
 _CPU_ROWS = 8192  # More rows at once only push a module's activations out of the cache.
@@ -18,7 +21,11 @@ Work = tuple[Inputs, Tensor | range]  # which inputs, at which steps
 class Stepwise:
     """Results are ``[ring.size, ...]`` in step order, and 0 at steps that are not usable."""
 
-    def __init__(self, source: Source, chunk_size: int) -> None:
+    def __init__(
+        self, source: Source, chunk_size: int, timeline: Callable[[], Timeline] | None
+    ) -> None:
+        """Steps that are in no order have no ``timeline``."""
+        self._timeline = timeline
         self._source, self._ring, self._chunk_size = source, source.ring, chunk_size
         self._usable: Tensor | None = None
         self._steps: Tensor | range = range(self._ring.size)
@@ -33,6 +40,9 @@ class Stepwise:
             return {path: self._by_step(x) for path, x in self._run(model, [own]).items()}
         fresh = self._unlike_following(model)
         lacking = self._source.lacks_next(model.next_inputs, fresh)
+        if self._timeline is not None and lacking.any():  # A linked step's is the following one.
+            kept = ~(lacking & self._timeline().joined(over_lost_lives=False).view(-1)[fresh])
+            fresh, lacking = fresh[kept], lacking[kept]
         if model.actor is None:
             found = self._run(model, [own, (model.next_inputs, fresh)])
             later = {path: x[count:] for path, x in found.items()}

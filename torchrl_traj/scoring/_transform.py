@@ -43,6 +43,7 @@ def in_time_order(view: View, source: Source, scores: Leaves, transform: Transfo
     shapes |= {path: x.shape[2:] for path, x in scores.items()}
     ends = table.renumbering[0]
     needed = list(dict.fromkeys(transform_inputs(transform, shapes, ring.keys) + ends))
+    source.check_known(path for part in parts_of(transform) for path in declared(part, "in_keys"))
     leaves = {path: scores[path] for path in needed if path in scores}
     for path in needed:
         if path in table.leaves and path not in scores and path not in source.changed:

@@ -25,17 +25,18 @@ from torchrl_traj.store._saved import (
     saved_settings,
     saved_writer,
 )
+from torchrl_traj.store._seams import check_strays
 from torchrl_traj.store._stock import ScoreCarrier, store_of
 from torchrl_traj.store._store import (
     UNSCORED_POLICIES,
     NothingToDraw,
     Store,
+    Unscored,
     blank,
     candidates,
     text_edit,
 )
 from torchrl_traj.store._subset import SubsetStore
-from torchrl_traj.store._suspicions import warn_of_bad_links
 from torchrl_traj.store._transfer import concatenate, converted, take_over
 from torchrl_traj.store._values import Settings
 from torchrl_traj.store._view import View, call_with_buffer, is_buffer, owner_of, viewing

@@ -24,7 +24,7 @@ def append(
     store: OwnStore,
     write: Write,
     *,
-    continues: bool = True,
+    continues: bool | None = True,
     new_rollout: bool = True,
     starts: Tensor | bool | None = None,
     scores: Mapping[Path, bool] = MappingProxyType({}),
@@ -32,6 +32,7 @@ def append(
     """Stores steps after the newest, and returns their ``[steps * lanes, 2]`` (row, lane).
 
     Args:
+        continues: None links the lanes in which the write's observations continue the newest row.
         starts: for steps from another ring, which of ``[steps, lanes]`` start an episode, or
             whether the first ones do.
         scores: of a first write, the columns that later ones may leave out, as ``first_layout``
@@ -54,15 +55,17 @@ def append(
     for path in columns.table.texts:
         store.arrays.strings.note(write.grid(path), write.strings, store.now.total)
     make_ages = columns.table.age_keeper.ager
-
+    comparer = columns.comparer(store.now) if continues is None else None
     # 2. The rows that will be overwritten leave, so that an interrupted write shows no garbage.
     steps, rows, begin = plan.steps, columns.layout.rows, store.now.written
     follows = store.now.first < begin and not isinstance(starts, bool)
     if begin + steps - rows > store.now.first:
+        if store.now.is_dataset:
+            raise too_small((begin + steps) * columns.layout.lanes, store)
         store.release_rows(begin + steps - rows)
     now, row = store.now, begin % rows
-    severed = not continues and now.first < begin
-
+    has_seam = now.first < begin
+    severed = has_seam and continues is False
     # 3. The steps, and their ages.
     index = plan.writer(plan.sources(sources), row, steps)
     for path, found in kept.items():
@@ -75,28 +78,40 @@ def append(
     begins_episode = starts if isinstance(starts, bool) else starts is None and not begin
     has_cut = CUT_KEY in sources
     marked = _mark(columns.table, row, write, starts) if has_cut or starts is not None else 0
-    make_ages(row, steps, follows, marked, CUT_BEFORE * severed | START * begins_episode)
+    first_marks = CUT_BEFORE * severed | START * begins_episode
+    seam = columns.seams.at(row, comparer if has_seam else None)
+    make_ages(row, steps, follows, marked, first_marks, seam)
     if columns.stale:
         columns.mark_stale(row, steps, plan.omitted)
     if store.writer.tracks_generations:
         store.generations(columns.layout)[torch.arange(row, row + steps, device="cpu") % rows] += 1
 
     # 4. The new counters.
-    after = _counters_after(store, columns, steps, new_rollout, severed or has_cut)
+    after = _counters_after(store, columns, steps, new_rollout)
     try:
         store.publish(after)
         store.move_cursors()
     except BaseException:
         store.move_cursors()
         raise
+    columns.seams.note_written(after.written * columns.layout.lanes)
     if columns.table.texts:
         store.arrays.strings.release(head_of(after, columns.table).serial)
     return index
 
 
-def _counters_after(
-    store: OwnStore, columns: Columns, steps: int, new_rollout: bool, cuts: bool
-) -> Counters:
+def too_small(needed: int, store: OwnStore, outcome: str = "") -> ValueError:
+    """For steps that would overwrite episodes which are meant to stay."""
+    cause = (
+        "from_episodes made this buffer just large enough for" if store.now.is_dataset else "it is"
+    )
+    return ValueError(
+        f"These steps need a capacity of at least {needed}, but {cause} {store.storage.max_size}, "
+        f"so they would overwrite episodes. {outcome}Build the buffer with a larger capacity=."
+    )
+
+
+def _counters_after(store: OwnStore, columns: Columns, steps: int, new_rollout: bool) -> Counters:
     """Also notes where a new rollout begins."""
     now, limit, rows = store.now, store.settings.max_rollouts, columns.layout.rows
     first, rollouts = now.first, now.rollouts
@@ -114,7 +129,7 @@ def _counters_after(
         rollouts=rollouts,
         writes=now.writes + 1,
         parity=1 - now.parity,
-        has_cuts=int(now.has_cuts or cuts),
+        last_write=now.changes + 1,
         primed=0,
     )
 

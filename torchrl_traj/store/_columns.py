@@ -11,11 +11,13 @@ from torch import Tensor
 from torchrl.data import LazyMemmapStorage, TensorStorage
 
 from torchrl_traj import compat
+from torchrl_traj.kernels import Comparer
 from torchrl_traj.schema import Groups, Leaves, Path, assemble, home_device, take_apart
 from torchrl_traj.store._arrays import Arrays, new_name
 from torchrl_traj.store._memory import check_room
 from torchrl_traj.store._pool import PoolKeeper
 from torchrl_traj.store._priorities import Priorities
+from torchrl_traj.store._seams import Seams
 from torchrl_traj.store._store import blank
 from torchrl_traj.store._values import Column, Counters, Layout, PoolLayout, Settings, unused_number
 from torchrl_traj.store._write import Write, WritePlan, check_size, signature
@@ -78,6 +80,7 @@ class Columns:
         self.slot = {path: number % _VERSION_SLOTS for number, path in enumerate(leaves)}
         self.optional_columns = {path for path, column in layout.columns.items() if column.optional}
         self.priorities = Priorities(arrays, rows, lanes, device)
+        self.seams = Seams(self.table, self.stale, arrays)
         self._plans: dict[Hashable, WritePlan] = {}
         self._movable = [x for x in leaves.values() if x.is_cpu]
         self._addresses = [x.data_ptr() for x in self._movable]
@@ -102,6 +105,17 @@ class Columns:
                 self._plans.clear()
             plan = self._plans[kind] = WritePlan(write, self.table, self.stale)
         return plan
+
+    def comparer(self, now: Counters) -> Comparer | None:
+        """For the seam of the next write."""
+        if now.changes == now.last_write:
+            return self.seams.comparer()
+        edited = [
+            path
+            for path in self.seams.replaceable
+            if self.versions[self.slot.get(("next", *path), self.slot[path])] > now.last_write
+        ]
+        return self.seams.comparer(tuple(edited))
 
     def mark_stale(self, row: int, steps: int, omitted: Collection[Path]) -> None:
         for path, stale in self._stale_rows.items():

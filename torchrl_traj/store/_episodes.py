@@ -60,6 +60,7 @@ class Conformer:
         self._knows_ends = True  # Each episode's last step is known, even if it has no flags.
         self._optional: set[Path] = set()
         self._texts: list[Path] = []
+        self._takes_next_from_steps: list[Path] = []
         self.likes: Leaves = {}  # [0, ...] for each column, once they are known
         self.added: list[Path] = []  # new columns that the episodes lacked, and later writes may
         if columns is not None and not store.columns_may_change:
@@ -103,8 +104,10 @@ class Conformer:
         if self._cleans or self.likes:
             leaves |= self._clean_outcomes(leaves)
         leaves |= self._missing_ends(leaves, lengths)
-        if lacking := self._lacking_next(leaves):
-            leaves, lengths = _with_next(leaves, groups, keys, lacking, lengths)
+        self._takes_next_from_steps = lacking = self._lacking_next(leaves)
+        if lacking:
+            may_drop = self._next_keys is not None
+            leaves, lengths = _with_next(leaves, groups, keys, lacking, lengths, may_drop)
             groups = with_next_groups(groups, leaves)
         if self.likes:
             leaves = self._fitted(self._with_stored_flags(leaves, lengths), groups)
@@ -116,6 +119,22 @@ class Conformer:
             self._texts = texts_of(groups)
         batch = torch.Size([int(lengths.sum())])
         return write._replace(leaves=leaves, groups=groups, batch=batch), lengths
+
+    def check_last_step(self, leaves: Leaves, length: int) -> None:
+        """For an episode of the kind that was last conformed: it may lose a step only if asked."""
+        if not self._takes_next_from_steps or (self._next_keys is not None and length > 1):
+            return
+        paths = flag_paths(self._keys, leaves.__contains__)
+        ends = {field: leaves[paths[field]][-1].bool() for field in END_FLAGS if field in paths}
+        is_padding = "mask" in paths and not leaves[paths["mask"]][-1].any()
+        if is_padding or (ends and plain.endings(ends)[1].all()):
+            return
+        if self._next_keys is None:
+            raise _last_step_error(self._takes_next_from_steps)
+        raise ValueError(
+            "It would keep no step: its only one is not terminated, and has no next observation. "
+            "Leave it out, or pass next_keys=()."
+        )
 
     def _outcomes(self, leaves: Leaves) -> list[Path]:
         """Where the reward and the end flags are."""
@@ -226,7 +245,7 @@ class Conformer:
 
 
 def _with_next(
-    leaves: Leaves, groups: Groups, keys: Keys, lacking: list[Path], lengths: Tensor
+    leaves: Leaves, groups: Groups, keys: Keys, lacking: list[Path], lengths: Tensor, may_drop: bool
 ) -> tuple[Leaves, Tensor]:
     """Takes each next observation from the following step."""
     ring = rollout_ring({path: x.unsqueeze(1) for path, x in leaves.items()}, groups, keys)
@@ -235,6 +254,8 @@ def _with_next(
     link = found.link.view(-1).index_fill(0, stops - 1, False)
     terminated = found.terminated.view(-1) & found.mask.view(-1)
     kept = link | terminated
+    if not may_drop and (found.mask.view(-1) & ~kept).any():
+        raise _last_step_error(lacking)
     steps = kept.nonzero().view(-1)
     truncated = (link & ~kept.roll(-1))[steps]
     result = {path: plain.rows_of(x, steps) for path, x in leaves.items()}
@@ -249,3 +270,12 @@ def _with_next(
     result |= {path: x.to(like) for path, x in end_flags(done, ended, keys, result).items()}
     totals = kept.cumsum(0)[stops - 1].cpu()
     return result, totals.diff(prepend=totals.new_zeros(1))
+
+
+def _last_step_error(lacking: list[Path]) -> ValueError:
+    names = [path[0] if len(path) == 1 else path for path in lacking]
+    return ValueError(
+        f"Its last step is not terminated, and has no next {show(lacking[0])}. To keep every step, "
+        f"with no next entries, pass next_keys=(). To drop such last steps, with their action and "
+        f"reward, pass next_keys={names}. Or give the final observation."
+    )

@@ -23,6 +23,7 @@ from torchrl_traj.store._arrays import Arrays
 from torchrl_traj.store._columns import Columns, first_layout, score_column
 from torchrl_traj.store._head import head_of
 from torchrl_traj.store._priorities import Change, Priorities
+from torchrl_traj.store._seams import CUT_CURE
 from torchrl_traj.store._sharing import Sharing
 from torchrl_traj.store._stock import StockStore
 from torchrl_traj.store._store import Store, fill, fitted, stale_rows
@@ -51,7 +52,6 @@ class OwnStore(Store):
     # What each process has for itself. One that joins starts from these, and finds the rest.
     now = Counters()
     columns: Columns | None = None
-    has_warned_of_links = False
     _known: tuple[Counters, Ring] | None = None
     _changes_on_disk: Tensor | None = None  # Tells a fork of a memmap that it has fallen behind.
 
@@ -164,6 +164,14 @@ class OwnStore(Store):
 
     def refreshes(self) -> tuple[int, int]:
         return self.now.refreshes, self.now.refreshed
+
+    def check_links(self) -> None:
+        if self.columns is not None:
+            self.columns.seams.check(self.now.written * self.columns.layout.lanes)
+
+    def why_unlinked(self) -> str:
+        has_cuts = self.columns is not None and self.columns.seams.tally[0] > 0
+        return CUT_CURE if has_cuts else ""
 
     def bounds(self, newest: int | None = None) -> list[int]:
         """The times at which the held rollouts, or the ``newest`` few, begin; then the length."""
@@ -320,6 +328,7 @@ class OwnStore(Store):
                 generations[generations >= 0] += 1
             if columns is not None:
                 columns.priorities.forget()
+                columns.seams.restart(None, 0)
             self.publish(after)
             if columns is not None and columns.table.texts:
                 self.arrays.strings.release(after.total)
@@ -358,18 +367,21 @@ class OwnStore(Store):
                 self.generations(saved.layout).copy_(saved.generations)
             _make_ages(columns.table, head_of(after, columns.table), saved.has_starts)
             columns.note_flags()
+            columns.seams.restart(saved.tally, after.written * saved.layout.lanes)
             columns.priorities.load(
                 Ring(columns.table, head_of(after, columns.table)), saved.priorities
             )
             self._publish_with(saved.layout, after)
             self.move_cursors()
-            self.has_warned_of_links = False
             also()
 
         self._whole(change)
 
     def note_episodes(self) -> None:
         self.publish(self.now._replace(has_episodes=1))
+
+    def note_dataset(self) -> None:
+        self.publish(self.now._replace(is_dataset=1))
 
     def take_over(self, ring: Ring, stale: dict[Path, Tensor]) -> None:
         """Makes the steps that the storage holds already its first rollout."""
@@ -438,7 +450,7 @@ def _renew_ages(table: Table, head: Head, lanes: Tensor) -> None:
     if len(lanes) == table.lanes:
         _make_ages(table, head, has_starts=True)
     else:
-        plain.make_ages(rule, ages, head.oldest, head.length, False, SAVED_MARKS, 0, lanes)
+        plain.make_ages(rule, ages, head.oldest, head.length, False, SAVED_MARKS, 0, lanes=lanes)
     if table.keeps_starts:
         plain.renew_starts(ages, head, lanes)
 
@@ -450,6 +462,7 @@ class Restored(NamedTuple):
     counters: Counters
     generations: Tensor
     priorities: dict[str, Tensor] | None
+    tally: Tensor | None  # see ``kernels.Seam``
     strings: list[Entry]
     has_starts: bool  # The first release saved them only for history windows.
     contents: Callable[[Columns], list[tuple[Tensor, Tensor]]]  # arrays, and what each begins with

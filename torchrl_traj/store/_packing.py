@@ -23,6 +23,7 @@ from torchrl_traj.schema import (
     show,
     texts_of,
 )
+from torchrl_traj.store._append import too_small
 from torchrl_traj.store._episodes import Conformer
 from torchrl_traj.store._forms import Episodes, is_flat, naming_the_episode
 from torchrl_traj.store._own import OwnStore
@@ -38,22 +39,23 @@ def pack(
     conformer: Conformer,
     transformed: Callable[[Write], Write | None],
     append: Callable[..., object],
-) -> int:
-    """``add_episodes`` for a locked store. ``append`` stores a ``Write``, as ours does.
-
-    Returns how many last steps gave way to next observations.
-    """
+) -> None:
+    """``add_episodes`` for a locked store. ``append`` stores a ``Write``, as ours does."""
     # A generator may fill the same tensors again for its next episode.
     copies = not (isinstance(episodes, Sequence) or is_flat(episodes))
     packer = _Packer(store, conformer, append, copies)
     try:
         for position, episode in enumerate(conformer.each(episodes)):
             with naming_the_episode(position, ", and only those before it are stored"):
-                if (write := conformer.read(episode)) and (found := transformed(write)):
+                if (write := conformer.read(episode)) is None:
+                    raise ValueError("It has no step. Leave it out.")
+                if found := transformed(write):
                     packer.take(write.leaves if found is write else _one_lane(found), found)
+            if packer.overflows and copies:  # A generator may never end, so it is not measured.
+                break
     finally:
         packer.finish()
-    return packer.dropped
+    packer.check_room()
 
 
 def _one_lane(write: Write) -> Leaves:
@@ -73,7 +75,11 @@ class _Packer:
         self._rows, self._keys = -(-store.storage.max_size // self._lanes), store.settings.keys
         self._heights = [(0, lane) for lane in range(self._lanes)]  # a heap
         self._written = 0  # rows
-        self.dropped = 0  # steps
+        # The rows that these episodes may take, how many of them fit, and the rows that those need.
+        self._held = ring.length * store.now.is_dataset
+        self._room = self._rows - self._held
+        self._fitting = self._fitting_rows = 0
+        self.overflows = False  # From then on, episodes are only measured.
         # By lane, whether an episode ended in the last row that was written.
         self._ended = torch.ones(1, self._lanes, dtype=torch.bool, device="cpu")
         self._torn = False  # Steps are on their way, so an exception now would lose some.
@@ -103,11 +109,6 @@ class _Packer:
         likes = self._conform.likes
         if likes and mask in leaves and mask not in likes and leaves[mask].all():
             leaves = {path: x for path, x in leaves.items() if path != mask}
-        if length > self._rows:
-            raise ValueError(
-                f"It has {length} steps, but a lane holds {self._rows}. Raise capacity, or use "
-                "fewer lanes."
-            )
         kind = groups, [(path, x.shape[1:], x.dtype, x.device) for path, x in leaves.items()]
         if kind != self._kind:
             self._place()
@@ -120,6 +121,7 @@ class _Packer:
             self._conform(write._replace(leaves=leaves), torch.tensor([length], device="cpu"))
             self._kind, self._given_groups = kind, groups
             self._step_bytes = sum(x[0].nbytes for x in leaves.values())
+        self._conform.check_last_step(leaves, length)
         for number, text in write.strings.items():
             if self._strings.setdefault(number, text) != text:
                 raise collision(self._strings[number], text)
@@ -136,7 +138,7 @@ class _Packer:
             self._torn, taken = True, self._taken
             self._taken, self._bytes = [], 0
             self._assign(taken)
-            self._write(self._heights[0][0])
+            self._write(self._written if self.overflows else self._heights[0][0])
             needed = [self._waiting[path] for path in texts_of(self._groups) if self._waiting]
             numbers = {number for x in needed for number in x.unique().tolist()}
             self._strings = {n: text for n, text in self._strings.items() if n in numbers}
@@ -149,7 +151,6 @@ class _Packer:
         joined = Write(leaves, self._given_groups, torch.Size([sum(lengths)]), 0)
         joined, sizes = self._conform(joined, torch.tensor(lengths, device="cpu"))
         leaves, self._groups = joined.leaves, joined.groups
-        self.dropped += sum(lengths) - joined.steps
         if not len(sizes := sizes[sizes > 0]):
             return
         origins, stops = [], sizes.cumsum(0)
@@ -157,6 +158,10 @@ class _Packer:
             height, lane = self._heights[0]
             heapq.heapreplace(self._heights, (height + size, lane))
             origins.append((height - stop + size) * self._lanes + lane)
+        if (height := max(self._heights)[0]) > self._room:
+            self.overflows = True
+            return
+        self._fitting, self._fitting_rows = self._fitting + len(taken), height
         steps = torch.arange(int(stops[-1]), device="cpu")
         places = torch.tensor(origins, device="cpu").repeat_interleave(sizes) + steps * self._lanes
         cut = leaves[CUT_KEY].reshape(-1).bool().cpu() if CUT_KEY in leaves else steps < 0
@@ -237,17 +242,25 @@ class _Packer:
             if not self._torn:
                 self._place()
                 self._torn = True
-                self._write(max(self._heights)[0])
+                self._write(self._fitting_rows)
                 self._torn = False
         finally:
             if self._store.now.total > self._count:
                 self._store.note_episodes()
-                if self._keys.mask is not None and (self._torn or self._misleads()):
+                needs_padding = self._keys.mask is not None and (self._torn or self._misleads())
+                if needs_padding and self._written == self._room and not self._torn:
+                    self._heights.append((self._room + 1, 0))
+                elif needs_padding:
                     likes = self._conform.likes | {CUT_KEY: self._awaits_start}
                     padding = {p: x.new_zeros(self._lanes, *x.shape[1:]) for p, x in likes.items()}
                     self._store_rows(
                         padding, self._awaits_start.new_zeros(1, self._lanes), first=False
                     )
+
+    def check_room(self) -> None:
+        if (rows := max(self._heights)[0]) > self._room:
+            stored = f"The first {self._fitting} are stored. " if self._fitting else ""
+            raise too_small((self._held + rows) * self._lanes, self._store, stored)
 
     def _misleads(self) -> bool:
         """Whether the newest row would give a later write's first step the wrong start."""

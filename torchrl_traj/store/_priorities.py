@@ -22,7 +22,7 @@ _FILLED, _LOGGED, _LOGGING, _REWRITES, _KEPT, _UPDATING = range(6)
 class Priorities:
     """Arrays are made at first use. Priorities lie by slot, as ``kernels.Weighting`` has them.
 
-    A new step gets the greatest priority so far. That changes only in an update, so the step is
+    A new step gets the greatest priority held. That is found anew only in an update, so the step is
     given it when priorities are next used, and a write need not know of them.
     """
 
@@ -117,7 +117,7 @@ class Priorities:
         self.note(None)
 
     def saved(self, ring: Ring) -> dict[str, Tensor] | None:
-        """``[length, lanes]`` priorities in time order, and the greatest so far; None if unused."""
+        """``[length, lanes]`` priorities in time order, and the greatest; None if unused."""
         if not self._header[_KEPT]:
             return None
         self._fill(ring, plain.TreeKernels(ring.table.age_keeper.ages, Slicing()))

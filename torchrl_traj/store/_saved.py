@@ -48,17 +48,9 @@ def saved_ring(store: OwnStore) -> dict[str, Any] | None:
     continuing = torch.zeros(ring.lanes, dtype=torch.bool, device=ring.device)
     if table.keeps_starts and now.written:
         continuing = ~ring.awaits_start() if ring.length else ~continuing
-    counters: tuple[str, ...] = (
-        "written",
-        "first",
-        "total",
-        "writes",
-        "has_cuts",
-        "refreshed",
-        "refreshes",
-    )
-    counters += ("has_episodes",)
-    saved = {name: getattr(now, name) for name in counters}
+    counters = ("written", "first", "total", "writes", "refreshed", "refreshes")
+    saved = {name: getattr(now, name) for name in (*counters, "has_episodes", "is_dataset")}
+    saved |= {"has_cuts": 1, "tally": columns.seams.tally}
     if table.texts:
         saved["text"] = {
             "keys": [list(path) for path in table.texts],
@@ -147,11 +139,12 @@ def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) ->
     """Checks a saved ring, and makes all that ``restore`` needs. It changes no step."""
     _check_ring(store, ring)
     saved = {tuple(column["key"]): column for column in ring["columns"]}
-    names = ("written", "first", "total", "has_cuts", "refreshed")
+    names = ("written", "first", "total", "refreshed")
     counters = Counters(
         rollouts=len(ring["rollouts"]),
         write_count=int(writer.get("_write_count", ring["total"])),
         refreshes=int(ring.get("refreshes", 0)),
+        is_dataset=int(ring.get("is_dataset", 0)),
         has_episodes=int(ring.get("has_episodes", 0)),
         **{name: int(ring[name]) for name in names},
     )
@@ -194,6 +187,7 @@ def restorable(store: OwnStore, ring: dict[str, Any], writer: dict[str, Any]) ->
         counters,
         generations,
         ring.get("priorities"),
+        ring.get("tally"),
         strings,
         "start" in ring["marks"],
         contents,

@@ -36,6 +36,10 @@ class NothingToDraw(RuntimeError):
     """There is no batch to serve now, though there may be after a write or a ``refresh``."""
 
 
+class Unscored(NothingToDraw):
+    """There are steps to draw, but some wait for a ``refresh``."""
+
+
 class Store(ABC):
     """The state of one storage. Call every method inside ``locked()``.
 
@@ -89,6 +93,13 @@ class Store(ABC):
     @abstractmethod
     def refreshes(self) -> tuple[int, int]:
         """How many refreshes there were, and how many rows had been written by the last."""
+
+    def check_links(self) -> None:  # noqa: B027 (A stock buffer's writes are not compared.)
+        """Call it before a read that follows links. Raises if most steps have lost theirs."""
+
+    def why_unlinked(self) -> str:
+        """What to add to an error if there is nothing to draw."""
+        return ""
 
     def _whole(self, change: Callable[[], Result]) -> Result:
         """Runs ``change`` to its end, even if it is interrupted.
@@ -163,10 +174,11 @@ def candidates(
         return usable
     count = int((stale & usable).sum())
     if count and unscored == "raise":
-        raise NothingToDraw(
+        raise Unscored(
             f"{count} steps are unscored: they were written after the last refresh, it lacked the "
-            "actor or critic that its transform needs, or a transformer lacks their episode's "
-            'start. Call refresh(buffer, ...) first, or leave them out with unscored="skip".'
+            "actor or critic that its transform needs, or a module with memory lacks their "
+            "episode's start. Call refresh(buffer, ...) first, or leave them out with "
+            'unscored="skip", for loader or one of this package\'s samplers.'
         )
     if count and count == int(usable.sum()):
         raise NothingToDraw(f"All {count} steps are unscored. Call refresh(buffer, ...) first.")

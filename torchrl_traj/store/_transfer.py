@@ -93,13 +93,16 @@ def concatenate(store: OwnStore, sources: list[OwnStore]) -> None:
         for path in absent:
             plain.fill_rows(store.stale[path], row, torch.ones(count, dtype=torch.bool))
     _join_priorities(store, sources)
+    if sources and store.columns is not None:
+        tallies = [x.columns.seams.tally.cpu() for x in sources if x.columns is not None]
+        store.columns.seams.restart(torch.stack(tallies).sum(0), store.size)
 
 
 def _join_priorities(store: OwnStore, sources: list[OwnStore]) -> None:
     saved = [source.priorities(source.ring()).saved(source.ring()) for source in sources]
     if any(saved):
         ring = store.ring()
-        greatest = max(float(x["greatest"]) for x in saved if x)
+        greatest = max(float(x["greatest"]) for x in saved if x) or 1.0
         values = [
             x["values"].cpu() if x else torch.full((source.ring().length, ring.lanes), greatest)
             for x, source in zip(saved, sources)

@@ -48,7 +48,7 @@ class Counters(NamedTuple):
     rollouts: int = 0
     writes: int = 0  # calls that wrote rows, since the last clear or restore
     parity: int = 0  # see ``kernels.Pool``
-    has_cuts: int = 0  # Some link was cut by no flag.
+    last_write: int = 0  # ``changes`` after the newest write
     primed: int = 0  # There has been one write, and a clear since, as when a collector primes it.
     generation: int = 0  # moves when row numbers start again
     edits: int = 0  # moves with ``generation``, and when a flag is edited
@@ -58,6 +58,7 @@ class Counters(NamedTuple):
     journal: int = 0  # A ``put`` is under way, and other processes can finish it from its file.
     spoiled: int = 0  # Another buffer has written to the storage.
     has_episodes: int = 0  # ``add_episodes`` has written, so a collector may bring more flags.
+    is_dataset: int = 0  # ``from_episodes`` chose the capacity, so no write may displace a step.
     identity: int = 0  # see ``kernels.Head``; a restore gives a new one
 
 

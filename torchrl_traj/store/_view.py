@@ -66,7 +66,7 @@ class View(NamedTuple):
             if ring.keys.mask is None:
                 leaves.pop(ring.table.mask_path, None)
             put_mask(leaves, ring.table.mask_path, ring.usable().view(ring.length, ring.lanes))
-        if isinstance(self.store, OwnStore) and self.store.now.has_cuts:
+        if isinstance(self.store, OwnStore):
             cuts = ring.links().cut
             leaves |= {CUT_KEY: cuts} if cuts.any() else {}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from bisect import bisect
 from collections.abc import Collection, Hashable
 from types import MappingProxyType
@@ -18,7 +17,7 @@ from torchrl_traj.schema import (
     END_FLAGS,
     INDEX,
     REWRITTEN,
-    STEPS_TO_NEXT,
+    WEIGHT,
     Groups,
     Keys,
     Leaves,
@@ -41,7 +40,7 @@ from torchrl_traj.schema import (
 )
 from torchrl_traj.store._store import blank
 from torchrl_traj.store._values import Settings
-from torchrl_traj.timeline import Ring, Table, check_target, rollout_ring
+from torchrl_traj.timeline import Ring, Table, check_n_step, check_target, rollout_ring
 
 _CHECKED_AT_ONCE = 1024
 
@@ -117,11 +116,12 @@ def checked_write(write: Write, keys: Keys) -> Write:
     leaves, batch = write.leaves, write.batch
     was_drawn = leaves.pop(INDEX, None) is not None  # Stock buffers leave it in their input too.
     serial = path_or_none(keys, "index_serial")
+    if was_drawn:
+        leaves.pop(WEIGHT, None)
     if serial and leaves.pop(serial, None) is not None and not was_drawn:
-        warnings.warn(
-            f"{show(serial)} is not stored, since batches bring their own. To keep yours, pass "
-            "Keys(index_serial=None), or give ours another name.",
-            stacklevel=1,
+        raise ValueError(
+            f"The data has an entry {show(serial)}, but batches bring their own. To keep yours, "
+            "pass Keys(index_serial=None). If it is a batch's, exclude it."
         )
     if not batch.numel() or not leaves:
         raise ValueError(f"A write needs at least one step and one tensor, got {list(batch)}.")
@@ -182,9 +182,7 @@ def check_first(table: Table, settings: Settings) -> None:
     if settings.futures and "is_init" not in flags:
         require_end_flags(flags, keys, "future")
     if settings.looks_ahead:
-        require_end_flags(flags, keys, "n_step")
-        if table.has(STEPS_TO_NEXT):
-            raise ValueError("n_step needs one-step transitions, but got 'steps_to_next_obs'.")
+        check_n_step(table)
     for target in settings.targets:
         check_target(table, target, settings.looks_ahead)
     for key in settings.store_once:

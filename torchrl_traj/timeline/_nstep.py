@@ -10,10 +10,35 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels import Head, plain, with_rank
-from torchrl_traj.schema import END_FLAGS, STEPS_TO_NEXT, Leaves, Path, flag_paths, show, under
+from torchrl_traj.schema import (
+    END_FLAGS,
+    STEPS_TO_NEXT,
+    Leaves,
+    Path,
+    flag_paths,
+    named,
+    require_end_flags,
+    show,
+    under,
+)
 from torchrl_traj.timeline._table import Table
 
+_END_OF_LIFE = ("next", "end-of-life")  # TorchRL's EndOfLifeTransform writes it.
 Read = Callable[[Head, Tensor, Sequence[Path]], Leaves]
+
+
+def check_n_step(table: Table) -> None:
+    """Raises unless the data tells where each sum must stop."""
+    require_end_flags(table.flag_paths, table.keys, "NStep")
+    if STEPS_TO_NEXT in table.stored:
+        raise ValueError("NStep needs one-step transitions, but got 'steps_to_next_obs'.")
+    if table.has(_END_OF_LIFE) and not {"done", "terminated"} & set(named(table.keys)):
+        life = show(_END_OF_LIFE)
+        raise ValueError(
+            f"The data has {life}, and NStep cannot tell whether your loss stops there. To stop "
+            f"each sum at a lost life, pass keys=Keys(done={life}, terminated={life}). To sum over "
+            "lost lives, pass keys=Keys(done=('next', 'done'))."
+        )
 
 
 class _Team(NamedTuple):
@@ -25,7 +50,7 @@ class _Team(NamedTuple):
     entries: list[Path]  # the other next entries that do
 
 
-def _teams(table: Table, rewards: list[Path], named: Path) -> list[_Team]:
+def _teams(table: Table, rewards: list[Path], named_reward: Path) -> list[_Team]:
     groups: dict[Path, dict[str, Path]] = {}
     for path in table.leaves:
         if path[0] == "next" and path[-1] in END_FLAGS:
@@ -45,7 +70,7 @@ def _teams(table: Table, rewards: list[Path], named: Path) -> list[_Team]:
             stored = table.windows[path].source if path in table.windows else path
             return table.like(stored).shape[2 : 2 + len(shape)] == shape
 
-        paid = [p for p in rewards if p[:-1] == group or (p == named and group == own_group)]
+        paid = [p for p in rewards if p[:-1] == group or (p == named_reward and group == own_group)]
         entries = under(table.paths, [group]) if len(group) > 1 else []
         entries = [p for p in entries if p not in (*rewards, *flags.values()) and fits(p)]
         teams.append(_Team(flags, shape, list(filter(fits, paid)), entries))
@@ -53,14 +78,18 @@ def _teams(table: Table, rewards: list[Path], named: Path) -> list[_Team]:
 
 
 class RestOfNStep:
-    """Sums every next entry called "reward", and the ``named`` one unless that is ``summed``."""
+    """Sums every next entry called "reward", and ``named_reward`` unless that is ``summed``."""
 
-    def __init__(self, table: Table, named: Path, summed: bool) -> None:
-        others = [p for p in table.leaves if p[0] == "next" and p[-1] == "reward" and p != named]
-        self._table, self._named = table, named
-        self._teams = _teams(table, [named, *others], named)
+    def __init__(self, table: Table, named_reward: Path, summed: bool) -> None:
+        others = [
+            p for p in table.leaves if p[0] == "next" and p[-1] == "reward" and p != named_reward
+        ]
+        self._table, self._named = table, named_reward
+        self._teams = _teams(table, [named_reward, *others], named_reward)
         paid = [path for team in self._teams for path in team.rewards]
-        self._rewards = [path for path in others + [named] * (not summed) if path not in paid]
+        self._rewards = [
+            path for path in others + [named_reward] * (not summed) if path not in paid
+        ]
         self.has_work = bool(self._rewards or self._teams)
 
     def __call__(

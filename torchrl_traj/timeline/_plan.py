@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -50,10 +49,9 @@ from torchrl_traj.schema import (
     path_of,
     path_or_none,
     require,
-    require_end_flags,
     show,
 )
-from torchrl_traj.timeline._nstep import RestOfNStep
+from torchrl_traj.timeline._nstep import RestOfNStep, check_n_step
 from torchrl_traj.timeline._streams import Future, Stream
 from torchrl_traj.timeline._table import Table
 from torchrl_traj.timeline._targets import Target, check_target, entry_shape
@@ -113,6 +111,8 @@ class Plan:
 
         if request.weighted:
             self._notes[WEIGHT] = "weight", ()
+        for path in self._notes.keys() & {WEIGHT, ENDPOINT} & {*table.stored}:
+            raise replaced_by_draw(path)
         for path, shape, dtype, value in request.constants:
             entry = torch.full(shape, value, dtype=dtype, device=table.device)
             self._takes[path] = Take(shape, entry.expand(table.rows * table.lanes, *shape))
@@ -145,9 +145,7 @@ class Plan:
     def _plan_n_step(self) -> set[Path]:
         """Plans the sum, and returns the entries that come from the endpoint."""
         table = self._table
-        require_end_flags(table.flag_paths, table.keys, "NStep")
-        if STEPS_TO_NEXT in table.stored:
-            raise ValueError("NStep needs one-step transitions, but got 'steps_to_next_obs'.")
+        check_n_step(table)
         reward = require(table.keys, "reward", table.has)
         shape = self._shape(reward) or ()
         self._note(STEPS_TO_NEXT, "taken", shape)
@@ -310,10 +308,9 @@ def slice_notes(
     if start := path_or_none(keys, "episode_start"):
         notes[start] = "begins", shape
         if shape_of(start) is not None and shape_of(BURN_IN_MASK) is None:  # not from our slices
-            warnings.warn(
-                f"Slices replace the stored {show(start)} by their own. To keep yours, pass "
-                "Keys(episode_start=None), or give ours another name.",
-                stacklevel=1,
+            raise ValueError(
+                f"Slices would replace the stored {show(start)} by their own. Pass "
+                "Keys(episode_start=None), or give ours another name."
             )
     return notes
 
@@ -322,6 +319,10 @@ def put_mask(leaves: Leaves, path: Path, valid: Tensor) -> None:
     """Clears the mask among ``leaves`` where ``valid`` is False, or adds it."""
     stored = leaves.get(path)
     leaves[path] = valid if stored is None else stored.bool() & with_rank(valid, stored.ndim)
+
+
+def replaced_by_draw(path: Path) -> ValueError:
+    return ValueError(f"The draw would replace the stored {show(path)} by its own. Rename yours.")
 
 
 def _kind(column: Tensor) -> tuple[torch.dtype, torch.Size]:

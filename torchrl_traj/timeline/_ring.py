@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -92,6 +92,14 @@ class Ring:
         head = self.head
         length, serial = head.length - time, head.serial + time
         return Ring(self.table, head._replace(oldest=self.row(time), length=length, serial=serial))
+
+    @torch.inference_mode(False)
+    def restricted(self, allowed: Tensor | None, edits: Hashable) -> Ring:
+        """The same steps, of which those that are not ``allowed`` count as padding."""
+        age = self.ages().age.clone()
+        if allowed is not None:
+            age[self.cells((~allowed).nonzero().view(-1))] = -1
+        return Ring(self.table.restricted(age, is_sparse=False), self.head._replace(edits=edits))
 
     def index(self, steps: Tensor) -> Tensor:
         """Physical ``[..., 2]`` (row, lane), as TorchRL's ``index``."""
@@ -187,7 +195,7 @@ class Ring:
         )
 
     def segments(self) -> tuple[Tensor, Tensor]:
-        """The first step and the length of each run of usable, linked steps, lane by lane."""
+        """The first step and the length of each run of usable, linked steps, as ``runs_of``."""
         link = _of_next_step(self.by_time(self.ages().age) > 0)
         return runs_of(self.usable().view(self.length, self.lanes), link)
 
@@ -244,14 +252,15 @@ def _check_range(name: str, size: int, extremes: Tensor) -> None:
 
 
 def runs_of(real: Tensor, link: Tensor) -> tuple[Tensor, Tensor]:
-    """The first step and the length of each run of ``[T, B]`` real, linked steps, lane by lane."""
+    """The first step and the length of each run of ``[T, B]`` real, linked steps, by first step."""
     link = link & real & real.roll(-1, 0)
-    lanes, edges = real.shape[1], []
-    for is_edge in (real & ~link.roll(1, 0), real & ~link):
-        steps = is_edge.reshape(-1).nonzero().view(-1)
-        edges.append(steps[(steps % lanes).argsort(stable=True)])
-    first, last = edges
-    return first, (last - first) // lanes + 1
+    lanes = real.shape[1]
+    first = (real & ~link.roll(1, 0)).reshape(-1).nonzero().view(-1)
+    last = (real & ~link).reshape(-1).nonzero().view(-1)
+    # Within a lane, the n-th last step belongs to the n-th first one.
+    own_last = torch.empty_like(last)
+    own_last[(first % lanes).argsort(stable=True)] = last[(last % lanes).argsort(stable=True)]
+    return first, (own_last - first) // lanes + 1
 
 
 def rollout_ring(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import CUT_AFTER, CUT_BEFORE, SAVED_MARKS, Pool, Rule
+from torchrl_traj.kernels import CUT_AFTER, CUT_BEFORE, SAVED_MARKS, Pool, Rule, Twin
 from torchrl_traj.schema import (
     DEFAULT_KEYS,
     END_FLAGS,
@@ -115,6 +115,12 @@ class Table:
             self._flat[path] = own_copy(column) if compat.is_zero_tensor(column) else column
         return self._flat[path]
 
+    def inner_mask(self, path: Path) -> Tensor | None:
+        """The mask's column, if it tells apart the numbers that one step has of an entry."""
+        if "mask" not in self.flag_paths:
+            return None
+        return mask_within_steps(self.leaves[self.mask_path], self.like(path), batch_dims=2)
+
     def derived(self, name: Hashable, make: Callable[[], Kernel]) -> Kernel:
         """``make()``, which is kept under ``name`` for as long as the table is."""
         if (found := self._derived.get(name)) is None:
@@ -193,10 +199,10 @@ class Table:
         return self.flag_paths.get("mask", path_of(self.keys, "mask"))
 
     @cached_property
-    def renumbering(self) -> tuple[list[Path], list[Path]]:
+    def renumbering(self) -> tuple[list[Path], dict[Path, list[Path]]]:
         """See ``schema.renumbering``. Windows need it too, to look back over a lost life."""
         if "traj_ids" not in self.flag_paths:
-            return [], []
+            return [], {}
         likes = {path: self.like(path) for path in self.stored}
         return renumbering(likes, self.keys, 2, self.reach > 0 and "is_init" in self.flag_paths)
 
@@ -208,19 +214,24 @@ class Table:
 
     @cached_property
     def rule(self) -> Rule:
-        def rows(path: Path) -> Tensor:
-            x = self.flat(path).detach()
-            return x.view(len(x), math.prod(x.shape[1:]))
-
-        flags = {field: rows(path) for field, path in self.flag_paths.items()}
+        flags = {field: self._rows(path) for field, path in self.flag_paths.items()}
         ends, seen = self.renumbering
-        twins = [
-            (self.pools[twin].slots.unsqueeze(1), None)
-            if (twin := ("next", *path)) in self.pools
-            else (rows(twin), rows(path))
-            for path in seen
+        return Rule(flags, list(map(self._rows, ends)), self.twins(seen))
+
+    def twins(self, seen: Mapping[Path, list[Path]]) -> list[Twin]:
+        """For what ``schema.compared`` gives."""
+        return [
+            Twin(
+                own=self._rows(path),
+                following=self.pools.get(("next", *path)) or self._rows(("next", *path)),
+                ended=list(map(self._rows, ends)),
+            )
+            for path, ends in seen.items()
         ]
-        return Rule(flags, [rows(path) for path in ends], twins)
+
+    def _rows(self, path: Path) -> Tensor:
+        x = self.flat(path).detach()
+        return x.view(len(x), math.prod(x.shape[1:]))
 
     @cached_property
     def age_keeper(self) -> AgeKeeper:
@@ -245,3 +256,10 @@ class Table:
     @torch.inference_mode(False)
     def _new_array(self, name: str, dtype: torch.dtype) -> Tensor:
         return torch.zeros(self.rows * self.lanes, dtype=dtype, device=self.device)
+
+
+def mask_within_steps(mask: Tensor, x: Tensor, batch_dims: int) -> Tensor | None:
+    """``mask``, if it has several flags a step, which line up with the first axes of ``x``."""
+    while mask.ndim > batch_dims and mask.shape[-1] == 1:
+        mask = mask.squeeze(-1)
+    return mask if mask.ndim > batch_dims and mask.shape == x.shape[: mask.ndim] else None

@@ -7,7 +7,21 @@ from typing import NamedTuple
 import torch
 
 from torchrl_traj.kernels import Aim
-from torchrl_traj.schema import Path, group_shape, require, require_end_flags, show, under
+from torchrl_traj.schema import (
+    BURN_IN_MASK,
+    ENDPOINT,
+    FLAG_FIELDS,
+    INDEX,
+    STEPS_TO_NEXT,
+    WEIGHT,
+    Path,
+    group_shape,
+    path_or_none,
+    require,
+    require_end_flags,
+    show,
+    under,
+)
 from torchrl_traj.timeline._nstep import RestOfNStep
 from torchrl_traj.timeline._table import Table
 
@@ -84,7 +98,10 @@ def check_target(table: Table, target: Target, n_step: bool) -> None:
                 f"the stored {show(path)} is {dtype} {shape}. Make them alike, or rename the goal."
             )
     taken = [path for path in under(table.paths, target.paths) if path not in target.paths[:2]]
-    if taken := taken + [path for path in target.paths if path in table.rebuilt]:
+    fields = ("reward", *FLAG_FIELDS, "episode_start", "index_serial")
+    ours = [INDEX, WEIGHT, STEPS_TO_NEXT, ENDPOINT, BURN_IN_MASK, *table.rebuilt]
+    ours += filter(None, [path_or_none(table.keys, field) for field in fields])
+    if taken := taken + under(ours, target.paths):
         raise ValueError(f"{who} would replace {show(taken[0])}. Rename one of them.")
     if not table.flag_paths.keys() & {"is_init", "traj_ids"}:
         require_end_flags(table.flag_paths, table.keys, who)

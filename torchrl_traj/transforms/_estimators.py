@@ -99,10 +99,10 @@ def _renumbered(entries: Entries, flags: dict[str, Tensor], dim: int) -> Tensor 
         return x.detach().reshape(*data.batch_size, math.prod(x.shape[data.ndim :]))
 
     result = torch.stack([by_step(entries.at(path)).bool().any(-1) for path in ends]).any(0)
-    for path in seen:
-        nexts, found = by_step(likes[("next", *path)]), by_step(likes[path]).roll(-1, dim)
-        same = (nexts == found) | (nexts.isnan() & found.isnan())
-        result = result & moved(same.all(-1), result.device)
+    for path, agent_ends in seen.items():
+        following, own = by_step(likes[("next", *path)]), by_step(likes[path]).roll(-1, dim)
+        ended = [moved(by_step(likes[flag]), own.device) for flag in agent_ends]
+        result = result & ~moved(plain.unlike(following, own, ended), result.device)
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import Transform
@@ -74,12 +75,14 @@ def standardized(
     x: Tensor, mask: Tensor | None, eps: float = 0.0, least_std: float = 0.0
 ) -> Tensor:
     """Over the numbers of ``x`` that ``mask`` keeps. The others become 0, as does a lone one."""
-    x = x if x.is_floating_point() and x.element_size() >= 4 else x.float()
+    dtype = x.dtype if x.is_floating_point() and x.element_size() >= 4 else torch.float32
+    # In float32, the mean of large numbers would be rounded, and their squares would overflow.
+    x = x.to(dtype if x.device.type == "mps" else torch.float64)  # Apple's GPUs have no float64.
     if mask is None:
-        centred, count = x - x.mean(), x.new_tensor(x.numel())
+        centred, count = x - x.mean(), x.new_full((), x.numel())
     else:
         mask = with_rank(mask.bool(), x.ndim).expand_as(x)
         count = mask.sum()
         centred = (x - x.where(mask, 0.0).sum() / count.clamp(min=1)).where(mask, 0.0)
     std = centred.norm() / (count - 1).clamp(min=1).to(x.dtype).sqrt()
-    return centred / (std + eps).clamp(min=max(least_std, 1e-30))
+    return (centred / (std + eps).clamp(min=max(least_std, 1e-30))).to(dtype)

@@ -8,7 +8,15 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_traj import compat
-from torchrl_traj.schema import ENDPOINT, Keys, index_on, require_end_flags, require_time_dim
+from torchrl_traj.schema import (
+    ENDPOINT,
+    Keys,
+    index_on,
+    path_of,
+    require_end_flags,
+    require_time_dim,
+)
+from torchrl_traj.store import check_strays
 from torchrl_traj.timeline import ONE_STEP, Draw, Future, Lookahead, Request, Stream, ring_of
 
 
@@ -27,6 +35,9 @@ def build(
     table, result = ring.table, data.copy()
     if "is_init" not in table.flag_paths:
         require_end_flags(table.flag_paths, keys, who)
+    if (ids := table.flag_paths.get("traj_ids")) and ids != path_of(keys, "traj_ids"):
+        links = ring.links()  # Only ``env_index`` tells the environments apart.
+        check_strays(int((links.mask & ~links.done & ~links.link)[:-1].sum()), ring.size)
     if index is not None:
         index = index_on(index, torch.device("cpu"))  # It then serves entries on any device.
         result, steps = data[index].copy(), steps[index]  # type: ignore[index]

@@ -42,12 +42,14 @@ from torchrl_traj.kernels.cpu._intrinsics import (
 from torchrl_traj.kernels.cpu._ring import (
     RING,
     CpuRing,
+    ahead,
     along_chain,
     chain_ahead,
     opens_chain,
     request,
     rings_of,
     usable,
+    usable_behind,
 )
 
 _RUN = 2048  # anchors whose priorities are gathered at once
@@ -187,8 +189,9 @@ def _sum_up(weighting: _Weighting, first: int, last: int) -> None:
 
 @kernel
 def _fill(ring: CpuRing, priorities: int, greatest: int, unfilled: int) -> int:
+    value = read(greatest, 0, FLOAT32)
     for step in range(unfilled * ring.lanes, ring.size):
-        write(priorities, _slot_of(ring, step), read(greatest, 0, FLOAT32))
+        write(priorities, _slot_of(ring, step), value if value else np.float32(1))
     return unfilled
 
 
@@ -306,11 +309,35 @@ def _pick(
     return count
 
 
+@inline
+def _counts(ring: CpuRing, slot: int, needed: int) -> bool:
+    """Whether some window can hold the step in a slot."""
+    step = _step_of(ring, slot)
+    behind = usable_behind(ring, step, needed)
+    return behind >= 0 and behind + ahead(ring, step, needed) >= needed
+
+
+@helper
+def _find_greatest(ring: CpuRing, needed: int, priorities: int, greatest: int, holder: int) -> None:
+    """Looks through the ring, unless the slot at ``holder`` still has the greatest priority."""
+    slot = read(holder, 0, INT64)
+    if read(priorities, slot, FLOAT32) == read(greatest, 0, FLOAT32) and _counts(
+        ring, slot, needed
+    ):
+        return
+    found = np.float32(0)
+    for slot in range(ring.rows * ring.lanes):
+        if read(priorities, slot, FLOAT32) > found and _counts(ring, slot, needed):
+            found = read(priorities, slot, FLOAT32)
+            write(holder, 0, slot)
+    write(greatest, 0, found)
+
+
 @kernel
 def _update(
     ring: CpuRing, first: int, steps: int, paired: int, wanted: int, errors: int, count: int,
     width: int, eps: float, priorities: int, greatest: int,
-    log: int, log_size: int, start: int,
+    log: int, log_size: int, start: int, needed: int, holder: int,
 ) -> int:  # fmt: skip
     """The first pass clears the slots, so that the second can keep each one's greatest value."""
     cells = ring.rows * ring.lanes
@@ -332,7 +359,10 @@ def _update(
         for k in range(i * width, (i + 1) * width if slot < cells else 0):
             value = abs(read(errors, k, FLOAT32)) + np.float32(eps)
             write(priorities, slot, max(read(priorities, slot, FLOAT32), value))
-            write(greatest, 0, max(read(greatest, 0, FLOAT32), value))
+            if value >= read(greatest, 0, FLOAT32):
+                write(greatest, 0, value)
+                write(holder, 0, slot)
+    _find_greatest(ring, needed, priorities, greatest, holder)
     return count
 
 
@@ -340,6 +370,7 @@ class TreeKernels:
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ring = rings_of(ages)
         self._ages, self._slicing = ages, as_integers(slicing)
+        self._needed, self._holder = slicing.neighbours_needed, array("q", [0])
         self._chain = array("q", bytes(8 * min(_RUN + slicing.length, ages.rows)))
         weighting = _Weighting(
             alpha=1.0, eta=1.0, priorities=0, chances=0, levels=0, depth=0, chain=0
@@ -376,6 +407,7 @@ class TreeKernels:
             0 if wanted is None else wanted.data_ptr(), errors.data_ptr(), *errors.shape, eps,
             priorities.values.data_ptr(), priorities.greatest.data_ptr(),
             slots.log.data_ptr(), slots.log.numel(), slots.start,
+            self._needed, address(self._holder),
         )  # fmt: skip
 
     def update_tree(

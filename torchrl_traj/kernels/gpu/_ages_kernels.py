@@ -1,11 +1,20 @@
 # mypy: allow-untyped-defs
-"""The Triton kernel that makes ages from flags of the usual kind. ``plain.links`` is the rule."""
+"""The Triton kernels that make ages, and compare at seams. ``plain.links`` is the rule."""
 
 import triton.language as tl
 from triton.language import int64 as Int
 
 from torchrl_traj.kernels import _ring
-from torchrl_traj.kernels.gpu._language import helper, kernel, pointer, thread_numbers, truth
+from torchrl_traj.kernels._jobs import TwinRecord
+from torchrl_traj.kernels.gpu._language import (
+    fields,
+    helper,
+    kernel,
+    pointer,
+    some,
+    thread_numbers,
+    truth,
+)
 
 CUT_AFTER = tl.constexpr(_ring.CUT_AFTER)
 CUT_BEFORE = tl.constexpr(_ring.CUT_BEFORE)
@@ -14,6 +23,7 @@ DONE = tl.constexpr(_ring.DONE)
 TERMINATED = tl.constexpr(_ring.TERMINATED)
 RESUMES = tl.constexpr(_ring.RESUMES)
 MOST_AGE = tl.constexpr(_ring.MOST_AGE)
+TWIN_FIELDS = tl.constexpr(len(TwinRecord._fields))
 
 
 @helper
@@ -37,7 +47,7 @@ def make_ages(
     ages, memory, marks, rows: Int, lanes: Int,
     done: Int, terminated: Int, truncated: Int, mask: Int, is_init: Int, traj_ids: Int,
     renumbered: Int, row: Int, steps: Int, follows: Int, kept: Int, first: Int,
-    BLOCK: tl.constexpr,
+    jumps: Int, tally: Int, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each thread takes a lane. Flags are addresses, or 0.
 
@@ -50,6 +60,7 @@ def make_ages(
     age = tl.load(ages + cell, mask=inside, other=-1)
     depth = tl.load(memory + cell, mask=inside, other=-1)
     own_id = _number(traj_ids, cell, inside, tl.int64)
+    cuts, strays = tl.zeros_like(lane), tl.zeros_like(lane)
     for t in range(steps):
         cell = (row + t) % rows * lanes + lane
         has_before = truth((follows != 0) | (t > 0))
@@ -72,13 +83,67 @@ def make_ages(
             bits |= tl.where(has_before & waiting, START, 0)
 
         earlier_id, own_id = own_id, _number(traj_ids, cell, inside, tl.int64)
-        parted = (earlier_id != own_id) & ~_is_set(renumbered, t * lanes + lane, inside)
-        parted = parted | begins | ((earlier & CUT_AFTER) != 0) | ((bits & CUT_BEFORE) != 0)
-        resumes = has_before & (age >= 0) & real & ~parted
-        linked = resumes & ((earlier & DONE) == 0)
-        resumes = linked | (resumes & truth(is_init != 0))
+        parted = begins | ((earlier & CUT_AFTER) != 0) | ((bits & CUT_BEFORE) != 0)
+        unfinished = (earlier & DONE) == 0
+        resumes = has_before & (age >= 0) & real & ~parted & (unfinished | truth(is_init != 0))
+        new_id = (earlier_id != own_id) & ~_is_set(renumbered, t * lanes + lane, inside)
+        cut = resumes & ~new_id & _is_set(jumps, lane, inside & truth(t == 0))
+        strays += (resumes & new_id & unfinished).to(tl.int64)
+        cuts += cut.to(tl.int64)
+        bits |= tl.where(cut, CUT_BEFORE, 0)
+        resumes = resumes & ~new_id & ~cut
+        linked = resumes & unfinished
         age, depth = _counted(age, linked, real), _counted(depth, resumes, real)
         earlier = bits | tl.where(resumes, RESUMES, 0)
         tl.store(marks + cell, earlier.to(tl.uint8), mask=inside)
         tl.store(memory + cell, depth, mask=inside)
         tl.store(ages + cell, age, mask=inside)  # last, since the two may be one array
+    if tally != 0:
+        tl.atomic_add(pointer(tally, tl.int64), tl.sum(cuts), sem="relaxed")
+        if (done | terminated | truncated) != 0:
+            tl.atomic_add(pointer(tally, tl.int64) + 1, tl.sum(strays), sem="relaxed")
+
+
+@helper
+def _unlike(twin, following, own, before, WORD: tl.constexpr, BLOCK: tl.constexpr):
+    """``plain.unlike``, for the entries at two addresses. A WORD has the bits of one number."""
+    magnitude = ~(tl.full((), 1, tl.int64) << (WORD.primitive_bitwidth - 1))
+    differs, is_given = tl.zeros((BLOCK,), tl.int1), tl.zeros((BLOCK,), tl.int1)
+    is_float = truth(twin.infinity != 0)
+    for begin in range(0, twin.numbers, BLOCK):
+        at = begin + tl.arange(0, BLOCK)
+        inside = at < twin.numbers
+        a = tl.load(pointer(following, WORD) + at, mask=inside, other=0).to(tl.int64)
+        b = tl.load(pointer(own, WORD) + at, mask=inside, other=0).to(tl.int64)
+        a_is_nan = is_float & ((a & magnitude) > twin.infinity)
+        both_zero = is_float & (((a | b) & magnitude) == 0)
+        unequal = (a != b) & ~both_zero & ~(a_is_nan & ((b & magnitude) > twin.infinity))
+        if twin.ended != 0:
+            flag = before * twin.agents + at // (twin.numbers // twin.agents)
+            unequal &= ~(_is_set(twin.ended, flag, inside) | _is_set(twin.also_ended, flag, inside))
+        differs, is_given = differs | unequal, is_given | (inside & ~a_is_nan)
+    return some(differs) & some(is_given)
+
+
+@kernel
+def compare(twins, count: Int, rows: Int, lanes: Int, row: Int, jumps, BLOCK: tl.constexpr):
+    """Each block notes whether one lane of a row fails to continue the row before."""
+    lane = tl.program_id(0).to(tl.int64)
+    before, found = (row + rows - 1) % rows * lanes + lane, tl.zeros((), tl.int1)
+    for index in range(count):
+        twin = TwinRecord(*fields(twins, index, TWIN_FIELDS))
+        size, place = twin.numbers * twin.element, before
+        if twin.slots != 0:
+            slot = tl.load(pointer(twin.slots, tl.int64) + before)
+            place = tl.where(slot != 0, 2 * lanes + (slot - 1) % twin.capacity, -1)
+        following, own = twin.following + place * size, twin.own + (row * lanes + lane) * size
+        if place >= 0:  # Without a slot, it is the following step's own.
+            if twin.element == 8:
+                found |= _unlike(twin, following, own, before, tl.uint64, BLOCK)
+            elif twin.element == 4:
+                found |= _unlike(twin, following, own, before, tl.uint32, BLOCK)
+            elif twin.element == 2:
+                found |= _unlike(twin, following, own, before, tl.uint16, BLOCK)
+            else:
+                found |= _unlike(twin, following, own, before, tl.uint8, BLOCK)
+    tl.store(jumps + lane, found.to(tl.uint8))

@@ -20,21 +20,28 @@ from torchrl_traj.kernels.gpu import _trust
 from torchrl_traj.kernels.gpu._launch import THREADS, Launch, grid_for
 from torchrl_traj.kernels.gpu._priority_kernels import pick, renew_chances, sum_chances
 from torchrl_traj.kernels.gpu._ring import ring_of
-from torchrl_traj.kernels.gpu._update_kernels import clear_slots, fill_new, raise_slots
+from torchrl_traj.kernels.gpu._update_kernels import (
+    clear_slots,
+    fill_new,
+    raise_greatest,
+    raise_slots,
+)
 
 # One launch can make so many levels of a tree. A draw passes along all of the highest of them.
 _DEPTH = 5
+_STEPS_A_BLOCK = 1024  # in the search for the greatest priority
 
 
 class TreeKernels:
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
-        self._ages, self._length = ages, slicing.length
+        self._ages, self._length, self._needed = ages, slicing.length, slicing.neighbours_needed
         device, slices = ages.age.device, slicing.length > 1
         pad = slices and slicing.pad
         self._beside = slicing.length if slices else 0  # threads a run, beside one for each step
         self._fill_new = Launch(fill_new, device, BLOCK=THREADS)
         self._clear_slots = Launch(clear_slots, device, BLOCK=THREADS)
         self._raise_slots = Launch(raise_slots, device, BLOCK=THREADS)
+        self._raise_greatest = Launch(raise_greatest, device, BLOCK=_STEPS_A_BLOCK)
         self._renew_chances = Launch(renew_chances, device, SLICES=slices, PAD=pad, BLOCK=THREADS)
         self._sum_chances = Launch(sum_chances, device)
         self._pick = Launch(pick, device, PAD=pad, BLOCK=THREADS)
@@ -54,9 +61,13 @@ class TreeKernels:
         shared = errors, *errors.shape, eps, priorities.values, *log
         self._clear_slots(
             grid, *ring, head.first_serial(ages.lanes), steps, int(paired),
-            0 if wanted is None else wanted.data_ptr(), strays, *shared,
+            0 if wanted is None else wanted.data_ptr(), strays, priorities.greatest, *shared,
         )  # fmt: skip
-        self._raise_slots(grid, ages.rows * ages.lanes, priorities.greatest, *shared)
+        self._raise_slots(grid, ages.rows * ages.lanes, *shared)
+        self._raise_greatest(
+            grid_for(ring.size, _STEPS_A_BLOCK), *ring, self._needed,
+            priorities.values, priorities.greatest,
+        )  # fmt: skip
         return strays if paired else None
 
     def update_tree(

@@ -34,6 +34,12 @@ def slot_of(ring, step):
 
 
 @helper
+def for_new_steps(greatest):
+    value = tl.load(greatest)
+    return tl.where(value > 0, value, 1.0)
+
+
+@helper
 def _priority(ring, weighting, step, real):
     is_stored = real & (step < weighting.unfilled)
     stored = tl.load(weighting.priorities + slot_of(ring, step), mask=is_stored, other=1)
@@ -108,7 +114,9 @@ def renew_chances(
     and the rest for the steps before, whose windows reach into the run.
     """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
-    weighting = _Weighting(alpha, eta, length, priorities, tl.load(greatest), unfilled * lanes)
+    weighting = _Weighting(
+        alpha, eta, length, priorities, for_new_steps(greatest), unfilled * lanes
+    )
     i, times = thread_numbers(BLOCK), (start0, stop0, start1, stop1, start2, stop2)
     beside = length if SLICES else 0
     first, span, job, exists = _run_of(ring, i, log, log_size, log_start, log_count, times, beside)

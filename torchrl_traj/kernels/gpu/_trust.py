@@ -19,6 +19,7 @@ from torchrl_traj.kernels._jobs import (
     NEW_GOALS,
     VALID_STEPS,
     Ager,
+    Comparer,
     Copy,
     Draw,
     Drawer,
@@ -40,7 +41,7 @@ from torchrl_traj.kernels._priorities import (
     Update,
     Weighting,
 )
-from torchrl_traj.kernels._ring import LEARNING, START, Ages, Head, Pool, Rule, Slicing
+from torchrl_traj.kernels._ring import LEARNING, START, Ages, Head, Pool, Rule, Seam, Slicing, Twin
 
 _CPU = torch.device("cpu")
 _ROWS, _LANES = 8, 2
@@ -102,8 +103,18 @@ def ages(make: Callable[[Rule, Ages], Ager], device: torch.device) -> list[Tenso
     made = _blank(device)
     ager = make(_flags(device), made)
     ager(5, 4, False, 0, START)
-    ager(1, 3, True, 0, 0)
-    return [made.age, made.marks]
+    seam = Seam(torch.ones(_LANES, dtype=torch.bool, device=device), made.age.new_zeros(2).long())
+    ager(1, 3, True, 0, 0, seam)
+    return [made.age, made.marks, seam.tally]
+
+
+def comparisons(make: Callable[[list[Twin], Ages], Comparer], device: torch.device) -> list[Tensor]:
+    own = _numbers(device)
+    own[2, 0] = torch.nan
+    following = own.roll(-_LANES, 0)
+    following[1, 3] = following[14, 0] = 0.5
+    compare = make([Twin(own, following)], _blank(device))
+    return [compare(row).clone() for row in (0, 1)]
 
 
 def draws(
@@ -141,7 +152,7 @@ def picks(
         kernels.update_tree(_HEAD, weighting, log, [(0, 2), (2, _ROWS)])
         windows, odds = kernels.pick(_HEAD, weighting, some, 1.0)
         results += windows, odds.weights(windows.shape)
-    return [weighting.tree.numbers, values[:-1], *results]
+    return [weighting.tree.numbers, values[:-1], priorities.greatest, *results]
 
 
 def reads(

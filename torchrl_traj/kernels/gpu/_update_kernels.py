@@ -6,8 +6,8 @@ from triton.language import int64 as Int
 
 from torchrl_traj.kernels import _priorities
 from torchrl_traj.kernels.gpu._language import helper, kernel, pointer, some, thread_numbers, truth
-from torchrl_traj.kernels.gpu._priority_kernels import slot_of, step_of
-from torchrl_traj.kernels.gpu._ring import GpuRing, is_held
+from torchrl_traj.kernels.gpu._priority_kernels import for_new_steps, slot_of, step_of
+from torchrl_traj.kernels.gpu._ring import GpuRing, ahead, is_held, usable_behind
 
 MOST_PRIORITY = tl.constexpr(_priorities.MOST_PRIORITY)
 
@@ -19,7 +19,7 @@ def fill_new(
 ):  # fmt: skip
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     step = unfilled * lanes + thread_numbers(BLOCK)
-    value = tl.load(greatest) + tl.zeros((BLOCK,), tl.float32)
+    value = for_new_steps(greatest) + tl.zeros((BLOCK,), tl.float32)
     tl.store(priorities + slot_of(ring, step), value, mask=step < size)
 
 
@@ -37,11 +37,11 @@ def _new_priority(errors, width, eps, i, inside):
 @kernel
 def clear_slots(
     ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
-    horizon: Int, first_serial: Int, steps, paired: Int, wanted: Int, strays,
+    horizon: Int, first_serial: Int, steps, paired: Int, wanted: Int, strays, greatest,
     errors, count: Int, width: Int, eps: tl.float64, priorities, log, log_size: Int, start: Int,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Finds and logs the slots of an update, and clears them for ``raise_slots``.
+    """Finds and logs the slots of an update, and clears them and the ``greatest``.
 
     Each block notes in ``strays`` whether one of its ``paired`` places lies outside the ring.
     """
@@ -62,6 +62,7 @@ def clear_slots(
     slot = tl.where(taken, slot_of(ring, step), rows * lanes)
     tl.store(log + (start + i) % log_size, slot, mask=inside)
     tl.store(priorities + slot, tl.zeros((BLOCK,), tl.float32), mask=taken)
+    tl.store(greatest, 0.0)
 
 
 @helper
@@ -73,7 +74,7 @@ def _raise_to(target, value, wanted):
 
 @kernel
 def raise_slots(
-    cells: Int, greatest, errors, count: Int, width: Int, eps: tl.float64, priorities,
+    cells: Int, errors, count: Int, width: Int, eps: tl.float64, priorities,
     log, log_size: Int, start: Int, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Gives each logged slot the greatest of its new priorities."""
@@ -81,4 +82,17 @@ def raise_slots(
     slot = tl.load(log + (start + i) % log_size, mask=i < count, other=cells)
     value, _finite = _new_priority(errors, width, eps, i, slot < cells)
     _raise_to(priorities + slot, value, slot < cells)
-    _raise_to(greatest, tl.max(tl.where(slot < cells, value, 0)), None)
+
+
+@kernel
+def raise_greatest(
+    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
+    horizon: Int, needed: Int, priorities, greatest, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Raises ``greatest`` to the priority of each step that has the ``needed`` neighbours."""
+    ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
+    step = thread_numbers(BLOCK)
+    behind = usable_behind(ring, step, needed)
+    counts = (behind >= 0) & (behind + ahead(ring, step, needed) >= needed)
+    value = tl.load(priorities + slot_of(ring, step), mask=counts, other=0)
+    _raise_to(greatest, tl.max(value), None)

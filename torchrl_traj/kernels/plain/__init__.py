@@ -4,6 +4,8 @@ from torchrl_traj.kernels.plain._ages import (
     ager,
     awaiting,
     cells_in_rows,
+    comparer,
+    counts_strays,
     forget_starts,
     make_ages,
     make_chain,
@@ -12,7 +14,7 @@ from torchrl_traj.kernels.plain._ages import (
     with_bit,
 )
 from torchrl_traj.kernels.plain._draw import Windows, all_windows, drawer, slicer
-from torchrl_traj.kernels.plain._links import Links, ended_any, endings, renumbered, stops
+from torchrl_traj.kernels.plain._links import Links, ended_any, endings, renumbered, stops, unlike
 from torchrl_traj.kernels.plain._priorities import TreeKernels
 from torchrl_traj.kernels.plain._read import (
     ROLE_NOTED,

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels._jobs import Ager
+from torchrl_traj.kernels._jobs import Ager, Comparer
 from torchrl_traj.kernels._ring import (
     CUT_AFTER,
     CUT_BEFORE,
@@ -20,8 +20,10 @@ from torchrl_traj.kernels._ring import (
     Ages,
     Head,
     Rule,
+    Seam,
+    Twin,
 )
-from torchrl_traj.kernels.plain._links import links
+from torchrl_traj.kernels.plain._links import END_FLAGS, Links, jumps, links
 
 _CELLS_AT_ONCE = 1 << 20
 _BREAK = 1 << 32  # What a chain's count gains where no slice can pass.
@@ -33,7 +35,7 @@ def ager(rule: Rule, ages: Ages) -> Ager:
 
 def make_ages(
     rule: Rule, ages: Ages, row: int, steps: int, follows: bool, kept: int, first: int,
-    lanes: Tensor | None = None,
+    seam: Seam | None = None, lanes: Tensor | None = None,
 ) -> None:  # fmt: skip
     """An ``Ager`` for any flags. It can keep to some ``lanes``."""
     for cells in _parts(ages, row, steps, lanes):
@@ -45,6 +47,9 @@ def make_ages(
         if not follows:
             found.link[0] = found.goes_on[0] = False
 
+        if seam is not None:
+            _close_seam(rule, seam, found, marks, follows)
+            seam = seam._replace(jumps=None)
         marks, real, done = marks[1:], found.mask[1:], found.done[1:]
         if "is_init" in rule.flags:
             marks = with_bit(marks, START, found.start[1:])
@@ -60,6 +65,32 @@ def make_ages(
         if ages.memory is not ages.age:
             ages.memory[new] = _count(found.goes_on[:-1], real, ages.memory[before])
         follows, first = True, 0
+
+
+def _close_seam(rule: Rule, seam: Seam, found: Links, marks: Tensor, follows: bool) -> None:
+    """Cuts the links from the first of these rows where it jumps, and counts those that miss."""
+    if counts_strays(rule):
+        expected = (found.mask & ~found.done & ~found.cut)[:-1] & (found.mask & ~found.start)[1:]
+        seam.tally[1] += (expected & ~found.link[:-1])[0 if follows else 1 :].sum()
+    if seam.jumps is not None:
+        cut = seam.jumps & found.goes_on[0]
+        found.link[0] &= ~cut
+        found.goes_on[0] &= ~cut
+        marks[1] |= cut.to(torch.uint8) * CUT_BEFORE
+        seam.tally[0] += cut.sum()
+
+
+def counts_strays(rule: Rule) -> bool:
+    """Without end flags, a new id is how an episode ends."""
+    return "traj_ids" in rule.flags and not rule.flags.keys().isdisjoint(END_FLAGS)
+
+
+def comparer(twins: Sequence[Twin], ages: Ages) -> Comparer:
+    def compare(row: int) -> Tensor:
+        before, cells = cells_in_rows(ages, row - 1, 2)
+        return torch.stack([jumps(twin, before, cells) for twin in twins]).any(0)
+
+    return compare
 
 
 def _count(linked: Tensor, real: Tensor, before: Tensor) -> Tensor:

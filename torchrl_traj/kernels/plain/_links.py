@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchrl_traj.kernels._recurrence import with_rank
-from torchrl_traj.kernels._ring import Rule
+from torchrl_traj.kernels._ring import Rule, Twin
+from torchrl_traj.kernels.plain._read import rows_of
 
 END_FLAGS = ("done", "terminated", "truncated")
 _COMPARED_AT_ONCE = 1 << 24  # bytes
@@ -99,15 +101,34 @@ def ended_any(rule: Rule, cells: Tensor) -> Tensor:
 
 def renumbered(rule: Rule, cells: Tensor) -> Tensor:
     """Whether the environment went on after each of ``[T, B]`` cells, though its id changed."""
-    result, flat = ended_any(rule, cells).view(-1), cells.view(-1)
-    # To learn where ids change, the host would have to wait for a card. It compares everywhere.
-    suspects = (
-        result.nonzero().view(-1)
-        if result.is_cpu
-        else torch.arange(len(flat) - cells.shape[1], device=flat.device)
-    )
-    for nexts, found in rule.twins if len(suspects) else ():
-        for at in suspects.split(max(_COMPARED_AT_ONCE // max(nexts[0].nbytes, 1), 1)):
-            later = 0 if found is None else found.view(torch.uint8)[flat[at + cells.shape[1]]]
-            result[at] &= (nexts.view(torch.uint8)[flat[at]] == later).all(1)
+    result, flat, lanes = ended_any(rule, cells).view(-1), cells.view(-1), cells.shape[1]
+    # To learn where ids change, the host would have to wait for a GPU. It compares everywhere.
+    everywhere = torch.arange(len(flat) - lanes, device=flat.device)
+    suspects = result.nonzero().view(-1) if result.is_cpu else everywhere
+    for twin in rule.twins if len(suspects) else ():
+        for at in suspects.split(max(_COMPARED_AT_ONCE // max(twin.own[0].nbytes, 1), 1)):
+            result[at] &= ~jumps(twin, flat[at], flat[at + lanes])
     return result.view(cells.shape)
+
+
+def jumps(twin: Twin, before: Tensor, cells: Tensor) -> Tensor:
+    """Whether each of 1-D ``cells`` fails to continue the cell ``before`` it."""
+    own, ended = rows_of(twin.own, cells), [flags[before] for flags in twin.ended]
+    if isinstance(twin.following, Tensor):
+        return unlike(rows_of(twin.following, before), own, ended)
+    slots = twin.following.slots[before]  # Without a slot, it is the following step's own.
+    kept = rows_of(twin.following.entries, twin.following.place(slots - 1))
+    return (slots > 0) & unlike(kept.view(own.shape), own, ended)
+
+
+def unlike(following: Tensor, own: Tensor, ended: Sequence[Tensor]) -> Tensor:
+    """Whether ``[..., numbers]`` next observations are not these ``own``; see ``Twin``."""
+    if following.dtype is not own.dtype:  # One may be the other, rounded.
+        coarser = min(following, own, key=lambda x: (x.is_floating_point(), x.element_size()))
+        following, own = following.to(coarser.dtype), own.to(coarser.dtype)
+    is_nan = following != following
+    differs = (following != own) & ~(is_nan & (own != own))
+    for flags in ended:
+        by_agent = differs.unflatten(-1, (flags.shape[-1], -1))
+        differs = (by_agent & ~flags.bool().unsqueeze(-1)).flatten(-2)
+    return differs.any(-1) & ~is_nan.all(-1)

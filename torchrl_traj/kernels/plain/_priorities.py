@@ -55,7 +55,9 @@ class TreeKernels:
 
     def fill(self, head: Head, priorities: StepPriorities) -> None:
         rows, lanes = self._ages.rows, self._ages.lanes
-        new = priorities.greatest.expand(head.length - priorities.unfilled, lanes)
+        new = priorities.greatest.where(priorities.greatest > 0, 1).expand(
+            head.length - priorities.unfilled, lanes
+        )
         by_row = priorities.values[:-1].view(lanes, rows).T
         fill_rows(by_row, (head.oldest + priorities.unfilled) % rows, new)
 
@@ -79,9 +81,16 @@ class TreeKernels:
             values.where(taken, 0.0),
         )
         priorities.values.scatter_reduce_(0, found, values, "amax", include_self=False)
-        priorities.greatest.clamp_(min=values.max())
+        priorities.greatest.copy_(self._greatest(head, priorities.values))
         fill_rows(slots.log, slots.start, found)
         return strays
+
+    def _greatest(self, head: Head, values: Tensor) -> Tensor:
+        held, needed = Held(self._ages, head), self._slicing.neighbours_needed
+        steps = torch.arange(held.size, device=values.device)
+        behind = held.usable_behind(steps, needed)
+        counts = (behind >= 0) & (behind + held.ahead(steps, needed) >= needed)
+        return values[self._slots(head, steps)].where(counts, 0).max()
 
     def update_tree(
         self, head: Head, weighting: Weighting, slots: LoggedSlots, times: Times
