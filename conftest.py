@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray then listens on 127.0.0.1 alone.
@@ -19,7 +19,9 @@ import torchrl_traj
 torch.set_num_threads(1)
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=30, derandomize=True, **_COMMON)
+# Shrinking a failure can take many minutes, so only the long profile does.
+_UNSHRUNK = Phase.explicit, Phase.generate
+settings.register_profile("quick", max_examples=30, derandomize=True, phases=_UNSHRUNK, **_COMMON)
 settings.register_profile("long", max_examples=500, **_COMMON)
 settings.load_profile("quick")
 

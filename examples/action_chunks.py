@@ -122,7 +122,7 @@ def run(arguments: list[str] | None = None) -> tuple[float, float]:
     policy = Policy(stats["mean"], stats["std"], args.deaf).to(args.device)
     optimizer = torch.optim.Adam(policy.parameters(), 3e-3)
     for _ in range(args.epochs):
-        for batch in training.loader(256, reuse="none"):
+        for batch in training.loader(256):
             optimizer.zero_grad()
             loss_of(policy, batch).backward()
             optimizer.step()

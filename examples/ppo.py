@@ -57,7 +57,7 @@ def run(arguments: list[str] | None = None) -> float:
         rollout["next", "reward"] *= 0.1  # Small values are easier for the critic to learn.
         buffer.extend(gae(rollout))
         for _ in range(EPOCHS):
-            for batch in buffer.loader(num_minibatches=MINIBATCHES, reuse="none"):
+            for batch in buffer.loader(num_minibatches=MINIBATCHES):
                 terms = loss(batch)
                 optimizer.zero_grad()
                 (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()

@@ -355,7 +355,6 @@ def test_what_could_have_no_effect_is_refused():
         ),
         (lambda: TrajectoryBuffer(9).register_save_hook(print), "runs no hooks"),
         (lambda: TrajectoryBuffer(9, sample_unit=Sequence(2)), "TrajectorySliceSampler"),
-        (lambda: TrajectoryBuffer(9, checkpointer=flat.storage.checkpointer), "checkpointer"),
         (lambda: TrajectoryBuffer(9, shared=True).share(False), "copy"),
         (lambda: type("Mine", (GAE,), {"_normalize_advantage": print}), "never calls"),
     ]:

@@ -1,7 +1,5 @@
 """TorchRL's Trainers, which flatten their batches before they write them."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -115,22 +113,6 @@ def test_a_flat_write_in_another_order_is_refused(spoil, words):
     with pytest.raises(ValueError, match=words):
         buffer.extend(spoil(World(4, ids=True, ending=0).rollout(6)))
     assert not len(buffer)
-
-
-@pytest.mark.parametrize("told_by", [IDS, "env_index"])
-def test_environments_that_share_a_lane_get_one_warning(told_by):
-    n_step = NStep(3, 0.9) if told_by == IDS else None
-    world, buffer = (
-        World(4, ids=True, ending=0.02),
-        TrajectoryBuffer(999, num_envs=1, n_step=n_step),
-    )
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(100):
-            data = world.rollout(1).reshape(-1)
-            buffer.extend(data.set(told_by, data.pop(IDS)))
-    (warning,) = caught
-    assert "not linked to the next" in str(warning.message) and "num_envs=" in str(warning.message)
 
 
 def test_the_cure_for_an_asynchronous_collector_gives_whole_episodes():

@@ -47,12 +47,13 @@ class World:
         self.upcoming = [next(self.uids) for _ in range(lanes)]
         self.episode = list(self.upcoming)
 
-    def _step(self, lane):
+    def _step(self, lane, opens_write):
         chance = self.random.random
         if chance() < self.padding:
             init, traj_id = False if self.is_init else None, -1 if self.ids else None
             return Step(next(self.uids), 0, 99.0, chance() < 0.5, False, False, init, traj_id)
-        if chance() < self.strays:  # Another worker's chunk, or a lost step.
+        # Another worker's chunk, or a lost step. At a seam, only our buffer could tell without ids.
+        if chance() < self.strays and (self.ids or not opens_write):
             self.upcoming[lane] = self.episode[lane] = next(self.uids)
         done = chance() < self.ending
         step = Step(
@@ -75,7 +76,7 @@ class World:
         return step
 
     def rollout(self, steps):
-        fresh = [[self._step(lane) for _ in range(steps)] for lane in range(len(self.lanes))]
+        fresh = [[self._step(lane, not t) for t in range(steps)] for lane in range(len(self.lanes))]
         for lane, part in zip(self.lanes, fresh):
             lane += part
 

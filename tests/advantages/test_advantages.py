@@ -144,8 +144,8 @@ def test_a_recurrent_critic_runs_along_segments_and_keeps_the_stored_states():
     assert torch.equal(found["recurrent_state_h"], data["recurrent_state_h"])
     with set_recurrent_mode(True):
         assert_near(found["state_value"], critic(data.clone())["state_value"])
-    with pytest.warns(UserWarning, match="replaces 'recurrent_state_h' by the critic's"):
-        refresh(data, critic=critic, transform=GAETransform(0.9, 0.8), sequences=True)
+    data = data.exclude("action_log_prob")  # No actor can then own the states.
+    refresh(data, critic=critic, transform=GAETransform(0.9, 0.8), sequences=True)
     assert_alike(found, data)
 
 

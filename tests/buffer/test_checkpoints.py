@@ -43,20 +43,26 @@ def build(sampler=None, seed=0, capacity=24, **options):
     )
 
 
+def write_unscored(buffer, data):
+    buffer.extend(data)
+    if isinstance(buffer.sampler, SamplerWithoutReplacement):  # it cannot pass over unscored steps
+        score(buffer)
+
+
 def in_mid_run(buffer):
     """Wrapped, cut, partly unscored, and in mid-epoch."""
     world = World(2, padding=0.1)
     for steps in (6, 5, 4):
         buffer.extend(world.rollout(steps), continues=steps != 4)
     score(buffer)
-    buffer.extend(world.rollout(2))
+    write_unscored(buffer, world.rollout(2))
     buffer.sample()
     return world
 
 
 def future(buffer, world):
     seen = [trajectories(buffer)] + [buffer.sample() for _ in range(4)]
-    buffer.extend(copy.deepcopy(world).rollout(3))
+    write_unscored(buffer, copy.deepcopy(world).rollout(3))
     seen += [trajectories(buffer), buffer.sample()]
     score(buffer)
     return [*seen, *buffer.loader(2), buffer.sample()]
@@ -81,8 +87,8 @@ WAYS = ["dumps", "state_dict", "pickle", "deepcopy", "directory", "archive"]
 SETUPS = {
     "topk": lambda: {"n_step": NStep(2, 0.9)},
     "prefetch": lambda: {"prefetch": 3},
-    "memmap": lambda: {"memmap": True, "sampler": StepSampler()},
-    "slices": lambda: {"sampler": TrajectorySliceSampler(2, burn_in=1, pad=True)},
+    "memmap": lambda: {"memmap": True, "sampler": StepSampler(unscored="skip")},
+    "slices": lambda: {"sampler": TrajectorySliceSampler(2, burn_in=1, pad=True, unscored="skip")},
     "stock": lambda: {"sampler": SamplerWithoutReplacement(), "max_rollouts": None},
 }
 

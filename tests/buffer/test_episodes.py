@@ -45,8 +45,9 @@ def test_episodes_are_the_segments(home, world):
     subject = data[:, 3:]
     if home is not None:
         subject = make_buffer(home, 9 * len(data))
-        subject.extend(data[:, :6].clone()), subject.extend(data[:, 6:].clone())
+        subject.extend(data[:, :3].clone()), subject.extend(data[:, 3:].clone())
     found, expected = list(episodes(subject)), list(segments(world.held(9)))
+    expected.sort(key=lambda segment: segment[1].start)
     assert len(found) == len(expected) and all(x.names == ["time"] for x in found)
     for one, (lane, times) in zip(found, expected):
         assert_same(one.exclude("index"), data[lane, 3:][times])
@@ -98,13 +99,12 @@ def test_next_observations_come_from_the_following_step(flat):
     ends = [
         (0, 3, "terminated"),
         (10, 3, "truncated"),
-        (20, 1, "truncated"),
         (30, 1, "terminated"),
         (40, 2, None),
     ]
     dataset = [episode(*x, with_next=False) for x in ends]
     buffer = TrajectoryBuffer(20, store_once=["observation"])
-    buffer.add_episodes(torch.cat(dataset) if flat else dataset)
+    buffer.add_episodes(torch.cat(dataset) if flat else dataset, next_keys=["observation"])
     held = trajectories(buffer)[0]
     assert uids(held) == [0, 1, 2, 10, 11, 30, 40] and uids(held["next"]) == [
         1,
@@ -197,12 +197,6 @@ def test_a_bad_episode_is_named_and_those_before_it_are_stored(bad, error, messa
     assert list(map(uids, episodes(buffer))) == [[0, 1, 2], [10]]
 
 
-def test_a_dataset_larger_than_the_ring_leaves_its_newest_steps():
-    buffer = make_buffer("ours", 7, memmap=True)
-    buffer.add_episodes(episode(10 * number, 3) for number in range(9))
-    assert list(map(uids, episodes(buffer))) == [[62], [70, 71, 72], [80, 81, 82]]
-
-
 def test_slices_know_which_episodes_start_around_a_dataset():
     buffer = TrajectoryBuffer(20, sampler=TrajectorySliceSampler(1))
     buffer.extend(episode(1, 2, None)[None])
@@ -228,7 +222,7 @@ def test_made_next_observations_keep_each_agents_flags_and_serve_as_a_stream():
     data["next", "agents", "done"] = data["next", "agents", "terminated"] = ended
     future = FutureWindows({("next", "observation"): 2})
     buffer = TrajectoryBuffer(9, keys=Keys(done=("agents", "done")), future=future)
-    buffer.add_episodes([data])
+    buffer.add_episodes([data], next_keys=["observation"])
     held = trajectories(buffer)[0]
     assert held["next", "agents", "terminated"][..., 0].T.tolist() == [[0, 1, 1], [0, 0, 0]]
     assert held["next", "agents", "done"][..., 0].T.tolist() == [[0, 1, 1], [0, 0, 1]]

@@ -12,7 +12,6 @@ from torchrl.data import (
     LazyTensorStorage,
     RandomSampler,
     ReplayBuffer,
-    ReplayBufferEnsemble,
     RoundRobinWriter,
     TensorDictReplayBuffer,
 )
@@ -258,11 +257,6 @@ def test_subclasses_copy_and_pickle(cls, how):
     buffer.tags.append("b")
     assert (type(twin), twin.tags, type(twin.guard)) == (cls, ["a"], type(buffer.guard))
     assert twin.itself is twin and uids(trajectories(twin)) == uids(data)
-
-
-def test_an_ensemble_that_cannot_be_right_warns():
-    with pytest.warns(UserWarning, match="join the batches"), pytest.raises(RuntimeError):
-        ReplayBufferEnsemble(demanding()[0], demanding()[0], sample_from_all=True).sample(4)
 
 
 def test_a_stock_buffer_may_read_the_storage_but_not_write_it():

@@ -23,7 +23,7 @@ def epoch(loader):
 def test_topk_serves_the_greatest_advantages(device):
     _, buffer = filled(device)
     ranked = trajectories(buffer)["advantage"].abs().flatten().sort().values
-    loader = buffer.loader(2, num_rollouts=2)
+    loader = buffer.loader(2, num_rollouts=2, reuse="topk")
     served = torch.cat(list(loader))["advantage"].abs().flatten()
     assert len(loader) == 7
     assert served.sort().values.tolist() == ranked[-14:].tolist()
@@ -58,7 +58,11 @@ def test_unscored_steps_raise_or_are_skipped():
     buffer.extend(world.rollout(2))
     with pytest.raises(RuntimeError, match="4 steps are unscored.*refresh"):
         epoch(loader)
-    assert not torch.cat(list(buffer.loader(2, unscored="skip")))["advantage"].isnan().any()
+    assert (
+        not torch.cat(list(buffer.loader(2, reuse="topk", unscored="skip")))["advantage"]
+        .isnan()
+        .any()
+    )
     scored(buffer)
     assert len(epoch(loader)) == 4
 
@@ -93,7 +97,7 @@ def test_bad_requests():
     raw = TrajectoryBuffer(9)
     raw.extend(World(1).rollout(3))
     with pytest.raises(KeyError, match="'advantage'.*refresh"):
-        epoch(raw.loader())
+        epoch(raw.loader(reuse="topk"))
 
 
 @pytest.mark.cuda
@@ -107,14 +111,3 @@ def test_pinning_and_no_host_sync_after_selection():
         assert len(list(loader)) == 3
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.parametrize("reuse", ["none", "random"])
-def test_a_policys_steps_that_were_never_scored_come_with_a_warning(reuse):
-    data, buffer, demonstrations = World(2).rollout(4), TrajectoryBuffer(8), TrajectoryBuffer(8)
-    buffer.extend(data.set("action_log_prob", torch.zeros(2, 4)))
-    with pytest.warns(UserWarning, match="no advantage.*refresh"):
-        assert len(epoch(buffer.loader(4, reuse=reuse))) == 8
-    demonstrations.extend(data.exclude("action_log_prob"))
-    for quiet in (scored(buffer), demonstrations):
-        assert len(epoch(quiet.loader(4, reuse=reuse))) == 8

@@ -3,7 +3,6 @@
 import datetime
 import os
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -37,17 +36,6 @@ def test_bad_counts():
         buffer.loader(8, num_minibatches=2)
     with pytest.raises(ValueError, match="num_minibatches=500 is too many"):
         buffer.loader(num_minibatches=500)
-
-
-def test_dropping_much_of_an_epoch_warns_once():
-    data, buffer = World(4).rollout(512), TrajectoryBuffer(2048)
-    buffer.extend(data.set(MASK, torch.arange(2048).view(4, 512) != 7))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert len(list(buffer.loader(64, reuse="none"))) == 31 and not caught
-        assert [len(list(buffer.loader(512, reuse="none"))) for _ in range(2)] == [3, 3]
-    (warning,) = caught
-    assert "25%" in str(warning.message) and "num_minibatches=" in str(warning.message)
 
 
 def train(rank, folder):

@@ -145,7 +145,7 @@ def test_a_dataset_with_text():
     assert list(batch["task"]) == ["push" if x == 5 else "lift" for x in batch["action"]]
     assert list(episode_table(hosted)["task"]) == ["lift", "push"]
     assert statistics(hosted, "action")["action", "mean"] == 3
-    with pytest.warns(UserWarning, match="need capacity=6"):
+    with pytest.raises(ValueError, match="capacity of at least 9"):
         hosted.add_episodes(dataset * 2, next_keys=())
     with pytest.raises(TypeError, match="from_episodes"):
         hosted.subset([0])

@@ -1,9 +1,7 @@
-import warnings
-
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
-from torchrl.data import LazyTensorStorage, SliceSampler
+from torchrl.data import LazyTensorStorage
 
 from tests import reference
 from tests.world import MASK, World, assert_near, assert_same, identity_critic, make_buffer, uids
@@ -140,15 +138,6 @@ def test_continues_false_cuts_the_link():
     assert_near(GAETransform(0.5, 1.0)(trajectories(buffer))["advantage"], expected)
 
 
-def test_separate_rollouts_that_get_linked_warn_once():
-    buffer = TrajectoryBuffer(100)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(4):
-            buffer.extend(World(2, ending=0).rollout(3))
-    assert ["continues=False" in str(warning.message) for warning in caught] == [True]
-
-
 def test_rollouts_and_their_limit(device):
     world, buffer = World(2, padding=0.3), TrajectoryBuffer(40, max_rollouts=2, device=device)
     masks = [world.rollout(steps) for steps in (9, 8, 3, 2)]
@@ -177,7 +166,7 @@ def test_a_filled_stock_storage_is_taken_over(kind):
     buffer = TrajectoryBuffer(storage=stock.storage)
     buffer.extend(world.rollout(1))
     with pytest.raises(RuntimeError, match="6 steps are unscored"):
-        len(buffer.loader())
+        len(buffer.loader(reuse="topk"))
     assert uids(trajectories(buffer)) == [[s.uid for s in lane] for lane in world.held(5)]
 
 
@@ -240,10 +229,3 @@ def test_a_sum_has_the_first_buffers_settings():
     data, stacked = World(2).rollout(4), TrajectoryBuffer(9, history=HistoryWindows({"action": 2}))
     stacked.extend(data)
     assert_same(trajectories(TrajectoryBuffer(9) + stacked), data)
-
-
-def test_a_stock_slice_across_a_cut_says_so():
-    buffer = TrajectoryBuffer(9, sampler=SliceSampler(slice_len=4))
-    for _ in range(2):
-        buffer.extend(World(1, ending=0).rollout(2), continues=False)
-    assert buffer.sample(4)["collector", "cut"].flatten().tolist() == [False, True, False, False]

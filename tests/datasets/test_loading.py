@@ -128,9 +128,8 @@ def test_a_generator_may_fill_the_same_arrays_again():
 
 def test_overwriting_its_own_steps_names_the_capacity_needed():
     dataset = [clean(5, 10 * n) for n in range(5)]
-    with pytest.warns(UserWarning, match="need capacity=40") as caught:
+    with pytest.raises(ValueError, match="at least 40"):
         TrajectoryBuffer(25, num_envs=4).add_episodes(dataset)
-    assert caught[0].filename == __file__
     with pytest.raises(ValueError, match="at least 40"):
         TrajectoryBuffer.from_episodes(dataset, capacity=25, num_envs=4)
     assert TrajectoryBuffer.from_episodes(dataset, capacity=40, num_envs=4).sizes == [25]
@@ -189,13 +188,6 @@ def test_one_reward_or_end_flag_is_the_last_steps():
     assert buffer["robot"].tolist() == [[7, 7, 7]]
 
 
-def test_last_steps_that_are_left_out_get_a_warning():
-    dataset = [{"obs": [0.0, 1.0, 2.0], "action": [0, 1, 2]}] * 2
-    with pytest.warns(UserWarning, match=r"2 episodes have no final.*next_keys=\(\)") as caught:
-        assert len(TrajectoryBuffer.from_episodes(dataset)) == 4
-    assert caught[0].filename == __file__
-
-
 def test_a_constant_among_observations_gets_a_next_one_and_later_episodes_follow():
     episode = {"action": [0, 1], "obs": {"mission": "go", "x": np.arange(3.0)}}
     assert TrajectoryBuffer.from_episodes([episode])["next", "obs", "mission"] == [["go", "go"]]
@@ -225,7 +217,7 @@ def test_episodes_come_from_files(tmp_path):
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="at least one step"):
         TrajectoryBuffer.from_episodes([])
-    with pytest.raises(ValueError, match=r"no step to store.*next_keys=\(\)"):
+    with pytest.raises(ValueError, match=r"not terminated.*next_keys=\(\)"):
         TrajectoryBuffer.from_episodes([{"observation": [0.0], "action": [0]}])
     with pytest.raises(KeyError, match="next_keys names 'image'"):
         TrajectoryBuffer.from_episodes([clean(2)], next_keys=["image"])

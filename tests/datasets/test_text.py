@@ -130,7 +130,7 @@ def test_streamed_episodes_keep_their_texts_in_every_lane(monkeypatch):
     monkeypatch.setattr("torchrl_traj.store._packing._BYTES_AT_ONCE", 50)
     dataset = ({"action": [n] * (1 + n % 7), "task": f"task {n}"} for n in range(40))
     buffer = TrajectoryBuffer(60, num_envs=3)
-    with pytest.warns(UserWarning, match="need capacity"):
+    with pytest.raises(ValueError, match="The first 12 are stored"):
         buffer.add_episodes(dataset)
     data = trajectories(buffer).reshape(-1)
     real = data[MASK].tolist()

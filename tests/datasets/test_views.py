@@ -77,7 +77,7 @@ def ring_of_episodes(device="cpu", **options):
 def test_whole_episodes_and_their_returns(device):
     buffer = ring_of_episodes(device)
     buffer.set_at_(("next", "reward"), torch.tensor(torch.nan), (26, 0))
-    table = episode_table(buffer).cpu().view(3, 9)
+    table = episode_table(buffer).cpu().view(9, 3).permute(1, 0)
     assert table["length"].tolist() == [[3] + [5] * 7 + [3]] * 3
     assert table["whole"].tolist() == [[False] + [True] * 7 + [False]] * 3
     assert table["return"][0, 2] == sum(range(30, 35)) and table["return"].isnan().sum() == 1
@@ -176,8 +176,8 @@ def test_a_subset_shares_values_but_has_its_own_sampler():
     subset.update_tensordict_priority(batch.set("td_error", batch["observation"] == 30))
     assert set(uids(subset.sample())) == {30} and len(set(uids(buffer.sample()))) > 1
     refresh(buffer, critic=identity_critic(), transform=GAETransform(gamma=0.5, lmbda=0.0))
-    best = buffer.subset([1, 2], sampler=TopKAdvantageSampler(1))
-    assert uids(best.sample(1))[0] in steps_of(buffer, [1, 2]) and "advantage" in inner.sample()
+    best = buffer.subset([3, 6], sampler=TopKAdvantageSampler(1))
+    assert uids(best.sample(1))[0] in steps_of(buffer, [3, 6]) and "advantage" in inner.sample()
     assert "10 unmasked" in describe(best)
     mix = MixedBuffer({"best": best, "other": buffer.subset([25])}, {"best": 0.5, "other": 0.5})
     assert set(uids(mix.sample(2))) <= steps_of(buffer, [1, 2, 25])
@@ -229,7 +229,7 @@ def test_a_subset_is_read_only_and_can_be_copied():
             use()
     twins = [subset.copy(), pickle.loads(pickle.dumps(subset))]
     assert [uids(twin.sample()) for twin in twins] == [uids(subset.sample())] * 2
-    assert len(TrajectoryBuffer.from_episodes(episodes(subset), next_keys=())) == 10
+    assert len(TrajectoryBuffer.from_episodes(episodes(subset), next_keys=())) == len(subset)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +249,7 @@ def test_a_bad_choice_is_refused(which, error, message):
 
 def test_rows_come_in_any_collection():
     buffer = ring_of_episodes()
-    for which in ({2, 1}, range(1, 3), torch.arange(3).numpy()[:0:-1], [-25, 1]):
+    for which in ({6, 3}, range(3, 7, 3), torch.arange(7).numpy()[:0:-3], [-21, 3]):
         assert list(map(uids, episodes(buffer.subset(which)))) == [
             [*range(25, 30)],
             [*range(30, 35)],

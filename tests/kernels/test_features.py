@@ -94,8 +94,8 @@ def windows(device):
 
 def datasets(device):
     buffer = TrajectoryBuffer(24, num_envs=2, device=device, **WINDOWS)
-    with pytest.warns(UserWarning, match="overwritten"):
-        buffer.add_episodes(episodes(World(1, ending=0.4).rollout(40).to(device)))
+    for seed in range(4):
+        buffer.add_episodes(episodes(World(1, seed, ending=0.4).rollout(8).to(device)))
     return [trajectories(buffer), *episodes(buffer), episode_table(buffer), statistics(buffer)]
 
 

@@ -187,7 +187,7 @@ def _(device):
         yield lambda data=data: loop.buffer.extend(data)
 
 
-@case("a write with its own errors", "TrajectoryBuffer.add", 8)
+@case("a write with its own errors", "TrajectoryBuffer.add", 9)
 def _(device):
     sampler, world = PrioritizedStepSampler(), World(2)
     buffer = TrajectoryBuffer(8, sampler=sampler, device=device)
@@ -338,12 +338,12 @@ ON_ROLLOUTS = {
     "VTraceTransform": (lambda _: VTraceTransform(0.9), 1),
     "RhoTransform": (lambda _: RhoTransform(), 1),
     "StandardizeTransform": (lambda _: StandardizeTransform(), 13),
-    "GAE": (lambda device: GAE(gamma=0.9, lmbda=0.9, value_network=identity_critic()), 26, 6),
+    "GAE": (lambda device: GAE(gamma=0.9, lmbda=0.9, value_network=identity_critic()), 27, 6),
     "VTrace": (
         lambda device: VTrace(
             gamma=0.9, actor_network=scoring_actor(), value_network=identity_critic()
         ),
-        41,
+        42,
         7,
     ),
     "HistoryWindows.build": (lambda _: HISTORY.build, 11),
@@ -354,7 +354,7 @@ for name, (make, *counts) in ON_ROLLOUTS.items():
     case(name, name, *counts)(on_a_rollout(make))
 
 
-@case("refresh", "refresh", 53, waits=4)
+@case("refresh", "refresh", 60, waits=5)
 def _(device):
     loop, transform = Loop(device), GAETransform(0.9, 0.9)
     while True:

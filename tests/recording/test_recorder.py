@@ -189,15 +189,3 @@ def test_a_pinned_tensor_may_be_reused_at_once():
     for number in range(64):
         lanes.push({("x",): source.fill_(number)}, None)
     assert lanes.columns["x",].mean((1, 2)).tolist() == list(range(64))
-
-
-def test_a_lane_that_has_stopped_gets_a_warning_whose_cure_works():
-    recorder = Recorder(2, buffer := TrajectoryBuffer(1000))
-    step = dict.fromkeys(("observation", "action", "reward", "next_observation", "terminated"), [0])
-    with pytest.warns(
-        UserWarning, match=r"Lane 1 is 257 steps behind.*flush\(pad=True\)"
-    ) as caught:
-        for _ in range(300):
-            recorder.append(**step, env_ids=[0])
-    recorder.flush(pad=True)
-    assert len(caught) == 1 and buffer.sizes == [300]

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import DictInfoToList, TransformObservation
 
 from tests.kernels.test_back_ends import on_gpu
@@ -139,24 +139,10 @@ def test_without_final_observations_it_is_refused_or_warns():
     with pytest.raises(ValueError, match="autoreset_mode"):
         RecordTrajectories(env)
     env.metadata, env.final_key = IsaacLab.metadata, None
-    with pytest.warns(UserWarning, match="stands in") as seen:
-        data = stepped(started(env), 4)
-    assert len(seen) == 1 and data[0]["next", "observation", "policy"].flatten().tolist() == [
-        1,
-        1,
-        1,
-        1,
-    ]
+    with pytest.raises(ValueError, match="truncated and reset.*final_obs"):
+        stepped(started(env), 4)
 
 
-class Noisy(VectorWrapper):
-    def reset(self, **options):
-        observation, info = self.env.reset(**options)
-        return {"policy": observation["policy"] + torch.rand(2, 1)}, info
-
-
-@pytest.mark.parametrize("wrap", [Noisy, lambda env: env])
-@pytest.mark.parametrize("options", [{"env_idx": [0]}, {"reset_mask": torch.tensor([True, False])}])
 def test_a_partial_reset_cuts_its_own_lanes(wrap, options):
     envs = started(wrap(ManiSkill(limit=99)))
     stepped(envs, 2)
@@ -251,5 +237,5 @@ def test_ales_rule_for_lost_lives_is_for_its_own_vector_environment_alone():
 
 def test_an_old_isaac_lab_is_told_of_the_version_and_the_mode():
     old = type("Old", (IsaacLab,), {"metadata": {}, "cfg": types.SimpleNamespace()})
-    with pytest.raises(ValueError, match="June 2026.*SAME_STEP"):
+    with pytest.raises(ValueError, match="June 2026.*Upgrade"):
         RecordTrajectories(old())

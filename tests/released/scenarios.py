@@ -56,6 +56,7 @@ BUFFERS = {
     "stock_topk": ("tensordict", lambda: {"sampler": TopKAdvantageSampler(9, unscored="skip")}),
     "stock_slices": ("plain", lambda: {"sampler": TrajectorySliceSampler(2)}),
 }
+LINKED = {"continues": True}  # as writes then were by default
 IN_EPOCHS = ("epochs", "topk", "keys", "torchrl_sampler", "stock_topk")
 
 
@@ -89,11 +90,12 @@ def in_mid_run(name):
 def observe(name, buffer):
     """All that it holds, the rest of its epoch, and what it makes of one more write."""
     seen = [trajectories(buffer), *(buffer if name in IN_EPOCHS else [])]
-    buffer.extend(list(rollouts(name))[-1])
+    buffer.extend(list(rollouts(name))[-1], **LINKED if BUFFERS[name][0] == "ours" else {})
     seen += [trajectories(buffer)]
     if BUFFERS[name][0] == "ours":
-        refresh(buffer, critic=identity_critic(), transform=GAETransform(0.5, 1.0))
-        seen += [buffer[:], *buffer.loader(3, num_rollouts=2, drop_last=False)]
+        transform = GAETransform(0.5, 1.0)
+        refresh(buffer, critic=identity_critic(), transform=transform, buffer_transforms=False)
+        seen += [buffer[:], *buffer.loader(3, num_rollouts=2, reuse="topk", drop_last=False)]
     return [dict(data.items(True, True)) for data in seen] + [getattr(buffer, "sizes", [])]
 
 

@@ -64,7 +64,10 @@ def in_mid_run(name):
 def observe(name, buffer):
     """All that it holds, its next draws, and what it makes of one more write."""
     seen = [trajectories(buffer), buffer.sample(), buffer.sample()]
-    buffer.extend(World(2, seed=6, padding=0.1).rollout(3))
+    buffer.extend(
+        World(2, seed=6, padding=0.1).rollout(3),
+        **{"continues": True} if hasattr(buffer, "sizes") else {},
+    )
     seen += [trajectories(buffer)]
     return [dict(data.items(True, True)) for data in seen] + [getattr(buffer, "sizes", [])]
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torchrl.data import FlatStorageCheckpointer, ReplayBufferEnsemble, TensorStorageCheckpointer
-from torchrl.data.replay_buffers import Sequence, Transition
 
 from tests.world import World, assert_same, make_buffer, uids
 from torchrl_traj import Keys, TrajectoryBuffer, TrajectorySliceSampler, episodes, trajectories
@@ -31,20 +30,6 @@ def test_an_ensemble_of_flat_buffers_gives_slices():
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_calls_without_effect_are_accepted():
-    assert len(filled(sample_unit=Transition()).share(False).sample(2)) == 2
-    buffer = filled(shared=True)
-    for call in (
-        lambda: filled(sample_unit=Sequence(2)),
-        lambda: buffer.share(False),
-        lambda: buffer.register_save_hook(print),
-        lambda: buffer.register_load_hook(print),
-    ):
-        with pytest.warns(UserWarning, match="no effect|stays shared|runs no hooks"):
-            call()
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", ["env_index", "episode_start", "index_serial"])
 @pytest.mark.parametrize("ours", [None, "ours"])
 def test_keys_free_a_name_for_a_column_of_ones_own(name, ours):
@@ -57,12 +42,12 @@ def test_keys_free_a_name_for_a_column_of_ones_own(name, ours):
 
 
 @pytest.mark.parametrize("name", ["episode_start", "index_serial"])
-def test_replacing_a_users_column_warns(name):
+def test_replacing_a_users_column_is_refused(name):
     data, buffer = (
         World(1, ending=0).rollout(6),
         TrajectoryBuffer(6, sampler=TrajectorySliceSampler(3)),
     )
-    with pytest.warns(UserWarning, match=rf"Keys\({name}=None\)"):
+    with pytest.raises(ValueError, match=rf"Keys\({name}=None\)"):
         buffer.extend(data.set(name, data["action"]))
         buffer.sample(3)
 

@@ -35,7 +35,10 @@ def assert_as_then(now, file):
 
 @pytest.mark.parametrize("name", [*scenarios.BUFFERS, *second_release.BUFFERS])
 @pytest.mark.parametrize("form", ["dumps", "state_dict", "pickle"])
-def test_buffers(name, form, saved):
+def test_buffers(name, form, saved, monkeypatch):
+    # Those releases served unscored steps, and the batches that they saw next are compared.
+    monkeypatch.setattr("torchrl_traj.samplers.RingSampler._ranks", True)
+    monkeypatch.setattr("torchrl_traj.buffer._stock_samplers.candidates", lambda *_, **__: None)
     release = scenarios if name in scenarios.BUFFERS else second_release
     saved = saved if release is scenarios else saved / "second"
     buffer, file = release.empty_buffer(name, seed=9), saved / name / form

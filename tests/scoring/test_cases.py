@@ -1,6 +1,5 @@
 """Inputs on which ``refresh`` and the links once went wrong, each with its right value."""
 
-import warnings
 from functools import partial
 
 import pytest
@@ -123,11 +122,7 @@ def test_the_buffers_own_transforms(home, bare):
 
     buffer = holding(home, steps(2, 3, 4))
     buffer.append_transform(halve if bare else ObservationNorm(0.0, 0.5, keys))
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        for choice in (False, None, None):
-            refresh(buffer, critic=identity_critic(), buffer_transforms=choice)
-    assert ["buffer_transforms" in str(warning.message) for warning in seen] == [True]
+    refresh(buffer, critic=identity_critic(), buffer_transforms=False)
     assert_near(trajectories(buffer)["state_value"], [2, 3, 4])
     buffer.append_transform(RewardScaling(0, 3.0, [REWARD]))
     for _ in range(2):

@@ -14,6 +14,7 @@ from torchrl_traj import (
     StepSampler,
     TopKAdvantageSampler,
     TrajectoryBuffer,
+    episode_table,
     plot,
     refresh,
     trajectories,
@@ -87,8 +88,8 @@ def test_the_first_write_after_a_load_is_checked_for_a_jump():
     for t in range(20):
         buffer.extend(counting(t, t + 1))
     resumed.load_state_dict(buffer.state_dict())
-    with pytest.warns(UserWarning, match="continues=False"):
-        resumed.extend(counting(0, 2))
+    resumed.extend(counting(0, 2))
+    assert episode_table(resumed)["length"].tolist() == [20, 2]
 
 
 def test_env_index_parts_the_steps_of_interleaved_environments():

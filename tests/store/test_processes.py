@@ -76,7 +76,7 @@ def test_a_process_that_is_killed_in_a_change(name):
         )
         found.add([same(contents(buffer), outcome) for outcome in allowed].index(True))
         buffer.extend(World(2).rollout(2), continues=False)
-        assert len(buffer.sample(4)) == 4 and buffer.stats()["size"] == 12
+        assert buffer[:].numel() == buffer.stats()["size"] == 12
         if not status:
             break
         assert status == -signal.SIGKILL

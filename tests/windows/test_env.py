@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -124,10 +122,12 @@ def test_stepping_the_environment_between_rollouts_warns():
         iter(Collector(env, frames_per_batch=5)),
         TrajectoryBuffer(30, history=history),
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for _ in range(12):
-            buffer.extend(next(rollouts))
-    env.rollout(4)
-    with pytest.warns(UserWarning, match="stepped between two rollouts"):
+    for _ in range(12):
         buffer.extend(next(rollouts))
+    env.rollout(4)
+    buffer.extend(seen := next(rollouts))
+    held = trajectories(buffer)[0, -5:]
+    real = held["collector", "mask"]
+    assert real.any() and torch.equal(
+        held["observation_history"][real], seen["observation_history"][real]
+    )

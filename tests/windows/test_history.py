@@ -99,7 +99,7 @@ def test_mushroom_rl(case, device):
             case["capacity"], sampler=StepSampler(False), device=device, **options
         )
         for step in data.unbind(1):
-            buffer.add(step)
+            buffer.add(step, continues=True)  # The case has no next observations.
         return {int(s["observation"]) - 1: s for s in buffer.sample(99).unbind(0)}
 
     steps = everything(

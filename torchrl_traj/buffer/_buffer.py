@@ -613,8 +613,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             ring = self._store.ring(one_step=True)
             if not ring.size:
                 return []
-            data, real = trajectories(self), ring.usable().view(ring.length, ring.lanes)
-            begins = ~(ring.links().link & real).roll(1, 0)
+            data, links = trajectories(self), ring.links()
+        real, begins = links.mask, ~links.link.roll(1, 0)
         data[_SEGMENT] = begins.T.flatten().cumsum(0).view(data.shape)
         data = run_transforms(self, data, along_time=False)[real.T]
         options["trajectory_key"] = options.get("trajectory_key") or _SEGMENT

@@ -155,7 +155,6 @@ def check_parts(buffer: ReplayBuffer) -> None:
 
 _REFUSED = {
     "delayed_init": "it is built at once",
-    "checkpointer": "it saves its steps as they are",
     "consume_after_n_samples": "removing sampled steps would break the order of time. For epochs, "
     "use StepSampler(replacement=False)",
 }

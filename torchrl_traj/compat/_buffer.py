@@ -176,7 +176,7 @@ def ray_actor(buffer: object) -> Any:
     return state.get("_rb", state.get("_actor"))
 
 
-_ENSEMBLE_FILE = inspect.getfile(SamplerEnsemble)
+_ENSEMBLE_FILE = SamplerEnsemble.sample.__code__.co_filename
 _UPDATE_FROM_BATCH = inspect.unwrap(TensorDictReplayBuffer.update_tensordict_priority).__code__
 
 

@@ -206,7 +206,8 @@ def _score_rollout(data: TensorDictBase, job: _Job, time_dim: int | None) -> tup
     if scores.unscored is not None:
         raise ValueError(
             f"{int(scores.unscored.sum())} steps belong to episodes that began before this data, "
-            "and a module with memory has no state to go on from. Run a recurrent module in the "
+            "and a module with memory needs them from their start, or a stored state. Run a "
+            "recurrent module in the "
             "collector's policy, with its make_tensordict_primer() on the environment. Or collect "
             "whole episodes; or refresh a buffer, which leaves such steps unscored."
         )

@@ -13,6 +13,7 @@ from torchrl.envs import Transform, transforms
 from torchrl_traj import compat
 from torchrl_traj.kernels import plain
 from torchrl_traj.schema import (
+    DEFAULT_KEYS,
     SCORE_FIELDS,
     TEXT,
     Keys,
@@ -167,7 +168,12 @@ def written_since(before: Mapping[Path, tuple[Tensor, int]], data: TensorDictBas
 
 def read_transforms(buffer: ReplayBuffer, keys: Keys) -> list[Transform]:
     """The transforms of a buffer's draws, but for those that need the scores themselves."""
-    scores = {path for field in SCORE_FIELDS for path in paths_of(keys, field)}
+    scores = {
+        path
+        for field in SCORE_FIELDS
+        for names in (keys, DEFAULT_KEYS)
+        for path in paths_of(names, field)
+    }
     return [
         part
         for part in parts_of(buffer.transform)

@@ -109,6 +109,11 @@ class _Packer:
         likes = self._conform.likes
         if likes and mask in leaves and mask not in likes and leaves[mask].all():
             leaves = {path: x for path, x in leaves.items() if path != mask}
+        if length > self._rows:
+            raise ValueError(
+                f"It has {length} steps, but a lane holds {self._rows}. Raise capacity to at least "
+                f"{length * self._lanes}, or use fewer lanes."
+            )
         kind = groups, [(path, x.shape[1:], x.dtype, x.device) for path, x in leaves.items()]
         if kind != self._kind:
             self._place()

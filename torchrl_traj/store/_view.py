@@ -67,7 +67,7 @@ class View(NamedTuple):
                 leaves.pop(ring.table.mask_path, None)
             put_mask(leaves, ring.table.mask_path, ring.usable().view(ring.length, ring.lanes))
         if isinstance(self.store, OwnStore):
-            cuts = ring.links().cut
+            cuts = ring.cuts()
             leaves |= {CUT_KEY: cuts} if cuts.any() else {}
 
 

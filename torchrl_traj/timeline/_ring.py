@@ -191,8 +191,12 @@ class Ring:
             link=_of_next_step(age > 0),
             goes_on=_of_next_step((marks & RESUMES).bool()),
             start=(marks & START).bool(),
-            cut=(marks & CUT_AFTER).bool() | _of_next_step((marks & CUT_BEFORE).bool()),
+            cut=_cuts(marks),
         )
+
+    def cuts(self) -> Tensor:
+        """``links().cut``."""
+        return _cuts(self.by_time(self.ages().marks))
 
     def segments(self) -> tuple[Tensor, Tensor]:
         """The first step and the length of each run of usable, linked steps, as ``runs_of``."""
@@ -243,6 +247,10 @@ def _of_next_step(flags: Tensor) -> Tensor:
     result = flags.roll(-1, 0)
     result[-1:] = False
     return result
+
+
+def _cuts(marks: Tensor) -> Tensor:
+    return (marks & CUT_AFTER).logical_or(_of_next_step(marks & CUT_BEFORE))
 
 
 def _check_range(name: str, size: int, extremes: Tensor) -> None:
