@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import Report, main, race, steps
+from harness import Report, at_rest, main, race, steps
 from tensordict import TensorDict
 
 from torchrl_traj import NStep, TrajectoryBuffer, TrajectorySliceSampler
@@ -91,7 +91,7 @@ def long_sums(report: Report, device: str) -> None:
 def adding(report: Report, device: str) -> None:
     lanes = 64
     data = steps(lanes, 64, device)
-    buffer, step = full(1 << 20, data), data[:, 0].clone()
+    buffer, step = full(1 << 20, data), at_rest(data)[:, 0].clone()
     row, lane = buffer.add(step).unbind(-1)
     assert torch.equal(buffer.storage[:]["action"][row, lane], step["action"])
     stored = buffer.storage[:].clone()
@@ -103,9 +103,17 @@ def adding(report: Report, device: str) -> None:
         for column, x in pairs:
             column[row].copy_(x)
 
-    times = race({"ours": partial(buffer.add, step), "bare": bare}, rounds=31)
+    unchecked = full(1 << 20, data)
+    runners = {
+        "ours": partial(buffer.add, step),
+        "with continues=True": partial(unchecked.add, step, continues=True),
+        "bare": bare,
+    }
+    times = race(runners, rounds=61)
     report.table(f"add of {lanes} lanes, µs", [{name: time * 1e6 for name, time in times.items()}])
     report.at_most("add / copy_", times["ours"] / times["bare"], 2.5)
+    seam = times["ours"] / times["with continues=True"]
+    report.at_most("add / add that does not compare the seam", seam, 1.1)
 
 
 def against_stable_baselines(report: Report, device: str) -> None:
@@ -115,7 +123,10 @@ def against_stable_baselines(report: Report, device: str) -> None:
     from gymnasium.spaces import Box
 
     size, data, rows = 1 << 20, steps(1, 1 << 16), []
-    step, spaces = data[:, 0].clone(), [Box(-np.inf, np.inf, (width,)) for width in (17, 6)]
+    step, spaces = (
+        at_rest(data)[:, 0].clone(),
+        [Box(-np.inf, np.inf, (width,)) for width in (17, 6)],
+    )
     keys = ["observation", ("next", "observation"), "action", ("next", "reward"), ("next", "done")]
     arrays = [step[key].numpy() for key in keys]
     arrays[3:] = [x[:, 0] for x in arrays[3:]]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from buffer import bare_gather, check
-from harness import Report, main, race, steps
+from harness import Report, at_rest, main, race, steps
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 from torchrl.envs import CatFrames
@@ -88,7 +88,7 @@ def transitions(report: Report, device: str) -> None:
         compare(report, f"{sizes.batch} {n}-step transitions", runners)
 
     buffer, stored = ours(data), data.transpose(0, 1).contiguous()
-    feed = [step.contiguous() for step in data[:, : min(sizes.rows, 64)].unbind(1)]
+    feed = [step.contiguous() for step in at_rest(data[:, :64]).unbind(1)]
     row, lane = buffer.add(feed[0]).unbind(-1)
     assert torch.equal(buffer.storage[:]["action"][row, lane], feed[0]["action"])
     pairs = [(stored[key], x) for key, x in feed[0].items(True, True)]

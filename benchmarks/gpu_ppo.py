@@ -111,7 +111,7 @@ def iteration(report: Report, device: str) -> None:
         GAE(**FACTORS, value_network=critic, device=device),
         TrajectoryBuffer(size, device=device),
     )
-    loader = buffer.loader(num_minibatches=MINIBATCHES, reuse="none")
+    loader = buffer.loader(num_minibatches=MINIBATCHES)
 
     stock_rollouts = iter(Collector(StockSimulator(lanes, device), actor, frames_per_batch=size))
     stock_gae = value.GAE(**FACTORS, value_network=critic, device=device)

@@ -149,6 +149,14 @@ def steps(
     return TensorDict(entries | {"next": after}, [lanes, length], device, [None, "time"])
 
 
+def at_rest(data: TensorDict) -> TensorDict:
+    """With one observation a lane, so that any of its steps can be written after any other."""
+    resting = data["observation"][:, :1].expand_as(data["observation"])
+    return data.clone().update(
+        {"observation": resting.clone(), "next": {"observation": resting.clone()}}
+    )
+
+
 @contextlib.contextmanager
 def all_cores() -> Iterator[None]:
     pinned = os.sched_getaffinity(0)

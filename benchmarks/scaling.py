@@ -63,7 +63,7 @@ def costs(size: int) -> dict[str, float]:
             buffer.extend(data, continues=False)
 
     def rank() -> None:
-        assert len(buffer.loader(256)) == 256
+        assert len(buffer.loader(256, reuse="topk")) == 256
 
     def work() -> None:
         for name, stage in {

@@ -89,7 +89,7 @@ def epochs(report: Report, device: str) -> None:
 
     sources = {
         "stock SamplerWithoutReplacement": lambda: stock,
-        "loader": lambda: buffer.loader(size),
+        "loader": lambda: buffer.loader(size, reuse="topk"),
         "TopKAdvantageSampler": selecting_again,
         "bare gather": bare,
     }

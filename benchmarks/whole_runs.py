@@ -68,7 +68,7 @@ def torchrl_ppo(name: str, ours: bool, mode: str = "SameStep", compiled: bool = 
     if ours:
         rollouts, gae = iter(VectorCollector(envs, actor, frames_per_batch=SIZE)), GAE(**factors)
         buffer = TrajectoryBuffer(SIZE)
-        minibatches = buffer.loader(num_minibatches=MINIBATCHES, reuse="none")
+        minibatches = buffer.loader(num_minibatches=MINIBATCHES)
     else:
         rollouts, gae = stock_collector(envs, actor, SIZE), value.GAE(**factors, vectorized=True)
         buffer = minibatches = stock_data.ReplayBuffer(

@@ -126,7 +126,7 @@ def run(arguments: list[str] | None = None) -> tuple[float, float]:
             optimizer.zero_grad()
             loss_of(policy, batch).backward()
             optimizer.step()
-    (unseen,) = validation.loader(reuse="none")
+    (unseen,) = validation.loader()
     return loss_of(policy, unseen).item(), evaluate(policy.cpu())
 
 
