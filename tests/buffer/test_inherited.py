@@ -138,7 +138,8 @@ def test_export_and_query_see_the_held_steps_with_all_their_entries():
     assert uids(exported["next"]) == sum(held(world, "next_uid"), [])
     assert "observation_history" in exported
     found = torch.cat([getattr(episode, "data", episode) for episode in buffer.query()])
-    assert sorted(uids(found)) == sorted(sum(held(world), []))
+    real = [step.uid for lane in world.held(6) for step in lane if step.mask]
+    assert sorted(uids(found)) == sorted(real)
     assert (found["next", "reward"] - 7).abs().max() < 1e-3
 
 

@@ -30,13 +30,15 @@ from torchrl_traj import (
 )
 
 SAMPLERS = {
-    "steps": StepSampler,
-    "epochs": lambda: StepSampler(replacement=False),
+    "steps": lambda: StepSampler(unscored="skip"),
+    "epochs": lambda: StepSampler(replacement=False, unscored="skip"),
     "topk": lambda: TopKAdvantageSampler(3, unscored="skip"),
-    "slices": lambda: TrajectorySliceSampler(2, burn_in=1),
-    "padded": lambda: TrajectorySliceSampler(2, burn_in=1, pad=True, cross_episodes=True),
+    "slices": lambda: TrajectorySliceSampler(2, burn_in=1, unscored="skip"),
+    "padded": lambda: TrajectorySliceSampler(
+        2, burn_in=1, pad=True, cross_episodes=True, unscored="skip"
+    ),
     "stock": RandomSampler,
-    "prioritized": lambda: PrioritizedStepSampler(1.0, 1.0, eps=0.0),
+    "prioritized": lambda: PrioritizedStepSampler(1.0, 1.0, eps=0.0, unscored="skip"),
 }
 MODEL = ("lanes", "rollouts", "scores", "waiting", "has_scores", "priorities", "latents")
 
@@ -144,7 +146,7 @@ class Machine(RuleBasedStateMachine):
             new.load_state_dict(old.state_dict())
         else:
             new = pickle.loads(pickle.dumps(old)) if how == "pickle" else old.copy()
-        self.buffer = new
+        self.buffer, self.earlier_batch = new, None  # A load disowns the batches drawn before.
 
     @rule()
     def remember(self):
@@ -247,9 +249,9 @@ class Machine(RuleBasedStateMachine):
         both()
         self.latents |= held
         if self.sampler == "prioritized":
-            self.priorities |= held | {
-                "greatest": max([self.priorities["greatest"], *held.values()])
-            }
+            self.priorities |= held
+            drawable = [self.priorities[uid] for uid in self.usable()]
+            self.priorities["greatest"] = max(drawable, default=1.0)
 
     def check_steps(self, batch):
         places = locate(self.lanes)
@@ -272,11 +274,16 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def sample(self):
         allowed = self.usable(self.horizon)
-        if self.sampler == "topk":
-            if not self.has_scores:
+        if self.has_scores and allowed - self.scores.keys():
+            if self.sampler == "stock":
+                with pytest.raises(RuntimeError, match="unscored"):
+                    self.buffer.sample(6)
+            if self.sampler in ("stock", "slices", "padded"):
                 return
             allowed &= self.scores.keys()
-        elif self.sampler in ("slices", "padded"):
+        if self.sampler == "topk" and not self.has_scores:
+            return
+        if self.sampler in ("slices", "padded"):
             options = 2, 1, self.sampler == "padded", self.sampler == "padded", self.reach
             allowed = {found for lane in self.lanes for found in reference.slices(lane, *options)}
         if not allowed and not (self.sampler == "stock" and self.rollouts):
@@ -305,7 +312,7 @@ class Machine(RuleBasedStateMachine):
     def load_minibatches(self):
         allowed, k = self.usable(self.horizon) & self.scores.keys(), self.buffer.sizes[-1]
         if allowed and k:
-            (batch,) = self.buffer.loader(unscored="skip")
+            (batch,) = self.buffer.loader(reuse="topk", unscored="skip")
             self.check_best(uids(batch), allowed, k)
             self.check_steps(batch)
 

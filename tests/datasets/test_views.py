@@ -180,7 +180,7 @@ def test_a_subset_shares_values_but_has_its_own_sampler():
     assert uids(best.sample(1))[0] in steps_of(buffer, [3, 6]) and "advantage" in inner.sample()
     assert "10 unmasked" in describe(best)
     mix = MixedBuffer({"best": best, "other": buffer.subset([25])}, {"best": 0.5, "other": 0.5})
-    assert set(uids(mix.sample(2))) <= steps_of(buffer, [1, 2, 25])
+    assert set(uids(mix.sample(2))) <= steps_of(buffer, [3, 6, 25])
 
 
 def test_a_subset_takes_no_more_than_8_bytes_a_step():

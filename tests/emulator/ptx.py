@@ -41,7 +41,7 @@ def parse(text: str) -> Program:
         elif match := re.fullmatch(r"(?:@(\S+)\s+)?([a-z][\w.:]*)\s*(.*)", line):
             operands = re.findall(r"\{.*?\}|[^,]+", re.sub(r"\s", "", match[3]))
             instructions.append(Instruction(match[1], match[2], operands, origin))
-        elif line and not line.startswith((".reg", ".pragma")):
+        elif line and not line.startswith((".reg", ".local", ".pragma")):
             raise Unsupported(line)
     return Program(parameters, int(head.split(".reqntid")[1]), instructions, labels)
 

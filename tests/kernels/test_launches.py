@@ -354,7 +354,7 @@ for name, (make, *counts) in ON_ROLLOUTS.items():
     case(name, name, *counts)(on_a_rollout(make))
 
 
-@case("refresh", "refresh", 60, waits=5)
+@case("refresh", "refresh", 64, waits=5)
 def _(device):
     loop, transform = Loop(device), GAETransform(0.9, 0.9)
     while True:

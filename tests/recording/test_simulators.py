@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList, TransformObservation
 
 from tests.kernels.test_back_ends import on_gpu
@@ -143,6 +143,14 @@ def test_without_final_observations_it_is_refused_or_warns():
         stepped(started(env), 4)
 
 
+class Noisy(VectorWrapper):
+    def reset(self, **options):
+        observation, info = self.env.reset(**options)
+        return {"policy": observation["policy"] + torch.rand(2, 1)}, info
+
+
+@pytest.mark.parametrize("wrap", [Noisy, lambda env: env])
+@pytest.mark.parametrize("options", [{"env_idx": [0]}, {"reset_mask": torch.tensor([True, False])}])
 def test_a_partial_reset_cuts_its_own_lanes(wrap, options):
     envs = started(wrap(ManiSkill(limit=99)))
     stepped(envs, 2)

@@ -80,13 +80,14 @@ class Model:
         self.buffer.extend(data := self.world.rollout(steps))
         self.priorities |= dict.fromkeys(sum(uids(data), []), self.greatest)
 
-    def update(self, batch, salt):
+    def update(self, batch, salt, drawable=None):
         errors = error_of(batch["observation"], salt) * (1 + salt / 4)
         real = batch.get(MASK, torch.ones(batch.shape, dtype=torch.bool, device=errors.device))
         errors[~real] = 1e9
         self.buffer.update_tensordict_priority(batch.set("td_error", errors[..., 0]))
         for uid, error in zip(uids(batch[real]), errors[real].abs().flatten().tolist()):
-            self.priorities[uid], self.greatest = error, max(self.greatest, error)
+            self.priorities[uid] = error
+        self.greatest = max(self.priorities[uid] for uid in drawable or self.priorities) or 1.0
 
 
 @st.composite
@@ -121,7 +122,8 @@ def test_chances_follow_writes_and_updates(backend_device):
             assert float(sampler._tree_keeper._tree.levels[-1].sum()) == pytest.approx(total, 1e-6)
             if masses:
                 check_weights(batch := buffer.sample(3 * max(length, 1)), masses, 0.5)
-                model.update(batch, salt)
+                soon, _ = masses_of(lanes, model.priorities, sampler, 2 * history)
+                model.update(batch, salt, {uid for _, learning in soon for uid in learning})
 
     check()
 

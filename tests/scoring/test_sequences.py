@@ -1,8 +1,5 @@
 """``refresh(sequences=True)`` equals running the module over each segment alone."""
 
-import re
-import warnings
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -52,13 +49,22 @@ def test_rollouts_and_wrapped_buffers_at_any_chunk_size(kind, stored):
         if home is not None:
             subject = make_buffer(home, 10 * len(lanes))
             subject.extend(data[:, :7].clone()), subject.extend(data[:, 7:].clone())
-        refresh(subject, actor=actor, critic=critic, sequences=True, chunk_size=chunk_size)
+        try:
+            refresh(subject, actor=actor, critic=critic, sequences=True, chunk_size=chunk_size)
+        except ValueError as error:
+            assert "began before this data" in str(error) and home is None and not stored
+            return
         scored, before = subject if home is None else trajectories(subject), data[:, 4:]
-        check_values(scored, before, lanes, critic)
         assert not scored["state_value"][~scored.get(MASK, torch.tensor(True))].any()
         assert ("state_h" in scored) == stored
         for lane, times in segments(lanes):
             found, segment = scored[lane, times], before[lane, times]
+            if found["state_value"].isnan().all():  # Its memory is lost with its episode's start.
+                assert not stored and (times.start == 0 or not lanes[lane][times.start].start)
+                continue
+            values = alone(critic, segment, continued=True)["state_value"]
+            assert_near(found["state_value"], values[:-1])
+            assert_near(found["next", "state_value"], values[1:])
             chances = alone(actor, segment)["logits"].log_softmax(-1)
             assert_near(found["target_log_prob"], chances.gather(1, segment["action"][:, None]))
             for key in [key for key in ("state_h", "state_c") if key in found]:
@@ -221,16 +227,18 @@ def test_lagged_memory_after_a_quiet_start_is_noticed():
 
 
 @pytest.mark.parametrize(
-    ("primed", "acts", "kept", "cure"),
+    ("primed", "acts", "kept", "remembers"),
     [
-        (True, True, 1, None),
-        (True, False, 2, None),
-        (True, False, 1, "all zeros.*collector's policy"),
-        (False, False, 1, "missing.*make_tensordict_primer"),
+        (True, True, 1, True),
+        (True, False, 2, True),
+        (True, False, 1, False),
+        (False, False, 1, False),
     ],
 )
 @pytest.mark.parametrize("rows", [100, 19], ids=["roomy", "wrapped"])
-def test_a_critic_remembers_across_rollouts_or_warns_with_the_cure(primed, acts, kept, cure, rows):
+def test_a_critic_remembers_across_rollouts_or_leaves_them_unscored(
+    primed, acts, kept, remembers, rows
+):
     gru = GRUModule(3, WIDTH, in_key="observation", out_key="features")
     critic, env = critic_on(gru), GymEnv("Pendulum-v1").append_transform(InitTracker())
     if primed:
@@ -239,15 +247,11 @@ def test_a_critic_remembers_across_rollouts_or_warns_with_the_cure(primed, acts,
     policy = TensorDictSequential(critic, policy) if acts else policy
     options = {"frames_per_batch": 8, "total_frames": 32, "auto_register_policy_transforms": False}
     buffer, rollouts = TrajectoryBuffer(rows, max_rollouts=kept), []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for data in Collector(env, policy, **options):
-            rollouts.append(data.select("observation", "is_init").clone())
-            buffer.extend(data)
-            refresh(buffer, critic=critic, sequences=True)
+    for data in Collector(env, policy, **options):
+        rollouts.append(data.select("observation", "is_init").clone())
+        buffer.extend(data)
+        refresh(buffer, critic=critic, sequences=True)
     with torch.no_grad(), set_recurrent_mode(True):
         whole = critic(torch.cat(rollouts))["state_value"][-8:]
-    exact = torch.allclose(trajectories(buffer)["state_value"][0, -8:], whole, atol=1e-5)
-    said = [str(w.message) for w in caught if "mid-episode" in str(w.message)]
-    assert exact == (cure is None)
-    assert len(said) == (0 if exact else 3) and all(re.search(cure, text) for text in said)
+    found = trajectories(buffer)["state_value"][0, -8:]
+    assert_near(found, whole if remembers else whole * torch.nan)

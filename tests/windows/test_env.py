@@ -115,7 +115,7 @@ def test_a_stream_that_the_environment_lacks():
         cartpole().append_transform(HistoryWindows({"pixels": 2}).transform()).reset()
 
 
-def test_stepping_the_environment_between_rollouts_warns():
+def test_stepping_the_environment_between_rollouts_is_refused():
     history = HistoryWindows({"observation": 3})
     env = GymEnv("Pendulum-v1").append_transform(history.transform())
     rollouts, buffer = (
@@ -125,9 +125,5 @@ def test_stepping_the_environment_between_rollouts_warns():
     for _ in range(12):
         buffer.extend(next(rollouts))
     env.rollout(4)
-    buffer.extend(seen := next(rollouts))
-    held = trajectories(buffer)[0, -5:]
-    real = held["collector", "mask"]
-    assert real.any() and torch.equal(
-        held["observation_history"][real], seen["observation_history"][real]
-    )
+    with pytest.raises(ValueError, match="stepped between two rollouts"):
+        buffer.extend(next(rollouts))

@@ -26,6 +26,7 @@ from torchrl_traj.schema import (
     check_fits,
     check_keys,
     differs,
+    group_shape,
     locate,
     moved,
     own_copy,
@@ -280,6 +281,13 @@ class WritePlan:
         self._forbidden = [edge for span in [(0, 1), *spans] for edge in span]
         flags = [table.flag_paths.get(field) for field in (*END_FLAGS, "mask")]
         self._float_flags = [p for p in given if p in flags and write.leaves[p].is_floating_point()]
+        # The windows that come with their next ones, and the axis of time in one row of each.
+        self._stacks = {
+            path: 1 + len(group_shape(write.groups, path[:-1]))
+            for path, stream in table.windows.items()
+            if stream.length > 1 and write.time_dim is not None
+            if all(p in write.leaves and write.leaves[p].is_cpu for p in (path, ("next", *path)))
+        }
         self.omitted = [path for path in scores if path not in given]
         self._blanks = [
             torch.full_like(x[0], path == table.mask_path or blank(x.dtype))  # Steps are real.
@@ -302,6 +310,8 @@ class WritePlan:
         """The tensors of a write, with copies in place of those that a kernel cannot read."""
         for path in self._float_flags:
             hard_flag(show(path), write.leaves[path])
+        for path, axis in self._stacks.items():
+            self._check_moves_on(write, path, axis)
         if not self._converted:
             return write.leaves
         leaves, device = dict(write.leaves), self._table.device
@@ -310,6 +320,20 @@ class WritePlan:
             dense = torch.empty(x.shape, dtype=self._table.like(path).dtype, device=x.device)
             leaves[path] = moved(dense.copy_(x), device)
         return leaves
+
+    def _check_moves_on(self, write: Write, path: Path, axis: int) -> None:
+        """The first step's windows show if the environment was used between two rollouts."""
+        now, after = [write.grid(p)[0].movedim(axis, 1) for p in (path, ("next", *path))]
+        if now.shape != after.shape or not (unlike := differs(now[:, 1:], after[:, :-1])).any():
+            return
+        grids = {path: write.grid(path) for path in write.leaves}
+        links = rollout_ring(grids, write.groups, self._table.keys).links()
+        if (unlike & (links.mask & ~links.done)[0].cpu()).any():
+            raise ValueError(
+                f"The first step's next {show(path)} does not go on from its own, so the buffer "
+                "would rebuild other windows than the policy saw. Was the environment stepped "
+                "between two rollouts? Evaluate in an environment of its own."
+            )
 
     def sources(self, readable: Leaves) -> list[Tensor]:
         return [readable[path] for path in self._copied] + self._blanks

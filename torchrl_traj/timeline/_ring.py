@@ -99,7 +99,9 @@ class Ring:
         age = self.ages().age.clone()
         if allowed is not None:
             age[self.cells((~allowed).nonzero().view(-1))] = -1
-        return Ring(self.table.restricted(age, is_sparse=False), self.head._replace(edits=edits))
+        # ``allowed`` has heeded the horizon. A step may look ahead to one that is not allowed.
+        head = self.head._replace(edits=edits, horizon=self.head.horizon if allowed is None else 0)
+        return Ring(self.table.restricted(age, is_sparse=False), head)
 
     def index(self, steps: Tensor) -> Tensor:
         """Physical ``[..., 2]`` (row, lane), as TorchRL's ``index``."""
