@@ -7,19 +7,6 @@ python examples/ray_reuse.py --address HOST:PORT  # joins a cluster that has thi
 from __future__ import annotations
 
 import argparse
-import functools
-import os
-import site
-import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from unittest.mock import patch
-
-if not any(argument.startswith("--address") for argument in sys.argv):
-    # Ray reads this on import. Without it, Ray swaps 127.0.0.1 for the machine's public address.
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 import ray
 import torch
@@ -43,37 +30,6 @@ from torchrl_traj import (
 WORKERS, LANES, STEPS, GAMMA = 2, 4, 128, 0.99
 
 
-@functools.cache
-def ray_home() -> tempfile.TemporaryDirectory:
-    """A home folder for Ray. It lasts as long as the process, since Ray keeps its token there.
-
-    Even with usage statistics off, Ray asks the cloud metadata services where it is running,
-    unless it finds a cluster description in this folder.
-    """
-    home = tempfile.TemporaryDirectory()
-    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
-    return home
-
-
-@contextmanager
-def local_ray() -> Iterator[None]:
-    """A Ray on 127.0.0.1 that contacts nothing else."""
-    folders = {"HOME": ray_home().name, "PYTHONUSERBASE": site.getuserbase()}
-    with patch.dict(os.environ, folders, RAY_USAGE_STATS_ENABLED="0"):
-        ray.init(
-            "local",
-            num_cpus=WORKERS + 2,
-            object_store_memory=200 << 20,
-            include_dashboard=False,
-            log_to_driver=False,
-            _node_ip_address="127.0.0.1",
-        )
-    try:
-        yield
-    finally:
-        ray.shutdown()
-
-
 def cartpole() -> EnvBase:
     return GymEnv("CartPole-v1", categorical_action_encoding=True)
 
@@ -82,7 +38,7 @@ def make_env() -> EnvBase:
     return SerialEnv(LANES, cartpole).append_transform(RewardScaling(0.0, 0.1))
 
 
-def train(frames: int, device: str) -> ProbabilisticActor:
+def train(frames: int, device: str, address: str) -> ProbabilisticActor:
     actor = ProbabilisticActor(
         TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"]),
         in_keys=["logits"],
@@ -91,7 +47,14 @@ def train(frames: int, device: str) -> ProbabilisticActor:
     )
     critic = ValueOperator(MLP(4, 1, num_cells=[64, 64]))
     size = WORKERS * LANES * STEPS
-    buffer = TrajectoryBuffer(4 * size, transform=StandardizeTransform(), service_backend="ray")
+    local = {"num_cpus": WORKERS + 2, "object_store_memory": 200 << 20, "log_to_driver": False}
+    ray_options = {"address": address} | (local if address == "local" else {})
+    buffer = TrajectoryBuffer(  # A Ray that it starts listens on 127.0.0.1 alone.
+        4 * size,
+        transform=StandardizeTransform(),
+        service_backend="ray",
+        service_backend_options={"ray_init_config": ray_options},
+    )
     collector = RayCollector(
         [make_env] * WORKERS,
         actor,
@@ -129,15 +92,14 @@ def train(frames: int, device: str) -> ProbabilisticActor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("--address", help="of a running Ray cluster")
+    parser.add_argument("--address", default="local", help="of a running Ray cluster")
     parser.add_argument("--frames", type=int, default=40_960)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu", help="of the learner; workers use the CPU")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
-    with ray.init(args.address) if args.address else local_ray():
-        actor = train(args.frames, args.device).cpu()
+    actor = train(args.frames, args.device, args.address).cpu()
     with torch.no_grad(), set_exploration_type("deterministic"):
         lengths = [len(cartpole().rollout(500, actor)) for _ in range(10)]
     print(f"evaluation return: {sum(lengths) / len(lengths):.1f}")

@@ -1,6 +1,5 @@
 """The README and the manual: their code runs, and what they name exists."""
 
-import contextlib
 import re
 import shlex
 import subprocess
@@ -55,13 +54,9 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = what_the_readme_assumes() if page.name == "README.md" else {}
     for code in blocks(page, "python"):
-        with contextlib.ExitStack() as stack:
-            if "service_backend" in code:
-                pytest.importorskip("ray")
-                from examples.ray_reuse import local_ray
-
-                stack.enter_context(local_ray())
-            exec(compile(code, page.name, "exec"), names)
+        if "service_backend" in code:
+            pytest.importorskip("ray")
+        exec(compile(code, page.name, "exec"), names)
     if page.name == "README.md":
         assert names["terms"]["loss_objective"].isfinite() and names["slices"]["advantage"].any()
         assert all(x.grad.any() for x in names["dqn_loss"].parameters())

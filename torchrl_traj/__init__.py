@@ -3,9 +3,10 @@
 The names below, ``torchrl_traj.functional`` and ``torchrl_traj.gym`` are the public API.
 """
 
-from torchrl_traj import compat, functional
+from torchrl_traj import functional
 from torchrl_traj.advantages import GAE, VTrace
 from torchrl_traj.buffer import MixedBuffer, TrajectoryBuffer, episodes, trajectories
+from torchrl_traj.checkpoint import migrations
 from torchrl_traj.goals import Goal
 from torchrl_traj.inspection import describe, episode_table, plot, statistics
 from torchrl_traj.recording import Recorder
@@ -29,7 +30,7 @@ from torchrl_traj.transforms import (
 )
 from torchrl_traj.windows import FutureWindows, HistoryWindows, NStep, Window
 
-compat.serve_released_names()
+migrations.serve_released_names()
 
 __all__ = [
     "FutureWindows",

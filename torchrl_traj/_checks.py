@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import errno
 import math
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 Value = TypeVar("Value")
+
+_SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE)
 
 # Far above real use. Larger numbers are mistakes, which would exhaust memory or time.
 MOST_STEPS = 1 << 24  # along time: n, burn_in, slice_len, a window
@@ -98,3 +102,13 @@ def finite(name: str, value: object) -> float:
 def optional(check: Callable[[str, Any], Value]) -> Callable[[str, Any], Value | None]:
     """``check``, which then lets None pass."""
     return lambda name, value: None if value is None else check(name, value)
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether memory, disk space or descriptors ran out, so that another try may succeed."""
+    if isinstance(error, OSError):
+        return error.errno in _SHORTAGES
+    # On the CPU, PyTorch's allocator raises a plain RuntimeError.
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(
+        error
+    )

@@ -149,7 +149,7 @@ def largest(folder):
         (lambda f: (f / "manifest.json").write_text('{"format'), "truncated"),
         (lambda f: edit_manifest(f, batch_size=5), "checksum"),
         (lambda f: edit_manifest(f, version=3), "version 3.*Upgrade"),
-        (lambda f: Recorder(2).dumps(f), "not a torchrl_traj.TrajectoryBuffer"),
+        (lambda f: (shutil.rmtree(f), Recorder(2).dumps(f)), "not a torchrl_traj.TrajectoryBuffer"),
         (lambda f: shutil.rmtree(f), "not a checkpoint"),
         (lambda f: build(history=None).dumps(f), "its history"),
         (lambda f: build(store_once=()).dumps(f), "its store_once"),

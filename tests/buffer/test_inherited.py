@@ -183,16 +183,6 @@ def test_a_conditional_update_skips_steps_that_have_gone(later):
     assert set((-actions[actions < 0]).tolist()) == present & set(uids(batch)) != set()
 
 
-def test_changing_the_transforms_or_the_generator_takes_prefetched_batches_back():
-    buffer, twin = [demanding(batch_size=8, prefetch=n, generator=seeded())[0] for n in (2, None)]
-    for one in (buffer, twin):
-        one.sample()
-        one.append_transform(RewardScaling(3.0, 0.0, [("next", "reward")]))
-        assert (one.sample()["next", "reward"] - 3).abs().max() < 1e-3
-        one.set_rng(seeded(5))
-    assert_same(buffer.sample(), twin.sample())
-
-
 def test_waiting():
     buffer, cancelled = TrajectoryBuffer(20, batch_size=2), threading.Event()
     with pytest.raises(TimeoutError):

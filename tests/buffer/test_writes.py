@@ -195,7 +195,6 @@ def test_indexing_is_physical_and_runs_no_transform_along_time():
         ),
         ({"capacity": 9, "max_rollouts": 0}, "max_rollouts"),
         ({"capacity": 9, "history": {"observation": 2}}, "HistoryWindows"),
-        ({"capacity": 9, "shared": True, "prefetch": 2, "batch_size": 1}, "cannot prefetch"),
         ({"capacity": 9, "shared": True, "compilable": True}, "compilable"),
     ],
 )

@@ -5,9 +5,14 @@ import inspect
 
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import MemoryMappedTensor, TensorDict
 from torch.autograd import forward_ad
-from torchrl.data import LazyTensorStorage, RayReplayBuffer, TensorDictReplayBuffer
+from torchrl.data import (
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    RayReplayBuffer,
+    TensorDictReplayBuffer,
+)
 from torchrl.envs import Compose, Transform
 from torchrl.envs.libs import gym
 from torchrl.objectives.value import advantages
@@ -17,14 +22,16 @@ from torchrl_traj.compat import _buffer, _estimators, _modules, _storage, _tenso
 
 STATE = {
     "buffer": """_batch_size _collate_fn _futures_lock _notify_replay_state_change _pin_memory
-        _prefetch_cap _prefetch_executor _prefetch_queue _replay_lock _rng _sample_unit _sampler
-        _storage _transform _write_lock _writer _prefetch _service_shutdown _sample_dependency
+        _iterator _prefetch_queue _replay_lock _rng _sample_unit _sampler
+        _storage _transform _write_lock _writer _service_shutdown _sample_dependency
         _pending_update_futures _sample_call_count_value _sampled_item_count_value _set_counter
         _requires_shared_state""",
     "storage": """_attached_entities _bump_mutation_revision _compilable _init _init_event
         _last_cursor_index _len _mutation_revision _set_last_cursor _share_memory_ _storage
         _storage_keys _wait_for_init _last_cursor _conditional_patch_leaf _apply_conditional_patch
         _validate_conditional_patch _len_value _last_cursor_index_value _mutation_revision_value""",
+    "memmap": "_cleaned_up",
+    "mapped": "_filename",
     "writer": "_compilable _cursor _cursor_value _generation _write_count _write_count_value",
     "sampler": "_empty _remaining_batches _rng _set_sample_names",
     "tensordict": "_new_unsafe _td_dim_names _tensordict",
@@ -60,6 +67,8 @@ def test_private_state_exists(owner):
     subject = {
         "buffer": buffer,
         "storage": storage,
+        "memmap": LazyMemmapStorage(4, auto_cleanup=False),
+        "mapped": MemoryMappedTensor.zeros(1),
         "writer": buffer.writer,
         "sampler": buffer.sampler,
         "tensordict": TensorDict(),

@@ -7,8 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.released import scenarios, second_release
+from tests.released import scenarios, second_release, third_release
 from torchrl_traj import Recorder
+
+# By the name of each saved buffer: the module that made it, and its folder.
+RELEASES = {
+    name: (release, folder)
+    for release, folder in ((scenarios, "."), (second_release, "second"), (third_release, "third"))
+    for name in release.BUFFERS
+}
 
 
 @pytest.fixture(scope="module")
@@ -16,6 +23,7 @@ def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("version_1")
     shutil.unpack_archive(Path(__file__).with_name("version_1.zip"), folder)
     shutil.unpack_archive(Path(__file__).with_name("second_release.zip"), folder / "second")
+    shutil.unpack_archive(Path(__file__).with_name("third_release.zip"), folder / "third")
     return folder
 
 
@@ -33,19 +41,19 @@ def assert_as_then(now, file):
         torch.testing.assert_close({key: found[key] for key in wanted}, wanted, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", [*scenarios.BUFFERS, *second_release.BUFFERS])
+@pytest.mark.parametrize("name", RELEASES)
 @pytest.mark.parametrize("form", ["dumps", "state_dict", "pickle"])
 def test_buffers(name, form, saved, monkeypatch):
     # Those releases served unscored steps, and the batches that they saw next are compared.
     monkeypatch.setattr("torchrl_traj.samplers.RingSampler._ranks", True)
     monkeypatch.setattr("torchrl_traj.buffer._stock_samplers.candidates", lambda *_, **__: None)
-    release = scenarios if name in scenarios.BUFFERS else second_release
-    saved = saved if release is scenarios else saved / "second"
+    release, folder = RELEASES[name]
+    saved = saved / folder
     buffer, file = release.empty_buffer(name, seed=9), saved / name / form
     if form == "dumps":
         buffer.loads(file)
     elif form == "state_dict":
-        buffer.load_state_dict(torch.load(file, weights_only=not name.startswith("stock")))
+        buffer.load_state_dict(torch.load(file, weights_only=not name.startswith(("stock", "mix"))))
     else:
         buffer = pickle.loads(file.read_bytes())
     assert_as_then(release.observe(name, buffer), saved / name / "seen")
@@ -71,3 +79,8 @@ def test_a_recorder(saved):
 def test_a_loader_of_slices(saved):
     loader = pickle.loads((saved / "second/loader.pickle").read_bytes())
     assert_as_then([dict(x.items(True, True)) for x in loader] + [0], saved / "second/loader.seen")
+
+
+def test_a_subset_keeps_its_episodes(saved):
+    subset = pickle.loads((saved / "third/subset.pickle").read_bytes())
+    assert third_release.observe_subset(subset) == torch.load(saved / "third/subset.seen")

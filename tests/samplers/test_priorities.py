@@ -303,14 +303,6 @@ def test_a_sum_of_buffers_keeps_the_priorities():
     assert priorities_in(a + b) == {0: 1, 1: 3, 2: 3}
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_prefetching_changes_no_batch(form):
-    ahead, plain = trained("ours", form, prefetch=2, batch_size=12), trained("ours", form)
-    for beta in (0.4, 0.9, 0.9):
-        ahead.buffer.sampler.beta = plain.buffer.sampler.beta = beta
-        assert_same(ahead.buffer.sample(), plain.buffer.sample(12))
-
-
 def test_processes_share_the_priorities():
     buffer = TrajectoryBuffer(9, sampler=linear(), shared=True)
     index = buffer.extend(counting(0, 3))

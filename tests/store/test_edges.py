@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import signal
 import subprocess
 import sys
 
@@ -159,22 +158,6 @@ def test_a_sum_keeps_a_column_that_only_one_side_wrote_back():
     a.write_back(a.sample(1).set("latent", torch.full([1], 7.0)), "latent")
     assert (a + b)["latent"].nan_to_num(-1).tolist() == [[7, -1]]
     assert (b + a)["latent"].nan_to_num(-1).tolist() == [[-1, 7]]
-
-
-def test_ctrl_c_in_a_prefetching_sample_comes_when_no_lock_is_held():
-    def interrupting(batch):
-        if calls.append(0) or len(calls) == 1:
-            signal.raise_signal(signal.SIGINT)
-            calls.append("went on")
-        return batch
-
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    calls, buffer = [], TrajectoryBuffer(8, prefetch=2, batch_size=2, transform=interrupting)
-    buffer.extend(counting(2, 4))
-    with pytest.raises(KeyboardInterrupt):
-        buffer.sample()
-    assert "went on" in calls and len(buffer.sample()) == 2
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_one_state_of_zeros_is_no_sign_that_the_module_never_ran():

@@ -31,7 +31,7 @@ WATCHED = tuple(
         "compat/_storage",
         "kernels/plain/_write",
         "kernels/cpu/_write",
-        "_state",
+        "checkpoint",
     )
 )
 

@@ -7,8 +7,9 @@ import math
 import pathlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from multiprocessing.context import get_spawning_popen
 from types import MappingProxyType
@@ -19,13 +20,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer, TensorStorage
 from torchrl.data.replay_buffers import Sampler
-from torchrl.envs import Transform
 
-from torchrl_traj import _state, compat
+from torchrl_traj import compat
 from torchrl_traj._checks import MOST_BATCH, missing_extra, nonnegative, optional, whole
 from torchrl_traj.buffer import _editing as editing
 from torchrl_traj.buffer._batches import deliver, gather, run_transforms
-from torchrl_traj.buffer._checkpoint import OwnedStorageCheckpointer, capture, load, restore, save
 from torchrl_traj.buffer._construction import (
     blueprint,
     check_arguments,
@@ -39,20 +38,21 @@ from torchrl_traj.buffer._construction import (
 )
 from torchrl_traj.buffer._datasets import from_episodes, next_paths
 from torchrl_traj.buffer._epochs import Loader
-from torchrl_traj.buffer._prefetch import Prefetcher
 from torchrl_traj.buffer._stock_samplers import draw_stock
 from torchrl_traj.buffer._subset import SubsetBehaviour, subset_of
 from torchrl_traj.buffer._trajectories import trajectories
 from torchrl_traj.buffer._write_back import write_back
-from torchrl_traj.buffer._writing import restart_sampler, write_episodes, write_steps
+from torchrl_traj.buffer._writing import write_episodes, write_steps
+from torchrl_traj.checkpoint import buffer as checkpoint
+from torchrl_traj.checkpoint.state import cloned
 from torchrl_traj.goals import Goal, relabeller_of
 from torchrl_traj.samplers import (
     RingSampler,
     draw_from,
-    drawn_with,
     has_own_priorities,
     is_ours,
     is_prioritized,
+    restart,
     update_at,
     update_from_batch,
 )
@@ -69,7 +69,7 @@ from torchrl_traj.schema import (
 )
 from torchrl_traj.store import Episodes, OwnStore, concatenate, store_of, take_over, time_of_write
 from torchrl_traj.timeline import Draw
-from torchrl_traj.windows import FutureWindows, HistoryWindows, NStep, horizon, lookahead
+from torchrl_traj.windows import FutureWindows, HistoryWindows, NStep, horizon
 
 _SAVED = "_torchrl_traj_state"  # the key of the state dict in a pickle
 _LONGEST_NAP = 0.005  # seconds
@@ -100,7 +100,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         n_step: turns sampled steps into n-step transitions.
         store_once: keys whose next entry is kept only where it is not the following step's.
         keys: entry names, handed to the sampler, windows and transforms.
-        **replay_buffer_kwargs: for ``TensorDictReplayBuffer``.
+        **replay_buffer_kwargs: for ``TensorDictReplayBuffer``. ``prefetch`` is taken and has no
+            effect, since a draw is quicker than the hand-over from another thread.
 
     Example:
         >>> buffer = TrajectoryBuffer(1000, max_rollouts=2, batch_size=4)
@@ -111,7 +112,6 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
     """
 
     _store: OwnStore  # the steps, and every change to them
-    _prefetcher: Prefetcher
     _built_with: frozenset[str]  # Any other attribute is a subclass's, or a user's.
     _last_source: str | None = None  # the Ray worker that wrote last
 
@@ -154,6 +154,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         settings = make_settings(
             history=history, n_step=n_step, future=future, goals=goals, sampler=sampler, **others
         )
+        given.pop("prefetch", None)
         check_arguments(given)
         check_sampler(sampler, n_step, batch_size, given.get("sample_unit"))
         place = [given.pop(name, None) for name in ("capacity", "storage", "device")]
@@ -171,27 +172,17 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             check_parts(self)
             if shared and (fault := why_not_shareable(self)):
                 raise ValueError(f"This buffer cannot be shared between processes: {fault}.")
-            self._prefetcher = Prefetcher()
             self._tracks_generations = self.writer.tracks_generations
-            if given.get("prefetch"):
-                compat.prefetch_in_order(self)
             self._store = OwnStore(storage, self.writer, settings, partial(horizon, n_step))
             take_over(self._store, stock, held)
-            storage.checkpointer = OwnedStorageCheckpointer(storage.checkpointer)
+            compat.attached(storage).remove(self)  # A cycle would keep the memory after ``del``.
+            storage.checkpointer = checkpoint.OwnedStorageCheckpointer(storage.checkpointer)
             self.share(shared)
         except BaseException:
             compat.attached(storage)[:] = entities  # The storage can then serve another attempt.
             raise
         ours = self.__dict__.keys() - before | {"_built_with", "_last_source"}
         self._built_with = compat.LATE_ATTRIBUTES | ours
-
-    @contextmanager
-    def _at_rest(self) -> Iterator[None]:
-        """Locks the store, and takes back the batches that were drawn ahead."""
-        with compat.prefetch_lock(self):
-            self._prefetcher.rewind(self, self._store)
-            with self._store.locked():
-                yield
 
     # What it holds
 
@@ -345,8 +336,14 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forgets every step. Lanes, keys and shapes stay as they were."""
-        with self._at_rest():
-            self._store.clear(not empty_write_count, partial(compat.reset_sampler, self.sampler))
+        with self._store.locked():
+            clear = self._store.clearing(keep_write_count=not empty_write_count)
+
+            def change() -> None:
+                clear()
+                compat.reset_sampler(self.sampler)
+
+            self._store.run(change)
 
     # Drawing
 
@@ -357,10 +354,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         include_info: bool | None = None,
         **waiting: Any,
     ) -> Any:
-        """A batch from the sampler, with its ``[..., 2]`` (row, lane) ``index``.
-
-        A prefetched batch is served only if the buffer has not changed since it was drawn.
-        """
+        """A batch from the sampler, with its ``[..., 2]`` (row, lane) ``index``."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.sample)(
                 batch_size, return_info, include_info, **waiting
@@ -374,15 +368,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
                 batch = gather(self, ring, draw)
                 compat.count_sample(self, draw.steps.numel())
             return deliver(self, batch)
-        if waiting.get("wait") and compat.options(self)["prefetch"]:  # Ctrl-C must end a wait.
-            self.wait_until_sampleable(
-                batch_size, waiting.get("timeout"), waiting.get("cancel_event")
-            )
-            waiting["timeout"] = 0
-        request = lookahead(self._n_step), batch_size or self.batch_size, drawn_with(sampler, store)
-        with self._prefetcher.serving(self, store, request):
-            # The batch has its info already, which is all that the direct base class would add.
-            batch, info = ReplayBuffer.sample(self, batch_size, True, **waiting)
+        # The batch has its info already, which is all that the direct base class would add.
+        batch, info = ReplayBuffer.sample(self, batch_size, True, **waiting)
         if include_info is False:
             serial = path_or_none(store.settings.keys, "index_serial")
             batch = batch.exclude(*info, *filter(None, [serial]))
@@ -390,7 +377,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
 
     def _sample(self, batch_size: int) -> tuple[TensorDictBase, dict[Any, Any]]:
         store, sampler = self._store, self.sampler
-        with store.locked(), self._prefetcher.drawing(self):
+        with store.locked():
             if isinstance(sampler, RingSampler):
                 batch = gather(self, *draw_from(sampler, store, batch_size))
                 info: dict[Any, Any] = {"index": batch.get(INDEX).unbind(-1)}
@@ -399,8 +386,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             if self._tracks_generations:
                 generation = self.writer.generations_of(info["index"])
                 batch["index_generation"] = info["index_generation"] = generation
-        with self._prefetcher.on_callers_stream():
-            return deliver(self, batch), info
+        return deliver(self, batch), info
 
     def loader(
         self,
@@ -483,9 +469,11 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
     def _notify_replay_state_change(self) -> None:
         """Nobody waits to be told."""
 
-    def __iter__(self) -> Iterator[TensorDictBase]:
-        with self._at_rest():  # So that the sampler knows where its epoch stands.
-            return super().__iter__()
+    def next(self) -> TensorDictBase | None:
+        """As in TorchRL: the next batch of an iteration, or None at its end."""
+        # TorchRL keeps the iterator, which must not keep the buffer in turn.
+        compat.keep_iterator(self, lambda: ReplayBuffer.__iter__(weakref.proxy(self)))
+        return super().next()
 
     # What a learner gives back
 
@@ -629,26 +617,27 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of everything, as tensors and JSON values."""
-        with self._at_rest():
-            return _state.cloned(capture(self))
+        with self._store.locked():
+            return cloned(checkpoint.capture(self, self._store))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores a ``state_dict``: ours, or a stock two-dimensional buffer's."""
-        with self._at_rest():
-            restore(self, state_dict)
+        with self._store.locked():
+            checkpoint.load(self, self._store, state_dict)
 
     def dumps(self, path: str | pathlib.Path) -> None:
         """Saves everything into a folder, atomically: it holds the old checkpoint or the new."""
-        with self._at_rest():
-            save(self, path)
+        with self._store.locked():
+            checkpoint.save(self, self._store, path)
 
     def loads(self, path: str | pathlib.Path) -> None:
         """Loads what ``dumps`` saved: ours, or a stock two-dimensional buffer's.
 
         A damaged, foreign, newer or mismatched checkpoint raises, and changes nothing.
         """
-        with self._at_rest():
-            load(self, path)
+        source = checkpoint.read(path)
+        with self._store.locked():
+            checkpoint.load(self, self._store, source)
 
     def register_save_hook(self, hook: Callable[[Any], Any]) -> NoReturn:
         """Not supported: ``dumps`` saves the steps as they are."""
@@ -672,31 +661,38 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         with ExitStack() as locks:
             for buffer in sorted({self, other}, key=id):
                 locks.enter_context(buffer._store.locked())
-            arguments = blueprint(self, self._store.settings)
-            if is_dataset := self._store.now.is_dataset:
-                arguments["capacity"] = len(self) + len(other)
-            total = from_blueprint(type(self), arguments)
+            is_dataset = self._store.now.is_dataset
+            total = self._empty_twin(
+                len(self) + len(other) if is_dataset else self.storage.max_size
+            )
             concatenate(total._store, [self._store, other._store])
             if is_dataset:
                 total._store.note_dataset()
             generator = compat.options(self)["generator"]
         total.__dict__.update(copy.deepcopy(self._additions()))
         total.set_rng(generator and generator.clone_state())
-        restart_sampler(total)
+        restart(total.sampler, total._store)
         return total
 
-    def _empty_twin(self) -> TrajectoryBuffer:
-        return from_blueprint(type(self), blueprint(self, self._store.settings))
+    def _empty_twin(self, capacity: int) -> TrajectoryBuffer:
+        arguments = blueprint(self, self._store.settings) | {"capacity": capacity}
+        twin = from_blueprint(type(self), arguments)
+        if arguments["on_disk"]:  # The disk that holds this buffer is the likeliest to have room.
+            twin._store.arrays.disk = pathlib.Path(
+                self.storage.scratch_dir or self._store.arrays.disk or twin._store.arrays.disk
+            )
+        return twin
 
     def _additions(self) -> dict[str, object]:
         return {name: x for name, x in self.__dict__.items() if name not in self._built_with}
 
     def __deepcopy__(self, memo: dict[int, object]) -> TrajectoryBuffer:
         hooks = ("__getstate__", "__setstate__", "state_dict", "load_state_dict")
-        with self._at_rest():
-            twin = memo[id(self)] = self._empty_twin()
+        with self._store.locked():
+            twin = memo[id(self)] = self._empty_twin(self.storage.max_size)
             if all(getattr(type(self), hook) is getattr(TrajectoryBuffer, hook) for hook in hooks):
-                restore(twin, capture(self))  # From views: the steps may not fit in memory.
+                # From views: the steps may not fit in memory.
+                checkpoint.load(twin, twin._store, checkpoint.capture(self, self._store))
                 twin.__dict__.update(copy.deepcopy(self._additions(), memo))
             else:
                 twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
@@ -706,7 +702,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         if get_spawning_popen() is not None:  # A child process gets this very buffer.
             self.share()
             return object.__new__, (type(self),), self.__getstate__()
-        with self._at_rest():
+        with self._store.locked():
             arguments = type(self), blueprint(self, self._store.settings)
             return from_blueprint, arguments, self.__getstate__()
 
@@ -731,35 +727,18 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
 
     # Parts that can be replaced
 
-    def set_rng(self, generator: torch.Generator | None) -> None:
-        """Replaces the generator, for batches that were drawn ahead too."""
-        with self._at_rest() if "_store" in self.__dict__ and not self.shared else nullcontext():
-            super().set_rng(generator)
-
     def set_sampler(self, sampler: Sampler) -> Sampler:
         """Replaces the sampler, and returns the one before."""
         options = compat.options(self)
         check_sampler(sampler, self._n_step, None, options["sample_unit"])
         if self.shared and has_own_priorities(sampler):
             raise ValueError("A PrioritizedSampler keeps its priorities in one process. Use ours.")
-        with self._at_rest():
+        with self._store.locked():
             previous = super().set_sampler(sampler)
             self.set_rng(options["generator"])
             if has_own_priorities(sampler) and sampler is not previous:
-                restart_sampler(self)
+                restart(sampler, self._store)
         return previous
-
-    def append_transform(self, transform: Transform, *, invert: bool = False) -> TrajectoryBuffer:
-        """As in TorchRL, for batches that were drawn ahead too."""
-        with self._at_rest():
-            return super().append_transform(transform, invert=invert)
-
-    def insert_transform(
-        self, index: int, transform: Transform, *, invert: bool = False
-    ) -> TrajectoryBuffer:
-        """As in TorchRL, for batches that were drawn ahead too."""
-        with self._at_rest():
-            return super().insert_transform(index, transform, invert=invert)
 
     def set_storage(self, storage: object, collate_fn: object = None) -> NoReturn:
         """Not supported: the write head and the rollouts belong to one storage."""

@@ -165,8 +165,6 @@ def check_arguments(arguments: dict[str, object]) -> None:
     for name, reason in _REFUSED.items():
         if arguments.pop(name, None) not in (None, False):
             raise ValueError(f"Leave out {name}= for a TrajectoryBuffer: {reason}.")
-    if arguments.get("shared") and arguments.get("prefetch"):
-        raise ValueError("A shared buffer cannot prefetch. Leave out prefetch= or shared=.")
 
 
 def check_sampler(
@@ -198,8 +196,6 @@ def why_not_shareable(buffer: ReplayBuffer) -> str | None:
         fault = "a PrioritizedSampler keeps priorities in one process. Use PrioritizedStepSampler"
     elif importlib.util.find_spec("fcntl") is None:
         fault = "this system has no flock. Use service_backend='ray', or write from one process"
-    elif compat.options(buffer)["prefetch"]:
-        fault = "it prefetches. Leave out prefetch="
     return fault
 
 
@@ -234,7 +230,9 @@ def from_blueprint(cls: type, arguments: dict[str, Any]) -> ReplayBuffer:
     arguments = dict(arguments)
     arguments["writer"] = RoundRobinWriter(track_generations=arguments.pop("track_generations"))
     if arguments.pop("on_disk"):
-        arguments["storage"] = LazyMemmapStorage(arguments.pop("capacity"), ndim=2)
+        arguments["storage"] = LazyMemmapStorage(
+            arguments.pop("capacity"), ndim=2, auto_cleanup=False
+        )
     buffer: ReplayBuffer = object.__new__(cls)
     buffer._build(**arguments)  # A subclass's constructor may take other arguments.
     return buffer

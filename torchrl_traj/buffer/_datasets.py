@@ -46,8 +46,10 @@ def listed(episodes: Episodes) -> Sequence[object]:
 
 
 def _copied(value: object) -> object:
-    if isinstance(value, (Tensor, TensorDictBase)):
+    if isinstance(value, Tensor):
         return value.detach().clone()
+    if isinstance(value, TensorDictBase):  # Its own clone refuses wide unsigned integers.
+        return value.detach().apply(Tensor.clone, filter_empty=False)
     if isinstance(value, Mapping):
         return {key: _copied(x) for key, x in value.items()}
     return copy.deepcopy(value) if isinstance(value, (np.ndarray, list)) else value

@@ -223,7 +223,7 @@ def _check_scored(batch: TensorDictBase, keys: Keys) -> None:
 
 
 def _shuffle(buffer: ReplayBuffer, epoch: _Epoch, wanted: _Wanted) -> Tensor:
-    with buffer._at_rest():
+    with buffer._store.locked():
         order = shuffled(epoch.selection.steps, compat.options(buffer)["generator"])
     if wanted.slicing is None:
         return order[: epoch.steps]

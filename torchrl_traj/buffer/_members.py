@@ -15,6 +15,7 @@ from torchrl_traj.buffer._batches import only_reads, prepare_read
 from torchrl_traj.buffer._buffer import TrajectoryBuffer
 from torchrl_traj.buffer._joining import SOURCE, Finished, Origin, Part, Unread
 from torchrl_traj.buffer._write_back import write_back
+from torchrl_traj.checkpoint.mix import Loaded
 from torchrl_traj.samplers import (
     TrajectorySliceSampler,
     draw_from,
@@ -50,6 +51,15 @@ class Member:
         if not self._own or type(buffer).sample is not TrajectoryBuffer.sample:
             return None
         return buffer._store if only_reads(buffer) else None
+
+    def as_loaded(self) -> Loaded:
+        """A subclass's own ways of loading must be called, as a stock buffer's are."""
+        kind = type(self.buffer)
+        inherits = self._own and all(
+            getattr(kind, name) is getattr(TrajectoryBuffer, name)
+            for name in ("loads", "load_state_dict")
+        )
+        return Loaded(self.name, self.buffer, self.buffer._store if inherits else None)
 
     def draw_steps(self, size: int, strings: dict[int, str]) -> Part:
         """For a member whose ``straight_store`` is locked."""

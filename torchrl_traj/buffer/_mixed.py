@@ -13,14 +13,16 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer
 
-from torchrl_traj import _state
 from torchrl_traj._checks import MOST_BATCH, optional, unit, whole
 from torchrl_traj.buffer._joining import Joint, Part
 from torchrl_traj.buffer._members import Member
+from torchrl_traj.checkpoint import files
+from torchrl_traj.checkpoint.mix import load_members
+from torchrl_traj.checkpoint.state import Format, State, well_formed
 from torchrl_traj.schema import Key
 from torchrl_traj.store import NothingToDraw, Unscored, is_buffer
 
-_FORMAT, _VERSION = "torchrl_traj.MixedBuffer", 1
+_FORMAT = Format("torchrl_traj.MixedBuffer", version=1)
 _MOST_JOINTS = 16  # Each keeps the columns that it reads alive.
 
 
@@ -78,12 +80,15 @@ class MixedBuffer:
 
     @shares.setter
     def shares(self, shares: Mapping[str, float]) -> None:
+        self._shares = self._checked(shares)
+
+    def _checked(self, shares: Mapping[str, float]) -> dict[str, float]:
         if not isinstance(shares, Mapping) or set(shares) != set(self.buffers):
             raise ValueError(f"shares must have one entry for each of {list(self.buffers)}.")
         checked = {name: unit(f"The share of {name!r}", shares[name]) for name in self.buffers}
         if not math.isclose(total := sum(checked.values()), 1, abs_tol=1e-6):
             raise ValueError(f"The shares must sum to 1, got {total:.6g}.")
-        self._shares = checked
+        return checked
 
     @property
     def batch_size(self) -> int | None:
@@ -186,7 +191,7 @@ class MixedBuffer:
     def _own_state(self) -> dict[str, Any]:
         generator = None if self._generator is None else self._generator.get_state()
         state = {"names": list(self._shares), "shares": list(self._shares.values())}
-        return {"format": _FORMAT, "version": _VERSION, "generator": generator} | state
+        return _FORMAT.header() | {"generator": generator} | state
 
     def __getstate__(self) -> dict[str, object]:
         return {name: x for name, x in vars(self).items() if name != "_joints"}
@@ -194,30 +199,40 @@ class MixedBuffer:
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _joints={})
 
-    def _check(self, state: dict[str, Any]) -> None:
-        _state.check_header(state, _FORMAT, _VERSION)
-        if state["names"] != list(self._shares):
-            raise ValueError(
-                f"The checkpoint has the members {state['names']}, but this buffer has "
-                f"{list(self._shares)}. Build it as the saved one was built."
-            )
+    def _load(self, source: State | files.Checkpoint) -> None:
+        state = source.state if isinstance(source, files.Checkpoint) else source
+        _FORMAT.check(state)
+        with well_formed():
+            if state["names"] != list(self._shares):
+                raise ValueError(
+                    f"The checkpoint has the members {state['names']}, but this buffer has "
+                    f"{list(self._shares)}. Build it as the saved one was built."
+                )
+            shares = self._checked(dict(zip(state["names"], state["shares"])))
+            generator, generator_state = self._generator, state["generator"]
+            if generator_state is not None:
+                generator, generator_state = (
+                    generator or torch.Generator(),
+                    generator_state.cpu().clone(),
+                )
+                torch.Generator(generator.device).set_state(
+                    generator_state
+                )  # Raises if it is unfit.
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        self.shares = dict(zip(state["names"], state["shares"]))
-        if state["generator"] is not None:
-            self._generator = self._generator or torch.Generator()
-            self._generator.set_state(state["generator"].cpu().clone())
+        def restore() -> None:
+            self._shares, self._generator = shares, generator
+            if generator is not None and generator_state is not None:
+                generator.set_state(generator_state)
+
+        load_members([member.as_loaded() for member in self._members], source, also=restore)
 
     def state_dict(self) -> dict[str, Any]:
         """The shares, the generator, and each member's ``state_dict``."""
         return self._own_state() | {"members": [m.buffer.state_dict() for m in self._members]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores a ``state_dict``, member by member."""
-        self._check(state_dict)
-        for member, state in zip(self._members, state_dict["members"]):
-            member.buffer.load_state_dict(state)
-        self._restore(state_dict)
+        """Restores a ``state_dict``: all members, or none."""
+        self._load(state_dict)
 
     def dumps(self, path: str | pathlib.Path) -> None:
         """Saves all members into a folder, atomically."""
@@ -226,15 +241,11 @@ class MixedBuffer:
             for member in self._members:
                 member.buffer.dumps(folder / str(member.position))
 
-        _state.save(path, self._own_state(), members)
+        files.save(path, self._own_state(), members)
 
     def loads(self, path: str | pathlib.Path) -> None:
-        """Loads what ``dumps`` saved, member by member."""
-        state, _ = _state.load(path, _FORMAT, _VERSION)
-        self._check(state)
-        for member in self._members:
-            member.buffer.loads(_state.data_folder(path) / str(member.position))
-        self._restore(state)
+        """Loads what ``dumps`` saved: all members, or none."""
+        self._load(files.load(path, _FORMAT))
 
 
 def _apportioned(shares: list[float], count: int) -> list[int]:

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import os
+import site
+import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from operator import methodcaller
+from pathlib import Path
 from typing import Any, NoReturn
+from unittest.mock import patch
 
+import ray
+from ray._private import ray_constants
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import RayReplayBuffer, ReplayBuffer
@@ -79,13 +89,52 @@ class _Client:
         return iter(self._stock)
 
 
+@contextmanager
+def _kept_local(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Gives arguments for a ``ray.init`` inside it that listens on 127.0.0.1 and contacts nothing.
+
+    Ray swaps 127.0.0.1 for the machine's public address while it thinks clusters possible. And even
+    with usage statistics off, it asks the cloud metadata services where it runs, unless its home
+    folder describes a cluster. So Ray's servers get a home of their own, and its workers the
+    user's.
+    """
+    runtime_env = dict(config.get("runtime_env") or {})
+    runtime_env["env_vars"] = {"HOME": str(Path.home())} | runtime_env.get("env_vars", {})
+    variables = {
+        "HOME": _home_for_ray().name,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+    }
+    local = {"address": "local", "_node_ip_address": "127.0.0.1", "runtime_env": runtime_env}
+    with (
+        patch.dict(os.environ, variables),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield {"include_dashboard": False} | config | local
+
+
+@functools.cache
+def _home_for_ray() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process. Ray's access token stays in the user's home."""
+    home, settings = tempfile.TemporaryDirectory(), Path.home() / ".ray"
+    settings.mkdir(exist_ok=True)
+    Path(home.name, ".ray").symlink_to(settings)
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
+    return home
+
+
 class RayTrajectoryBuffer(RayReplayBuffer):
     """What ``TrajectoryBuffer(..., service_backend="ray")`` returns."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("transport") == "distributed":
             raise ValueError('A TrajectoryBuffer needs transport="ray": its batches vary in keys.')
-        super().__init__(*args, **kwargs)
+        config = dict(kwargs.pop("ray_init_config", None) or {})
+        address = config.get("address") or os.environ.get("RAY_ADDRESS", "local")
+        starts_ray = address == "local" and not ray.is_initialized()
+        with _kept_local(config) if starts_ray else nullcontext(config) as config:
+            super().__init__(*args, ray_init_config=config, **kwargs)
         self._client: Any = _Client(self._client)
         len(self)  # Raises here if the actor refused its arguments.
 

@@ -93,7 +93,7 @@ def subset_of(
     sampler: Sampler | None,
     **options: Any,
 ) -> ReplayBuffer:
-    with parent._at_rest():
+    with parent._store.locked():
         ring = parent._store.ring(one_step=True)
         require_steps(ring)
         first, length = ring.segments()
@@ -107,9 +107,7 @@ def subset_of(
         arguments["sampler"] = _checked(make_sampler(sampler or arguments["sampler"]))
         subset = from_blueprint(kind, arguments | options)
         placeholder, chosen = subset._store, moved(rows, ring.device)
-        subset._store = SubsetStore(
-            subset.storage, subset.writer, parent._store, first[chosen], length[chosen]
-        )
+        subset._store = SubsetStore(subset.storage, parent._store, first[chosen], length[chosen])
         entities = compat.attached(subset.storage)
         entities[entities.index(placeholder)] = subset._store
         subset._made_from = parent, rows

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
-from torchrl_traj.samplers import has_own_priorities, is_ours, is_prioritized, update_at
+from torchrl_traj.samplers import announce, has_own_priorities, is_ours, is_prioritized, update_at
 from torchrl_traj.schema import Path, as_path, assemble, lending_keys
 from torchrl_traj.store import (
     FORKED_UNSHARED,
@@ -20,14 +20,12 @@ from torchrl_traj.store import (
     Episodes,
     Write,
     append,
-    head_of,
     pack,
     reconciled,
     time_of_write,
     unflattened,
     write_of,
 )
-from torchrl_traj.timeline import Ring
 
 
 def write_steps(
@@ -105,9 +103,9 @@ def _append(buffer: ReplayBuffer, write: Write, prioritize: bool = True, **optio
     """The store's ``append``, and then what samplers must be told."""
     index = append(buffer._store, write, **options)
     sampler = compat.sampler_of(buffer)
-    has_other_readers = len(compat.attached(buffer._store.storage)) > 2  # the buffer and its store
+    has_other_readers = len(compat.attached(buffer._store.storage)) > 1  # beside the store
     if has_other_readers or not is_ours(sampler):
-        _announce(buffer, index)
+        announce(sampler, buffer._store, index)
     if prioritize and (path := as_path(buffer.priority_key)) in write.leaves:
         errors = write.grid(path).reshape(len(index), -1)
         if has_own_priorities(sampler):
@@ -115,20 +113,3 @@ def _append(buffer: ReplayBuffer, write: Write, prioritize: bool = True, **optio
         elif is_prioritized(sampler) and sampler.by is None:
             update_at(sampler, buffer._store, index, errors)
     return index
-
-
-def _announce(buffer: ReplayBuffer, index: Tensor) -> None:
-    """Tells TorchRL's samplers of new steps at ``[n, 2]`` coordinates, as its writer would."""
-    for entity in compat.attached(buffer.storage):
-        if entity is not buffer._store:
-            entity.mark_update(index)
-    buffer.sampler.extend(index)
-
-
-def restart_sampler(buffer: ReplayBuffer) -> None:
-    """Makes the sampler treat all that is held as newly written."""
-    compat.reset_sampler(buffer.sampler)
-    now, columns = buffer._store.now, buffer._store.columns  # ``ring()`` may not run in a restore.
-    if columns and now.first < now.written and not is_ours(buffer.sampler):
-        ring = Ring(columns.table, head_of(now, columns.table))
-        _announce(buffer, ring.index(ring.grid().view(-1)))

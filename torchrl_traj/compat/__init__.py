@@ -1,4 +1,4 @@
-"""All use of TorchRL's and TensorDict's private state, and the names that old pickles use."""
+"""All use of TorchRL's and TensorDict's private state."""
 
 from torchrl_traj.compat._buffer import (
     LATE_ATTRIBUTES,
@@ -10,14 +10,14 @@ from torchrl_traj.compat._buffer import (
     generator_of,
     has_transforms,
     is_bare,
+    keep_iterator,
     lend_generator,
     name_sample,
     options,
     pins_memory,
-    prefetch_in_order,
-    prefetch_lock,
     ray_actor,
     reset_sampler,
+    sampler_attributes,
     sampler_of,
     set_batch_size,
     set_sample_counts,
@@ -41,7 +41,6 @@ from torchrl_traj.compat._modules import (
     only_draws_once,
     only_runs_its_parts,
 )
-from torchrl_traj.compat._released import serve_released_names
 from torchrl_traj.compat._storage import (
     Cursors,
     add_column,
@@ -49,7 +48,13 @@ from torchrl_traj.compat._storage import (
     allocates_anywhere,
     attached,
     contents,
+    deallocate,
+    files_of,
+    has_default_files,
+    hold,
     is_compilable,
+    keep_files,
+    retyped,
     revision,
     samplers,
     set_column,

@@ -9,8 +9,8 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from concurrent.futures import wait
+from contextlib import contextmanager, nullcontext
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -50,7 +50,7 @@ def wake_waiters(buffer: ReplayBuffer) -> None:
 
 def direct_batch_size(buffer: ReplayBuffer, given: int | None) -> int | None:
     """The size to draw, or None if TorchRL's ``sample`` has more to do than to draw it."""
-    if buffer._prefetch or buffer._service_shutdown or buffer._sample_dependency is not None:
+    if buffer._service_shutdown or buffer._sample_dependency is not None:
         return None
     default = buffer._batch_size
     return default if given is None else given if default is None or default == given else None
@@ -59,7 +59,7 @@ def direct_batch_size(buffer: ReplayBuffer, given: int | None) -> int | None:
 def is_bare(buffer: ReplayBuffer) -> bool:
     """Whether a buffer hands its batches out as they were read."""
     changes = buffer._pin_memory or buffer._collate_fn is not _collate_id
-    return not (changes or buffer._prefetch or has_transforms(buffer._transform))
+    return not (changes or has_transforms(buffer._transform))
 
 
 def count_sample(buffer: ReplayBuffer, steps: int) -> None:
@@ -86,20 +86,10 @@ def without_prefetched(buffer: ReplayBuffer) -> Iterator[None]:
         yield
 
 
-def prefetch_lock(buffer: ReplayBuffer) -> AbstractContextManager[object]:
-    return buffer._futures_lock
-
-
-def prefetch_in_order(buffer: ReplayBuffer) -> None:
-    """One thread draws the batches, so that they come in the generator's order."""
-    buffer._prefetch_executor = ThreadPoolExecutor(max_workers=1)
-
-
 def options(buffer: ReplayBuffer) -> dict[str, Any]:
     """The constructor arguments of a buffer that TorchRL does not expose."""
     return {
         "generator": buffer._rng,
-        "prefetch": buffer._prefetch and buffer._prefetch_cap or None,
         "pin_memory": buffer._pin_memory,
         "collate_fn": buffer._collate_fn,
         "sample_unit": buffer._sample_unit,
@@ -109,6 +99,16 @@ def options(buffer: ReplayBuffer) -> dict[str, Any]:
 def sampler_of(buffer: ReplayBuffer) -> Sampler:
     """``buffer.sampler``, without the delay of TorchRL's wrapper."""
     return buffer._sampler
+
+
+def keep_iterator(buffer: ReplayBuffer, make: Callable[[], Iterator[TensorDictBase]]) -> None:
+    """Gives ``buffer.next`` its iterator, unless it is in the middle of one."""
+    buffer._iterator = buffer._iterator or make()
+
+
+def sampler_attributes(sampler: Sampler) -> dict[str, object]:
+    """All but its generator, which is the buffer's."""
+    return {name: x for name, x in vars(sampler).items() if name != "_rng"}
 
 
 def generator_of(buffer: ReplayBuffer) -> torch.Generator | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from contextlib import nullcontext
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase, is_tensor_collection
+from tensordict import MemoryMappedTensor, TensorDictBase, is_tensor_collection
 from torch import Tensor
 from torchrl.data import LazyMemmapStorage, RoundRobinWriter, TensorStorage
 from torchrl.data.replay_buffers import Sampler
@@ -44,6 +45,40 @@ def allocate(storage: TensorStorage, row: TensorDictBase) -> None:
     storage._init(row)
 
 
+def hold(storage: TensorStorage, contents: TensorDictBase) -> None:
+    """Makes a storage that is not allocated hold ``contents``."""
+    storage._storage, storage.initialized = contents, True
+
+
+def deallocate(storage: TensorStorage, max_size: int) -> None:
+    storage._storage, storage._storage_keys = None, None
+    storage.initialized, storage.max_size = False, max_size
+
+
+def has_default_files(storage: TensorStorage) -> bool:
+    """Whether it is a memmap that TorchRL would put into shared memory, not on a disk."""
+    is_memmap = isinstance(storage, LazyMemmapStorage)
+    return is_memmap and storage.scratch_dir is None and not allocates_anywhere(storage)
+
+
+def keep_files(storage: LazyMemmapStorage) -> None:
+    """Without this, any process that drops the storage deletes the folders of all its columns."""
+    storage._cleaned_up = True
+
+
+def files_of(storage: TensorStorage) -> dict[str, int]:
+    """The size of each file that holds a column, by its name."""
+    columns = [x for x in storage._storage.values(True, True) if isinstance(x, MemoryMappedTensor)]
+    return {str(x._filename): x.nbytes for x in columns if x._filename is not None}
+
+
+def retyped(column: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same memory as another dtype. A column that other processes find by its file stays so."""
+    if (file := getattr(column, "_filename", None)) is None:
+        return column.as_subclass(Tensor).view(dtype)
+    return MemoryMappedTensor.from_filename(file, dtype, column.shape)
+
+
 def attached(storage: TensorStorage) -> list[Any]:
     """The buffers, and anything else, that the storage tells of its writes."""
     return storage._attached_entities
@@ -78,10 +113,15 @@ def write_head(storage: TensorStorage, rows: int) -> tuple[int, int]:
 
 
 class Cursors:
-    """Keeps the counters of a storage and its writer true, for TorchRL's own code to read."""
+    """Keeps the counters of a storage and its writer true, for TorchRL's own code to read.
+
+    It holds neither of the two, since the storage holds its owner.
+    """
 
     def __init__(self, storage: TensorStorage, writer: RoundRobinWriter) -> None:
-        self._storage, self._writer, self._raw = storage, writer, []
+        self._storage: TensorStorage = weakref.proxy(storage)
+        self._writer: RoundRobinWriter = weakref.proxy(writer)
+        self._raw = []
         if not (is_compilable(storage) or is_compilable(writer)):
             self._raw = [getattr(storage, name).get_obj() for name in _COUNTERS]
             self._raw += [getattr(writer, name).get_obj() for name in _WRITER_COUNTERS]

@@ -50,6 +50,10 @@ _DRAWS = (ProbabilisticTensorDictModule, modules.SafeProbabilisticModule)
 _IGNORED = ("_",)  # TensorDict's key for an output that is thrown away
 
 
+# It is handed its policy, and holds none, so that the policy is freed with its last reference.
+Stage = Callable[["Policy", Leaves], Leaves]
+
+
 class Policy:
     """Call it in random interaction mode, without gradients."""
 
@@ -64,19 +68,19 @@ class Policy:
         self.may_reread: set[Path] = set()  # A module may keep state in what it has written.
         self.reads = [as_path(key) for key in module.in_keys]
         self.outdated = _outdated_log_probs(module)
-        self._stages: list[Callable[[Leaves], Leaves]] = []
+        self._stages: list[Stage] = []
         for part in _parts(module):
             if type(part) in _WRAPPERS and compat.only_calls_its_module(part):
                 self._stages.append(self._wrapper_stage(part))
             elif type(part) in _DRAWS and _only_draws(part):
                 self._stages.append(self._drawing_stage(part))
             else:
-                self._stages.append(partial(self._on_tensordict, part))
+                self._stages.append(partial(Policy._on_tensordict, part=part))
 
     def __call__(self, entries: Leaves) -> Leaves:
         """``entries``, with what the policy has written. That may be the same dictionary."""
         for stage in self._stages:
-            entries = stage(entries)
+            entries = stage(self, entries)
         for path in under(entries, self.outdated) if self.outdated else ():
             del entries[path]
         return entries
@@ -118,7 +122,7 @@ class Policy:
                 states[as_path(key)] = value.to(spec.dtype).expand(self._lanes, *spec.shape).clone()
         return states
 
-    def _on_tensordict(self, part: TensorDictModuleBase, entries: Leaves) -> Leaves:
+    def _on_tensordict(self, entries: Leaves, part: TensorDictModuleBase) -> Leaves:
         # Copies both ways, since such a module may work in place, or in memory of its own.
         given = {path: x.clone() for path, x in entries.items()}
         found, groups, _ = take_apart(part(assemble(given, self.groups, [self._lanes], None)))
@@ -126,37 +130,37 @@ class Policy:
         self.may_reread |= found.keys() - given.keys()
         return {path: x if x is given.get(path) else x.clone() for path, x in found.items()}
 
-    def _wrapper_stage(self, part: TensorDictModule) -> Callable[[Leaves], Leaves]:
+    def _wrapper_stage(self, part: TensorDictModule) -> Stage:
         reads, writes = [[as_path(key) for key in keys] for keys in (part.in_keys, part.out_keys)]
 
-        def stage(entries: Leaves) -> Leaves:
+        def stage(policy: Policy, entries: Leaves) -> Leaves:
             if not all(path in entries for path in reads):  # A group, or an entry that is missing.
-                return self._on_tensordict(part, entries)
+                return policy._on_tensordict(entries, part)
             results = part.module(*[entries[path] for path in reads])
             if not isinstance(results, (Tensor, tuple)):
                 keyed = all(key in results for key in part.out_keys)
                 results = tuple(results[key] for key in part.out_keys) if keyed else (results,)
-            return self._written(
+            return policy._written(
                 entries, writes, results if isinstance(results, tuple) else (results,)
             )
 
         return stage
 
-    def _drawing_stage(self, part: ProbabilisticTensorDictModule) -> Callable[[Leaves], Leaves]:
+    def _drawing_stage(self, part: ProbabilisticTensorDictModule) -> Stage:
         reads = {as_path(name)[-1]: as_path(key) for name, key in zip(part.dist_keys, part.in_keys)}
         writes = [as_path(part.dist_sample_keys[0])]
         writes += [as_path(part.log_prob_key)] if part.return_log_prob else []
 
-        def stage(entries: Leaves) -> Leaves:
+        def stage(policy: Policy, entries: Leaves) -> Leaves:
             if not all(path in entries for path in reads.values()):
-                return self._on_tensordict(part, entries)
+                return policy._on_tensordict(entries, part)
             parameters = {name: entries[path] for name, path in reads.items()}
             law = part.distribution_class(**parameters, **part.distribution_kwargs)
             if part.return_log_prob:
                 drawn = sample_and_log_prob(law, reparameterize=law.has_rsample)
             else:
                 drawn = (law.rsample() if law.has_rsample else law.sample(),)
-            return self._written(entries, writes, drawn)
+            return policy._written(entries, writes, drawn)
 
         return stage
 

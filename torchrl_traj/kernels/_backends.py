@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from torchrl_traj._checks import one_of
+from torchrl_traj._checks import is_shortage, one_of
 
 Result = TypeVar("Result")
 
@@ -40,9 +40,9 @@ def on_backend(device: torch.device, job: str, prepare: Callable[[ModuleType], R
     if name != "torch" and (forced or name not in _broken):
         try:
             return prepare(_module(name, job))
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
         except Exception as error:  # A compiler that is broken may raise anything.
+            if is_shortage(error):
+                raise
             if forced:
                 raise RuntimeError(
                     f"{_VARIABLE}={name}, but that back end does not work here ({error!r}). "

@@ -360,8 +360,8 @@ class Slicer(Protocol):
 
 
 class Writer(Protocol):
-    def __call__(self, sources: Sequence[Tensor], row: int, steps: int) -> Tensor:
-        """Fills ``steps`` rows from ``row`` on, and returns their ``[cells, 2]`` (row, lane)."""
+    def __call__(self, sources: Sequence[Tensor], row: int, steps: int, index: Tensor) -> None:
+        """Fills ``steps`` rows from ``row`` on, and ``index`` with their ``[cells, 2]`` places."""
 
 
 class Keeper(Protocol):

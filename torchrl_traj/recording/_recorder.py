@@ -11,8 +11,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
-from torchrl_traj import _state, compat
+from torchrl_traj import compat
 from torchrl_traj._checks import whole
+from torchrl_traj.checkpoint import files
+from torchrl_traj.checkpoint.state import Format, cloned, well_formed
 from torchrl_traj.kernels import plain
 from torchrl_traj.recording._lanes import Lanes
 from torchrl_traj.recording._step import (
@@ -35,7 +37,7 @@ from torchrl_traj.schema import (
     tensors_of,
 )
 
-_FORMAT, _VERSION = "torchrl_traj.Recorder", 1
+_FORMAT = Format("torchrl_traj.Recorder", version=1)
 _LONGEST_LEAD = 256  # steps. A lane that is further behind another counts as stopped.
 _MASK, _IS_INIT, _IDS = [path_of(DEFAULT_KEYS, field) for field in ("mask", "is_init", "traj_ids")]
 
@@ -335,10 +337,9 @@ class Recorder:
     def state_dict(self) -> dict[str, Any]:
         """The unwritten steps and the episode counters, without graphs and without the buffer."""
         store, rows = self._lanes, int(self._lanes.counts.max())
-        return _state.cloned(
+        return cloned(
             {
-                "format": _FORMAT,
-                "version": _VERSION,
+                **_FORMAT.header(),
                 "device": str(store.device),
                 "counts": torch.from_numpy(store.counts),
                 "columns": [{"key": list(p), "data": x[:rows]} for p, x in store.columns.items()],
@@ -355,8 +356,11 @@ class Recorder:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores a ``state_dict`` of a recorder with as many lanes."""
-        _state.check_header(state_dict, _FORMAT, _VERSION)
-        state = _state.cloned(state_dict)
+        _FORMAT.check(state_dict)
+        with well_formed():
+            self._restore(cloned(state_dict))
+
+    def _restore(self, state: dict[str, Any]) -> None:
         if len(state["counts"]) != self.num_envs:
             raise ValueError(
                 f"The checkpoint has {len(state['counts'])} lanes, but this recorder has "
@@ -371,19 +375,16 @@ class Recorder:
             path, data = tuple(column["key"]), column["data"]
             store.add_column(path, data.flatten(0, 1))
             store.columns[path][:rows] = data
-        names = ("restart", "waiting", "episodes", "in_rollout", "write_count")
-        restart, self._waiting, self._episodes, self._in_rollout, self._write_count = [
-            state[n] for n in names
-        ]
-        self._lanes, self._restart = store, restart.cpu().numpy()
+        counts = {f"_{n}": state[n] for n in ("waiting", "episodes", "in_rollout", "write_count")}
+        vars(self).update(counts, _lanes=store, _restart=state["restart"].cpu().numpy())
 
     def dumps(self, path: str | FilePath) -> None:
         """Saves ``state_dict`` into a folder, atomically."""
-        _state.save(path, self.state_dict())
+        files.save(path, self.state_dict())
 
     def loads(self, path: str | FilePath) -> None:
         """Loads what ``dumps`` saved."""
-        self.load_state_dict(_state.load(path, _FORMAT, _VERSION)[0])
+        self.load_state_dict(files.load(path, _FORMAT).state)
 
     def __reduce__(self) -> tuple[object, ...]:
         arguments = {"flush_every": self.flush_every, "state": self.state_dict()}

@@ -2,7 +2,6 @@
 
 from torchrl_traj.samplers._base import (
     RingSampler,
-    bookmark,
     check_batch_size,
     draw_from,
     explained,
@@ -22,11 +21,10 @@ from torchrl_traj.samplers._pieces import cut, enough
 from torchrl_traj.samplers._prioritized import (
     PrioritizedStepSampler,
     PrioritizedTrajectorySliceSampler,
-    drawn_with,
     has_own_priorities,
     is_prioritized,
 )
 from torchrl_traj.samplers._slices import TrajectorySliceSampler, checked_slicing
 from torchrl_traj.samplers._steps import StepSampler
 from torchrl_traj.samplers._topk import TopKAdvantageSampler, selected_by, top_steps
-from torchrl_traj.samplers._updates import update_at, update_from_batch
+from torchrl_traj.samplers._updates import announce, restart, update_at, update_from_batch

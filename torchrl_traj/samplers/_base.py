@@ -5,7 +5,7 @@ from __future__ import annotations
 import pathlib
 import threading
 from abc import ABCMeta, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,8 +16,10 @@ from torch import Tensor
 from torchrl.data import TensorStorage
 from torchrl.data.replay_buffers import Sampler
 
-from torchrl_traj import _state, compat
+from torchrl_traj import compat
 from torchrl_traj._checks import MOST_BATCH, Checked, one_of, whole
+from torchrl_traj.checkpoint import files
+from torchrl_traj.checkpoint.state import Format, cloned, well_formed
 from torchrl_traj.kernels import Slicing, before_call, plain
 from torchrl_traj.schema import WEIGHT, Keys, Leaves, keys_attribute, path_or_none, take_apart
 from torchrl_traj.store import (
@@ -26,12 +28,11 @@ from torchrl_traj.store import (
     ScoreCarrier,
     Store,
     Unscored,
-    candidates,
     store_of,
 )
 from torchrl_traj.timeline import Draw, Ring, replaced_by_draw, slice_entries
 
-_FORMAT, _VERSION = "torchrl_traj.Sampler", 1
+_FORMAT = Format("torchrl_traj.Sampler", version=1)
 Progress = dict[str, Any] | None
 
 
@@ -64,7 +65,6 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
     keys = keys_attribute()
     unscored = Checked(partial(one_of, choices=UNSCORED_POLICIES), default="raise")
     _scanned: tuple[Hashable, plain.Windows] | None = None
-    _scored: tuple[Hashable, Ring | None] | None = None  # None in it is the whole ring.
     _ranks = False  # It looks at the scores itself, and needs only the one that it ranks by.
 
     def __init__(self, keys: Keys | None, unscored: str = "raise") -> None:
@@ -110,17 +110,8 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         return found.draw(slicing.length, count, rng)
 
     def _scored_steps(self, store: Store, ring: Ring) -> Ring:
-        """The ring to draw from: unscored steps raise or, with "skip", count as padding."""
-        if not store.stale or self._ranks:
-            return ring
-        now = store.stamp(store.stale), ring.table, ring.head, self.unscored
-        if self._scored is None or self._scored[0] != now:
-            scored = None
-            if store.unscored(ring) is not None:
-                allowed = candidates(store, ring, self.unscored, training=True)
-                scored = ring.restricted(allowed, edits=now[0])
-            self._scored = now, scored
-        return self._scored[1] or ring
+        """The ring to draw from."""
+        return store.scored_steps(ring, self.unscored) if store.stale and not self._ranks else ring
 
     def sample(self, storage: TensorStorage, batch_size: int) -> tuple[Any, dict[str, Any]]:
         """Storage coordinates of one batch, as TorchRL's buffers ask for them."""
@@ -171,7 +162,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         return data
 
     def _empty(self) -> None:
-        self._scanned = self._scored = None
+        self._scanned = None
 
     def _epoch_state(self) -> Progress:
         """How far the sampler has come. Its tensors are never changed in place."""
@@ -183,8 +174,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
     def state_dict(self) -> dict[str, Any]:
         """The epoch under way and, for a stock buffer, which steps are unscored."""
         return {
-            "format": _FORMAT,
-            "version": _VERSION,
+            **_FORMAT.header(),
             "sampler": repr(self),
             "progress": self._epoch_state(),
             "ledger": self._saved_scores(),
@@ -195,23 +185,25 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         if "format" not in state_dict:
             self._empty()
             return
-        _state.check_header(state_dict, _FORMAT, _VERSION)
-        state = _state.cloned(state_dict)
-        alike = state["sampler"].partition("(")[0] == type(self).__name__
-        self._resume(state["progress"] if alike else None)
-        self._load_scores(state["ledger"])
+        _FORMAT.check(state_dict)
+        with well_formed():
+            state = cloned(state_dict)
+            alike = state["sampler"].partition("(")[0] == type(self).__name__
+            progress, scores = state["progress"] if alike else None, state["ledger"]
+            self._resume(progress)
+        self._load_scores(scores)
 
     def dumps(self, path: str | pathlib.Path) -> None:
         """Saves ``state_dict`` into a folder."""
-        _state.save(path, self.state_dict())
+        files.save(path, self.state_dict())
 
     def loads(self, path: str | pathlib.Path) -> None:
         """Loads what ``dumps`` saved."""
-        ours = (pathlib.Path(path) / _state.MANIFEST).exists()
-        self.load_state_dict(_state.load(path, _FORMAT, _VERSION)[0] if ours else {})
+        ours = (pathlib.Path(path) / files.MANIFEST).exists()
+        self.load_state_dict(files.load(path, _FORMAT).state if ours else {})
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_scanned": None, "_scored": None}
+        return super().__getstate__() | {"_scanned": None}
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
@@ -245,12 +237,6 @@ def explained(error: NothingToDraw, store: Store) -> NothingToDraw:
 
 def check_batch_size(sampler: RingSampler, batch_size: int) -> None:
     sampler._check_batch_size(batch_size)
-
-
-def bookmark(sampler: Sampler) -> Callable[[], None]:
-    """A function that takes one of our samplers back to where it is now."""
-    progress = sampler._epoch_state() if isinstance(sampler, RingSampler) else None
-    return (lambda: None) if progress is None else partial(sampler._resume, progress)
 
 
 def require_steps(ring: Ring) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -241,13 +240,3 @@ def is_prioritized(sampler: Sampler) -> bool:
 def has_own_priorities(sampler: Sampler) -> bool:
     """Whether it is one of TorchRL's, which keep them in one process."""
     return isinstance(sampler, PrioritizedSampler) and not is_prioritized(sampler)
-
-
-def drawn_with(sampler: Sampler, store: Store) -> Hashable:
-    """What a prioritized draw depends on, beside the steps and the generator."""
-    if not is_prioritized(sampler):
-        return None
-    with store.locked():
-        ring = store.ring()
-        place = store.priorities(ring).changed_since(None)[-1] if ring.size else None
-    return sampler.alpha, sampler.beta, sampler.eta, place

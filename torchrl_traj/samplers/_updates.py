@@ -1,4 +1,4 @@
-"""TorchRL's two ways of updating priorities, as checked ``Update``s of a store."""
+"""What samplers are told: of new priorities, in TorchRL's two ways, and of new steps."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import (
@@ -20,8 +21,9 @@ from torchrl_traj.kernels import (
     runs_ahead,
     with_rank,
 )
+from torchrl_traj.samplers._base import is_ours
 from torchrl_traj.schema import Key, Keys, as_path, moved, own_copy
-from torchrl_traj.store import Store
+from torchrl_traj.store import OwnStore, Store, head_of
 from torchrl_traj.timeline import Ring, mask_within_steps
 
 
@@ -114,3 +116,21 @@ def _takes_updates(sampler: Updated) -> bool:
             f"The sampler draws by {sampler.by!r}, so it ignores priority updates.", stacklevel=1
         )
     return sampler.by is None
+
+
+def announce(sampler: Sampler, store: OwnStore, index: Tensor) -> None:
+    """Tells TorchRL's samplers of new steps at ``[n, 2]`` coordinates, as its writer would."""
+    sampler.mark_update(index, storage=store.storage)
+    for reader in compat.attached(store.storage):
+        if reader is not store:
+            reader.mark_update(index)
+    sampler.extend(index)
+
+
+def restart(sampler: Sampler, store: OwnStore) -> None:
+    """Makes a sampler treat all that is held as newly written."""
+    compat.reset_sampler(sampler)
+    now, columns = store.now, store.columns  # ``ring()`` may not be called during a change.
+    if columns and now.first < now.written and not is_ours(sampler):
+        ring = Ring(columns.table, head_of(now, columns.table))
+        announce(sampler, store, ring.index(ring.grid().view(-1)))

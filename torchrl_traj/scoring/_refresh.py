@@ -253,7 +253,7 @@ def _refresh_buffer(buffer: ReplayBuffer, job: _Job) -> None:
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        nullcontext() if ours else compat.without_prefetched(buffer),  # Ours takes its own back.
+        nullcontext() if ours else compat.without_prefetched(buffer),  # Ours never prefetches.
         viewing(buffer, job.keys, "refresh", attach=True) as view,
     ):
         ring, table = view.ring, view.ring.table

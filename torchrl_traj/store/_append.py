@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import reduce
 from types import MappingProxyType
 
 import torch
@@ -14,7 +15,7 @@ from torchrl_traj.schema import CUT_KEY, REWRITTEN, Leaves, Path, moved, under
 from torchrl_traj.store._columns import Columns
 from torchrl_traj.store._head import head_of
 from torchrl_traj.store._own import OwnStore
-from torchrl_traj.store._pool import Kept
+from torchrl_traj.store._pool import Kept, Placed
 from torchrl_traj.store._values import Counters
 from torchrl_traj.store._write import Write, WritePlan, check_first, check_size, check_windows
 from torchrl_traj.timeline import Table
@@ -48,7 +49,7 @@ def append(
         write = write.copied()
         plan = columns.plan(write, store.settings)
     sources = plan.readable(write)
-    kept: dict[Path, Kept | None] = {}
+    kept: dict[Path, Placed | None] = {}
     if columns.pools:
         kept, columns = _prepare_pools(store, write, plan, sources, columns)
         plan = columns.plan(write, store.settings)
@@ -56,6 +57,8 @@ def append(
         store.arrays.strings.note(write.grid(path), write.strings, store.now.total)
     make_ages = columns.table.age_keeper.ager
     comparer = columns.comparer(store.now) if continues is None else None
+    marks, marked = _given_marks(columns.table, write, starts)
+    index = plan.new_index()
     # 2. The rows that will be overwritten leave, so that an interrupted write shows no garbage.
     steps, rows, begin = plan.steps, columns.layout.rows, store.now.written
     follows = store.now.first < begin and not isinstance(starts, bool)
@@ -67,7 +70,7 @@ def append(
     has_seam = now.first < begin
     severed = has_seam and continues is False
     # 3. The steps, and their ages.
-    index = plan.writer(plan.sources(sources), row, steps)
+    plan.writer(plan.sources(sources), row, steps, index)
     for path, found in kept.items():
         head, pool = head_of(now, columns.table), columns.pools[path]
         if found is None:
@@ -76,16 +79,17 @@ def append(
         else:
             pool.keep(found, plan.grid(write, sources, path)[-1], row, steps, head)
     begins_episode = starts if isinstance(starts, bool) else starts is None and not begin
-    has_cut = CUT_KEY in sources
-    marked = _mark(columns.table, row, write, starts) if has_cut or starts is not None else 0
+    if marks is not None:
+        plain.fill_rows(columns.table.age_keeper.ages.marks.view(rows, -1), row, marks)
     first_marks = CUT_BEFORE * severed | START * begins_episode
     seam = columns.seams.at(row, comparer if has_seam else None)
     make_ages(row, steps, follows, marked, first_marks, seam)
     if columns.stale:
         columns.mark_stale(row, steps, plan.omitted)
-    if store.writer.tracks_generations:
-        store.generations(columns.layout)[torch.arange(row, row + steps, device="cpu") % rows] += 1
-
+    if store.tracks_generations:
+        generations = store.generations(columns.layout)
+        generations[row : row + steps] += 1
+        generations[: max(row + steps - rows, 0)] += 1
     # 4. The new counters.
     after = _counters_after(store, columns, steps, new_rollout)
     try:
@@ -156,7 +160,7 @@ def _columns_for(store: OwnStore, write: Write, scores: Mapping[Path, bool]) -> 
 
 def _prepare_pools(
     store: OwnStore, write: Write, plan: WritePlan, readable: Leaves, columns: Columns
-) -> tuple[dict[Path, Kept | None], Columns]:
+) -> tuple[dict[Path, Placed | None], Columns]:
     """Makes room in each pool, and finds its new entries unless a kernel will do that."""
     head, on_card = head_of(store.now, columns.table), plan.keeper is not None
     kept: dict[Path, Kept | None] = dict.fromkeys(columns.pools)
@@ -169,16 +173,18 @@ def _prepare_pools(
             pools[path] = pool.resized_for(head, len(found.positions), on_card)
     if pools != columns.layout.pools:
         columns = store.adopt(columns.layout.successor(pools=pools))
-    return kept, columns
+    row = store.now.written % columns.layout.rows
+    return {path: x and columns.pools[path].placed(x, row) for path, x in kept.items()}, columns
 
 
-def _mark(table: Table, row: int, write: Write, starts: Tensor | bool | None) -> int:
-    """Marks the cuts and starts that come with a write at ``row``. Returns which bits it set."""
+def _given_marks(
+    table: Table, write: Write, starts: Tensor | bool | None
+) -> tuple[Tensor | None, int]:
+    """The ``[steps, lanes]`` cuts and starts that come with a write, and which bits they are."""
     bits = {START: starts} if isinstance(starts, Tensor) else {}
     if CUT_KEY in write.leaves:
         bits[CUT_AFTER] = write.grid(CUT_KEY).reshape(write.steps, write.lanes) != 0
-    for bit, where in bits.items():
-        ages = table.age_keeper.ages
-        cells = plain.cells_in_rows(ages, row, write.steps)
-        ages.marks[cells] = plain.with_bit(ages.marks[cells], bit, moved(where, table.device))
-    return sum(bits)
+    if not bits:
+        return None, 0
+    marks = [moved(where, table.device).to(torch.uint8) * bit for bit, where in bits.items()]
+    return reduce(torch.bitwise_or, marks), sum(bits)

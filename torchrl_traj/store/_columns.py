@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pathlib
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import Tensor
 from torchrl.data import LazyMemmapStorage, TensorStorage
 
 from torchrl_traj import compat
-from torchrl_traj.kernels import Comparer
+from torchrl_traj.disk import reserve
+from torchrl_traj.kernels import Comparer, plain
 from torchrl_traj.schema import Groups, Leaves, Path, assemble, home_device, take_apart
 from torchrl_traj.store._arrays import Arrays, new_name
 from torchrl_traj.store._memory import check_room
@@ -27,7 +29,7 @@ _VERSION_SLOTS = 512
 
 
 class Columns:
-    """Finds the arrays that a layout names, and makes TorchRL's storage show the same columns."""
+    """Finds or makes the arrays that a layout names. Nothing else changes until ``show_in``."""
 
     @torch.inference_mode(False)
     def __init__(
@@ -36,16 +38,11 @@ class Columns:
         self.layout, rows, lanes = layout, layout.rows, layout.lanes
         shown = take_apart(compat.contents(storage))[0]
         device = next(iter(shown.values())).device
-        leaves = {}
+        self._shown, leaves = {}, {}
         for path, (name, shape, dtype, _, borrowed, _) in layout.columns.items():
             x = shown[path] if borrowed else arrays.get(name, (rows, lanes, *shape), dtype, device)
-            if shown.get(path) is not x:
-                compat.set_column(storage, path, x)
+            x = self._shown[path] = x if x.dtype is dtype else compat.retyped(x, dtype)
             leaves[path] = x if type(x) is Tensor else x.as_subclass(Tensor)
-        for path in shown.keys() - leaves.keys():
-            compat.set_column(storage, path, None)
-        storage.max_size = rows * lanes
-
         self.pools = {
             path: PoolKeeper(arrays, pool, leaves[path[1:]]) for path, pool in layout.pools.items()
         }
@@ -84,6 +81,17 @@ class Columns:
         self._plans: dict[Hashable, WritePlan] = {}
         self._movable = [x for x in leaves.values() if x.is_cpu]
         self._addresses = [x.data_ptr() for x in self._movable]
+
+    @torch.inference_mode(False)
+    def show_in(self, storage: TensorStorage) -> None:
+        """Makes TorchRL's storage hold just these columns."""
+        shown = take_apart(compat.contents(storage))[0]
+        for path, x in self._shown.items():
+            if shown.get(path) is not x:
+                compat.set_column(storage, path, x)
+        for path in shown.keys() - self._shown.keys():
+            compat.set_column(storage, path, None)
+        storage.max_size = self.layout.rows * self.layout.lanes
 
     def have_moved(self) -> bool:
         """``share_memory_`` moves a tensor, and kernels hold addresses."""
@@ -133,6 +141,7 @@ class Columns:
 
 def first_layout(
     storage: TensorStorage,
+    arrays: Arrays,
     settings: Settings,
     likes: Leaves,
     groups: Groups,
@@ -148,14 +157,21 @@ def first_layout(
         device = home_device(likes, settings.keys) if storage.device == "auto" else storage.device
         row = {p: torch.zeros(x.shape[1:], dtype=x.dtype, device=device) for p, x in likes.items()}
         lanes = len(next(iter(row.values())))
-        if not (isinstance(storage, LazyMemmapStorage) or compat.allocates_anywhere(storage)):
+        if not _is_in_files(storage):
             check_room(storage.max_size, sum(x.nbytes for x in row.values()) // lanes, device)
         _allocate(storage, assemble(row, groups, [lanes], device))
     contents = compat.contents(storage)
     shown, columns = take_apart(contents)[0], {}
     for path, x in likes.items():
         found = shown.get(path)
-        borrowed = found is not None and (found.dtype, found.shape[2:]) == (x.dtype, x.shape[2:])
+        borrowed = (
+            found is not None
+            and found.shape[2:] == x.shape[2:]
+            and found.dtype
+            in (x.dtype, plain.indexable(x).dtype if _is_in_files(storage) else None)
+            and found.stride(0) > 0  # not a placeholder
+            and not arrays.has(found)
+        )
         columns[path] = Column(
             new_name(),
             tuple(x.shape[2:]),
@@ -169,17 +185,32 @@ def first_layout(
     return Layout(unused_number(), rows, lanes, columns, groups, pools)
 
 
+def _is_in_files(storage: TensorStorage) -> bool:
+    return isinstance(storage, LazyMemmapStorage) or compat.allocates_anywhere(storage)
+
+
 @torch.inference_mode(False)
 def _allocate(storage: TensorStorage, row: TensorDictBase) -> None:
+    if compat.has_default_files(storage):
+        # Placeholders with a stride of 0, which side arrays on the disk then replace.
+        rows = -(-storage.max_size // len(row))
+        return compat.hold(storage, row.expand(rows, len(row)))
     try:
-        compat.allocate(storage, row)
-    except RuntimeError as error:
+        # TensorDict cannot clone wide unsigned integers, as a memmap does. ``Columns`` retypes
+        # them.
+        compat.allocate(storage, row.apply(plain.indexable) if _is_in_files(storage) else row)
+        for name, size in compat.files_of(storage).items():
+            with open(name, "r+b") as file:
+                reserve(file, size, pathlib.Path(name).parent)
+    except BaseException as error:
         if "already exists" not in str(error):
+            storage.existsok = True  # The files of this attempt must not stop the next.
             raise
         raise RuntimeError(
             f"{error} It is an earlier buffer's, and no checkpoint. To overwrite it, pass "
             "LazyMemmapStorage(..., existsok=True); or use another scratch_dir."
         ) from error
+    storage.existsok = True  # A load that fails later on leaves these files, too.
 
 
 def score_column(

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from itertools import pairwise
 from multiprocessing.context import get_spawning_popen
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from torchrl.data import LazyMemmapStorage, RoundRobinWriter, TensorStorage
 
 from torchrl_traj import compat
+from torchrl_traj.disk import scratch_folder
 from torchrl_traj.kernels import CUT_AFTER, CUT_BEFORE, SAVED_MARKS, START, Head, plain
 from torchrl_traj.schema import INDEX, Groups, Keys, Leaves, Path, flag_paths, overlaid
 from torchrl_traj.store._arrays import Arrays
@@ -27,7 +28,6 @@ from torchrl_traj.store._seams import CUT_CURE
 from torchrl_traj.store._sharing import Sharing
 from torchrl_traj.store._stock import StockStore
 from torchrl_traj.store._store import Store, fill, fitted, stale_rows
-from torchrl_traj.store._strings import Entry
 from torchrl_traj.store._values import Counters, Layout, Put, Settings, unused_number
 from torchrl_traj.timeline import Ring, Table
 
@@ -38,13 +38,27 @@ FORKED_UNSHARED = (
 )
 
 
+_NO_WRITER = RoundRobinWriter(compilable=True)
+_stores: weakref.WeakSet[OwnStore] = weakref.WeakSet()
+
+
+def _unlock_stores() -> None:
+    for store in _stores:
+        store.unlock_after_fork()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_unlock_stores)
+
+
 class OwnStore(Store):
     """The ``Counters`` in force, and the ``Columns`` that they name.
 
-    There are four changes: ``_append.append``, ``put``, ``clear`` and ``restore``. Each prepares
-    all that can fail, and takes effect when it publishes new counters. The last three overwrite
-    what is held, so they run through ``_whole``.
+    There are four changes: ``_append.append``, ``put``, ``clearing`` and ``replacing``. Each
+    prepares all that can fail, and takes effect when it publishes new counters. The last three
+    overwrite what is held, so they go through ``run``.
 
+    The storage holds its store, so the store refers to the storage and its writer weakly.
     Args:
         horizon: gives the future that a step needs at present, which n-step returns set.
     """
@@ -62,14 +76,32 @@ class OwnStore(Store):
         settings: Settings,
         horizon: Callable[[], int] = int,
     ) -> None:
-        self.storage, self.writer, self.settings, self._horizon = storage, writer, settings, horizon
-        self.arrays, self.stale = Arrays(), {}
+        self._storage, self._writer = weakref.ref(storage), weakref.ref(writer)
+        self.settings, self._horizon, self.stale = settings, horizon, {}
+        self.tracks_generations = writer.tracks_generations
         self.now = Counters(identity=unused_number())
-        if isinstance(storage, LazyMemmapStorage):
-            self.arrays = self.arrays.in_files()
+        on_disk = isinstance(storage, LazyMemmapStorage)
+        self.arrays = Arrays(scratch_folder(storage.scratch_dir) if on_disk else None)
+        if on_disk:
             self._changes_on_disk = self.arrays.bare("ring.changes", [], torch.int64)
+        if compat.has_default_files(storage):
+            compat.keep_files(storage)
         self._sharing: Sharing | None = None
         self._threads, self.pid = threading.RLock(), os.getpid()
+        _stores.add(self)
+
+    @property
+    def storage(self) -> TensorStorage:
+        return self._storage()
+
+    @property
+    def writer(self) -> RoundRobinWriter:
+        """A stock buffer may go on reading the storage when ours, with its writer, is gone."""
+        return self._writer() or _NO_WRITER
+
+    def unlock_after_fork(self) -> None:
+        """A thread that held the lock does not exist in the child, and would never release it."""
+        self._threads = threading.RLock()
 
     @cached_property
     def _cursors(self) -> compat.Cursors:
@@ -83,16 +115,17 @@ class OwnStore(Store):
     def _follow(self) -> None:
         """Catches up with other processes, and finishes the ``put`` of one that died in it."""
         assert self._sharing is not None
-        self._unfinished = None
-        if (now := self._sharing.counters()).journal:
-            self._whole(partial(self._apply, self._sharing.load(_JOURNAL)))
+        if (now := self._sharing.counters()) != self.now:
+            self._unfinished = None  # Another process has changed the store since.
+        if now.journal:
+            self.run(partial(self._apply, self._sharing.load(_JOURNAL)))
         elif now != self.now:
             self.now = now
 
     def current(self) -> Columns | None:
         """The columns of the published state, which ``now`` then is too."""
         if self._unfinished is not None:
-            self._finish()
+            self.finish()
         if self._sharing is not None and (now := self._sharing.counters()) != self.now:
             self.now = now
         columns, number = self.columns, self.now.layout
@@ -108,8 +141,12 @@ class OwnStore(Store):
         return self._published_layout
 
     def _bind(self, layout: Layout) -> Columns:
-        columns = Columns(layout, self.arrays, self.storage, self.settings)
-        if self.writer.tracks_generations:
+        return self._use(Columns(layout, self.arrays, self.storage, self.settings))
+
+    def _use(self, columns: Columns) -> Columns:
+        layout = columns.layout
+        columns.show_in(self.storage)
+        if self.tracks_generations:
             compat.set_generations(self.writer, self.generations(layout))
         self._known, self.stale, self.optional_columns = (
             None,
@@ -145,7 +182,9 @@ class OwnStore(Store):
         horizon, known = 0 if one_step else self._horizon(), self._known
         if known is None or known[0] is not now or known[1].head.horizon != horizon:
             known = self._known = now, Ring(columns.table, head_of(now, columns.table, horizon))
-        return known[1] if keys is None else Ring(columns.table.under_keys(keys), known[1].head)
+        return (
+            known[1] if keys is None else Ring(self.under_keys(columns.table, keys), known[1].head)
+        )
 
     def stamp(self, paths: Iterable[Path] = ()) -> Hashable:
         columns, now = self.current(), self.now
@@ -208,18 +247,50 @@ class OwnStore(Store):
             self._changes_on_disk.fill_(counters.changes)
         self.now = counters
 
+    def _share_layout(self, layout: Layout) -> None:
+        """Other processes must be able to read a layout before the counters name it."""
+        if self._sharing is not None and layout.number != self.now.layout:
+            self._sharing.save(f"layout-{layout.number}", layout)
+
     def _publish_with(self, layout: Layout, counters: Counters) -> None:
         """Publishes counters that may name a new layout, whose arrays are ready."""
-        if self._sharing is not None and layout.number != self._sharing.counters().layout:
-            self._sharing.save(f"layout-{layout.number}", layout)
         self._published_layout = layout
         self.publish(counters._replace(layout=layout.number))
         self.arrays.keep(layout.names(), delete=True)
 
+    def prepare_columns(self, layout: Layout) -> Columns:
+        """Makes every array that a layout needs. The store does not use them yet."""
+        columns = Columns(layout, self.arrays, self.storage, self.settings)
+        columns.table.age_keeper.ager  # noqa: B018 (It is made at first use.)
+        if self.tracks_generations and not self.now.layout:
+            self.generations(layout).fill_(-1)
+        self._share_layout(layout)
+        return columns
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Surrounds a change of layout. If that fails before it starts, its arrays are freed."""
+        storage, columns, size = self.storage, self.current(), self.storage.max_size
+        layout, was_allocated = self.now.layout, compat.contents(storage) is not None
+        try:
+            yield
+        except BaseException:
+            if self._unfinished is None and self.now.layout == layout and self.columns is columns:
+                self.arrays.keep(columns.layout.names() if columns else {"ring"}, delete=True)
+                if not was_allocated and not compat.allocates_anywhere(storage):
+                    compat.deallocate(storage, size)
+            raise
+
     def adopt(self, layout: Layout) -> Columns:
         """Changes to a layout that holds the same steps."""
-        self._whole(partial(self._publish_with, layout, self.now))
-        return self._bind(layout)
+        columns, now = self.prepare_columns(layout), self.now
+
+        def change() -> None:
+            self._use(columns)
+            self._publish_with(layout, now)
+
+        self.run(change)
+        return columns
 
     def move_cursors(self, changed: bool = True) -> None:
         """Makes TorchRL's own view of the storage agree with the published state."""
@@ -240,14 +311,17 @@ class OwnStore(Store):
 
     # Changes
 
-    def allocate(self, likes: Leaves, groups: Groups, scores: Mapping[Path, bool]) -> Columns:
-        """Gives an empty store columns like these ``[T, lanes, ...]`` tensors."""
-        layout = first_layout(self.storage, self.settings, likes, groups, scores)
+    def first_layout(self, likes: Leaves, groups: Groups, scores: Mapping[Path, bool]) -> Layout:
+        """For an empty store: columns like these ``[T, lanes, ...]`` tensors."""
+        layout = first_layout(self.storage, self.arrays, self.settings, likes, groups, scores)
         if self._sharing is not None:
             compat.share_contents(self.storage)
-        if self.writer.tracks_generations and not self.now.layout:
-            self.generations(layout).fill_(-1)
-        return self.adopt(layout)
+        return layout
+
+    def allocate(self, likes: Leaves, groups: Groups, scores: Mapping[Path, bool]) -> Columns:
+        """Gives an empty store its ``first_layout``."""
+        with self.preparing():
+            return self.adopt(self.first_layout(likes, groups, scores))
 
     def put(
         self,
@@ -288,8 +362,9 @@ class OwnStore(Store):
 
     def _commit(self, put: Put) -> None:
         if self._sharing is not None:
+            self._share_layout(put.layout)
             self._sharing.save(_JOURNAL, put)
-        self._whole(partial(self._apply, put))
+        self.run(partial(self._apply, put))
 
     def _apply(self, put: Put) -> None:
         layout, values, cells, stale, after, lanes = put
@@ -315,15 +390,15 @@ class OwnStore(Store):
         self._publish_with(layout, after)
         self.move_cursors()
 
-    def clear(self, keep_write_count: bool = False, also: Change = lambda: None) -> None:
-        """Forgets every step. ``also`` is the caller's part of the same change."""
+    def clearing(self, keep_write_count: bool = False) -> Change:
+        """A change that forgets every step."""
         columns, now = self.current(), self.now
         after = self._emptied()._replace(write_count=now.write_count * keep_write_count)
         if now.primed or (now.writes == 1 and not now.generation):
             after = after._replace(primed=1)
 
         def change() -> None:
-            if columns is not None and self.writer.tracks_generations:
+            if columns is not None and self.tracks_generations:
                 generations = self.generations(columns.layout)
                 generations[generations >= 0] += 1
             if columns is not None:
@@ -333,9 +408,8 @@ class OwnStore(Store):
             if columns is not None and columns.table.texts:
                 self.arrays.strings.release(after.total)
             self.move_cursors()
-            also()
 
-        self._whole(change)
+        return change
 
     def _emptied(self) -> Counters:
         now = self.now
@@ -345,10 +419,13 @@ class OwnStore(Store):
             layout=now.layout, identity=now.identity,
         )  # fmt: skip
 
-    def restore(self, saved: Restored, also: Change) -> None:
-        """Replaces everything. A process that is killed meanwhile leaves the store empty."""
+    def replacing(self, columns: Columns, counters: Counters, fill: Change) -> Change:
+        """A change to prepared ``columns``, into which ``fill`` copies the steps of ``counters``.
+
+        Other processes find the store empty if this one is killed meanwhile.
+        """
         empty = self._emptied()
-        after = saved.counters._replace(
+        after = counters._replace(
             changes=empty.changes + 1,
             generation=empty.generation,
             edits=empty.edits,
@@ -356,26 +433,14 @@ class OwnStore(Store):
         )
 
         def change() -> None:
-            if self._sharing is not None:
-                self._sharing.publish(empty)
-            columns = self._bind(saved.layout)
-            for array, rows in saved.contents(columns):
-                array[: len(rows)].copy_(rows)
-            if columns.table.texts:
-                self.arrays.strings.replace(saved.strings)
-            if self.writer.tracks_generations:
-                self.generations(saved.layout).copy_(saved.generations)
-            _make_ages(columns.table, head_of(after, columns.table), saved.has_starts)
+            self.publish(empty)
+            self._use(columns)
+            fill()
             columns.note_flags()
-            columns.seams.restart(saved.tally, after.written * saved.layout.lanes)
-            columns.priorities.load(
-                Ring(columns.table, head_of(after, columns.table)), saved.priorities
-            )
-            self._publish_with(saved.layout, after)
+            self._publish_with(columns.layout, after)
             self.move_cursors()
-            also()
 
-        self._whole(change)
+        return change
 
     def note_episodes(self) -> None:
         self.publish(self.now._replace(has_episodes=1))
@@ -395,7 +460,7 @@ class OwnStore(Store):
         if ring.length:
             first, length = ring.head.oldest, ring.length
             columns.begins[0] = first
-            _make_ages(columns.table, ring.head, has_starts=False)
+            make_ages(columns.table, ring.head, has_starts=False)
             counts = {"written": first + length, "total": length, "write_count": length}
             self.publish(self.now._replace(first=first, rollouts=1, changes=1, **counts))
             self.move_cursors()
@@ -405,9 +470,9 @@ class OwnStore(Store):
     def share(self) -> None:
         """Moves everything to where processes that start afterwards can reach it."""
         columns = self.current()
-        arrays = self.arrays.in_files()
+        arrays = self.arrays.shared()
         if columns is not None and columns.table.texts:
-            arrays.strings.replace(self.arrays.strings.entries())
+            arrays.strings.add(self.arrays.strings.entries())
         sharing = Sharing(arrays)
         if columns is not None:
             sharing.save(f"layout-{columns.layout.number}", columns.layout)
@@ -419,7 +484,7 @@ class OwnStore(Store):
                 self._bind(columns.layout)
             compat.share_storage(self.storage, self.writer)
 
-        self._whole(change)
+        self.run(change)
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         """A child process gets this very store. Any other copy of the storage is a stock one."""
@@ -429,15 +494,25 @@ class OwnStore(Store):
                 (StockStore,),
                 {"storage": self.storage, "seen": 0, "refreshed": 0},
             )
-        shared = ("storage", "writer", "settings", "pid", "_horizon", "arrays", "_sharing")
-        return (
-            object.__new__,
-            (OwnStore,),
-            {name: getattr(self, name) for name in shared} | {"stale": {}},
+        names = (
+            "storage",
+            "writer",
+            "tracks_generations",
+            "settings",
+            "pid",
+            "_horizon",
+            "arrays",
+            "_sharing",
         )
+        return object.__new__, (OwnStore,), {name: getattr(self, name) for name in names}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self._storage = weakref.ref(state.pop("storage"))
+        self._writer = weakref.ref(state.pop("writer"))
+        vars(self).update(state, stale={})
 
 
-def _make_ages(table: Table, head: Head, has_starts: bool) -> None:
+def make_ages(table: Table, head: Head, has_starts: bool) -> None:
     """For all that is held, whose marks have the cuts and perhaps the starts."""
     kept = SAVED_MARKS if has_starts else CUT_AFTER | CUT_BEFORE
     first = START * (head.intact and not has_starts)
@@ -448,21 +523,8 @@ def _renew_ages(table: Table, head: Head, lanes: Tensor) -> None:
     """For the lanes whose flags an edit has touched."""
     rule, ages = table.rule, table.age_keeper.ages
     if len(lanes) == table.lanes:
-        _make_ages(table, head, has_starts=True)
+        make_ages(table, head, has_starts=True)
     else:
         plain.make_ages(rule, ages, head.oldest, head.length, False, SAVED_MARKS, 0, lanes=lanes)
     if table.keeps_starts:
         plain.renew_starts(ages, head, lanes)
-
-
-class Restored(NamedTuple):
-    """A prepared ``restore``."""
-
-    layout: Layout
-    counters: Counters
-    generations: Tensor
-    priorities: dict[str, Tensor] | None
-    tally: Tensor | None  # see ``kernels.Seam``
-    strings: list[Entry]
-    has_starts: bool  # The first release saved them only for history windows.
-    contents: Callable[[Columns], list[tuple[Tensor, Tensor]]]  # arrays, and what each begins with

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from torchrl_traj.checkpoint.state import Derived
 from torchrl_traj.kernels import Copy, Head, Keeper, Later, Pool, plain
 from torchrl_traj.schema import differs
 from torchrl_traj.store._arrays import Arrays, new_name
@@ -23,6 +24,16 @@ class Kept(NamedTuple):
 
     positions: Tensor  # ``time * lanes + lane``, with time 0 the row before the write
     entries: Tensor
+
+
+class Placed(NamedTuple):
+    """Kept entries, and where they go. With these at hand, storing them allocates nothing."""
+
+    entries: Tensor
+    places: Tensor  # among the pool's entries
+    cells: Tensor  # whose slots point to them
+    slots: Tensor  # what those slots get
+    taken: int  # how many entries the pool had taken before
 
 
 class PoolKeeper:
@@ -105,59 +116,88 @@ class PoolKeeper:
             target[new.place(numbers)] = source[old.place(numbers)]
         return layout
 
-    def keep(self, kept: Kept, newest: Tensor, row: int, steps: int, head: Head) -> None:
-        """Stores what ``compare`` found, and the ``newest`` next entries, for rows from ``row``."""
-        pool, lanes, taken = self.pool, self.pool.lanes, self._taken[0]
-        count, slots = len(kept.positions), pool.slots.view(-1, lanes)
-        self._start_rows(row, steps, taken)
+    def placed(self, kept: Kept, row: int) -> Placed:
+        """For what ``compare`` found in a write at ``row``, once the pool has room for it."""
+        pool, taken = self.pool, self._taken[0]
+        numbers = torch.arange(taken, taken + len(kept.positions), device=pool.slots.device)
+        cells = (kept.positions + (row - 1) * pool.lanes) % len(pool.slots)
+        return Placed(kept.entries, pool.place(numbers), cells, numbers + 1, taken)
+
+    def keep(self, placed: Placed, newest: Tensor, row: int, steps: int, head: Head) -> None:
+        """Stores the ``placed`` entries, and the ``newest`` next ones, for rows from ``row``."""
+        pool, lanes = self.pool, self.pool.lanes
+        self._start_rows(row, steps, placed.taken)
         # The row before is included, unless this write replaces it.
-        plain.fill_rows(slots, (row - 1) % len(slots), slots.new_zeros(()).expand(steps, lanes))
-        if count:
-            self._taken[1] = taken + count
-            self._counter.fill_(taken + count)
-            self._taken[0] = taken + count
-            numbers = torch.arange(taken, taken + count, device=slots.device)
-            plain.indexable(pool.entries)[pool.place(numbers)] = kept.entries
-            pool.slots[(kept.positions + (row - 1) * lanes) % len(pool.slots)] = numbers + 1
+        slots = pool.slots.view(-1, lanes)
+        before = (row - 1) % len(slots)
+        slots[before : before + steps].zero_()
+        slots[: max(before + steps - len(slots), 0)].zero_()
+        self._store(placed)
         spare = 1 - head.parity
-        pool.entries[spare * lanes : (spare + 1) * lanes] = newest
+        pool.entries[spare * lanes : (spare + 1) * lanes].copy_(newest)
+
+    def _store(self, placed: Placed) -> None:
+        if count := len(placed.places):
+            self._taken[1] = placed.taken + count
+            self._counter.fill_(placed.taken + count)
+            self._taken[0] = placed.taken + count
+            plain.indexable(self.pool.entries)[placed.places] = placed.entries
+            self.pool.slots[placed.cells] = placed.slots
 
     def _start_rows(self, row: int, steps: int, floor: int) -> None:
         self._floors[row : row + steps] = floor
         self._floors[: max(row + steps - len(self._floors), 0)] = floor
 
-    def saved(self, ring: Ring, filled: int) -> tuple[Tensor, Tensor]:
-        """As saved: by cell, 1 + an index into a list of entries, or 0; and that list."""
-        pool, lanes = self.pool, ring.lanes
-        slots = torch.zeros(filled * lanes, dtype=torch.int32, device=ring.device)
-        if not ring.size:
-            return slots, pool.entries[:0]
-        cells = ring.cells(ring.grid().view(-1))
-        older = cells[:-lanes][pool.slots[cells[:-lanes]] > 0]
-        front = torch.arange(lanes, device=ring.device) + ring.head.parity * lanes
-        places = torch.cat([pool.place(pool.slots[older] - 1), front])
-        slots[torch.cat([older, cells[-lanes:]])] = torch.arange(1, len(places) + 1).to(slots)
-        return slots, plain.indexable(pool.entries)[places].view(pool.entries.dtype)
+    def saved_slots(self, ring: Ring, filled: int) -> Derived:
+        """By cell of the ``filled`` rows: 1 + an index into the pool's entries, or 0."""
+        pool, lanes, head = self.pool, ring.lanes, ring.head
+
+        def slots(start: int, stop: int) -> Tensor:
+            cells = torch.arange(start, stop, device=ring.device)
+            steps, live = (cells - head.oldest * lanes) % len(pool.slots), pool.slots[start:stop]
+            older = (pool.place(live - 1) + 1).where(live > 0, 0)
+            newest = head.parity * lanes + cells % lanes + 1
+            return older.where(steps < ring.size - lanes, newest).where(steps < ring.size, 0).int()
+
+        return Derived((filled * lanes,), torch.int32, slots)
+
+    def load_rows(self, row: int, places: Tensor, entries: Tensor) -> None:
+        """For the rows from ``row`` on, keeps the ``entries`` at ``places``, unless that is -1."""
+        lanes, device = self.pool.lanes, self._column.device
+        positions = (places >= 0).nonzero().view(-1)
+        # Each row has its own floor, so that the entries leave as their rows do.
+        firsts = torch.arange(0, len(places), lanes, device="cpu")
+        floors = self._taken[0] + torch.searchsorted(positions, firsts)
+        self._floors[row : row + len(floors)] = floors.numpy()
+        found = plain.indexable(entries)[places[positions].to(entries.device)]
+        self._store(self.placed(Kept(positions.to(device), found.to(device)), row + 1))
 
 
 def loaded_pool(
-    arrays: Arrays, column: Tensor, head: Head, slots: Tensor, entries: Tensor
+    arrays: Arrays, column: Tensor, head: Head, slots: Tensor | Derived, entries: Tensor
 ) -> PoolLayout:
-    """A new pool, with parity 0, from what ``PoolKeeper.saved`` gave."""
-    rows, lanes = column.shape[:2]
-    cells = (torch.arange(head.length * lanes, device="cpu") + head.oldest * lanes) % (rows * lanes)
-    held = slots.cpu()[cells].long() - 1
-    positions = (held[:-lanes] >= 0).nonzero().view(-1)
-    layout = PoolLayout(new_name(), new_name(), len(positions) + 1)
+    """A new pool, with parity 0, from ``saved_slots`` and the entries that they index."""
+    rows, lanes, *shape = column.shape
+    if (entries.dtype, list(entries.shape[1:])) != (column.dtype, shape):
+        raise TypeError("the entries of store_once do not fit their column")
+    at_once = max(_COMPARED_AT_ONCE // (lanes * max(math.prod(shape), 16)), 1)
+
+    def places(row: int, count: int) -> Tensor:
+        return slots[row * lanes : (row + count) * lanes].cpu().long() - 1
+
+    older, time = [], 0  # runs of rows, up to the newest
+    while time < head.length - 1:
+        row = (head.oldest + time) % rows
+        count = min(at_once, head.length - 1 - time, rows - row)
+        older.append((row, count))
+        time += count
+    capacity = sum(int((places(*run) >= 0).sum()) for run in older) + 1
+    keeper = PoolKeeper(arrays, PoolLayout(new_name(), new_name(), capacity), column)
+    for row, count in older:
+        keeper.load_rows(row, places(row, count), entries)
     if head.length:
-        found = plain.indexable(entries)
-        older, newest = [
-            found[at.to(found.device)].to(column.device) for at in (held[positions], held[-lanes:])
-        ]
-        keeper = PoolKeeper(arrays, layout, column)
-        kept = Kept((positions + lanes).to(column.device), older)
-        keeper.keep(kept, newest.view(column.dtype), head.oldest, head.length, Head(0, 0, parity=1))
-        # Each row's own floor, so that the entries leave as their rows do.
-        floors = torch.searchsorted(positions, torch.arange(head.length, device="cpu") * lanes)
-        keeper._floors[(np.arange(head.length) + head.oldest) % rows] = floors.numpy()
-    return layout
+        newest = (head.oldest + head.length - 1) % rows
+        keeper.load_rows(newest, torch.full([lanes], -1, device="cpu"), entries)
+        front = plain.indexable(entries)[places(newest, 1).to(entries.device)]
+        plain.indexable(keeper.pool.entries)[:lanes] = front
+    return keeper.layout

@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from torchrl_traj.checkpoint.state import Derived, State, pieces
 from torchrl_traj.kernels import LoggedSlots, Slicing, StepPriorities, TreeKernels, Update, plain
 from torchrl_traj.store._arrays import Arrays
 from torchrl_traj.timeline import Ring
@@ -116,20 +117,33 @@ class Priorities:
         self._header[_KEPT] = 0
         self.note(None)
 
-    def saved(self, ring: Ring) -> dict[str, Tensor] | None:
+    def saved(self, ring: Ring) -> State | None:
         """``[length, lanes]`` priorities in time order, and the greatest; None if unused."""
         if not self._header[_KEPT]:
             return None
         self._fill(ring, plain.TreeKernels(ring.table.age_keeper.ages, Slicing()))
-        return {"values": ring.in_order(self._by_lane().T), "greatest": self._greatest}
+        by_row = self._by_lane().T
 
-    def load(self, ring: Ring, saved: dict[str, Tensor] | None) -> None:
+        def at_times(start: int, stop: int) -> Tensor:
+            return torch.cat([by_row[:0], *[by_row[rows] for _, rows in ring.runs(start, stop)]])
+
+        values = Derived((ring.length, self.lanes), torch.float32, at_times)
+        return {"values": values, "greatest": self._greatest}
+
+    def allocate(self) -> tuple[Tensor, ...]:
+        """Makes the arrays now that ``load`` will need."""
+        return self._values, self._greatest
+
+    def load(self, ring: Ring, saved: State | None) -> None:
         """Gives the newest steps of ``ring`` what ``saved`` gave."""
         self.forget()
-        if saved is not None:
-            values = saved["values"][max(len(saved["values"]) - ring.length, 0) :]
-            self._greatest.copy_(saved["greatest"])
-            self._header[_FILLED], self._header[_KEPT] = ring.head.serial, 1
-            self._fill(ring, plain.TreeKernels(ring.table.age_keeper.ages, Slicing()))
-            row = ring.row(ring.length - len(values))
-            plain.fill_rows(self._by_lane().T, row, values)
+        if saved is None:
+            return
+        self._greatest.copy_(saved["greatest"])
+        self._header[_FILLED], self._header[_KEPT] = ring.head.serial, 1
+        self._fill(ring, plain.TreeKernels(ring.table.age_keeper.ages, Slicing()))
+        first_time = ring.length - len(saved["values"])
+        for times, values in pieces(saved["values"]):
+            time = first_time + times.start
+            held = values[max(-time, 0) :]
+            plain.fill_rows(self._by_lane().T, ring.row(max(time, 0)), held)

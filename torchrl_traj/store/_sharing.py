@@ -45,7 +45,11 @@ class Sharing:
         held = getattr(self._local, "file", lambda: None)()
         if held is not None and not held.closed:
             return nullcontext()
-        file = open(self._lock_file, "ab", buffering=0)  # noqa: SIM115
+        try:
+            file = open(self._lock_file, "ab", buffering=0)  # noqa: SIM115
+        except FileNotFoundError:  # A cleaner took the folder. The arrays outlast their files.
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            file = open(self._lock_file, "ab", buffering=0)  # noqa: SIM115
         try:
             _open_locks.add(file)
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -71,6 +75,7 @@ class Sharing:
         os.replace(file.name, self._folder / name)
 
     def load(self, name: str) -> Any:
+        self._arrays.check_folder()
         return torch.load(self._folder / name, weights_only=False)  # from our own private folder
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torchrl.data import TensorStorage
 
-from torchrl_traj import _state, compat
+from torchrl_traj import compat
+from torchrl_traj.checkpoint.state import cloned
 from torchrl_traj.kernels import Head, hard_flag
 from torchrl_traj.schema import DEFAULT_KEYS, END_FLAGS, Keys, Leaves, Path, take_apart
 from torchrl_traj.store._arrays import Arrays
@@ -29,6 +30,8 @@ class StockStore(Store):
     columns a write had. So each row has a fingerprint: a written row that kept its fingerprint was
     not supplied. That also serves writes by other processes, which are noticed on the next read.
     """
+
+    storage: TensorStorage = None
 
     def __init__(self, storage: TensorStorage) -> None:
         self.storage, self.stale = storage, {}
@@ -68,7 +71,7 @@ class StockStore(Store):
             return self._loaded_priorities
         ring = self._ring()
         saved = self._priorities.saved(ring)
-        return saved and _state.cloned(saved) | {"written": ring.written}
+        return saved and cloned(saved) | {"written": ring.written}
 
     @property
     def has_state(self) -> bool:
@@ -81,7 +84,7 @@ class StockStore(Store):
         return self._refreshes
 
     def ring(self, keys: Keys | None = None, one_step: bool = False) -> Ring:
-        self._finish()
+        self.finish()
         ring = self._ring(keys)
         if ring.size and ring.written != self._checked:
             new = ring.written - self._checked if ring.written > self._checked else ring.length
@@ -107,7 +110,7 @@ class StockStore(Store):
             lasting = all(x.is_contiguous() for x in grids.values())
             self._table = place if lasting else None, Table(grids, groups, DEFAULT_KEYS)  # type: ignore[assignment]
         assert self._table is not None
-        table = self._table[1].under_keys(keys)
+        table = self.under_keys(self._table[1], keys)
         head = stock_head(table, len(storage), *compat.write_head(storage, table.rows))
         # A write after the newest row moves each of these counts by one, and so is no edit.
         counts = [compat.tensor_version(table.leaves[path]) for path in table.rule_paths]
@@ -149,7 +152,7 @@ class StockStore(Store):
             compat.touch(self.storage)
             self._note_versions(ring)
 
-        self._whole(change)
+        self.run(change)
 
     def mark_update(self, index: Tensor | int) -> None:
         """Called by TorchRL after each write to the storage in this process."""
@@ -199,7 +202,7 @@ class StockStore(Store):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        self._finish()
+        self.finish()
         columns = [
             {"key": list(path), "stale": stale.clone(), "prints": self._prints[path].clone()}
             for path, stale in self.stale.items()

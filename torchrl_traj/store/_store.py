@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torchrl.data import TensorStorage
 
+from torchrl_traj._checks import is_shortage
 from torchrl_traj.kernels import Slicing, Update, hard_flag, plain
 from torchrl_traj.schema import (
     END_FLAGS,
@@ -21,12 +22,14 @@ from torchrl_traj.schema import (
     Leaves,
     Path,
     moved,
+    named,
+    overlaid,
     path_of,
     show,
     under,
 )
 from torchrl_traj.store._priorities import Priorities
-from torchrl_traj.timeline import Ring
+from torchrl_traj.timeline import Ring, Table
 
 Result = TypeVar("Result")
 UNSCORED_POLICIES = ("raise", "skip")
@@ -47,10 +50,15 @@ class Store(ABC):
     *stale*: they read NaN, or 0, until they are scored.
     """
 
-    storage: TensorStorage
     stale: dict[Path, Tensor]  # for each score column, bool by physical row, on the CPU
     optional_columns: Collection[Path] = ()  # those of them that ``write_back`` made
     _unfinished: Callable[[], object] | None = None
+    _renamed: tuple[Table, dict[Hashable, Table]] | None = None  # a table, and its ``under_keys``
+    _scored: tuple[Hashable, Ring] | None = None  # the last ``scored_steps``, and what it was for
+
+    @property
+    @abstractmethod
+    def storage(self) -> TensorStorage: ...
 
     @abstractmethod
     def locked(self) -> AbstractContextManager[object]:
@@ -88,7 +96,7 @@ class Store(ABC):
 
     def prioritize(self, ring: Ring, slicing: Slicing, update: Update) -> Tensor | None:
         """Stores an update, and gives what ``TreeKernels.update`` does."""
-        return self._whole(self.priorities(ring).update(ring, slicing, update))
+        return self.run(self.priorities(ring).update(ring, slicing, update))
 
     @abstractmethod
     def refreshes(self) -> tuple[int, int]:
@@ -101,11 +109,11 @@ class Store(ABC):
         """What to add to an error if there is nothing to draw."""
         return ""
 
-    def _whole(self, change: Callable[[], Result]) -> Result:
+    def run(self, change: Callable[[], Result]) -> Result:
         """Runs ``change`` to its end, even if it is interrupted.
 
-        It must only assign what was prepared, so that running it again does no harm. A signal
-        handler that reads the store meanwhile runs it first, through ``_finish``.
+        It must only assign what was prepared, so that running it again does no harm. Whoever
+        reads the store before it has ended, such as a signal handler, runs it first.
         """
         try:
             self._unfinished = change
@@ -113,17 +121,45 @@ class Store(ABC):
             self._unfinished = None
             return result
         except BaseException:
-            self._finish()
+            self.finish()
             raise
 
-    def _finish(self) -> None:
+    def begin(self, change: Callable[[], object]) -> None:
+        """Leaves a ``change`` for ``finish``, which every read calls first."""
+        self._unfinished = change
+
+    def finish(self) -> None:
         if (change := self._unfinished) is not None:
             try:
                 change()
-            except Exception:  # No interruption, then, but a fault that would recur for ever.
-                self._unfinished = None
+            except Exception as error:
+                if not is_shortage(error):  # Any other fault would recur for ever.
+                    self._unfinished = None
                 raise
             self._unfinished = None
+
+    def under_keys(self, table: Table, keys: Keys | None) -> Table:
+        """The store's ``table``, for a reader that has names of its own."""
+        if keys is None or keys is table.keys:
+            return table
+        if self._renamed is None or self._renamed[0] is not table:
+            self._renamed = table, {}
+        _, variants = self._renamed
+        if (found := variants.get((keys, named(keys)))) is None:
+            found = table.variant(table.leaves, overlaid(table.keys, keys))
+            variants[keys, named(keys)] = found
+        return found
+
+    def scored_steps(self, ring: Ring, unscored: str) -> Ring:
+        """The ring to draw from: unscored steps raise or, with "skip", count as padding."""
+        stamp = self.stamp(self.stale)
+        now = stamp, ring.table, ring.head, unscored
+        if self._scored is None or self._scored[0] != now:
+            scored = ring
+            if self.unscored(ring) is not None:
+                scored = ring.restricted(candidates(self, ring, unscored, training=True), stamp)
+            self._scored = now, scored
+        return self._scored[1]
 
     def unscored(self, ring: Ring, training: bool = True, by: Path | None = None) -> Tensor | None:
         """By step, whether it lacks scores; None if no step does.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import errno
+import multiprocessing.util
 import os
 import pathlib
 import sqlite3
-from collections.abc import Iterable
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -34,20 +36,23 @@ class Entry(NamedTuple):
 
 
 class StringTable:
-    """An SQLite table: in memory, or in a ``folder`` that processes share. Use it under a lock."""
+    """An SQLite table: private, or in a ``folder`` that processes share. Use it under a lock."""
 
-    def __init__(self, folder: pathlib.Path | None) -> None:
+    def __init__(self, folder: pathlib.Path | None, on_disk: bool) -> None:
         self._folder = folder
+        self._private_place = "" if on_disk else ":memory:"  # To SQLite, "" is a nameless file.
         self._connections: dict[int, sqlite3.Connection] = {}
 
     @property
     def _database(self) -> sqlite3.Connection:
-        # A fork must neither use nor close its parent's connection to a file.
+        # A fork must neither use nor close its parent's connection to a shared file.
         owner = os.getpid() if self._folder else 0
         if owner not in self._connections:
-            place = self._folder / "ring.strings" if self._folder else ":memory:"
-            connection = sqlite3.connect(place, check_same_thread=False)
-            connection.executescript(_SCHEMA)
+            place = self._folder / "ring.strings" if self._folder else self._private_place
+            with _as_shortage():
+                connection = sqlite3.connect(place, check_same_thread=False)
+                multiprocessing.util.Finalize(self, connection.close)
+                connection.executescript(_SCHEMA)
             self._connections[owner] = connection
         return self._connections[owner]
 
@@ -71,21 +76,39 @@ class StringTable:
             if (held := self._find(number)) not in (None, strings[number]):
                 raise collision(str(held), strings[number])
             entries.append(Entry(number, last, as_bytes(strings[number])))
-        with self._database as database:
-            database.executemany(_INSERT, map(Entry._asdict, entries))
+        self.add(entries)
 
-    def release(self, serial: int) -> None:
-        """Frees the texts that only rows before that ``serial`` have."""
-        with self._database as database:
-            database.execute("DELETE FROM strings WHERE last < ?", (serial,))
+    def add(self, entries: Iterable[Entry]) -> None:
+        with _as_shortage(), self._database as database:
+            database.executemany(_INSERT, map(Entry._asdict, entries))
 
     def entries(self) -> list[Entry]:
         return list(map(Entry._make, self._database.execute("SELECT * FROM strings")))
 
-    def replace(self, entries: list[Entry]) -> None:
-        with self._database as database:
+    # Texts that are no longer needed do no harm, so on a full disk these two leave them.
+
+    def release(self, serial: int) -> None:
+        """Frees the texts that only rows before that ``serial`` have."""
+        with suppress(OSError), _as_shortage(), self._database as database:
+            database.execute("DELETE FROM strings WHERE last < ?", (serial,))
+
+    def keep_only(self, entries: Iterable[Entry]) -> None:
+        """Frees all texts but these, which it has already."""
+        with suppress(OSError), _as_shortage(), self._database as database:
             database.execute("DELETE FROM strings")
             database.executemany(_INSERT, map(Entry._asdict, entries))
+
+
+@contextmanager
+def _as_shortage() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise OSError(
+            errno.ENOSPC,
+            f"The buffer's texts could not be stored ({error}). Free some space in the temporary "
+            "folder, or set TMPDIR to another.",
+        ) from error
 
 
 def saved_strings(entries: list[Entry]) -> dict[str, Tensor]:
@@ -99,10 +122,13 @@ def saved_strings(entries: list[Entry]) -> dict[str, Tensor]:
     return saved | {"bytes": torch.from_numpy(joined.copy())}
 
 
-def loaded_strings(saved: dict[str, Tensor]) -> list[Entry]:
-    joined, edges = saved["bytes"].cpu().numpy().tobytes(), [0, *saved["sizes"].cumsum(0).tolist()]
-    numbers, lasts = saved["numbers"].tolist(), saved["last"].tolist()
-    if edges[-1] != len(joined) or not len(numbers) == len(lasts) == len(edges) - 1:
+def loaded_strings(saved: dict[str, Tensor]) -> Iterator[Entry]:
+    joined, numbers, lasts, sizes = (
+        saved[name].cpu().numpy() for name in ("bytes", "numbers", "last", "sizes")
+    )
+    if sizes.sum() != len(joined) or not len(numbers) == len(lasts) == len(sizes):
         raise TypeError("its texts contradict their sizes")
-    texts = [joined[start:stop] for start, stop in pairwise(edges)]
-    return list(map(Entry, numbers, lasts, texts))
+    start = 0
+    for number, last, size in zip(numbers, lasts, sizes):
+        yield Entry(int(number), int(last), joined[start : start + size].tobytes())
+        start += size

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
 from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torchrl.data import RoundRobinWriter, TensorStorage
+from torchrl.data import TensorStorage
 
 from torchrl_traj.kernels import plain
 from torchrl_traj.schema import Keys, Path
@@ -24,17 +25,17 @@ _SPARSE = 1 / 3
 
 
 class SubsetStore(OwnStore):
-    """``storage`` and ``writer`` stay empty: they only let TorchRL's code find this store.
+    """``storage`` stays empty: it only lets TorchRL's code find this store.
 
     Args:
         first, length: of its segments among the steps of ``parent``, which is locked.
     """
 
     def __init__(
-        self, storage: TensorStorage, writer: RoundRobinWriter, parent: OwnStore,
-        first: Tensor, length: Tensor,
-    ) -> None:  # fmt: skip
-        self.storage, self.writer, self.settings = storage, writer, parent.settings
+        self, storage: TensorStorage, parent: OwnStore, first: Tensor, length: Tensor
+    ) -> None:
+        self._storage, self.settings = weakref.ref(storage), parent.settings
+        self.tracks_generations = False
         self.pid, self._parent, self._count = parent.pid, parent, int(length.sum())
         ring = parent.ring()
         self._made_for = _steps_stamp(parent)
@@ -62,7 +63,7 @@ class SubsetStore(OwnStore):
             self.stale, self.optional_columns = parent.stale, parent.optional_columns
             self._last = whole, Ring(self._table_for(whole), whole.head)
         ring = self._last[1]
-        return ring if keys is None else Ring(ring.table.under_keys(keys), ring.head)
+        return ring if keys is None else Ring(self.under_keys(ring.table, keys), ring.head)
 
     def _table_for(self, whole: Ring) -> Table:
         if self._last is not None and self._last[0].table is whole.table:

@@ -6,11 +6,10 @@ from collections.abc import Collection, Mapping
 from itertools import pairwise
 
 import torch
-from torchrl.data import LazyMemmapStorage, LazyTensorStorage, RoundRobinWriter
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import plain
-from torchrl_traj.schema import CUT_KEY, SCORE_FIELDS, Leaves, Path, paths_of
+from torchrl_traj.schema import CUT_KEY, Leaves, Path
 from torchrl_traj.store._append import append
 from torchrl_traj.store._own import OwnStore
 from torchrl_traj.store._store import Store, blank
@@ -20,7 +19,7 @@ from torchrl_traj.timeline import Ring
 _BYTES_AT_ONCE = 1 << 26
 
 
-def _append_ring(
+def append_ring(
     store: OwnStore,
     ring: Ring,
     bounds: list[int],
@@ -84,7 +83,7 @@ def concatenate(store: OwnStore, sources: list[OwnStore]) -> None:
         ring = source.ring()
         paths = [path for path in ring.table.stored if path in kept or path not in source.stale]
         absent = {path: x for path, x in fills.items() if not ring.table.has(path)}
-        _append_ring(store, ring, source.bounds(), paths, scores, not source.now.first, absent)
+        append_ring(store, ring, source.bounds(), paths, scores, not source.now.first, absent)
         target = store.ring()
         count = min(ring.length, target.length)
         row = target.row(target.length - count)
@@ -104,32 +103,11 @@ def _join_priorities(store: OwnStore, sources: list[OwnStore]) -> None:
         ring = store.ring()
         greatest = max(float(x["greatest"]) for x in saved if x) or 1.0
         values = [
-            x["values"].cpu() if x else torch.full((source.ring().length, ring.lanes), greatest)
+            x["values"][:].cpu() if x else torch.full((source.ring().length, ring.lanes), greatest)
             for x, source in zip(saved, sources)
         ]
         joined = {"values": torch.cat(values), "greatest": torch.tensor(greatest)}
         store.priorities(ring).load(ring, joined)
-
-
-def converted(store: OwnStore, ring: Ring) -> OwnStore:
-    """A store like ``store`` with the steps of a stock buffer's checkpoint, as one rollout."""
-    capacity, columns = store.storage.max_size, store.current()
-    if ring.length > -(-capacity // ring.lanes):
-        raise ValueError(
-            f"The TorchRL checkpoint holds {ring.size} steps, but capacity is {capacity}. Build "
-            "the buffer with at least that capacity."
-        )
-    # Which columns refresh made is not recorded, so later writes may leave any of these out.
-    scores = {path for field in SCORE_FIELDS for path in paths_of(store.settings.keys, field)}
-    if columns is not None:
-        scores -= columns.table.leaves.keys() - columns.stale.keys()
-    kind = LazyMemmapStorage if isinstance(store.storage, LazyMemmapStorage) else LazyTensorStorage
-    twin = OwnStore(kind(capacity, ndim=2), RoundRobinWriter(), store.settings)
-    whole = ring.length < ring.table.rows  # A full ring may have lost its beginning.
-    _append_ring(
-        twin, ring, [0, ring.length], ring.table.stored, dict.fromkeys(scores, False), whole, {}
-    )
-    return twin
 
 
 def take_over(store: OwnStore, stock: Store, ring: Ring) -> None:

@@ -297,9 +297,14 @@ class WritePlan:
         copies += [Copy(table.flat(path), 0, 0) for path in self.omitted]
         device, size = table.device, (table.rows, table.lanes)
         self.writer: Writer = on_backend(device, "write", lambda x: x.writer(*size, copies))
+        self._like_index = torch.empty(0, dtype=torch.int64, device=device)
         self.keeper: Keeper | None = None
         if table.pools:
             self.keeper = on_backend(device, "write", lambda backend: backend.keeper(device))
+
+    def new_index(self) -> Tensor:
+        """For the ``writer`` to fill."""
+        return self._like_index.new_empty(self.steps * self._table.lanes, 2)
 
     def needs_a_copy(self, write: Write) -> bool:
         """Whether a tensor is a view of the store itself, or is zeros that have no memory."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TypeVar
 
 import torch
@@ -23,8 +23,6 @@ from torchrl_traj.schema import (
     flag_paths,
     group_shape,
     locate,
-    named,
-    overlaid,
     own_copy,
     path_of,
     renumbering,
@@ -126,13 +124,6 @@ class Table:
         if (found := self._derived.get(name)) is None:
             found = self._derived[name] = make()
         return found  # type: ignore[return-value]
-
-    def under_keys(self, keys: Keys | None) -> Table:
-        """The same columns, for a reader that has names of its own."""
-        if keys is None or keys is self.keys:
-            return self
-        variant = partial(self.variant, self.leaves, overlaid(self.keys, keys))
-        return self.derived((keys, named(keys)), variant)
 
     def variant(self, leaves: Leaves, keys: Keys) -> Table:
         """The same steps with other names, or some other columns. A store's cuts hold for it."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from torchrl_traj.kernels._jobs import Copy, CopyRecord
@@ -56,16 +55,13 @@ def _write(
 
 class Writer:
     def __init__(self, rows: int, lanes: int, copies: Sequence[Copy]) -> None:
-        self._lanes, self._copies, self._kernel = lanes, copies, compiled(_write)
+        self._copies, self._kernel = copies, compiled(_write)
         self._table = table(copy.record() for copy in copies)
         self._fixed = rows, lanes, address(self._table), len(copies)
-        self._like = torch.empty(0, dtype=torch.int64, device="cpu")
 
-    def __call__(self, sources: Sequence[Tensor], row: int, steps: int) -> Tensor:
-        index = self._like.new_empty(steps * self._lanes, 2)
+    def __call__(self, sources: Sequence[Tensor], row: int, steps: int, index: Tensor) -> None:
         addresses = array("q", [source.data_ptr() for source in sources])
         self._kernel(*self._fixed, address(addresses), row, steps, index.data_ptr())
-        return index
 
 
 writer, keeper = Writer, plain.keeper

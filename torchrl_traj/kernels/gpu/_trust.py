@@ -187,7 +187,10 @@ def writes(make: Callable[[int, int, list[Copy]], Writer], device: torch.device)
     sources = [x.flip(0)[:6] for x in columns]
     copies = [Copy(x, time_stride=x[0].numel(), lane_stride=3 * x[0].numel()) for x in columns]
     writer = make(_ROWS, _LANES, copies)
-    return [writer(sources, 6, 3), writer(sources, 2, 1), *columns]
+    index = torch.zeros(4 * _LANES, 2, dtype=torch.int64, device=device)
+    writer(sources, row=6, steps=3, index=index[: 3 * _LANES])
+    writer(sources, row=2, steps=1, index=index[3 * _LANES :])
+    return [index, *columns]
 
 
 def keeps(make: Callable[[torch.device], Keeper], device: torch.device) -> list[Tensor]:

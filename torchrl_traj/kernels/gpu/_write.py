@@ -22,14 +22,13 @@ _WORDS_COMPARED_AT_ONCE = 512
 class Writer:
     def __init__(self, rows: int, lanes: int, copies: Sequence[Copy]) -> None:
         self._rows, self._lanes, self._copies = rows, lanes, copies
-        self._device = device = copies[0].column.device
+        device = copies[0].column.device
         records = [copy.record() for copy in copies]
         self._tables = CopyTables(records, [copy.size // copy.unit for copy in records], device)
         self._launch = Launch(scatter, device)
 
-    def __call__(self, sources: Sequence[Tensor], row: int, steps: int) -> Tensor:
+    def __call__(self, sources: Sequence[Tensor], row: int, steps: int, index: Tensor) -> None:
         count = steps * self._lanes
-        index = torch.empty(count, 2, dtype=torch.int64, device=self._device)
         index_blocks, addresses = blocks_for(count), [source.data_ptr() for source in sources]
         for blocks, tables, some in self._tables.launches(count, addresses):
             place = self._rows, self._lanes, row, steps
@@ -38,7 +37,6 @@ class Writer:
                     (blocks + index_blocks, 1), *tables, *place, index, index_blocks, *some
                 )
             index_blocks = 0
-        return index
 
 
 class Keeper:

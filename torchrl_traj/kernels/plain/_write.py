@@ -24,7 +24,7 @@ class Writer:
     def __init__(self, rows: int, lanes: int, copies: Sequence[Copy]) -> None:
         self._rows, self._lanes, self._copies = rows, lanes, copies
 
-    def __call__(self, sources: Sequence[Tensor], row: int, steps: int) -> Tensor:
+    def __call__(self, sources: Sequence[Tensor], row: int, steps: int, index: Tensor) -> None:
         rows, lanes = self._rows, self._lanes
         for copy, source in zip(self._copies, sources):
             # Like a kernel, ``data`` leaves the column's version alone. That counts only edits.
@@ -32,7 +32,7 @@ class Writer:
             strides = copy.time_stride, copy.lane_stride, *grid.stride()[2:]
             fill_rows(grid, row, source.detach().as_strided((steps, *grid.shape[1:]), strides))
         cells = torch.arange(row * lanes, (row + steps) * lanes, device=grid.device)
-        return coordinates(cells % (rows * lanes), lanes)
+        index.copy_(coordinates(cells % (rows * lanes), lanes))
 
 
 writer = Writer

@@ -5,27 +5,27 @@ from __future__ import annotations
 import json
 import math
 import pathlib
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torchrl.data import LazyMemmapStorage, LazyTensorStorage, RoundRobinWriter
 
-from torchrl_traj.schema import DEFAULT_KEYS, INDEX, show, take_apart
-from torchrl_traj.store import stock_head
+from torchrl_traj.checkpoint.files import STOCK_METADATA, check_files_of
+from torchrl_traj.checkpoint.ring import saved_ring
+from torchrl_traj.checkpoint.state import State
+from torchrl_traj.schema import DEFAULT_KEYS, INDEX, SCORE_FIELDS, paths_of, show, take_apart
+from torchrl_traj.store import OwnStore, append_ring, stock_head
 from torchrl_traj.timeline import Ring, Table
 
 
-def is_stock_folder(path: pathlib.Path) -> bool:
-    return (path / "storage" / "storage_metadata.json").is_file()
-
-
-def stock_folder_ring(path: pathlib.Path) -> Ring:
+def ring_in_folder(path: pathlib.Path) -> Ring:
+    check_files_of(path)
     try:
-        size = json.loads((path / "storage" / "storage_metadata.json").read_text())["len"]
+        size = json.loads((path / STOCK_METADATA).read_text())["len"]
         cursor = json.loads((path / "writer" / "metadata.json").read_text())["cursor"]
         for file in (path / "storage").rglob("meta.json"):
             _check_lengths(file)
-        contents = TensorDict.load_memmap(path / "storage", allow_pickle=False)
+        contents = TensorDict.load_memmap(path / "storage", allow_pickle=False, mode="r")
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         raise ValueError(f"The TorchRL checkpoint at {path} is damaged: {error}") from error
     return _ring(contents, size, cursor)
@@ -42,7 +42,7 @@ def _check_lengths(meta: pathlib.Path) -> None:
                 raise ValueError(f"{file.name} is truncated")
 
 
-def stock_state_ring(state: dict[str, Any]) -> Ring:
+def ring_in_state(state: State) -> Ring:
     storage = state["_storage"]
     contents = TensorDict().load_state_dict(storage["_storage"], strict=False)
     return _ring(contents, storage["_len"], state["_writer"]["_cursor"])
@@ -61,3 +61,28 @@ def _ring(contents: TensorDictBase, size: int, cursor: int) -> Ring:
     leaves.pop(INDEX, None)
     table = Table(leaves, groups, DEFAULT_KEYS)
     return Ring(table, stock_head(table, size, cursor))
+
+
+def as_saved_ring(store: OwnStore, ring: Ring) -> State | None:
+    """What a store like ``store`` would save, if it had these steps as one rollout."""
+    capacity, columns = store.storage.max_size, store.current()
+    if ring.length > -(-capacity // ring.lanes):
+        raise ValueError(
+            f"The TorchRL checkpoint holds {ring.size} steps, but capacity is {capacity}. Build "
+            "the buffer with at least that capacity."
+        )
+    # Which columns refresh made is not recorded, so later writes may leave any of these out.
+    scores = {path for field in SCORE_FIELDS for path in paths_of(store.settings.keys, field)}
+    if columns is not None:
+        scores -= columns.table.leaves.keys() - columns.stale.keys()
+    if isinstance(store.storage, LazyMemmapStorage):
+        storage = LazyMemmapStorage(capacity, ndim=2, auto_cleanup=False)
+    else:
+        storage = LazyTensorStorage(capacity, ndim=2)
+    writer = RoundRobinWriter()
+    twin = OwnStore(storage, writer, store.settings)
+    whole = ring.length < ring.table.rows  # A full ring may have lost its beginning.
+    append_ring(
+        twin, ring, [0, ring.length], ring.table.stored, dict.fromkeys(scores, False), whole, {}
+    )
+    return saved_ring(twin)

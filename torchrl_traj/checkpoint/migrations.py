@@ -21,8 +21,8 @@ _MOVED = {
     "buffer._loader": {
         "Loader": ("buffer._epochs", "Loader"),
         "_Request": ("buffer._epochs", "_Wanted"),
-        "_Moment": ("compat._released", "_Cache"),
-        "_Selection": ("compat._released", "_Cache"),
+        "_Moment": ("checkpoint.migrations", "_Cache"),
+        "_Selection": ("checkpoint.migrations", "_Cache"),
     },
     "ring._scores": {"Ledger": ("store._stock", "StockStore")},
 }

@@ -1,0 +1,185 @@
+"""The saved form of a ``TrajectoryBuffer``.
+
+A load has two halves. ``preparing`` does all that can fail: it checks, allocates, and loads the
+sampler and the transforms on trial. The ``Change`` that it gives then only copies and assigns.
+"""
+
+from __future__ import annotations
+
+import copy
+import pathlib
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import SupportsIndex
+
+import torch
+from tensordict import MemoryMappedTensor
+from torchrl.data import ReplayBuffer, TensorStorage
+from torchrl.data.replay_buffers import Sampler, StorageCheckpointerBase
+
+from torchrl_traj import compat
+from torchrl_traj.checkpoint import files, stock
+from torchrl_traj.checkpoint.files import Checkpoint
+from torchrl_traj.checkpoint.ring import check_settings, prepare_ring, saved_ring, saved_settings
+from torchrl_traj.checkpoint.state import Format, State, cloned, mismatch, well_formed
+from torchrl_traj.kernels import raise_faults
+from torchrl_traj.samplers import is_ours, restart
+from torchrl_traj.store import Change, OwnStore, owner_of
+from torchrl_traj.timeline import Ring
+from torchrl_traj.windows import NStep
+
+FORMAT = Format("torchrl_traj.TrajectoryBuffer", version=2)
+_N_STEP = ("n", "gamma", "incomplete")
+_SAMPLER_FOLDER = "sampler"  # for one of TorchRL's samplers, whose state may be more than tensors
+
+Source = State | Checkpoint | Ring  # A ring is what one of TorchRL's buffers saved.
+
+
+def capture(buffer: ReplayBuffer, store: OwnStore, stock_sampler: bool = True) -> State:
+    """The state of a locked buffer. Its tensors are views of the live ones."""
+    raise_faults(wait=True)
+    generator, sampler, n_step = compat.generator_of(buffer), buffer.sampler, buffer.n_step
+    ring, stats = saved_ring(store), buffer.stats()
+    store.move_cursors(changed=False)
+    return {
+        "format": FORMAT.name,
+        "version": 2 if ring and "text" in ring else 1,  # Version 2 adds nothing but text.
+        "settings": saved_settings(store.settings),
+        "ring": ring,
+        "writer": buffer.writer.state_dict(),
+        "batch_size": buffer.batch_size,
+        "n_step": n_step and {name: getattr(n_step, name) for name in _N_STEP},
+        "generator": generator
+        and {"state": generator.get_state(), "device": str(generator.device)},
+        "sampler": {
+            "class": type(sampler).__name__,
+            "state": sampler.state_dict() if stock_sampler or is_ours(sampler) else None,
+        },
+        "transform": dict(buffer.transform.state_dict()),
+        "samples": [stats["sample_calls"], stats["samples_returned"]],
+    }
+
+
+def save(buffer: ReplayBuffer, store: OwnStore, path: str | pathlib.Path) -> None:
+    def save_stock_sampler(folder: pathlib.Path) -> None:
+        buffer.sampler.dumps(folder / _SAMPLER_FOLDER)
+
+    state = capture(buffer, store, stock_sampler=False)
+    files.save(path, state, extra=None if is_ours(buffer.sampler) else save_stock_sampler)
+
+
+def read(path: str | pathlib.Path) -> Source:
+    """What ``dumps`` saved there: ours, or a stock buffer's."""
+    path = pathlib.Path(path)
+    if not (path / files.MANIFEST).exists() and (path / files.STOCK_METADATA).is_file():
+        return stock.ring_in_folder(path)
+    return files.load(path, FORMAT)
+
+
+def load(buffer: ReplayBuffer, store: OwnStore, source: Source) -> None:
+    """Replaces all that a locked buffer holds."""
+    with preparing(buffer, store, source) as change:
+        store.run(change)
+
+
+@contextmanager
+def preparing(buffer: ReplayBuffer, store: OwnStore, source: Source) -> Iterator[Change]:
+    """Gives the change that loads ``source``. If that never starts, the buffer stays as it was."""
+    if isinstance(source, dict) and "_storage" in source and "_writer" in source:
+        source = stock.ring_in_state(source)
+    parts: list[Callable[[], object]]
+    with store.preparing():
+        if isinstance(source, Ring):
+            steps = prepare_ring(store, stock.as_saved_ring(store, source), writer={})
+            parts = [steps, partial(restart, buffer.sampler, store)]
+        else:
+            state = source.state if isinstance(source, Checkpoint) else source
+            FORMAT.check(state)
+            with well_formed():
+                check_settings(store, state["settings"])
+                options = _prepare_options(buffer, state)
+                sampler = _prepare_sampler(buffer.sampler, store, state["sampler"], source)
+                parts = [prepare_ring(store, state["ring"], state["writer"]), options, sampler]
+
+        def change() -> None:
+            for part in parts:
+                part()
+
+        yield change
+
+
+def _prepare_options(buffer: ReplayBuffer, state: State) -> Change:
+    transform, batch_size = cloned(state["transform"]), state["batch_size"]
+    try:
+        if transform or buffer.transform.state_dict():
+            copy.deepcopy(buffer.transform).load_state_dict(transform)
+    except RuntimeError as error:
+        raise mismatch("transform", list(transform), buffer.transform) from error
+    n_step = state["n_step"] and NStep(**state["n_step"])
+    generator = state["generator"] and _generator(**state["generator"])
+    generator_state = generator.get_state() if generator else torch.empty(0)
+    calls, steps = map(int, state.get("samples", (0, 0)))
+
+    def change() -> None:
+        buffer.transform.load_state_dict(transform)
+        compat.set_sample_counts(buffer, calls, steps)
+        compat.set_batch_size(buffer, batch_size or buffer.batch_size)
+        for name in _N_STEP if n_step and buffer.n_step else ():
+            setattr(buffer.n_step, name, getattr(n_step, name))
+        live = compat.generator_of(buffer)
+        if generator is not None and live is not None and live.device == generator.device:
+            live.set_state(generator_state)
+        elif generator is not None:
+            ReplayBuffer.set_rng(buffer, generator)
+
+    return change
+
+
+def _prepare_sampler(sampler: Sampler, store: OwnStore, saved: State, source: Source) -> Change:
+    """Loads a copy of the sampler. The state of another kind of sampler starts it afresh."""
+    if saved["class"] != type(sampler).__name__:
+        return partial(restart, sampler, store)
+    trial = copy.copy(sampler) if is_ours(sampler) else copy.deepcopy(sampler)
+    if saved["state"] is not None:
+        trial.load_state_dict(saved["state"])
+    elif isinstance(source, Checkpoint):
+        with source.unpacked(_SAMPLER_FOLDER) as folder:
+            trial.loads(folder)
+    loaded = {
+        name: cloned(x) if isinstance(x, MemoryMappedTensor) else x  # Its file is gone.
+        for name, x in compat.sampler_attributes(trial).items()
+    }
+    return partial(vars(sampler).update, loaded)
+
+
+def _generator(device: str, state: torch.Tensor) -> torch.Generator | None:
+    try:
+        generator = torch.Generator(device)
+    except RuntimeError:
+        warnings.warn(
+            f"The checkpoint's generator is for {device}, which this machine lacks. The buffer "
+            "keeps its own, so its draws will differ from the saved buffer's.",
+            stacklevel=1,
+        )
+        return None
+    return generator.set_state(state.cpu().clone())
+
+
+class OwnedStorageCheckpointer:
+    """TorchRL's checkpointer for our storage. A load would put other steps under the write head."""
+
+    def __init__(self, stock: StorageCheckpointerBase) -> None:
+        self._stock = stock
+
+    def loads(self, storage: TensorStorage, path: str | pathlib.Path) -> None:
+        if owner_of(storage) is not None:
+            raise TypeError("This storage belongs to a TrajectoryBuffer. Call the buffer's loads.")
+        self._stock.loads(storage, path)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stock, name)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        return copy.copy, (self._stock,)  # A copy of the storage is a stock one.

@@ -1,0 +1,327 @@
+"""The one writer and the one reader of checkpoint folders.
+
+A folder holds ``manifest.json`` and the one ``data-*`` folder that it names. A save fills a new
+data folder and then renames the manifest into place, so a reader finds the old state or the new.
+While a data folder is being filled or replaced, a ``.claim`` file beside it says that it is ours to
+remove if the save is killed.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import shutil
+import tempfile
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.checkpoint.state import Derived, Format, State, pieces, well_formed
+from torchrl_traj.disk import mapped, scratch_folder
+
+MANIFEST = "manifest.json"
+STOCK_METADATA = "storage/storage_metadata.json"  # Each of TorchRL's checkpoints has it.
+_DATA_FOLDER = re.compile("data-[0-9a-f]{32}")
+_BYTES_AT_ONCE = 1 << 20
+# TorchRL saves this pickle with every buffer, and loads without it.
+_PREFETCHED = "prefetch.pkl"
+
+# Writing
+
+
+def save(path: str | Path, state: State, extra: Callable[[Path], None] | None = None) -> None:
+    """Writes ``state`` into the folder ``path``. ``extra`` may add files to the data folder."""
+    root = Path(path)
+    _check_replaceable(root, state["format"])
+    root.mkdir(parents=True, exist_ok=True)
+    _remove_claimed(root)
+    folder = root / f"data-{uuid.uuid4().hex}"
+    try:
+        with _locked(_claim(folder), wait=True):
+            _fill(folder, state, extra)
+            if replaced := _named_folder(root):
+                _claim(root / replaced).touch()
+            os.replace(folder / MANIFEST, root / MANIFEST)  # Here the checkpoint is made whole.
+            _sync(root)
+            if replaced:  # Another save may have cleared the claim, while the manifest named it.
+                _claim(root / replaced).touch()
+    finally:
+        _remove_claimed(root)
+
+
+def _check_replaceable(root: Path, kind: str) -> None:
+    if (root / MANIFEST).exists():
+        found = _manifest_in(root).get("format")
+        if found != kind:
+            ours = str(found).startswith("torchrl_traj.")
+            held = f"a {found} checkpoint" if ours else f"a {MANIFEST} that is no checkpoint's"
+            raise FileExistsError(
+                f"{root} holds {held}, which saving a {kind} would replace. Save into a folder of "
+                "its own, or delete that file."
+            )
+    elif (root / STOCK_METADATA).exists():
+        raise FileExistsError(
+            f"{root} holds a checkpoint of one of TorchRL's buffers. Save into another folder, or "
+            "delete that one."
+        )
+
+
+def _fill(folder: Path, state: State, extra: Callable[[Path], None] | None) -> None:
+    folder.mkdir()
+    files: dict[str, list[int]] = {}  # the size and the CRC-32 of each
+    manifest = _encode(state, folder, files)
+    if extra is not None:
+        extra(folder)
+        for file in sorted(folder.rglob("*")):
+            name = file.relative_to(folder).as_posix()
+            if name not in files and file.is_file():
+                files[name] = _measure(file)
+    manifest |= {"folder": folder.name, "files": files}
+    manifest["crc32"] = _manifest_crc(manifest)
+    _write(folder / MANIFEST, [json.dumps(manifest, indent=1).encode()])
+    # Syncing last lets the disk take the first files while the later ones are summed.
+    for path in [*folder.rglob("*"), folder]:
+        _sync(path)
+
+
+def _encode(state: Any, folder: Path, files: dict[str, list[int]]) -> Any:
+    if isinstance(state, (Tensor, Derived)):
+        name = f"{len(files)}.bin"
+        files[name] = _write(folder / name, _bytes_of(state))
+        dtype = str(state.dtype).removeprefix("torch.")
+        return {"$tensor": name, "dtype": dtype, "shape": list(state.shape)}
+    if isinstance(state, Mapping):
+        return {name: _encode(value, folder, files) for name, value in state.items()}
+    if isinstance(state, (list, tuple)):
+        return [_encode(value, folder, files) for value in state]
+    if state is None or isinstance(state, (bool, int, float, str)):
+        return state
+    raise TypeError(f"A checkpoint holds tensors and JSON values, not {type(state).__name__}.")
+
+
+def _bytes_of(x: Tensor | Derived) -> Iterator[memoryview]:
+    if isinstance(x, Tensor):
+        x = torch.atleast_1d(x.detach().as_subclass(Tensor))
+    for _, piece in pieces(x):
+        # ``contiguous`` alone may leave any stride on a dim of size 1.
+        flat = piece.cpu().contiguous().as_strided([piece.numel()], [1])
+        yield flat.view(torch.uint8).numpy().data
+
+
+def _write(file: Path, parts: Iterable[memoryview | bytes]) -> list[int]:
+    size = crc = 0
+    with file.open("wb") as stream:
+        for part in parts:
+            stream.write(part)
+            size, crc = size + len(part), zlib.crc32(part, crc)
+    return [size, crc]
+
+
+def _measure(file: Path) -> list[int]:
+    size = crc = 0
+    with file.open("rb") as stream:
+        while part := stream.read(_BYTES_AT_ONCE):
+            size, crc = size + len(part), zlib.crc32(part, crc)
+    return [size, crc]
+
+
+def _sync(path: Path) -> None:
+    if path.is_file() or os.name == "posix":  # Windows cannot open a folder.
+        descriptor = os.open(path, os.O_RDWR if path.is_file() else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _claim(folder: Path) -> Path:
+    return folder.with_suffix(".claim")
+
+
+@contextmanager
+def _locked(claim: Path, wait: bool) -> Iterator[None]:
+    """Without ``wait``, raises ``BlockingIOError`` if a save that is under way has the claim."""
+    with claim.open("ab") as file:
+        try:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise
+        except (ImportError, OSError):
+            pass  # Windows and some network file systems have no flock. One saver needs none.
+        yield
+
+
+def _remove_claimed(root: Path) -> None:
+    """Removes the claimed folders that are not in use. What fails is left for the next save."""
+    with suppress(OSError):
+        for claim in list(root.glob("data-*.claim")):
+            if _DATA_FOLDER.fullmatch(claim.stem):
+                with suppress(OSError):
+                    with _locked(claim, wait=False):
+                        if claim.stem != _named_folder(root) and (root / claim.stem).exists():
+                            shutil.rmtree(root / claim.stem)
+                    claim.unlink()
+
+
+# The manifest
+
+
+def _manifest_in(root: Path) -> State:
+    """Unverified, and empty if there is none or it is no JSON object."""
+    try:
+        manifest = json.loads(_inside(root, MANIFEST).read_bytes())
+    except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError):
+        return {}
+    return manifest if isinstance(manifest, dict) else {}
+
+
+def _named_folder(root: Path) -> str | None:
+    name = _manifest_in(root).get("folder")
+    return name if isinstance(name, str) and _DATA_FOLDER.fullmatch(name) else None
+
+
+def _manifest_crc(manifest: State) -> int:
+    return zlib.crc32(json.dumps(manifest).encode())
+
+
+# Reading
+
+
+class Checkpoint(NamedTuple):
+    """A verified checkpoint. Its tensors map its files, read-only, even after they are removed."""
+
+    path: Path
+    data_folder: Path
+    state: State
+    extra: dict[str, Tensor]  # by name, the bytes of the files that ``save``'s ``extra`` added
+
+    def has(self, folder: str) -> bool:
+        return any(name.startswith(f"{folder}/") for name in self.extra)
+
+    def part(self, folder: str, kind: Format) -> Checkpoint:
+        """A checkpoint that ``extra`` saved into ``folder``."""
+        where, text = self.data_folder / folder, self.extra[f"{folder}/{MANIFEST}"]
+        manifest = _parsed(text.numpy().tobytes(), where, kind)
+        inner = f"{folder}/{manifest['folder']}"
+        files = {name: self.extra[f"{inner}/{name}"] for name in manifest["files"]}
+        return _checkpoint(where, manifest, files)
+
+    @contextmanager
+    def unpacked(self, folder: str) -> Iterator[Path]:
+        """A private copy of a folder that TorchRL wrote, which is safe to hand to its loaders."""
+        with tempfile.TemporaryDirectory(dir=scratch_folder(tempfile.gettempdir())) as copy:
+            for name, data in self.extra.items():
+                if not name.startswith(f"{folder}/") or name == f"{folder}/{_PREFETCHED}":
+                    continue
+                if name.lower().endswith((".pkl", ".pickle")):
+                    raise ValueError(
+                        f"The checkpoint at {self.path} has the pickle {name}, and loading that "
+                        "could run any code. If you trust it, load it with TorchRL's own loads."
+                    )
+                file = Path(copy, name)
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(data.numpy().data)
+            yield Path(copy, folder)
+
+
+def load(path: str | Path, kind: Format) -> Checkpoint:
+    """Maps and verifies every file of a checkpoint. It keeps none of them open."""
+    root = Path(path)
+    while True:
+        named = _named_folder(root)
+        try:
+            return _load(root, kind)
+        except ValueError:
+            if _named_folder(root) == named:  # Otherwise a save has just replaced it.
+                raise
+
+
+def _load(root: Path, kind: Format) -> Checkpoint:
+    file, stock = root / MANIFEST, root / STOCK_METADATA
+    if not file.is_file():
+        raise FileNotFoundError(f"{root} is not a checkpoint: it has no {MANIFEST}.")
+    if stock.exists() and stock.stat().st_mtime_ns >= file.stat().st_mtime_ns:
+        raise ValueError(
+            f"{root} holds two checkpoints: one of TorchRL's buffers has saved into it as well. "
+            f"To load that one, delete {MANIFEST}; to load ours, delete the folder 'storage'."
+        )
+    manifest = _parsed(file.read_bytes(), root, kind)
+    with well_formed():
+        files = {}
+        for name in manifest["files"]:
+            try:
+                with _inside(root, f"{manifest['folder']}/{name}").open("rb") as stream:
+                    files[name] = mapped(stream, writable=False)
+            except FileNotFoundError:
+                raise _damaged(root, f"{name} is missing") from None
+        for name, (size, crc) in manifest["files"].items():
+            if len(files[name]) != size:
+                raise _damaged(
+                    root, f"{name} is truncated, with {len(files[name])} of {size} bytes"
+                )
+            if zlib.crc32(files[name].numpy().data) != crc:
+                raise _damaged(root, f"{name} fails its checksum")
+        return _checkpoint(root, manifest, files)
+
+
+def _inside(root: Path, name: str) -> Path:
+    """A file of a checkpoint, whose name came with the checkpoint and so cannot be trusted."""
+    file = root / name
+    climbs = {"", ".", ".."} & set(re.split(r"[/\\]", name))
+    if climbs or not file.resolve().is_relative_to(root.resolve()):
+        raise _damaged(root, f"{name} leads out of its folder. If it is a link, copy its target in")
+    if file.exists() and not file.is_file():
+        raise _damaged(root, f"{name} is not a plain file")
+    return file
+
+
+def check_files_of(root: Path) -> None:
+    """Refuses a folder of TorchRL's in which a link or a device would be read."""
+    for file in root.rglob("*"):
+        if file.is_symlink() or not file.is_dir():
+            _inside(root, file.relative_to(root).as_posix())
+
+
+def _parsed(text: bytes, where: Path, kind: Format) -> State:
+    try:
+        manifest = json.loads(text)
+    except ValueError as error:
+        raise _damaged(where, f"{MANIFEST} is truncated or is not JSON") from error
+    kind.check(manifest, str(where))
+    if manifest.pop("crc32", None) != _manifest_crc(manifest):
+        raise _damaged(where, f"{MANIFEST} fails its checksum")
+    return manifest
+
+
+def _checkpoint(path: Path, manifest: State, files: dict[str, Tensor]) -> Checkpoint:
+    saved = {name: x for name, x in manifest.items() if name not in ("folder", "files")}
+    state = _decode(saved, files)
+    return Checkpoint(path, path / manifest["folder"], state, extra=files)
+
+
+def _decode(state: Any, files: dict[str, Tensor]) -> Any:
+    """Takes the files of the tensors out of ``files``."""
+    if isinstance(state, list):
+        return [_decode(value, files) for value in state]
+    if not isinstance(state, dict):
+        return state
+    if "$tensor" not in state:
+        return {name: _decode(value, files) for name, value in state.items()}
+    dtype, shape, data = vars(torch)[state["dtype"]], state["shape"], files.pop(state["$tensor"])
+    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data):
+        raise TypeError(f"{state['$tensor']} does not have the shape {shape}")
+    return data.view(dtype).view(shape) if len(data) else torch.empty(shape, dtype=dtype)
+
+
+def _damaged(path: Path, cause: str) -> ValueError:
+    return ValueError(f"The checkpoint at {path} is damaged: {cause}. Load another one.")

@@ -1,0 +1,307 @@
+"""A store as the ``settings`` and the ``ring`` of a checkpoint, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchrl_traj.checkpoint.state import Derived, State, mismatch, pieces
+from torchrl_traj.kernels import CUT_AFTER, CUT_BEFORE, START
+from torchrl_traj.schema import TEXT, Path, check_keys, path_of, paths_of, show
+from torchrl_traj.store import (
+    Change,
+    Columns,
+    Counters,
+    Layout,
+    OwnStore,
+    Settings,
+    head_of,
+    loaded_pool,
+    loaded_strings,
+    make_ages,
+    saved_strings,
+    score_column,
+)
+from torchrl_traj.timeline import Ring
+
+# Saving
+
+
+def saved_settings(settings: Settings) -> State:
+    """What must agree for stored steps to mean the same."""
+    return {
+        "history": sorted(
+            [list(s.source), list(s.out), s.length, s.offset, s.squeeze, s.repeat]
+            for s in settings.streams
+        ),
+        "store_once": sorted(map(list, settings.store_once)),
+        "keys": {
+            field.name: getattr(settings.keys, field.name)
+            and [list(path) for path in paths_of(settings.keys, field.name)]
+            for field in dataclasses.fields(settings.keys)
+        },
+    }
+
+
+def saved_ring(store: OwnStore) -> State | None:
+    """It copies nothing that grows with the steps: use it before the store changes."""
+    ring, columns, now = store.ring(), store.current(), store.now
+    if columns is None:
+        return None
+    table, filled = ring.table, min(now.written, ring.table.rows)
+    continuing = torch.zeros(ring.lanes, dtype=torch.bool, device=ring.device)
+    if table.keeps_starts and now.written:
+        continuing = ~ring.awaits_start() if ring.length else ~continuing
+    counters = ("written", "first", "total", "writes", "refreshed", "refreshes")
+    saved = {name: getattr(now, name) for name in (*counters, "has_episodes", "is_dataset")}
+    saved |= {"has_cuts": 1, "tally": columns.seams.tally}
+    if table.texts:
+        saved["text"] = {
+            "keys": [list(path) for path in table.texts],
+            **saved_strings(store.arrays.strings.entries()),
+        }
+    groups = {path: extra for path, extra in columns.layout.groups.items() if extra != TEXT}
+    return saved | {
+        "rows": table.rows,
+        "lanes": table.lanes,
+        "rollouts": _saved_rollouts(columns, now),
+        "columns": [
+            {
+                "key": list(path),
+                "data": leaf[:filled],
+                "stale": columns.stale[path][:filled] if path in columns.stale else None,
+                "note": path in columns.optional_columns,
+            }
+            for path, leaf in table.leaves.items()
+        ],
+        "groups": [[list(path), list(extra)] for path, extra in groups.items()],
+        "marks": _saved_marks(ring, filled),
+        "continuing": continuing,
+        "priorities": columns.priorities.saved(ring),
+        "once": [
+            {
+                "key": list(path),
+                "slots": keeper.saved_slots(ring, filled),
+                "pool": keeper.pool.entries,
+            }
+            for path, keeper in columns.pools.items()
+        ],
+    }
+
+
+def _saved_rollouts(columns: Columns, now: Counters) -> Derived:
+    """The number of the first row that is held of each rollout."""
+    begins, held = columns.begins, range(0)
+    if now.written > now.first:
+        known = range(max(now.rollouts - columns.layout.rows, 0), now.rollouts)
+        begun = bisect_right(known, now.first, key=lambda rollout: begins[rollout % len(begins)])
+        held = known[max(begun - 1, 0) :]
+
+    def first_rows(start: int, stop: int) -> Tensor:
+        rollouts = np.arange(start, stop) + held.start
+        return torch.from_numpy(begins[rollouts % len(begins)].clip(min=now.first))
+
+    return Derived((len(held),), torch.int64, first_rows)
+
+
+def _saved_marks(ring: Ring, filled: int) -> dict[str, Derived]:
+    """By physical row and lane: whether the link to the next step is cut, and episode starts."""
+    table, newest = ring.table, ring.row(ring.length - 1)
+    marks = ring.ages().marks.view(table.rows, table.lanes)
+
+    def cut(start: int, stop: int) -> Tensor:
+        rows = torch.arange(start, stop, device=ring.device)
+        before_next = marks[(rows + 1) % table.rows] & CUT_BEFORE
+        before_next = before_next * (rows != newest).unsqueeze(1)
+        return (marks[start:stop] & CUT_AFTER | before_next).bool()
+
+    def starts(start: int, stop: int) -> Tensor:
+        return (marks[start:stop] & START).bool()
+
+    kinds = {"cut": cut, "start": starts} if table.streams or table.keeps_starts else {"cut": cut}
+    return {name: Derived((filled, table.lanes), torch.bool, rows) for name, rows in kinds.items()}
+
+
+# Checking
+
+
+def check_settings(store: OwnStore, settings: State) -> None:
+    for name, live in saved_settings(store.settings).items():
+        saved = settings[name]
+        if name == "keys":  # Only the names that differ are worth reading.
+            fields = [field for field in saved if saved[field] != live.get(field)]
+            saved, live = [{field: side.get(field) for field in fields} for side in (saved, live)]
+        if saved != live:
+            raise mismatch(name, saved, live)
+
+
+def _check_consistent(ring: State) -> None:
+    """Whatever a load copies must fit, and whatever a kernel takes as an index be in range."""
+    rows, lanes, written, first = (ring[name] for name in ("rows", "lanes", "written", "first"))
+    filled = min(written, rows)
+    if min(first, lanes - 1) < 0 or not 0 <= written - first <= min(rows, ring["total"]):
+        raise TypeError("its counters contradict each other")
+    shapes: list[tuple[Sequence[int], tuple[int, ...]]] = []  # as found, and as expected
+    shapes += [(column["data"].shape[:2], (filled, lanes)) for column in ring["columns"]]
+    shapes += [(c["stale"].shape, (filled,)) for c in ring["columns"] if c["stale"] is not None]
+    shapes += [(marks.shape, (filled, lanes)) for marks in ring["marks"].values()]
+    shapes += [(once["slots"].shape, (filled * lanes,)) for once in ring["once"]]
+    shapes += [(ring["continuing"].shape, (lanes,))]
+    shapes += [(ring["rollouts"].shape, (min(len(ring["rollouts"]), rows),))]
+    if ring.get("tally") is not None:
+        shapes += [(ring["tally"].shape, (2,))]
+    if priorities := ring.get("priorities"):
+        shapes += [(priorities["values"].shape, (written - first, lanes))]
+        shapes += [(priorities["greatest"].shape, ())]
+    for found, expected in shapes:
+        if tuple(found) != expected:
+            raise TypeError(f"a tensor has shape {list(found)}, not {list(expected)}")
+    if any(begins.max() > written for _, begins in pieces(ring["rollouts"])):
+        raise TypeError("a rollout begins after the newest step")
+    if priorities and not all((x >= 0).all() for _, x in pieces(priorities["values"])):
+        raise TypeError("a priority is negative or NaN")
+
+
+def _check_fits(store: OwnStore, ring: State) -> None:
+    columns, rows, lanes = store.current(), ring["rows"], ring["lanes"]
+    known = columns.layout.lanes if columns else store.settings.num_envs or lanes
+    if known != lanes:
+        raise mismatch("number of lanes", lanes, known)
+    if -(-store.storage.max_size // lanes) != rows:
+        raise mismatch("capacity", rows * lanes, store.storage.max_size)
+    if columns is None or store.columns_may_change:
+        return
+    saved = {tuple(c["key"]): c["data"] for c in ring["columns"]}
+    required = [tuple(c["key"]) for c in ring["columns"] if c["stale"] is None]
+    live = columns.table.leaves
+    try:
+        check_keys([p for p in saved if p in required or p in live], live, columns.stale)
+    except ValueError as error:
+        raise ValueError(f"The checkpoint does not match this buffer. {error}") from None
+    for path in saved.keys() & live.keys():
+        found, own = [(x.dtype, list(x.shape[2:])) for x in (saved[path], live[path])]
+        if found != own:
+            raise mismatch(show(path), found, own)
+    if set(_texts(ring)) != set(columns.table.texts):
+        raise mismatch("text", _texts(ring), columns.table.texts)
+
+
+def _texts(ring: State) -> list[Path]:
+    return list(map(tuple, ring["text"]["keys"])) if "text" in ring else []
+
+
+# Loading
+
+
+def prepare_ring(store: OwnStore, ring: State | None, writer: State) -> Change:
+    """Checks a saved ring and makes all the room that it needs, inside ``store.preparing()``.
+
+    No step changes until the result runs, which only copies into arrays that exist.
+    """
+    if ring is None:
+        return store.clearing()
+    _check_consistent(ring)
+    _check_fits(store, ring)
+    counters = Counters(
+        rollouts=len(ring["rollouts"]),
+        write_count=int(writer["_write_count"] if writer else ring["total"]),
+        refreshes=int(ring.get("refreshes", 0)),
+        is_dataset=int(ring.get("is_dataset", 0)),
+        has_episodes=int(ring.get("has_episodes", 0)),
+        **{name: int(ring[name]) for name in ("written", "first", "total", "refreshed")},
+    )
+    columns = store.prepare_columns(_layout_for(store, ring, counters))
+    if ring.get("priorities"):
+        columns.priorities.allocate()
+    if columns.table.texts:
+        store.arrays.strings.add(loaded_strings(ring["text"]))
+    generations = None
+    if store.tracks_generations:
+        once_written = (torch.arange(ring["rows"], device="cpu") < ring["written"]).long() - 1
+        generations = once_written.copy_(writer.get("_generation", once_written))
+    awaiting = _awaiting_start(store, ring)
+    fill = partial(_fill, store, ring, columns, counters, generations, awaiting)
+    return store.replacing(columns, counters, fill)
+
+
+def _layout_for(store: OwnStore, ring: State, counters: Counters) -> Layout:
+    """The store's columns, with those that only the checkpoint has, and with its pools."""
+    saved = {tuple(column["key"]): column for column in ring["columns"]}
+    columns = store.current()
+    if columns is None or store.columns_may_change:
+        likes = {path: c["data"] for path, c in saved.items() if c["stale"] is None}
+        groups = {tuple(path): tuple(extra) for path, extra in ring["groups"]}
+        groups |= dict.fromkeys(_texts(ring), TEXT)
+        columns = store.prepare_columns(store.first_layout(likes, groups, scores={}))
+    layout, table, kinds = columns.layout, columns.table, {}
+    for path, column in saved.items():
+        x, kind = column["data"], layout.columns.get(path)
+        kind = kind or score_column(store.arrays, layout, x.shape[2:], x.dtype, table.device)
+        kinds[path] = kind._replace(
+            score=kind.score or column["stale"] is not None, optional=column.get("note", False)
+        )
+    once, head = {tuple(entry["key"]): entry for entry in ring["once"]}, head_of(counters, table)
+    pools = {
+        path: loaded_pool(
+            store.arrays, table.like(path), head, once[path]["slots"], once[path]["pool"]
+        )
+        for path in layout.pools
+    }
+    return layout.successor(columns=kinds, pools=pools)
+
+
+def _awaiting_start(store: OwnStore, ring: State) -> Tensor | None:
+    """By lane, whether the newest step is padding after which an episode will start."""
+    if "start" in ring["marks"] and ring["written"]:
+        for column in ring["columns"]:
+            if tuple(column["key"]) == path_of(store.settings.keys, "mask"):
+                mask = column["data"][(ring["written"] - 1) % ring["rows"]]
+                real = mask.cpu().bool().reshape(ring["lanes"], -1).any(1)
+                return ~real & ~ring["continuing"].cpu().bool()
+    return None
+
+
+def _fill(
+    store: OwnStore,
+    saved: State,
+    columns: Columns,
+    counters: Counters,
+    generations: Tensor | None,
+    awaiting_start: Tensor | None,
+) -> None:
+    table = columns.table
+    ring = Ring(table, head_of(counters, table))
+    for column in saved["columns"]:
+        path = tuple(column["key"])
+        table.leaves[path][: len(column["data"])].copy_(column["data"])
+        if path in columns.stale and column["stale"] is None:
+            columns.stale[path].zero_()
+        elif path in columns.stale:
+            columns.stale[path][: len(column["stale"])].copy_(column["stale"])
+    for rollouts, begins in pieces(saved["rollouts"]):
+        torch.from_numpy(columns.begins)[rollouts].copy_(begins)
+    if generations is not None:
+        store.generations(columns.layout).copy_(generations)
+
+    marks = table.age_keeper.ages.marks.view(table.rows, table.lanes)
+    # Without ``has_cuts``, the first release left old marks in place.
+    for rows, cut in pieces(saved["marks"]["cut"]):
+        marks[rows].copy_(cut).clamp_(max=1).mul_(CUT_AFTER if saved.get("has_cuts") else 0)
+    has_starts = "start" in saved["marks"]  # The first release saved them only for history windows.
+    for rows, start in pieces(saved["marks"]["start"]) if has_starts else ():
+        marks[rows].add_(start.bool().to(table.device).view(torch.uint8), alpha=START)
+    if awaiting_start is not None:
+        newest = marks[(counters.written - 1) % table.rows]
+        newest |= awaiting_start.to(newest) * START
+    make_ages(table, ring.head, has_starts)
+
+    columns.seams.restart(saved.get("tally"), counters.written * table.lanes)
+    columns.priorities.load(ring, saved.get("priorities"))
+    if table.texts:
+        store.arrays.strings.keep_only(loaded_strings(saved["text"]))

@@ -1,0 +1,103 @@
+"""Files as memory: where scratch files go, reserving their space, and mapping them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import tempfile
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_MOUNTS = Path("/proc/self/mountinfo")
+_FAILED = ctypes.c_void_p(-1).value
+
+
+def scratch_folder(given: str | None = None) -> Path:
+    """A folder for temporary files that is on a disk; failing that, the ``given`` one."""
+    for folder in (Path(tempfile.gettempdir()), Path("/var/tmp")):
+        if os.access(folder, os.W_OK) and not _is_in_memory(folder):
+            return folder
+    if given is None:
+        raise OSError(
+            f"The temporary folder {tempfile.gettempdir()} lies in memory. Set TMPDIR to a folder "
+            "on a disk, or give the storage a scratch_dir."
+        )
+    return Path(given)
+
+
+def _is_in_memory(folder: Path) -> bool:
+    if not _MOUNTS.exists():
+        return False
+    device = folder.stat().st_dev
+    for mount in _MOUNTS.read_text(errors="replace").splitlines():
+        place, _, source = mount.partition(" - ")
+        _, _, number, *_ = place.split()
+        if number == f"{os.major(device)}:{os.minor(device)}":
+            return source.startswith(("tmpfs ", "ramfs "))
+    return False
+
+
+def reserve(file: IO[bytes], size: int, folder: Path) -> None:
+    """Gives a file its space now. A write to a mapped file on a full disk kills the process."""
+    try:
+        file.truncate(size)
+        if size and hasattr(os, "posix_fallocate"):  # Linux has it.
+            os.posix_fallocate(file.fileno(), 0, size)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"{error.strerror}: {folder} has no room for {size} more bytes of the buffer. Free "
+            "some space, lower capacity, or set TMPDIR or scratch_dir to a larger disk.",
+        ) from error
+
+
+def mapped(file: IO[bytes], writable: bool) -> Tensor:
+    """The bytes of an open file. They outlast its closing and its removal.
+
+    Unless they are ``writable``, a write to them kills the process, so copy what is to be kept.
+    """
+    size = os.fstat(file.fileno()).st_size
+    if not size:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    if os.name != "posix":
+        return torch.from_numpy(np.memmap(file, mode="r+" if writable else "c"))  # type: ignore[call-overload]
+    return torch.from_numpy(np.asarray(_Mapping(file.fileno(), size, writable)))
+
+
+class _Mapping:
+    """Before Python 3.13, ``mmap.mmap`` keeps a descriptor open for each file. This keeps none."""
+
+    def __init__(self, descriptor: int, size: int, writable: bool) -> None:
+        libc = _libc()
+        access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        self._unmap, self._size = libc.munmap, size
+        self._address = libc.mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
+        if self._address == _FAILED:
+            code = ctypes.get_errno()
+            raise OSError(code, f"{os.strerror(code)}: a file of {size} bytes could not be mapped.")
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self._address, False),  # PyTorch has no read-only tensors.
+        }
+
+    def __del__(self) -> None:
+        if hasattr(self, "__array_interface__"):
+            self._unmap(self._address, self._size)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = [address, size, number, number, number, ctypes.c_long]
+    libc.mmap.restype = address
+    libc.munmap.argtypes = [address, size]
+    return libc
