@@ -7,7 +7,6 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 os.environ.setdefault("MPLBACKEND", "Agg")
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray then listens on 127.0.0.1 alone.
 if not torch.cuda.is_available():
     # Triton reads it on import, and TorchRL imports Triton.
     os.environ.setdefault("TRITON_INTERPRET", "1")

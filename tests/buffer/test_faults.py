@@ -52,7 +52,7 @@ def test_a_hundred_kills(tmp_path):
         time.sleep(chance.uniform(0, 3 * duration))
         child.kill()
         child.join()
-        folders = len(list(tmp_path.glob("data-*")))
+        folders = sum(x.is_dir() for x in tmp_path.iterdir())
         assert folders <= 2
         interrupted += folders > 1
         number = stamp_at(tmp_path)

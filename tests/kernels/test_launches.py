@@ -409,8 +409,7 @@ NOT_REPEATED = """
     TrajectoryBuffer.empty TrajectoryBuffer.copy TrajectoryBuffer.share TrajectoryBuffer.query
     TrajectoryBuffer.export TrajectoryBuffer.as_dataset TrajectoryBuffer.wait_until_sampleable
     TrajectoryBuffer.update_ TrajectoryBuffer.update_if_present
-    TrajectoryBuffer.append_transform TrajectoryBuffer.insert_transform
-    Recorder.reset Recorder.to_tensordict
+    TrajectoryBuffer.next Recorder.reset Recorder.to_tensordict
 """
 SETTING_OR_SAVING = ("set_", "register_", "state_dict", "load", "dumps")
 

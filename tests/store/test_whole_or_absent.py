@@ -211,7 +211,7 @@ def test_a_save_from_a_signal_handler_during_a_save(tmp_path):
             break
         other.loads(tmp_path)
         assert uids(trajectories(other)) == uids(data)
-        assert len(list(tmp_path.iterdir())) == 2
+        assert sum(x.is_dir() for x in tmp_path.iterdir()) == 1
 
 
 def test_a_priority_update_at_every_line():

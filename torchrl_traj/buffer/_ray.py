@@ -99,9 +99,12 @@ def _kept_local(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
     user's.
     """
     runtime_env = dict(config.get("runtime_env") or {})
-    runtime_env["env_vars"] = {"HOME": str(Path.home())} | runtime_env.get("env_vars", {})
+    home = _home_for_ray().name
+    token = os.environ.get("RAY_AUTH_TOKEN_PATH", str(Path(home, ".ray", "auth_token")))
+    for_workers = {"HOME": str(Path.home()), "RAY_AUTH_TOKEN_PATH": token}
+    runtime_env["env_vars"] = for_workers | runtime_env.get("env_vars", {})
     variables = {
-        "HOME": _home_for_ray().name,
+        "HOME": home,
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
@@ -116,10 +119,8 @@ def _kept_local(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 @functools.cache
 def _home_for_ray() -> tempfile.TemporaryDirectory[str]:
-    """It lasts as long as the process. Ray's access token stays in the user's home."""
-    home, settings = tempfile.TemporaryDirectory(), Path.home() / ".ray"
-    settings.mkdir(exist_ok=True)
-    Path(home.name, ".ray").symlink_to(settings)
+    """It lasts as long as the process, since Ray keeps its access token there."""
+    home = tempfile.TemporaryDirectory()
     Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
     return home
 

@@ -51,8 +51,6 @@ def save(path: str | Path, state: State, extra: Callable[[Path], None] | None = 
                 _claim(root / replaced).touch()
             os.replace(folder / MANIFEST, root / MANIFEST)  # Here the checkpoint is made whole.
             _sync(root)
-            if replaced:  # Another save may have cleared the claim, while the manifest named it.
-                _claim(root / replaced).touch()
     finally:
         _remove_claimed(root)
 
@@ -164,13 +162,24 @@ def _locked(claim: Path, wait: bool) -> Iterator[None]:
 def _remove_claimed(root: Path) -> None:
     """Removes the claimed folders that are not in use. What fails is left for the next save."""
     with suppress(OSError):
-        for claim in list(root.glob("data-*.claim")):
-            if _DATA_FOLDER.fullmatch(claim.stem):
-                with suppress(OSError):
-                    with _locked(claim, wait=False):
-                        if claim.stem != _named_folder(root) and (root / claim.stem).exists():
-                            shutil.rmtree(root / claim.stem)
-                    claim.unlink()
+        claims = [x for x in root.glob("data-*.claim") if _DATA_FOLDER.fullmatch(x.stem)]
+        settled = [claim for claim in claims if _remove_if_unused(claim)]
+        for claim in settled:
+            # A save that is under way will replace the named folder, so that one stays claimed.
+            if len(settled) == len(claims) or not (root / claim.stem).exists():
+                claim.unlink(missing_ok=True)
+
+
+def _remove_if_unused(claim: Path) -> bool:
+    """False if a save is still filling that folder, or it could not be removed."""
+    folder = claim.with_suffix("")
+    try:
+        with _locked(claim, wait=False):
+            if folder.name != _named_folder(claim.parent) and folder.exists():
+                shutil.rmtree(folder)
+    except OSError:
+        return False
+    return True
 
 
 # The manifest

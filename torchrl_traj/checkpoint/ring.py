@@ -295,7 +295,7 @@ def _fill(
         marks[rows].copy_(cut).clamp_(max=1).mul_(CUT_AFTER if saved.get("has_cuts") else 0)
     has_starts = "start" in saved["marks"]  # The first release saved them only for history windows.
     for rows, start in pieces(saved["marks"]["start"]) if has_starts else ():
-        marks[rows].add_(start.bool().to(table.device).view(torch.uint8), alpha=START)
+        marks[rows].bitwise_or_(start.bool().to(marks) * START)
     if awaiting_start is not None:
         newest = marks[(counters.written - 1) % table.rows]
         newest |= awaiting_start.to(newest) * START

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from torchrl_traj import compat
 from torchrl_traj._checks import missing_extra, whole
 from torchrl_traj.inspection._subject import Subject, examine, is_empty
 from torchrl_traj.samplers import TopKAdvantageSampler, selected_by, top_steps
@@ -111,8 +110,7 @@ def _picture(view: View, key: Key | None, k: int | None) -> _Picture:
 def _selection(view: View, k: int | None) -> torch.Tensor:
     ring, store = view.ring, view.store
     chosen = torch.zeros(ring.size, dtype=torch.bool, device=ring.device)
-    samplers = [] if store is None else compat.samplers(store.storage)
-    sampler = next((s for s in samplers if isinstance(s, TopKAdvantageSampler)), None)
+    sampler = view.sampler if isinstance(view.sampler, TopKAdvantageSampler) else None
     try:
         if k is not None:
             allowed = ring.usable() if store is None else candidates(store, ring, "skip")

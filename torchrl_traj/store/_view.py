@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorStorage
+from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import before_call
@@ -43,6 +44,7 @@ class View(NamedTuple):
     ring: Ring
     store: Store | None = None
     rollout: tuple[TensorDictBase, Tensor] | None = None  # and the step at each of its positions
+    sampler: Sampler | None = None  # the buffer's
 
     def non_tensors(self, steps: Tensor) -> dict[Path, TensorDictBase]:
         """The entries at ``steps`` that a rollout or a stock storage has beside its tensors."""
@@ -86,7 +88,7 @@ def viewing(
             before_call(ring.device, who)
             if not ring.size:
                 raise NothingToDraw(f"{who} got an empty buffer. Write to it first, with extend.")
-            yield View(ring, store)
+            yield View(ring, store, sampler=buffer.sampler)
 
 
 def owner_of(storage: TensorStorage) -> OwnStore | None:

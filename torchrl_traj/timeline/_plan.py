@@ -88,9 +88,8 @@ class Plan:
     """Made once for a table and a request. A kernel finds the entries, and then copies them."""
 
     def __init__(self, table: Table, request: Request) -> None:
-        table = weakref.proxy(
-            table
-        )  # The table keeps its plans, and a cycle would delay its freeing.
+        if not isinstance(table, weakref.ProxyType):
+            table = weakref.proxy(table)  # It keeps its plans, and a cycle would delay its freeing.
         self._table, self._request = table, request
         self._takes: dict[Path, Take] = {}
         self._notes: dict[Path, tuple[str, tuple[int, ...]]] = {}  # a field of Notes, and a shape
