@@ -46,8 +46,8 @@ class _Reads(TorchFunctionMode):
 @contextlib.contextmanager
 def launches(on_host=()):
     """Counts our kernels too. Reading a tensor that lies ``on_host`` even with a GPU is no wait."""
-    from torchrl_traj.kernels import Later
-    from torchrl_traj.kernels.gpu._launch import Launch
+    from torchrl_traj.kernels.backends import Later
+    from torchrl_traj.kernels.gpu.launch import Launch
 
     counted, on_host, launch, get = Counted(), list(on_host), Launch.__call__, Later.get
 

@@ -35,7 +35,7 @@ from torchrl_traj import (
     refresh,
     trajectories,
 )
-from torchrl_traj.buffer._batches import deliver
+from torchrl_traj.buffer.batches import deliver
 
 HISTORY = HistoryWindows({"observation": 2, "action": 1})
 SCORE = Compose(RhoTransform(), ReturnsTransform(0.9, True), VTraceTransform(0.9))

@@ -7,21 +7,22 @@ from pathlib import Path
 
 import torchrl_traj
 
+# A room, or a file that is named here, imports only from the lines above its own.
 LEVELS = [
-    {"_checks", "disk"},
-    {"checkpoint/state"},
-    {"checkpoint/files"},
-    {"compat"},
-    {"schema"},
+    {"checks", "disk", "compat", "checkpoint/state"},
+    {"keys", "checkpoint/files"},
+    {"text"},
+    {"tensors"},
     {"kernels"},
     {"functional"},
-    {"timeline"},
+    {"ring"},
     {"store"},
     {"goals", "samplers", "windows", "transforms"},
-    {"scoring"},
-    {"checkpoint"},
-    {"advantages", "buffer", "recording"},
-    {"inspection", "gym"},
+    {"scoring", "checkpoint", "recorder"},
+    {"inspection/subject", "buffer/options"},
+    {"advantages", "datasets"},
+    {"buffer"},
+    {"mixing", "inspection", "gym"},
     {"__init__"},
 ]
 ROOT = Path(torchrl_traj.__file__).parent

@@ -10,7 +10,7 @@ from torchrl.modules import MLP, QValueActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss, DQNLoss, SACLoss, SoftUpdate
 from torchrl.trainers.algorithms import DQNTrainer, PPOTrainer, SACTrainer
 
-from tests.recording.test_collector import make, tanh_actor
+from tests.gym.test_collector import make, tanh_actor
 from tests.world import IDS, MASK, World, assert_same, discrete_actor
 from torchrl_traj import GAE, NStep, TrajectoryBuffer, episodes, trajectories
 from torchrl_traj.gym import VectorCollector

@@ -5,22 +5,25 @@ The names below, ``torchrl_traj.functional`` and ``torchrl_traj.gym`` are the pu
 
 from torchrl_traj import functional
 from torchrl_traj.advantages import GAE, VTrace
-from torchrl_traj.buffer import MixedBuffer, TrajectoryBuffer, episodes, trajectories
+from torchrl_traj.buffer.buffer import TrajectoryBuffer
+from torchrl_traj.buffer.contents import episodes, trajectories
 from torchrl_traj.checkpoint import migrations
+from torchrl_traj.datasets.tables import episode_table, statistics
 from torchrl_traj.goals import Goal
-from torchrl_traj.inspection import describe, episode_table, plot, statistics
-from torchrl_traj.recording import Recorder
-from torchrl_traj.samplers import (
+from torchrl_traj.inspection.describe import describe
+from torchrl_traj.inspection.plot import plot
+from torchrl_traj.keys import Keys
+from torchrl_traj.mixing.mix import MixedBuffer
+from torchrl_traj.recorder import Recorder
+from torchrl_traj.samplers.custom import Steps, TrajectorySampler
+from torchrl_traj.samplers.prioritized import (
     PrioritizedStepSampler,
     PrioritizedTrajectorySliceSampler,
-    Steps,
-    StepSampler,
-    TopKAdvantageSampler,
-    TrajectorySampler,
-    TrajectorySliceSampler,
 )
-from torchrl_traj.schema import Keys
-from torchrl_traj.scoring import refresh
+from torchrl_traj.samplers.slices import TrajectorySliceSampler
+from torchrl_traj.samplers.steps import StepSampler
+from torchrl_traj.samplers.topk import TopKAdvantageSampler
+from torchrl_traj.scoring.refresh import refresh
 from torchrl_traj.transforms import (
     GAETransform,
     ReturnsTransform,
@@ -28,7 +31,8 @@ from torchrl_traj.transforms import (
     StandardizeTransform,
     VTraceTransform,
 )
-from torchrl_traj.windows import FutureWindows, HistoryWindows, NStep, Window
+from torchrl_traj.windows.ahead import FutureWindows, NStep
+from torchrl_traj.windows.history import HistoryWindows, Window
 
 migrations.serve_released_names()
 

@@ -123,7 +123,11 @@ def test_a_refused_load_leaves_a_new_buffer_free_to_take_any_steps(scratch, tmp_
 
 
 def in_child(work, *args):
-    child = multiprocessing.get_context("fork").Process(target=work, args=args)
+    def run():
+        torch.set_num_threads(1)  # A fork lacks its parent's threads.
+        work(*args)
+
+    child = multiprocessing.get_context("fork").Process(target=run)
     child.start()
     child.join(120)
     child.kill()
@@ -181,7 +185,6 @@ def held(buffer):
 
 
 def _raise_limit_until_it_works(kind, limit, operation, folder):
-    torch.set_num_threads(1)
     old, new, (which, value) = list(range(8)), list(range(100, 104)), LIMITS[limit]
     source = large(kind, 100, 4)
     source.dumps(folder / "new")
@@ -246,7 +249,6 @@ def test_descriptors_do_not_grow_with_the_keys(tmp_path):
 
 
 def _load_more_than_memory(folder):
-    torch.set_num_threads(1)
     saved, loaded = [TrajectoryBuffer(storage=LazyMemmapStorage(2048, ndim=2)) for _ in range(2)]
     data = TensorDict(frame=torch.arange(1 << 16).byte().expand(1, 64, -1), batch_size=[1, 64])
     saved.extend(data)

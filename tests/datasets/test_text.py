@@ -127,7 +127,7 @@ def test_a_text_that_recurs_outlives_its_first_step():
 
 
 def test_streamed_episodes_keep_their_texts_in_every_lane(monkeypatch):
-    monkeypatch.setattr("torchrl_traj.store._packing._BYTES_AT_ONCE", 50)
+    monkeypatch.setattr("torchrl_traj.datasets.packing._BYTES_AT_ONCE", 50)
     dataset = ({"action": [n] * (1 + n % 7), "task": f"task {n}"} for n in range(40))
     buffer = TrajectoryBuffer(60, num_envs=3)
     with pytest.raises(ValueError, match="The first 12 are stored"):
@@ -237,7 +237,7 @@ def test_two_texts_with_one_number_are_refused(monkeypatch):
         def digest(self):
             return b"collides"
 
-    monkeypatch.setattr("torchrl_traj.schema._text.hashlib.blake2b", lambda *_, **__: Constant())
+    monkeypatch.setattr("torchrl_traj.text.hashlib.blake2b", lambda *_, **__: Constant())
     buffer = TrajectoryBuffer.from_episodes([{"action": [0], "task": "one"}], capacity=9)
     with pytest.raises(ValueError, match="same 63-bit hash"):
         buffer.add_episodes([{"action": [0], "task": "two"}])

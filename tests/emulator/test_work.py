@@ -4,7 +4,7 @@ import torch
 
 from tests.world import World
 from torchrl_traj import HistoryWindows, PrioritizedStepSampler, TrajectoryBuffer, functional
-from torchrl_traj.kernels.gpu import _trust
+from torchrl_traj.kernels.gpu import trust
 
 
 def test_aligned_entries_and_rows_move_in_vectors(launches):
@@ -41,7 +41,7 @@ def test_the_first_use_checks_what_will_run_and_only_that(launches):
         functional.rho(x, x)
         return [report.compiled.hash for report in launches]
 
-    _trust.check.cache_clear()
+    trust.check.cache_clear()
     with_checks, without = use(), use()
     assert set(with_checks) == set(without)
     assert all(with_checks.count(key) >= without.count(key) + 2 for key in without)

@@ -120,7 +120,7 @@ def test_no_steps(shape, backend_device):
     ("shape", "time_dim"), [((37, 16001), 1), ((601, 1001), 0), ((3, 999, 200), 1)]
 )
 def test_threads_change_no_bit(shape, time_dim, monkeypatch):
-    monkeypatch.setattr("torchrl_traj.kernels.cpu._scan._STEPS_PER_THREAD", 1000)
+    monkeypatch.setattr("torchrl_traj.kernels.cpu.scan._STEPS_PER_THREAD", 1000)
     x = make_inputs(shape, "cpu")
     alone = run("gae", x, time_dim)
     torch.set_num_threads(2)

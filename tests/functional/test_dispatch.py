@@ -9,8 +9,7 @@ from tests.conftest import ON_GPU
 from tests.functional.test_against_loops import KINDS, check, make_inputs, run
 from tests.world import assert_near
 from torchrl_traj import functional as F
-from torchrl_traj.functional import _dispatch
-from torchrl_traj.kernels import _backends
+from torchrl_traj.kernels import backends, solve
 
 
 @pytest.mark.parametrize(
@@ -38,12 +37,12 @@ def test_weighted_returns_need_a_value():
 
 @pytest.fixture
 def no_plans(monkeypatch):
-    monkeypatch.setattr(_dispatch, "_solvers", {})
-    monkeypatch.setattr(_backends, "_broken", set())
+    monkeypatch.setattr(solve, "_solvers", {})
+    monkeypatch.setattr(backends, "_broken", set())
 
 
 def test_a_back_end_that_cannot_load(monkeypatch, no_plans):
-    monkeypatch.setitem(sys.modules, "torchrl_traj.kernels.cpu._scan", None)
+    monkeypatch.setitem(sys.modules, "torchrl_traj.kernels.cpu.scan", None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for steps in (5, 6):

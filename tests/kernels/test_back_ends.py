@@ -223,9 +223,9 @@ def test_a_compiled_function_that_writes_and_draws_is_right():
 def test_a_kernel_that_fails_its_own_check_is_not_used(wrong_call):
     """On a card, the second call is the first that takes the direct launch."""
     from torchrl_traj.kernels import plain
-    from torchrl_traj.kernels.gpu import _read, _trust
+    from torchrl_traj.kernels.gpu import read, trust
 
-    class Wrong(_read.Reader):
+    class Wrong(read.Reader):
         calls = 0
 
         def __call__(self, *arguments):
@@ -235,7 +235,7 @@ def test_a_kernel_that_fails_its_own_check_is_not_used(wrong_call):
 
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     with pytest.raises(RuntimeError, match="wrong results"):
-        _trust.check(_trust.reads, Wrong, plain.Reader, device, False, False)
+        trust.check(trust.reads, Wrong, plain.Reader, device, False, False)
 
 
 WITHOUT_JIT = """
@@ -262,7 +262,7 @@ def test_a_back_end_that_cannot_load_falls_back_with_one_warning(fault, tmp_path
         code = (
             """
 import pathlib
-from torchrl_traj.kernels.cpu._write import _write
+from torchrl_traj.kernels.cpu.write import _write
 index = pathlib.Path(_write._cache._cache_file._index_path)
 index.parent.mkdir(parents=True, exist_ok=True)
 index.touch()"""

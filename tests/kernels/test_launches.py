@@ -41,7 +41,7 @@ from torchrl_traj import (
     refresh,
     trajectories,
 )
-from torchrl_traj.kernels import _later
+from torchrl_traj.kernels import backends
 
 HISTORY = HistoryWindows({"observation": 3})
 ROWS = 60
@@ -475,7 +475,7 @@ def test_what_a_graph_would_replay_wrongly_is_refused(gpu, monkeypatch):
         lambda: refresh(buffer, critic=identity_critic()),
     ]
     if not HAS_GPU:
-        monkeypatch.setattr(_later, "capturing", lambda device: True)
+        monkeypatch.setattr(backends, "capturing", lambda device: True)
     for call in calls:
         graph = torch.cuda.graph(torch.cuda.CUDAGraph()) if HAS_GPU else contextlib.nullcontext()
         with pytest.raises(RuntimeError, match="outside the graph"), graph:
@@ -517,10 +517,10 @@ def test_what_the_cpu_refuses_is_refused_on_any_device(fault, device):
 def test_a_fault_that_is_found_late_is_raised_by_a_save_at_the_latest(fault, gpu, tmp_path):
     buffer = Loop(gpu, sampler=PrioritizedStepSampler()).buffer
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_later.Later, "ready", lambda self: False)
+        patch.setattr(backends.Later, "ready", lambda self: False)
         fault(buffer, gpu)
         buffer.sample(4)
         with pytest.raises((ValueError, IndexError), match=f"{FAULTS[fault]}.*an earlier one"):
             buffer.dumps(tmp_path)
-    _later._pending.clear()  # A first write has looked twice.
+    backends._pending.clear()  # A first write has looked twice.
     assert not list(tmp_path.iterdir()) and buffer.sample(4).shape == (4,)

@@ -45,8 +45,8 @@ def assert_as_then(now, file):
 @pytest.mark.parametrize("form", ["dumps", "state_dict", "pickle"])
 def test_buffers(name, form, saved, monkeypatch):
     # Those releases served unscored steps, and the batches that they saw next are compared.
-    monkeypatch.setattr("torchrl_traj.samplers.RingSampler._ranks", True)
-    monkeypatch.setattr("torchrl_traj.buffer._stock_samplers.candidates", lambda *_, **__: None)
+    monkeypatch.setattr("torchrl_traj.samplers.base.RingSampler._ranks", True)
+    monkeypatch.setattr("torchrl_traj.buffer.batches.candidates", lambda *_, **__: None)
     release, folder = RELEASES[name]
     saved = saved / folder
     buffer, file = release.empty_buffer(name, seed=9), saved / name / form

@@ -26,7 +26,7 @@ from torchrl_traj import (
     refresh,
     trajectories,
 )
-from torchrl_traj.timeline import Ring
+from torchrl_traj.ring.ring import Ring
 
 
 def counting(lanes, steps):

@@ -28,9 +28,9 @@ WATCHED = tuple(
     for name in (
         "store",
         "buffer",
-        "compat/_storage",
-        "kernels/plain/_write",
-        "kernels/cpu/_write",
+        "compat",
+        "kernels/plain/write",
+        "kernels/cpu/write",
         "checkpoint",
     )
 )

@@ -24,11 +24,14 @@ from torchrl_traj.checkpoint import files, stock
 from torchrl_traj.checkpoint.files import Checkpoint
 from torchrl_traj.checkpoint.ring import check_settings, prepare_ring, saved_ring, saved_settings
 from torchrl_traj.checkpoint.state import Format, State, cloned, mismatch, well_formed
-from torchrl_traj.kernels import raise_faults
-from torchrl_traj.samplers import is_ours, restart
-from torchrl_traj.store import Change, OwnStore, owner_of
-from torchrl_traj.timeline import Ring
-from torchrl_traj.windows import NStep
+from torchrl_traj.kernels.backends import raise_faults
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.samplers.base import is_ours
+from torchrl_traj.samplers.updates import restart
+from torchrl_traj.store.own import OwnStore
+from torchrl_traj.store.priorities import Change
+from torchrl_traj.store.view import owner_of
+from torchrl_traj.windows.ahead import NStep
 
 FORMAT = Format("torchrl_traj.TrajectoryBuffer", version=2)
 _N_STEP = ("n", "gamma", "incomplete")

@@ -1,4 +1,4 @@
-"""The places at which released pickles look for classes that have since moved."""
+"""Serves the module paths and names by which released pickles look for classes and functions."""
 
 from __future__ import annotations
 
@@ -6,25 +6,55 @@ import importlib
 import sys
 from types import ModuleType
 
-# Old module, then old name, to the module and name of today.
+# A released module, and the one that has its contents now.
 _MOVED = {
-    "ring": {},
-    "ring._keys": {
-        "Keys": ("schema._keys", "Keys"),
-        "_DefaultName": ("schema._keys", "_DefaultName"),
-        "_DefaultPath": ("schema._keys", "_DefaultPath"),
-    },
-    "windows._streams": {
-        "Stream": ("timeline._streams", "Stream"),
-        "Window": ("windows._window", "Window"),
-    },
-    "buffer._loader": {
-        "Loader": ("buffer._epochs", "Loader"),
-        "_Request": ("buffer._epochs", "_Wanted"),
-        "_Moment": ("checkpoint.migrations", "_Cache"),
-        "_Selection": ("checkpoint.migrations", "_Cache"),
-    },
-    "ring._scores": {"Ledger": ("store._stock", "StockStore")},
+    "advantages._gae": "advantages",
+    "advantages._vtrace": "advantages",
+    "buffer._buffer": "buffer.buffer",
+    "buffer._construction": "buffer.options",
+    "buffer._epochs": "buffer.loader",
+    "buffer._members": "mixing.mix",
+    "buffer._mixed": "mixing.mix",
+    "buffer._subset": "datasets.subset",
+    "buffer._trajectories": "buffer.contents",
+    "functional._estimators": "functional",
+    "goals._goal": "goals",
+    "inspection._describe": "inspection.describe",
+    "inspection._episodes": "datasets.tables",
+    "inspection._plot": "inspection.plot",
+    "inspection._statistics": "datasets.tables",
+    "kernels._ring": "kernels.operands",
+    "recording._recorder": "recorder",
+    "samplers._custom": "samplers.custom",
+    "samplers._prioritized": "samplers.prioritized",
+    "samplers._slices": "samplers.slices",
+    "samplers._steps": "samplers.steps",
+    "samplers._topk": "samplers.topk",
+    "schema._keys": "keys",
+    "scoring._refresh": "scoring.refresh",
+    "store._stock": "store.stock",
+    "timeline._streams": "ring.windows",
+    "transforms._estimators": "transforms",
+    "transforms._rho": "transforms",
+    "transforms._standardize": "transforms",
+    "windows._env": "windows.acting",
+    "windows._future": "windows.ahead",
+    "windows._history": "windows.history",
+    "windows._nstep": "windows.ahead",
+    "windows._online": "windows.acting",
+    "windows._window": "windows.history",
+    "buffer._loader": "buffer.loader",
+    "ring._keys": "keys",
+    "ring._scores": "store.stock",
+    "windows._streams": "ring.windows",
+}
+# The names that have changed, or have gone to another module than their neighbours.
+_RENAMED = {
+    "buffer._loader._Request": "buffer.loader._Wanted",
+    "buffer._loader._Moment": "checkpoint.migrations._Cache",
+    "buffer._loader._Selection": "checkpoint.migrations._Cache",
+    "ring._scores.Ledger": "store.stock.StockStore",
+    "windows._streams.Window": "windows.history.Window",
 }
 
 
@@ -35,8 +65,15 @@ class _Cache:
         return super().__new__(cls)
 
 
+class _Released(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        old = self.__name__.removeprefix("torchrl_traj.")
+        module, _, name = _RENAMED.get(f"{old}.{name}", f"{_MOVED[old]}.{name}").rpartition(".")
+        return getattr(importlib.import_module(f"torchrl_traj.{module}"), name)
+
+
 def serve_released_names() -> None:
-    for old, names in _MOVED.items():
-        module = sys.modules[f"torchrl_traj.{old}"] = ModuleType(f"torchrl_traj.{old}")
-        for name, (new, new_name) in names.items():
-            setattr(module, name, getattr(importlib.import_module(f"torchrl_traj.{new}"), new_name))
+    for old in _MOVED:
+        sys.modules[f"torchrl_traj.{old}"] = _Released(f"torchrl_traj.{old}")

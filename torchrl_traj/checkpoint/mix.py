@@ -15,7 +15,9 @@ from torchrl_traj.checkpoint import buffer as own
 from torchrl_traj.checkpoint.files import MANIFEST, Checkpoint
 from torchrl_traj.checkpoint.state import State, well_formed
 from torchrl_traj.disk import scratch_folder
-from torchrl_traj.store import Change, OwnStore, call_with_buffer
+from torchrl_traj.store.own import OwnStore
+from torchrl_traj.store.priorities import Change
+from torchrl_traj.store.view import call_with_buffer
 
 
 class Loaded(NamedTuple):

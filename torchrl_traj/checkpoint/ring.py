@@ -12,23 +12,16 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.checkpoint.state import Derived, State, mismatch, pieces
-from torchrl_traj.kernels import CUT_AFTER, CUT_BEFORE, START
-from torchrl_traj.schema import TEXT, Path, check_keys, path_of, paths_of, show
-from torchrl_traj.store import (
-    Change,
-    Columns,
-    Counters,
-    Layout,
-    OwnStore,
-    Settings,
-    head_of,
-    loaded_pool,
-    loaded_strings,
-    make_ages,
-    saved_strings,
-    score_column,
-)
-from torchrl_traj.timeline import Ring
+from torchrl_traj.kernels.operands import CUT_AFTER, CUT_BEFORE, START
+from torchrl_traj.keys import Path, path_of, paths_of, show
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.store.columns import Columns, score_column
+from torchrl_traj.store.once import loaded_pool
+from torchrl_traj.store.own import OwnStore, make_ages
+from torchrl_traj.store.priorities import Change
+from torchrl_traj.store.strings import loaded_strings, saved_strings
+from torchrl_traj.store.values import Counters, Layout, Settings, head_of
+from torchrl_traj.tensors import TEXT, check_keys
 
 # Saving
 

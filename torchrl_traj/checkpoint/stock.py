@@ -13,9 +13,13 @@ from torchrl.data import LazyMemmapStorage, LazyTensorStorage, RoundRobinWriter
 from torchrl_traj.checkpoint.files import STOCK_METADATA, check_files_of
 from torchrl_traj.checkpoint.ring import saved_ring
 from torchrl_traj.checkpoint.state import State
-from torchrl_traj.schema import DEFAULT_KEYS, INDEX, SCORE_FIELDS, paths_of, show, take_apart
-from torchrl_traj.store import OwnStore, append_ring, stock_head
-from torchrl_traj.timeline import Ring, Table
+from torchrl_traj.keys import DEFAULT_KEYS, INDEX, SCORE_FIELDS, paths_of, show
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.ring.table import Table
+from torchrl_traj.store.own import OwnStore
+from torchrl_traj.store.transfer import append_ring
+from torchrl_traj.store.values import stock_head
+from torchrl_traj.tensors import take_apart
 
 
 def ring_in_folder(path: pathlib.Path) -> Ring:

@@ -1,13 +1,13 @@
 """Collecting from vector environments with Gymnasium's interface. Needs the ``gym`` extra."""
 
-from torchrl_traj._checks import missing_extra
+from torchrl_traj.checks import missing_extra
 
 try:
     import gymnasium
 except ImportError as error:
     raise missing_extra("torchrl_traj.gym", "gymnasium", "gym") from error
 
-from torchrl_traj.gym._collector import VectorCollector
-from torchrl_traj.gym._wrapper import RecordTrajectories
+from torchrl_traj.gym.collector import VectorCollector
+from torchrl_traj.gym.wrapper import RecordTrajectories
 
 __all__ = ["RecordTrajectories", "VectorCollector"]

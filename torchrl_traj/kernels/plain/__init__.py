@@ -1,6 +1,6 @@
 """Plain PyTorch: the reference for the other back ends, and the fallback on any device."""
 
-from torchrl_traj.kernels.plain._ages import (
+from torchrl_traj.kernels.plain.ages import (
     ager,
     awaiting,
     cells_in_rows,
@@ -13,10 +13,11 @@ from torchrl_traj.kernels.plain._ages import (
     waiting_after,
     with_bit,
 )
-from torchrl_traj.kernels.plain._draw import Windows, all_windows, drawer, slicer
-from torchrl_traj.kernels.plain._links import Links, ended_any, endings, renumbered, stops, unlike
-from torchrl_traj.kernels.plain._priorities import TreeKernels
-from torchrl_traj.kernels.plain._read import (
+from torchrl_traj.kernels.plain.draw import Windows, all_windows, drawer, slicer
+from torchrl_traj.kernels.plain.held import Held, cells_of, coordinates
+from torchrl_traj.kernels.plain.links import Links, ended_any, endings, renumbered, stops, unlike
+from torchrl_traj.kernels.plain.priorities import TreeKernels
+from torchrl_traj.kernels.plain.read import (
     ROLE_NOTED,
     Reader,
     discounted,
@@ -24,6 +25,5 @@ from torchrl_traj.kernels.plain._read import (
     rows_of,
     with_finite_padding,
 )
-from torchrl_traj.kernels.plain._ring import Held, cells_of, coordinates
-from torchrl_traj.kernels.plain._scan import ratio, ratio_solver, solve
-from torchrl_traj.kernels.plain._write import Writer, fill_rows
+from torchrl_traj.kernels.plain.scan import ratio, ratio_solver, solve
+from torchrl_traj.kernels.plain.write import Writer, fill_rows

@@ -1,0 +1,181 @@
+"""The way from drawn steps to the batch that a ``TrajectoryBuffer`` hands out."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import RandomSampler, ReplayBuffer, SliceSampler
+from torchrl.data.replay_buffers import Transition
+from torchrl.envs import Transform
+from torchrl.envs.transforms import ActionChunkTransform, BurnInTransform
+
+from torchrl_traj import compat
+from torchrl_traj.checks import MOST_BATCH, whole
+from torchrl_traj.kernels.backends import before_call
+from torchrl_traj.kernels.jobs import Draw, Lookahead
+from torchrl_traj.kernels.operands import DONE, integers
+from torchrl_traj.kernels.recurrence import with_rank
+from torchrl_traj.keys import BURN_IN_MASK, INDEX, WEIGHT, Keys, as_path, lending_keys, path_of
+from torchrl_traj.ring.read import Request, put_mask, replaced_by_draw
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.samplers.base import is_ours, require_steps
+from torchrl_traj.store.base import candidates
+from torchrl_traj.tensors import moved
+from torchrl_traj.transforms import AlongTime, parts_of
+from torchrl_traj.windows.ahead import lookahead
+
+# Two of TorchRL's transforms run along slices, and know no padding. This mends their results.
+
+
+def transformed(part: Transform, batch: TensorDictBase, keys: Keys) -> TensorDictBase:
+    """``part(batch)``."""
+    if not isinstance(part, (ActionChunkTransform, BurnInTransform)) or BURN_IN_MASK not in batch:
+        return part(batch)
+    if isinstance(part, BurnInTransform):
+        # Nothing before a slice's first real step may reach its state.
+        first = batch[:, part.burn_in].clone()
+        opens = first.get(path_of(keys, "is_init")).view(len(first), -1).any(1)
+        batch = part(batch)
+        for key in part.out_keys:
+            state = batch.get(key)[:, 0]
+            stored = first.get(key, torch.zeros_like(state))
+            state.copy_(stored.where(with_rank(opens, state.ndim), state))
+        return batch
+    mask = batch.get(path_of(keys, "mask")).view(*batch.shape, -1).any(-1)
+    real = torch.nn.functional.pad(mask | batch.get(BURN_IN_MASK), (0, part.chunk_size - 1))
+    batch = part(batch)
+    padding = batch.get(part.pad_key)
+    return batch.set(
+        part.pad_key, padding | with_rank(~real.unfold(1, part.chunk_size, 1), padding.ndim)
+    )
+
+
+# The way from drawn steps to the batch that a TrajectoryBuffer hands out.
+
+_LARGEST = (1 << 63) - 1
+_CPU = torch.device("cpu")
+
+
+def gather(buffer: ReplayBuffer, ring: Ring, draw: Draw, sampled: bool = True) -> TensorDictBase:
+    """The batch at ``draw``, under the lock. A ``sampled`` one has n-step, goals and index."""
+    request, draw, ahead = prepare_read(buffer, ring, draw, sampled)
+    change = None
+    if request.targets and buffer._relabeller is not None:
+        change = partial(buffer._relabeller, ring, draw.steps, ahead if request.n_step else None)
+    pin = compat.pins_memory(buffer) and ring.device == _CPU
+    return ring.plan(request).batch(ring.head, draw, ahead, pin, change)
+
+
+def prepare_read(
+    buffer: ReplayBuffer, ring: Ring, draw: Draw, sampled: bool = True
+) -> tuple[Request, Draw, Lookahead]:
+    """What a buffer's batch has; the draw, with a seed for any goals; and how far it looks."""
+    sliced = draw.roles is not None
+    n_step = buffer._n_step if sampled and not sliced else None
+    request = Request(
+        n_step=n_step is not None,
+        masks=n_step is not None or bool(ring.table.windows),
+        checks=draw.unchecked,
+        sliced=sliced,
+        indexed=sampled,
+        targets=buffer._store.settings.targets if sampled else (),
+        weighted=draw.odds is not None,
+    )
+    table = ring.table
+    if sampled and (sliced or table.rebuilt or request.targets or (n_step and n_step.n > 1)):
+        buffer._store.check_links()
+    if request.targets:
+        draw = draw._replace(seed=integers(_LARGEST, 1, compat.generator_of(buffer), ring.device))
+    return request, draw, lookahead(n_step)
+
+
+def only_reads(buffer: ReplayBuffer) -> bool:
+    """Whether a buffer's batch is just what a read gives at the steps that our sampler draws."""
+    changes_batches = buffer._relabeller is not None or buffer._tracks_generations
+    return is_ours(compat.sampler_of(buffer)) and not changes_batches and compat.is_bare(buffer)
+
+
+def deliver(buffer: ReplayBuffer, batch: TensorDictBase, along_time: bool = True) -> TensorDictBase:
+    """Collates, transforms and pins a batch, outside the lock."""
+    batch = compat.collated(buffer, batch)
+    if compat.has_transforms(compat.transform_of(buffer)):
+        batch = run_transforms(buffer, batch, along_time)
+    pin = compat.pins_memory(buffer) and getattr(batch, "device", _CPU) == _CPU
+    return batch.pin_memory() if pin else batch
+
+
+def run_transforms(buffer: ReplayBuffer, batch: TensorDictBase, along_time: bool) -> TensorDictBase:
+    """Without ``along_time``, the estimators are left out: the batch is in no order of time."""
+    keys: Keys = buffer._store.settings.keys
+    with lending_keys(keys):
+        for part in parts_of(buffer.transform):
+            if along_time or not isinstance(part, AlongTime):
+                batch = transformed(part, batch, keys)
+    return batch
+
+
+# Drawing with TorchRL's samplers, which know nothing of masks, cuts or max_rollouts.
+
+
+def draw_stock(buffer: ReplayBuffer, batch_size: int) -> tuple[TensorDictBase, dict[Any, Any]]:
+    """A batch from a locked buffer, with what should not have been drawn masked; and its info."""
+    store, sampler, options = buffer._store, buffer.sampler, compat.options(buffer)
+    ring, batch_size = store.ring(), whole("batch_size", batch_size, most=MOST_BATCH)
+    require_steps(ring)
+    before_call(ring.device, "sample")
+    if store.stale and store.unscored(ring) is not None:
+        candidates(store, ring, "raise", training=True)
+    compat.lend_generator(buffer, ring.device)
+    info: dict[Any, Any] = {}
+    if type(sampler) is RandomSampler and ring.length < min(store.now.written, ring.table.rows):
+        index = ring.index(
+            integers(ring.size, batch_size, options["generator"], ring.device)
+        ).unbind(-1)
+    else:
+        index, info = sampler.sample(store.storage, batch_size)
+    if options["sample_unit"] is not None:
+        index, info = options["sample_unit"].expand(index, info, store.storage)
+    parts = index if isinstance(index, tuple) else index.unbind(-1)
+    row, lane = [torch.as_tensor(part, device=ring.device).long() for part in parts]
+    steps = ring.checked_steps(row, lane)
+    row, lane = row % ring.table.rows, lane % ring.lanes
+
+    # Without max_rollouts, rows that are not held remain only after an interrupted write.
+    dropped = store.settings.max_rollouts or ring.length < min(store.now.written, ring.table.rows)
+    checks = bool(dropped or not ring.all_usable or buffer._n_step or ring.table.windows)
+    data = gather(buffer, ring, Draw(steps, unchecked=checks))
+    data.set(INDEX, torch.stack([row, lane], -1))
+    for key, value in info.items():
+        value = torch.as_tensor(value, device=ring.device)
+        if checks and as_path(key) == ring.table.mask_path:
+            value = value & with_rank(ring.usable(steps), value.ndim)
+        if as_path(key) == WEIGHT and ring.table.has(WEIGHT):
+            raise replaced_by_draw(WEIGHT)
+        data.set(key, value.expand(data.shape) if not value.ndim else value)
+    if isinstance(sampler, SliceSampler) or not isinstance(
+        options["sample_unit"], Transition | None
+    ):
+        store.check_links()
+        _mask_beyond_missing_links(data, ring, steps, info)
+    return compat.name_sample(sampler, data), info | {"index": (row, lane)}
+
+
+def _mask_beyond_missing_links(
+    data: TensorDictBase, ring: Ring, steps: Tensor, info: dict[Any, Any]
+) -> None:
+    """For slices that lie end to end. One may pass an episode's end, which its flags show."""
+    held, flat = ring.held(), steps.reshape(-1)
+    opens = flat != flat.roll(1) + ring.lanes
+    if (ends := info.get(("next", "truncated"))) is not None:  # TorchRL marks each slice's last.
+        opens |= moved(ends, ring.device).reshape(len(flat), -1).any(1).roll(1)
+    breaks = ~opens & (held.age(flat) == 0) & ~held.marked(flat.roll(1), DONE)
+    places = torch.arange(len(flat), device=ring.device)
+    last_break, opening = [places.where(x, -1).cummax(0).values for x in (breaks, opens)]
+    path = ring.table.mask_path
+    leaves = {path: data[path]} if path in data else {}
+    put_mask(leaves, path, (last_break <= opening).view(steps.shape))
+    data.set(path, leaves[path])

@@ -1,0 +1,114 @@
+"""``trajectories`` and ``episodes``: what any buffer holds, in time order."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import ReplayBuffer
+
+from torchrl_traj.keys import DEFAULT_KEYS, Keys, checked_keys
+from torchrl_traj.ring.ring import ring_of, runs_of
+from torchrl_traj.store.view import call_with_buffer, is_buffer, viewing
+from torchrl_traj.tensors import time_dim_of
+
+
+def trajectories(buffer: ReplayBuffer, *, keys: Keys | None = None) -> TensorDictBase:
+    """A ``[B, T]`` copy of what a buffer holds, oldest step first, the last dim named "time".
+
+    History windows are rebuilt, and steps that lack theirs are masked. Transitions are one-step,
+    and the buffer's transforms do not run. Links that ``continues=False`` or ``+`` cut are marked
+    in ``("collector", "cut")``, which the boundary rule honours. A flat storage is one lane.
+
+    Args:
+        buffer: any TorchRL replay buffer over a tensor storage.
+        keys: entry names; by default the ``TrajectoryBuffer``'s.
+
+    Example:
+        >>> buffer = TrajectoryBuffer(4)
+        >>> for data in rollout(lanes=1, steps=6).split(3, 1):  # observations 1 to 6
+        ...     _ = buffer.extend(data)
+        >>> trajectories(buffer)["observation"].flatten()
+        tensor([3., 4., 5., 6.])
+    """
+    if not is_buffer(buffer):
+        raise TypeError(f"trajectories needs a replay buffer, got {type(buffer).__name__}.")
+    return call_with_buffer(buffer, _trajectories, keys)
+
+
+def _trajectories(buffer: ReplayBuffer, keys: Keys | None) -> TensorDictBase:
+    with viewing(buffer, keys, "trajectories") as view:
+        ring, steps = view.ring, view.ring.grid().T
+        leaves = {path: x.transpose(0, 1) for path, x in ring.read(steps).items()}
+        view.annotate(leaves)
+        leaves = {path: x.transpose(0, 1).contiguous() for path, x in leaves.items()}
+        data = ring.assembled(leaves, steps.shape, timed=True)
+        for path, entry in view.non_tensors(steps).items():
+            data.set(path, entry)
+        return data
+
+
+def episodes(
+    data: ReplayBuffer | TensorDictBase, *, keys: Keys | None = None
+) -> Iterator[TensorDictBase]:
+    """Each segment of a buffer or a rollout, as a 1-D TensorDict named "time".
+
+    They come by their first step, and then by lane. The first and last of a lane may be parts of
+    episodes. Masked steps are left out. A buffer's segments are those of ``trajectories``, copied
+    one at a time; one that a write displaces meanwhile is left out. A rollout's are views.
+
+    Args:
+        data: a rollout, or any TorchRL replay buffer over a tensor storage.
+        keys: entry names; by default the ``TrajectoryBuffer``'s.
+
+    Example:
+        >>> data = rollout(lanes=1, steps=5)
+        >>> data["next", "done"][0, 1] = True
+        >>> [len(episode) for episode in episodes(data)]
+        [2, 3]
+    """
+    if isinstance(data, TensorDictBase):
+        return _of_rollout(data, time_dim_of(data) or 0, checked_keys(keys) or DEFAULT_KEYS)
+    if not is_buffer(data):
+        raise TypeError(
+            f"episodes needs a TensorDict or a replay buffer, got {type(data).__name__}."
+        )
+    segments = call_with_buffer(data, _segments, keys) if len(data) else []
+    found = (call_with_buffer(data, _segment, keys, *segment) for segment in segments)
+    return (episode for episode in found if episode is not None)
+
+
+def _of_rollout(data: TensorDictBase, dim: int, keys: Keys) -> Iterator[TensorDictBase]:
+    if not data.batch_size.numel():
+        return
+    links = ring_of(data, dim, keys)[0].links()
+    lanes = list(itertools.product(*map(range, data.shape[:dim] + data.shape[dim + 1 :])))
+    for first, length in zip(*[x.tolist() for x in runs_of(links.mask, links.link)]):
+        time, lane = divmod(first, len(lanes))
+        index = (*lanes[lane][:dim], slice(time, time + length), *lanes[lane][dim:])
+        yield data[index].copy().rename("time")
+
+
+def _segments(buffer: ReplayBuffer, keys: Keys | None) -> list[tuple[int, int]]:
+    """The serial of each one's first step, and its length."""
+    with viewing(buffer, keys, "episodes") as view:
+        ring = view.ring
+        first, length = ring.segments()
+        return list(zip((first + ring.first_serial).tolist(), length.tolist()))
+
+
+def _segment(
+    buffer: ReplayBuffer, keys: Keys | None, serial: int, length: int
+) -> TensorDictBase | None:
+    if not len(buffer):
+        return None
+    with viewing(buffer, keys, "episodes") as view:
+        ring = view.ring
+        first = serial - ring.first_serial
+        steps = torch.arange(length, device=ring.device) * ring.lanes + first
+        held = first >= 0 and first + (length - 1) * ring.lanes < ring.size
+        if not held or (ring.head.reach and not ring.usable(steps[:1])):
+            return None
+        return ring.assembled(ring.read(steps), [length], timed=True)

@@ -1,0 +1,252 @@
+"""``loader``: epochs of minibatches for on-policy learners that reuse experience."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import ReplayBuffer
+
+from torchrl_traj import compat
+from torchrl_traj.buffer.batches import deliver, gather
+from torchrl_traj.checks import MOST_BATCH, one_of, optional, whole
+from torchrl_traj.kernels.backends import before_call
+from torchrl_traj.kernels.jobs import Draw
+from torchrl_traj.kernels.operands import Slicing
+from torchrl_traj.keys import Keys, path_of, paths_of
+from torchrl_traj.samplers.base import check_batch_size, explained, require_steps
+from torchrl_traj.samplers.epochs import (
+    Selection,
+    batch_count,
+    select,
+    shuffled,
+    steps_among,
+    surviving,
+)
+from torchrl_traj.samplers.pieces import cut, enough
+from torchrl_traj.samplers.slices import TrajectorySliceSampler, checked_slicing
+from torchrl_traj.samplers.topk import top_steps
+from torchrl_traj.store.base import UNSCORED_POLICIES, NothingToDraw, candidates
+from torchrl_traj.store.view import call_with_buffer
+from torchrl_traj.tensors import take_apart
+
+
+class _Wanted(NamedTuple):
+    num_rollouts: int
+    reuse: str
+    unscored: str
+    slicing: Slicing | None = None
+
+
+class _Epoch(NamedTuple):
+    selection: Selection
+    steps: int  # how many an epoch serves
+    generation: int  # the store's, which moves when it is cleared or loaded
+
+
+class Loader:
+    """Made by :meth:`TrajectoryBuffer.loader`. The buffer keeps no state for it."""
+
+    _num_minibatches: int | None = None
+    _epoch: _Epoch | None = None
+    # Random slices differ in number, so an epoch of them is drawn as soon as its length is asked.
+    _drawn: tuple[_Epoch, Tensor] | None = None
+    _under_way: int | None = None  # the length of such an epoch
+
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        batch_size: int | None = None,
+        *,
+        num_rollouts: int = 1,
+        reuse: str = "none",
+        drop_last: bool = True,
+        unscored: str = "raise",
+        slice_len: int | None = None,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+        num_minibatches: int | None = None,
+    ) -> None:
+        if batch_size is not None and num_minibatches is not None:
+            raise ValueError("Give either batch_size or num_minibatches, not both.")
+        self._num_minibatches = optional(whole)("num_minibatches", num_minibatches)
+        self._buffer, self._drop_last = buffer, drop_last
+        self._batch_size = (
+            None if batch_size is None else whole("batch_size", batch_size, most=MOST_BATCH)
+        )
+        slicing = None
+        if slice_len is not None:
+            like = TrajectorySliceSampler(slice_len, burn_in=burn_in)
+            check_batch_size(like, self._batch_size or 0)
+            slicing = Slicing(like.slice_len, like.burn_in, True, bool(cross_episodes))
+        elif burn_in or cross_episodes:
+            raise ValueError("burn_in and cross_episodes describe slices. Pass slice_len too.")
+        self._request = _Wanted(
+            whole("num_rollouts", num_rollouts),
+            one_of("reuse", reuse, ("topk", "random", "none")),
+            one_of("unscored", unscored, UNSCORED_POLICIES),
+            slicing,
+        )
+        if not slicing and (
+            newest := call_with_buffer(buffer, _newest_size, self._request.num_rollouts)
+        ):
+            self._batches(newest)
+
+    def _batches(self, count: int) -> int:
+        """How many batches there are in ``count`` steps, or slices."""
+        unit = "slices" if self._request.slicing else "steps"
+        if self._batch_size is None:
+            wanted = self._num_minibatches or 1
+            if count < wanted:
+                raise ValueError(
+                    f"num_minibatches={wanted} is too many: the epoch has {count} {unit}. Use "
+                    "fewer, or more rollouts."
+                )
+            return wanted
+        if self._drop_last and count < self._rows:
+            raise ValueError(
+                f"batch_size={self._batch_size} leaves the epoch empty: it has {count} {unit}, "
+                "and drop_last=True. Use a smaller batch, more rollouts, or drop_last=False."
+            )
+        return batch_count(count, self._rows, self._drop_last)
+
+    def _split(self, order: Tensor) -> Sequence[Tensor]:
+        """The steps, or slices, of each batch."""
+        batches = self._batches(len(order))
+        if self._batch_size is None:
+            return order.tensor_split(batches)
+        return order.split(self._rows)[:batches]
+
+    @property
+    def _rows(self) -> int:
+        slicing = self._request.slicing
+        return (self._batch_size or 0) // (slicing.length if slicing else 1)
+
+    def _planned(self) -> _Epoch:
+        self._epoch = call_with_buffer(self._buffer, _plan_epoch, self._request, self._epoch)
+        return self._epoch
+
+    def _order(self, epoch: _Epoch) -> Tensor:
+        if self._drawn is None or self._drawn[0].selection.stamp != epoch.selection.stamp:
+            self._drawn = epoch, call_with_buffer(self._buffer, _shuffle, epoch, self._request)
+        return self._drawn[1]
+
+    def __len__(self) -> int:
+        if self._under_way is not None:
+            return self._under_way
+        epoch = self._planned()
+        if not self._request.slicing:
+            return self._batches(epoch.steps)
+        random = self._request.reuse == "random"
+        return self._batches(len(self._order(epoch) if random else epoch.selection.steps))
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        epoch, slicing = self._planned(), self._request.slicing
+        order, self._drawn = self._order(epoch), None
+        batches = self._split(order)
+        moment = epoch._replace(selection=epoch.selection._replace(steps=torch.empty(0)))
+        try:
+            self._under_way = len(batches) if slicing and self._request.reuse == "random" else None
+            for number, chosen in enumerate(batches):
+                batch = call_with_buffer(self._buffer, _serve, chosen, moment, slicing, number == 0)
+                if batch is not None:
+                    yield batch
+        finally:
+            self._under_way = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {
+            "_buffer": self._buffer,
+            "_batch_size": self._batch_size,
+            "_num_minibatches": self._num_minibatches,
+            "_drop_last": self._drop_last,
+            "_request": self._request,
+        }
+
+
+def _newest_size(buffer: ReplayBuffer, num_rollouts: int) -> int:
+    with buffer._store.locked():
+        return sum(buffer._store.sizes(num_rollouts))
+
+
+@torch.compiler.disable
+def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> _Epoch:
+    store = buffer._store
+    with store.locked():
+        ring, count = store.ring(one_step=wanted.slicing is not None), 0
+        require_steps(ring)
+        before_call(ring.device, "A loader")
+
+        def choose() -> Tensor:
+            nonlocal count
+            count = sum(store.sizes(wanted.num_rollouts))
+            since = store.bounds(wanted.num_rollouts)[0] if wanted.reuse == "none" else 0
+            allowed = candidates(store, ring, wanted.unscored, since, training=True)
+            if not count:
+                raise NothingToDraw("The newest rollouts are all padding. Raise num_rollouts.")
+            if (slicing := wanted.slicing) is not None:
+                pieces = cut(ring, allowed, checked_slicing(ring, slicing), since)
+                topk = wanted.reuse == "topk"
+                return pieces.best(ring, count, slicing.length) if topk else pieces.windows
+            if wanted.reuse == "topk":
+                return top_steps(ring, allowed, count)
+            return steps_among(ring, allowed, since)
+
+        reads = [path_of(ring.keys, "advantage"), *store.stale]
+        try:
+            selection = select(store, ring, reads, choose, known and known.selection)
+        except NothingToDraw as error:
+            raise explained(error, store) from None
+        if known is not None and selection is known.selection:
+            return known
+        count = count if wanted.slicing else min(count, len(selection.steps))
+        return _Epoch(selection, count, store.now.generation)
+
+
+def _check_scored(batch: TensorDictBase, keys: Keys) -> None:
+    """Refuses a stochastic policy's steps that would reach a loss with no advantage."""
+    if any(path in batch for path in (path_of(keys, "advantage"), path_of(keys, "returns"))):
+        return
+    names = [path[-1] for path in take_apart(batch)[0]]
+    if any(path in batch for path in paths_of(keys, "action_log_prob")) and not any(
+        "advantage" in name for name in names
+    ):
+        raise ValueError(
+            "These steps have a log-probability but no advantage, so a TorchRL loss would estimate "
+            "one along the shuffled batch. Call refresh(buffer, critic=..., transform=...) first. "
+            "For epochs that need no advantage, use StepSampler(replacement=False)."
+        )
+
+
+def _shuffle(buffer: ReplayBuffer, epoch: _Epoch, wanted: _Wanted) -> Tensor:
+    with buffer._store.locked():
+        order = shuffled(epoch.selection.steps, compat.options(buffer)["generator"])
+    if wanted.slicing is None:
+        return order[: epoch.steps]
+    return enough(order, epoch.steps, wanted.slicing.length) if wanted.reuse == "random" else order
+
+
+def _serve(
+    buffer: ReplayBuffer, chosen: Tensor, epoch: _Epoch, slicing: Slicing | None, is_first: bool
+) -> TensorDictBase | None:
+    """The batch of those steps or windows that no write has displaced since the epoch's plan."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_serve)(buffer, chosen, epoch, slicing, is_first)
+    store = buffer._store
+    with store.locked():
+        ring = store.ring(one_step=slicing is not None)
+        before_call(ring.device, "A loader")
+        if store.now.generation != epoch.generation:
+            return None
+        chosen = surviving(epoch.selection, chosen, ring, slicing.length if slicing else 1)
+        if not chosen.numel():
+            return None
+        draw = ring.slices(slicing, chosen) if slicing else Draw(chosen)
+        batch = gather(buffer, ring, draw)
+    batch = deliver(buffer, batch)
+    if is_first and slicing is None and isinstance(batch, TensorDictBase):
+        _check_scored(batch, ring.keys)
+    return batch

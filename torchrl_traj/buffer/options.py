@@ -1,0 +1,230 @@
+"""The arguments of a ``TrajectoryBuffer``: combinations that cannot work, and fresh twins."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torchrl.data import (
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    ReplayBuffer,
+    RoundRobinWriter,
+    SliceSampler,
+    Storage,
+    TensorStorage,
+)
+from torchrl.data.replay_buffers import Sampler, Transition
+
+from torchrl_traj import compat
+from torchrl_traj.checks import optional, whole
+from torchrl_traj.goals import Goal, targets_of
+from torchrl_traj.keys import (
+    DEFAULT_KEYS,
+    Key,
+    Keys,
+    Path,
+    as_path,
+    checked_keys,
+    named,
+    overlaid,
+    paths_of,
+    show,
+)
+from torchrl_traj.samplers.base import RingSampler, check_batch_size
+from torchrl_traj.samplers.prioritized import has_own_priorities
+from torchrl_traj.samplers.slices import TrajectorySliceSampler
+from torchrl_traj.samplers.steps import StepSampler
+from torchrl_traj.store.values import Settings
+from torchrl_traj.store.view import owner_of
+from torchrl_traj.windows.ahead import FutureWindows, NStep, futures_of
+from torchrl_traj.windows.history import HistoryWindows, keys_of, streams_of
+
+
+def make_storage(
+    capacity: int | None, storage: TensorStorage | None, device: torch.device | str | None
+) -> TensorStorage:
+    if (capacity is None) == (storage is None):
+        raise ValueError("Give either capacity, in steps over all lanes, or a storage with ndim=2.")
+    if storage is None:
+        return LazyTensorStorage(whole("capacity", capacity), ndim=2, device=device or "cpu")
+    storage = storage() if callable(storage) and not isinstance(storage, Storage) else storage
+    if not isinstance(storage, TensorStorage) or storage.ndim != 2:
+        raise ValueError(
+            "storage must be a LazyTensorStorage or LazyMemmapStorage with ndim=2, got "
+            f"{type(storage).__name__} with ndim={getattr(storage, 'ndim', None)}."
+        )
+    if device is not None and torch.device(device).type != getattr(storage.device, "type", None):
+        raise ValueError(f"device={device}, but the storage is on {storage.device}. Give only one.")
+    if owner_of(storage) is not None:
+        raise ValueError(
+            "This storage belongs to another TrajectoryBuffer. Use its copy(), or read the storage "
+            "through a stock buffer."
+        )
+    return storage
+
+
+def make_sampler(sampler: Sampler | Callable[[], Sampler] | None) -> Sampler:
+    if sampler is None:
+        return StepSampler()
+    return sampler() if callable(sampler) else sampler
+
+
+def make_settings(
+    *,
+    history: HistoryWindows | None,
+    n_step: NStep | None,
+    future: FutureWindows | None,
+    goals: Mapping[Key, Goal] | None,
+    sampler: Sampler,
+    keys: Keys | None,
+    store_once: Key | Iterable[Key],
+    max_rollouts: int | None,
+    num_envs: int | None,
+) -> Settings:
+    _check_kind("history", history, HistoryWindows, '{"observation": 4}')
+    _check_kind("n_step", n_step, NStep, "3, gamma=0.99")
+    _check_kind("future", future, FutureWindows, '{"action": 16}')
+    keys_of_parts = keys_of(history), *[getattr(part, "keys", None) for part in (n_step, future)]
+    keys = _settle_keys(keys, keys_of_parts, sampler)
+    return Settings(
+        keys=keys,
+        streams=streams_of(history, keys),
+        store_once=_once_keys(store_once),
+        max_rollouts=optional(whole)("max_rollouts", max_rollouts),
+        num_envs=optional(whole)("num_envs", num_envs),
+        looks_ahead=n_step is not None,
+        futures=futures_of(future),
+        targets=targets_of(goals),
+    )
+
+
+def _check_kind(name: str, value: object, kind: type, example: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(
+            f"{name} must be a {kind.__name__}, got {type(value).__name__}. Write "
+            f"{name}={kind.__name__}({example}), for instance."
+        )
+
+
+def _settle_keys(keys: Keys | None, parts: Iterable[Keys | None], sampler: Sampler) -> Keys:
+    """The names that the buffer, its windows and its n-step give; failing those, its sampler's."""
+    settled = checked_keys(keys) or DEFAULT_KEYS
+    for part in filter(None, parts):
+        for field in named(part):
+            names = [getattr(x, field) and paths_of(x, field) for x in (part, settled)]
+            if field in named(settled) and names[0] != names[1]:
+                raise ValueError(
+                    f"{field} is named both {getattr(settled, field)!r} and "
+                    f"{getattr(part, field)!r}. A buffer, its windows and its n_step must agree."
+                )
+        settled = overlaid(settled, part)
+    if not named(settled) and isinstance(sampler, RingSampler):
+        return sampler.keys or settled
+    return settled
+
+
+def _once_keys(store_once: Key | Iterable[Key]) -> list[Path]:
+    paths = [as_path(key) for key in ([store_once] if isinstance(store_once, str) else store_once)]
+    for path in paths:
+        if path[0] == "next":
+            raise ValueError(f"store_once takes keys without 'next', got {show(path)}.")
+    return paths
+
+
+def check_parts(buffer: ReplayBuffer) -> None:
+    if not isinstance(buffer.writer, RoundRobinWriter):
+        raise ValueError(
+            f"Time order needs a RoundRobinWriter, got {type(buffer.writer).__name__}. Leave out "
+            "writer=."
+        )
+    if buffer.dim_extend != 1:
+        raise ValueError("A TrajectoryBuffer finds time itself. Leave out dim_extend=.")
+
+
+_REFUSED = {
+    "delayed_init": "it is built at once",
+    "consume_after_n_samples": "removing sampled steps would break the order of time. For epochs, "
+    "use StepSampler(replacement=False)",
+}
+
+
+def check_arguments(arguments: dict[str, object]) -> None:
+    """Refuses those of TorchRL's arguments that could not take effect."""
+    for name, reason in _REFUSED.items():
+        if arguments.pop(name, None) not in (None, False):
+            raise ValueError(f"Leave out {name}= for a TrajectoryBuffer: {reason}.")
+
+
+def check_sampler(
+    sampler: Sampler, n_step: NStep | None, batch_size: int | None, sample_unit: object
+) -> None:
+    if not isinstance(sampler, Sampler):
+        raise TypeError(f"sampler must be a Sampler, got {type(sampler).__name__}.")
+    if n_step is not None and isinstance(sampler, (TrajectorySliceSampler, SliceSampler)):
+        raise ValueError(
+            "n_step cannot be combined with a slice sampler: slices stay one-step. Call "
+            "NStep.build on the sampled slices instead."
+        )
+    if isinstance(sampler, RingSampler) and not isinstance(sample_unit, Transition | None):
+        raise ValueError(
+            f"sample_unit= would have no effect with a {type(sampler).__name__}. For sequences use "
+            "TrajectorySliceSampler, or pass one of TorchRL's samplers."
+        )
+    if isinstance(sampler, RingSampler) and batch_size is not None:
+        check_batch_size(sampler, batch_size)
+
+
+def why_not_shareable(buffer: ReplayBuffer) -> str | None:
+    storage, fault = buffer.storage, None
+    if storage.device == "auto" or storage.device.type != "cpu":
+        fault = f"its storage is on {storage.device}. Keep it on the CPU"
+    elif compat.is_compilable(storage) or compat.is_compilable(buffer.writer):
+        fault = "compilable=True keeps its write head in one process. Leave that out"
+    elif has_own_priorities(buffer.sampler):
+        fault = "a PrioritizedSampler keeps priorities in one process. Use PrioritizedStepSampler"
+    elif importlib.util.find_spec("fcntl") is None:
+        fault = "this system has no flock. Use service_backend='ray', or write from one process"
+    return fault
+
+
+def blueprint(buffer: ReplayBuffer, settings: Settings) -> dict[str, Any]:
+    """Arguments for an empty buffer like this one, with which it shares nothing that changes."""
+    storage, options = buffer.storage, compat.options(buffer)
+    del options["generator"]
+    sampler = copy.deepcopy(buffer.sampler)
+    compat.reset_sampler(sampler)
+    return options | {
+        "capacity": storage.max_size,
+        "on_disk": isinstance(storage, LazyMemmapStorage),
+        "device": storage.device,
+        "sampler": sampler,
+        "batch_size": buffer.batch_size,
+        "num_envs": settings.num_envs,
+        "max_rollouts": settings.max_rollouts,
+        "history": buffer.history,
+        "future": buffer.future,
+        "goals": dict(buffer.goals),
+        "n_step": copy.copy(buffer.n_step),
+        "store_once": settings.store_once,
+        "keys": settings.keys,
+        "transform": copy.deepcopy(buffer.transform),
+        "priority_key": buffer.priority_key,
+        "track_generations": buffer.writer.tracks_generations,
+    }
+
+
+def from_blueprint(cls: type, arguments: dict[str, Any]) -> ReplayBuffer:
+    """Pickles name this function, so it keeps its name, its place and its arguments."""
+    arguments = dict(arguments)
+    arguments["writer"] = RoundRobinWriter(track_generations=arguments.pop("track_generations"))
+    if arguments.pop("on_disk"):
+        arguments["storage"] = LazyMemmapStorage(
+            arguments.pop("capacity"), ndim=2, auto_cleanup=False
+        )
+    buffer: ReplayBuffer = object.__new__(cls)
+    buffer._build(**arguments)  # A subclass's constructor may take other arguments.
+    return buffer

@@ -1,0 +1,166 @@
+"""The client of a ``TrajectoryBuffer`` that lives in a Ray actor."""
+
+from __future__ import annotations
+
+import functools
+import os
+import site
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from operator import methodcaller
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import RayReplayBuffer, ReplayBuffer
+
+from torchrl_traj.buffer.loader import Loader
+from torchrl_traj.datasets.forms import Episodes, is_flat
+from torchrl_traj.datasets.loading import listed
+from torchrl_traj.keys import Key
+from torchrl_traj.store.view import call_with_buffer
+
+
+def _write_as(
+    buffer: ReplayBuffer, source: str, method: str, data: TensorDictBase, options: dict[str, Any]
+) -> Tensor:
+    # Every Ray collector numbers its trajectories from 0, so ids cannot tell two of them apart.
+    if buffer._last_source not in (None, source):
+        options = options | {"continues": False}
+    index = getattr(buffer, method)(data, **options)
+    buffer._last_source = source
+    return index
+
+
+class _Client:
+    """One worker's handle: its writes are never linked to another worker's."""
+
+    def __init__(self, stock: Any) -> None:
+        self.__dict__.update(stock.__dict__, _stock=stock, _source=uuid.uuid4().hex)
+
+    def _write(self, method: str, data: TensorDictBase, options: dict[str, Any]) -> Tensor:
+        data = data if self._stock.has_gpu else data.cpu()
+        return call_with_buffer(self, _write_as, self._source, method, data, options)
+
+    def extend(self, data: TensorDictBase, **options: Any) -> Tensor:
+        return self._write("extend", data, options)
+
+    def add(self, data: TensorDictBase, **options: Any) -> Tensor:
+        return self._write("add", data, options)
+
+    def add_episodes(self, episodes: Episodes, **options: Any) -> None:
+        def sent(data: object) -> object:
+            stays = self._stock.has_gpu or not isinstance(data, TensorDictBase)
+            return data if stays else data.cpu()  # type: ignore[attr-defined]
+
+        whole = sent(episodes) if is_flat(episodes) else list(map(sent, listed(episodes)))
+        call_with_buffer(self, methodcaller("add_episodes", whole, **options))
+
+    @property
+    def sizes(self) -> list[int]:
+        return call_with_buffer(self, getattr, "sizes")
+
+    def loader(self, *args: Any, **kwargs: Any) -> Loader:
+        return Loader(self, *args, **kwargs)
+
+    def write_back(self, batch: TensorDictBase, *keys: Key) -> None:
+        self._stock.write_back(batch if self._stock.has_gpu else batch.cpu(), *keys)
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        self._stock.update_tensordict_priority(data if self._stock.has_gpu else data.cpu())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._stock, name)
+
+    def __len__(self) -> int:
+        return len(self._stock)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._stock[index]
+
+    def __iter__(self) -> Any:
+        return iter(self._stock)
+
+
+@contextmanager
+def _kept_local(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Gives arguments for a ``ray.init`` inside it that listens on 127.0.0.1 and contacts nothing.
+
+    Ray swaps 127.0.0.1 for the machine's public address while it thinks clusters possible. And even
+    with usage statistics off, it asks the cloud metadata services where it runs, unless its home
+    folder describes a cluster. So Ray's servers get a home of their own, and its workers the
+    user's.
+    """
+    runtime_env = dict(config.get("runtime_env") or {})
+    home = _home_for_ray().name
+    token = os.environ.get("RAY_AUTH_TOKEN_PATH", str(Path(home, ".ray", "auth_token")))
+    for_workers = {"HOME": str(Path.home()), "RAY_AUTH_TOKEN_PATH": token}
+    runtime_env["env_vars"] = for_workers | runtime_env.get("env_vars", {})
+    variables = {
+        "HOME": home,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+    }
+    local = {"address": "local", "_node_ip_address": "127.0.0.1", "runtime_env": runtime_env}
+    with (
+        patch.dict(os.environ, variables),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield {"include_dashboard": False} | config | local
+
+
+@functools.cache
+def _home_for_ray() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process, since Ray keeps its access token there."""
+    home = tempfile.TemporaryDirectory()
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
+    return home
+
+
+class RayTrajectoryBuffer(RayReplayBuffer):
+    """What ``TrajectoryBuffer(..., service_backend="ray")`` returns."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("transport") == "distributed":
+            raise ValueError('A TrajectoryBuffer needs transport="ray": its batches vary in keys.')
+        config = dict(kwargs.pop("ray_init_config", None) or {})
+        address = config.get("address") or os.environ.get("RAY_ADDRESS", "local")
+        starts_ray = address == "local" and not ray.is_initialized()
+        with _kept_local(config) if starts_ray else nullcontext(config) as config:
+            super().__init__(*args, ray_init_config=config, **kwargs)
+        self._client: Any = _Client(self._client)
+        len(self)  # Raises here if the actor refused its arguments.
+
+    def client(self) -> Any:
+        return _Client(super().client())
+
+    @property
+    def sizes(self) -> list[int]:
+        return self._client.sizes
+
+    def loader(self, *args: Any, **kwargs: Any) -> Loader:
+        return Loader(self, *args, **kwargs)
+
+    def write_back(self, batch: TensorDictBase, *keys: Key) -> None:
+        self._client.write_back(batch, *keys)
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        self._client.update_tensordict_priority(data)
+
+    def add_episodes(self, episodes: Episodes, **options: Any) -> None:
+        self._client.add_episodes(episodes, **options)
+
+    def subset(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "A subset shares its parent's memory, which a Ray client lacks. Choose among "
+            "episodes(buffer), and pass those to from_episodes."
+        )

@@ -1,0 +1,1 @@
+"""Whole episodes: loading them, choosing among them, and figures about them."""

@@ -1,0 +1,115 @@
+"""``from_episodes``: measuring a dataset, and making a buffer that holds it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import ReplayBuffer
+
+from torchrl_traj.buffer.write import write_episodes
+from torchrl_traj.checks import optional, whole
+from torchrl_traj.datasets.forms import (
+    Episodes,
+    episode_write,
+    flat_write,
+    is_flat,
+    naming_the_episode,
+    renamed,
+    segments_of,
+    with_outcomes_next,
+)
+from torchrl_traj.keys import DEFAULT_KEYS, Key, Keys, Path, as_path, checked_keys, show
+from torchrl_traj.store.view import call_with_buffer
+from torchrl_traj.windows.history import HistoryWindows, streams_of
+
+
+def next_paths(next_keys: Key | Iterable[Key] | None) -> list[Path] | None:
+    if next_keys is None:
+        return None
+    paths = [as_path(key) for key in ([next_keys] if isinstance(next_keys, str) else next_keys)]
+    for path in paths:
+        if path[0] == "next":
+            raise ValueError(f"next_keys takes keys without 'next', got {show(path)}.")
+    return paths
+
+
+def listed(episodes: Episodes) -> Sequence[object]:
+    """A generator's episodes are copied, since it may fill the same arrays again."""
+    if isinstance(episodes, Sequence):
+        return episodes
+    return list(map(_copied, episodes))
+
+
+def _copied(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, TensorDictBase):  # Its own clone refuses wide unsigned integers.
+        return value.detach().apply(Tensor.clone, filter_empty=False)
+    if isinstance(value, Mapping):
+        return {key: _copied(x) for key, x in value.items()}
+    return copy.deepcopy(value) if isinstance(value, (np.ndarray, list)) else value
+
+
+def from_episodes(
+    build: Callable[..., ReplayBuffer],
+    episodes: Episodes,
+    next_keys: list[Path] | None,
+    options: dict[str, Any],
+) -> ReplayBuffer:
+    measures = options.get("capacity") is None and options.get("storage") is None
+    if measures:
+        episodes = episodes if is_flat(episodes) else listed(episodes)
+        options = options | {"capacity": _capacity(episodes, next_keys, options)}
+    buffer = build(**options)
+    call_with_buffer(buffer, _fill, episodes, next_keys, measures)
+    return buffer
+
+
+def _fill(
+    buffer: ReplayBuffer, episodes: Episodes, next_keys: list[Path] | None, is_measured: bool
+) -> None:
+    write_episodes(buffer, episodes, next_keys, cleans=True)
+    if not len(buffer):
+        raise ValueError("from_episodes needs at least one step, but got none.")
+    if is_measured:
+        with buffer._store.locked():
+            buffer._store.note_dataset()
+
+
+def _capacity(episodes: Episodes, next_keys: list[Path] | None, options: dict[str, Any]) -> int:
+    keys = checked_keys(options.get("keys")) or DEFAULT_KEYS
+    lanes = optional(whole)("num_envs", options.get("num_envs")) or 1
+    lengths = _lengths(episodes, keys, next_keys, splits=lanes > 1)
+    if not any(lengths):
+        raise ValueError("from_episodes needs at least one step, but got none.")
+    # An episode goes to the shortest lane, which is no longer than the mean.
+    longest = max(lengths)
+    rows = (sum(lengths) - longest) // lanes + longest
+    if isinstance(history := options.get("history"), HistoryWindows):  # They may add a padding row.
+        rows = max(rows, *[stream.reach for stream in streams_of(history, keys)]) + 1
+    return rows * lanes
+
+
+def _lengths(
+    episodes: Episodes, keys: Keys, next_keys: list[Path] | None, splits: bool
+) -> list[int]:
+    """Unless it ``splits``, flat data counts as one episode."""
+    if is_flat(episodes):
+        if (flat := flat_write(episodes, keys, next_keys)) is None or not splits:
+            return [flat.batch.numel() if flat else 0]
+        flat = with_outcomes_next(renamed(flat, keys), keys, lambda _: True)
+        return [segment.steps for segment in segments_of(flat, keys)]
+    lengths = []
+    for position, episode in enumerate(episodes):
+        if isinstance(episode, TensorDictBase):
+            lengths.append(episode.batch_size.numel())
+            continue
+        with naming_the_episode(position, ""):
+            write = episode_write(episode, keys, next_keys)
+        lengths.append(write.steps if write else 0)
+    return lengths

@@ -1,0 +1,268 @@
+"""Packing whole episodes into lanes, a few megabytes at a time."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchrl_traj import compat
+from torchrl_traj.datasets.conform import Conformer
+from torchrl_traj.datasets.forms import Episodes, is_flat, naming_the_episode
+from torchrl_traj.kernels import plain
+from torchrl_traj.kernels.backends import hard_flag
+from torchrl_traj.keys import CUT_KEY, END_FLAGS, Path, flag_paths, path_of, show
+from torchrl_traj.store.base import blank
+from torchrl_traj.store.checks import Write
+from torchrl_traj.store.own import OwnStore
+from torchrl_traj.store.write import too_small
+from torchrl_traj.tensors import Groups, Leaves, moved, texts_of
+from torchrl_traj.text import collision
+
+_BYTES_AT_ONCE = 1 << 22
+
+
+def pack(
+    store: OwnStore,
+    episodes: Episodes,
+    conformer: Conformer,
+    transformed: Callable[[Write], Write | None],
+    append: Callable[..., object],
+) -> None:
+    """``add_episodes`` for a locked store. ``append`` stores a ``Write``, as ours does."""
+    # A generator may fill the same tensors again for its next episode.
+    copies = not (isinstance(episodes, Sequence) or is_flat(episodes))
+    packer = _Packer(store, conformer, append, copies)
+    try:
+        for position, episode in enumerate(conformer.each(episodes)):
+            with naming_the_episode(position, ", and only those before it are stored"):
+                if (write := conformer.read(episode)) is None:
+                    raise ValueError("It has no step. Leave it out.")
+                if found := transformed(write):
+                    packer.take(write.leaves if found is write else _one_lane(found), found)
+            if packer.overflows and copies:  # A generator may never end, so it is not measured.
+                break
+    finally:
+        packer.finish()
+    packer.check_room()
+
+
+def _one_lane(write: Write) -> Leaves:
+    return {path: write.grid(path)[:, 0] for path in write.leaves}
+
+
+class _Packer:
+    """Each episode goes to the shortest lane. A row is written once every lane has filled it."""
+
+    def __init__(
+        self, store: OwnStore, conformer: Conformer, append: Callable[..., object], copies: bool
+    ) -> None:
+        self._store, self._append, self._conform = store, append, conformer
+        ring, contents = store.ring(), compat.contents(store.storage)
+        self._copies, self._count = copies, store.now.total
+        self._lanes = store.settings.num_envs or 1 if contents is None else contents.shape[1]
+        self._rows, self._keys = -(-store.storage.max_size // self._lanes), store.settings.keys
+        self._heights = [(0, lane) for lane in range(self._lanes)]  # a heap
+        self._written = 0  # rows
+        # The rows that these episodes may take, how many of them fit, and the rows that those need.
+        self._held = ring.length * store.now.is_dataset
+        self._room = self._rows - self._held
+        self._fitting = self._fitting_rows = 0
+        self.overflows = False  # From then on, episodes are only measured.
+        # By lane, whether an episode ended in the last row that was written.
+        self._ended = torch.ones(1, self._lanes, dtype=torch.bool, device="cpu")
+        self._torn = False  # Steps are on their way, so an exception now would lose some.
+        # Episodes of one kind, as they came.
+        self._kind: object = None
+        self._taken: list[Leaves] = []
+        self._bytes = self._step_bytes = 0
+        self._given_groups: Groups = {}
+        self._float_flags: list[Path] = []
+        # Steps that have their places but are not yet written. A place is row * lanes + lane.
+        self._waiting: Leaves = {}
+        self._groups: Groups = {}
+        self._strings: dict[int, str] = {}  # of those, and of the episodes that were taken
+        self._places = torch.zeros(0, dtype=torch.int64, device="cpu")
+        # By lane, whether the next step of the stream that was being written starts an episode.
+        self._awaits_start = torch.ones(self._lanes, dtype=torch.bool, device="cpu")
+        if ring.size and ring.table.keeps_starts:
+            self._awaits_start = ring.awaits_start().cpu()
+        if self._keys.mask is None and self._lanes > 1:
+            raise ValueError(
+                "Lanes of episodes need padding, but Keys(mask=None) ignores the mask."
+            )
+
+    def take(self, leaves: Leaves, write: Write) -> None:
+        """Checks an episode, which will then be stored."""
+        groups, length, mask = write.groups, write.steps, path_of(self._keys, "mask")
+        likes = self._conform.likes
+        if likes and mask in leaves and mask not in likes and leaves[mask].all():
+            leaves = {path: x for path, x in leaves.items() if path != mask}
+        if length > self._rows:
+            raise ValueError(
+                f"It has {length} steps, but a lane holds {self._rows}. Raise capacity to at least "
+                f"{length * self._lanes}, or use fewer lanes."
+            )
+        kind = groups, [(path, x.shape[1:], x.dtype, x.device) for path, x in leaves.items()]
+        if kind != self._kind:
+            self._place()
+            ends = flag_paths(self._keys, leaves.__contains__)
+            flags = [ends[field] for field in (*END_FLAGS, "mask") if field in ends]
+            self._float_flags = [path for path in flags if leaves[path].is_floating_point()]
+        for path in self._float_flags:
+            hard_flag(show(path), leaves[path])
+        if kind != self._kind:
+            self._conform(write._replace(leaves=leaves), torch.tensor([length], device="cpu"))
+            self._kind, self._given_groups = kind, groups
+            self._step_bytes = sum(x[0].nbytes for x in leaves.values())
+        self._conform.check_last_step(leaves, length)
+        for number, text in write.strings.items():
+            if self._strings.setdefault(number, text) != text:
+                raise collision(self._strings[number], text)
+        self._taken.append(
+            {path: x.clone() for path, x in leaves.items()} if self._copies else leaves
+        )
+        self._bytes += length * self._step_bytes
+        if self._bytes > _BYTES_AT_ONCE + len(self._places) * self._step_bytes:
+            self._place()
+
+    def _place(self) -> None:
+        """Gives the episodes that were taken their places, and writes the rows that are full."""
+        if self._taken:
+            self._torn, taken = True, self._taken
+            self._taken, self._bytes = [], 0
+            self._assign(taken)
+            self._write(self._written if self.overflows else self._heights[0][0])
+            needed = [self._waiting[path] for path in texts_of(self._groups) if self._waiting]
+            numbers = {number for x in needed for number in x.unique().tolist()}
+            self._strings = {n: text for n, text in self._strings.items() if n in numbers}
+            self._torn = False
+
+    def _assign(self, taken: list[Leaves]) -> None:
+        lengths = [next(iter(x.values())).shape[0] for x in taken]
+        with torch.no_grad():
+            leaves = {path: torch.cat([x[path] for x in taken]) for path in taken[0]}
+        joined = Write(leaves, self._given_groups, torch.Size([sum(lengths)]), 0)
+        joined, sizes = self._conform(joined, torch.tensor(lengths, device="cpu"))
+        leaves, self._groups = joined.leaves, joined.groups
+        if not len(sizes := sizes[sizes > 0]):
+            return
+        origins, stops = [], sizes.cumsum(0)
+        for size, stop in zip(sizes.tolist(), stops.tolist()):
+            height, lane = self._heights[0]
+            heapq.heapreplace(self._heights, (height + size, lane))
+            origins.append((height - stop + size) * self._lanes + lane)
+        if (height := max(self._heights)[0]) > self._room:
+            self.overflows = True
+            return
+        self._fitting, self._fitting_rows = self._fitting + len(taken), height
+        steps = torch.arange(int(stops[-1]), device="cpu")
+        places = torch.tensor(origins, device="cpu").repeat_interleave(sizes) + steps * self._lanes
+        cut = leaves[CUT_KEY].reshape(-1).bool().cpu() if CUT_KEY in leaves else steps < 0
+        leaves[CUT_KEY] = cut.index_fill(0, stops - 1, True)
+        if len(self._places):
+            leaves, places = self._joined(self._waiting, leaves), torch.cat([self._places, places])
+        self._waiting, self._places = leaves, places
+
+    def _joined(self, *parts: Leaves) -> Leaves:
+        """Steps end to end. One part may lack a column that writes can leave out."""
+        mask, result = path_of(self._keys, "mask"), {}
+        for path, like in (parts[1] | parts[0]).items():
+            fill = path == mask or blank(like.dtype)
+            result[path] = torch.cat(
+                [
+                    moved(x[path], like.device)
+                    if path in x
+                    else like.new_full((len(x[CUT_KEY]), *like.shape[1:]), fill)
+                    for x in parts
+                ]
+            )
+        return result
+
+    def _write(self, height: int) -> None:
+        """Writes the rows up to ``height``. Where a lane is shorter, it is padded."""
+        lanes, start = self._lanes, self._written
+        if height == start:
+            return
+        now, leaves = self._places < height * lanes, self._waiting
+        rest, size = (~now).nonzero().view(-1), (height - start) * lanes
+        self._waiting = {path: plain.rows_of(x, rest) for path, x in leaves.items()}
+        source = torch.full([size], -1, device="cpu")
+        source[self._places[now] - start * lanes] = now.nonzero().view(-1)
+        self._places, self._written = self._places[rest], height
+        real = source >= 0
+        if lanes > 1 or not real.all():
+            leaves = {path: plain.rows_of(x, source.clamp(min=0)) for path, x in leaves.items()}
+        self._store_rows(leaves, real.view(-1, lanes), first=not start)
+
+    def _store_rows(self, leaves: Leaves, real: Tensor, first: bool) -> None:
+        store, mask = self._store, path_of(self._keys, "mask")
+        optional = dict.fromkeys(self._conform.added, True)
+        if not real.all():
+            padding = (~real).view(-1).nonzero().view(-1)
+            leaves.setdefault(mask, torch.ones(real.numel(), dtype=torch.bool, device="cpu"))
+            for x in leaves.values():
+                plain.indexable(x).index_fill_(0, moved(padding, x.device), 0)
+            if mask not in self._conform.likes:
+                optional[mask] = True
+                if (ring := store.ring()).table.leaves and not ring.table.has(mask):
+                    store.put({mask: real.new_ones(ring.length, ring.lanes)})
+        leaves = {path: x.unflatten(0, real.shape) for path, x in leaves.items()}
+        starts = self._starts(Write(leaves, self._groups, real.shape, 0), real)
+        for row in range(0, len(real), self._rows):
+            rows = slice(row, row + self._rows)
+            part = {path: x[rows] for path, x in leaves.items()}
+            is_first = first and not row
+            self._append(
+                Write(part, self._groups, real[rows].shape, 0, self._strings),
+                continues=not is_first,
+                new_rollout=is_first,
+                starts=None if starts is None else starts[rows],
+                scores=optional,
+            )
+
+    def _starts(self, write: Write, real: Tensor) -> Tensor | None:
+        """Which steps start an episode, or on padding whether the next will; None with is_init."""
+        if "is_init" in flag_paths(self._keys, write.leaves.__contains__):
+            return None
+        links, cut = write.ring(self._store.settings).links(), write.leaves[CUT_KEY]
+        ended = cut | (links.done & links.mask).cpu()
+        before, self._ended = self._ended, ended[-1:]
+        return torch.cat([before, ended[:-1]]).where(real, self._awaits_start)
+
+    def finish(self) -> None:
+        """Writes all that is left. A later write finds its stream as it was, and no link."""
+        try:
+            if not self._torn:
+                self._place()
+                self._torn = True
+                self._write(self._fitting_rows)
+                self._torn = False
+        finally:
+            if self._store.now.total > self._count:
+                self._store.note_episodes()
+                needs_padding = self._keys.mask is not None and (self._torn or self._misleads())
+                if needs_padding and self._written == self._room and not self._torn:
+                    self._heights.append((self._room + 1, 0))
+                elif needs_padding:
+                    likes = self._conform.likes | {CUT_KEY: self._awaits_start}
+                    padding = {p: x.new_zeros(self._lanes, *x.shape[1:]) for p, x in likes.items()}
+                    self._store_rows(
+                        padding, self._awaits_start.new_zeros(1, self._lanes), first=False
+                    )
+
+    def check_room(self) -> None:
+        if (rows := max(self._heights)[0]) > self._room:
+            stored = f"The first {self._fitting} are stored. " if self._fitting else ""
+            raise too_small((self._held + rows) * self._lanes, self._store, stored)
+
+    def _misleads(self) -> bool:
+        """Whether the newest row would give a later write's first step the wrong start."""
+        ring = self._store.ring()
+        if not ring.table.keeps_starts:
+            return False
+        # A false start always needs a row of padding. A missed one matters only to history windows.
+        wrong = ring.awaits_start().cpu() != self._awaits_start
+        return bool((wrong if ring.table.windows else wrong & ~self._awaits_start).any())

@@ -1,0 +1,263 @@
+"""Subsets: some of a buffer's episodes, read from its own memory."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrl.data import ReplayBuffer, TensorStorage
+from torchrl.data.replay_buffers import Sampler
+
+from torchrl_traj import compat
+from torchrl_traj.buffer.options import blueprint, from_blueprint, make_sampler
+from torchrl_traj.kernels import plain
+from torchrl_traj.keys import Keys, Path
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.ring.table import Table
+from torchrl_traj.samplers.base import is_ours, require_steps
+from torchrl_traj.store.arrays import Arrays
+from torchrl_traj.store.columns import Columns
+from torchrl_traj.store.own import OwnStore
+from torchrl_traj.store.priorities import Priorities
+from torchrl_traj.tensors import moved
+
+# Some episodes of another store: its columns, under ages that make the other steps padding.
+
+# Below this share of the steps, a list of them is quicker to draw from than all are to try. It
+# takes 8 bytes a step of the subset.
+_SPARSE = 1 / 3
+
+
+class SubsetStore(OwnStore):
+    """``storage`` stays empty: it only lets TorchRL's code find this store.
+
+    Args:
+        first, length: of its segments among the steps of ``parent``, which is locked.
+    """
+
+    def __init__(
+        self, storage: TensorStorage, parent: OwnStore, first: Tensor, length: Tensor
+    ) -> None:
+        self._storage, self.settings = weakref.ref(storage), parent.settings
+        self.tracks_generations = False
+        self.pid, self._parent, self._count = parent.pid, parent, int(length.sum())
+        ring = parent.ring()
+        self._made_for = _steps_stamp(parent)
+        self._age = _ages_of(ring, first, length)
+        self._priorities = Priorities(Arrays(), ring.table.rows, ring.lanes, ring.device)
+        self._priorities.load(ring, parent.priorities(ring).saved(ring))
+        self._last: tuple[Ring, Ring] | None = None  # the parent's ring, and this store's
+
+    def locked(self) -> AbstractContextManager[object]:
+        return self._parent.locked()
+
+    def current(self) -> Columns | None:
+        self.ring()
+        return self.columns
+
+    def ring(self, keys: Keys | None = None, one_step: bool = False) -> Ring:
+        parent = self._parent
+        whole = parent.ring(one_step=one_step)
+        if self._last is None or self._last[0] is not whole:
+            if _steps_stamp(parent) != self._made_for:
+                raise RuntimeError(
+                    "The steps of this subset's parent have changed. Take the subset again."
+                )
+            self.now, self.columns = parent.now, parent.columns
+            self.stale, self.optional_columns = parent.stale, parent.optional_columns
+            self._last = whole, Ring(self._table_for(whole), whole.head)
+        ring = self._last[1]
+        return ring if keys is None else Ring(self.under_keys(ring.table, keys), ring.head)
+
+    def _table_for(self, whole: Ring) -> Table:
+        if self._last is not None and self._last[0].table is whole.table:
+            return self._last[1].table
+        return whole.table.restricted(self._age, is_sparse=self._count < _SPARSE * whole.size)
+
+    def stamp(self, paths: Iterable[Path] = ()) -> Hashable:
+        return id(self), self._parent.stamp(paths)
+
+    def priorities(self, ring: Ring) -> Priorities:
+        return self._priorities
+
+    def edits(self) -> Hashable:
+        return self._parent.now.changes, self._parent.edits()
+
+    def bounds(self, newest: int | None = None) -> list[int]:
+        return [0, self.ring().length]
+
+    def sizes(self, newest: int | None = None) -> list[int]:
+        return [self.size]
+
+    @property
+    def size(self) -> int:
+        self.ring()
+        return self._count
+
+    def put(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("A subset is read-only. Change its parent, whose values it shares.")
+
+
+def _steps_stamp(store: OwnStore) -> Hashable:
+    return store.now.total, store.now.first, store.now.edits
+
+
+@torch.inference_mode(False)
+def _ages_of(ring: Ring, first: Tensor, length: Tensor) -> Tensor:
+    """By cell: the ring's own ages on these segments, and -1 elsewhere."""
+    edges = torch.zeros((ring.length + 1) * ring.lanes, dtype=torch.int8, device=ring.device)
+    edges[first] = 1
+    edges[first + length * ring.lanes] -= 1
+    inside = edges.view(-1, ring.lanes).cumsum(0, dtype=torch.int8)[:-1].bool()
+    age = ring.ages().age
+    result = torch.full_like(age, -1)
+    by_row = result.view(ring.table.rows, ring.lanes)
+    plain.fill_rows(by_row, ring.head.oldest, ring.by_time(age).where(inside, -1))
+    return result
+
+
+# Making a subset, and what it does otherwise than its parent.
+
+
+class SubsetBehaviour(ReplayBuffer):
+    """Comes before ``TrajectoryBuffer`` among the bases of a subset."""
+
+    _made_from: tuple[ReplayBuffer, Tensor]  # the parent, and the rows of its episode table
+
+    def _read_only(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("A subset is read-only. Change its parent, whose values it shares.")
+
+    extend = add = add_episodes = empty = write_back = update_if_present = _read_only
+    __setitem__ = set_at_ = update_ = load_state_dict = loads = _read_only
+
+    def _lacks_steps(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "A subset has no steps of its own to index, add or save. Read them with "
+            "episodes(subset). TrajectoryBuffer.from_episodes(episodes(subset), next_keys=()) "
+            "makes a buffer of them."
+        )
+
+    __getitem__ = __add__ = __radd__ = state_dict = dumps = _lacks_steps
+
+    def set_sampler(self, sampler: Sampler) -> Sampler:
+        return super().set_sampler(_checked(sampler))
+
+    def share(self, shared: bool = True) -> ReplayBuffer:
+        """Shares the parent."""
+        if "_made_from" not in self.__dict__:  # The constructor comes this way.
+            return super().share(False)
+        self._made_from[0].share(shared)
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        len(self)  # Raises if the rows have come to mean other episodes.
+        return _taken_again, (type(self), *self._made_from, self.sampler, self._options())
+
+    def __deepcopy__(self, memo: dict[int, object]) -> ReplayBuffer:
+        len(self)
+        return _taken_again(
+            type(self), *copy.deepcopy((*self._made_from, self.sampler, self._options()), memo)
+        )
+
+    def _options(self) -> dict[str, Any]:
+        """What may have been set since the subset was taken."""
+        generator = compat.options(self)["generator"]
+        state = generator and (str(generator.device), generator.get_state())
+        return {"transform": self.transform, "batch_size": self.batch_size, "generator": state}
+
+
+def _taken_again(
+    kind: type, parent: ReplayBuffer, rows: Tensor, sampler: Sampler, options: dict[str, Any]
+) -> ReplayBuffer:
+    """Pickles name this function, so it keeps its name, its place and its arguments."""
+    if options["generator"] is not None:
+        device, state = options["generator"]
+        options = options | {"generator": torch.Generator(device).set_state(state)}
+    return subset_of(kind, parent, rows, sampler, **options)
+
+
+def _rebuilt(
+    kind: type, parent: ReplayBuffer, rows: Tensor, sampler: Sampler, options: dict[str, Any]
+) -> ReplayBuffer:
+    """For the pickles of the third release, whose ``rows`` count episodes lane by lane."""
+    ring = parent._store.ring(one_step=True)
+    first, _ = ring.segments()
+    lane_by_lane = (first % ring.lanes).argsort(stable=True).cpu()
+    return _taken_again(kind, parent, lane_by_lane[rows], sampler, options)
+
+
+def subset_of(
+    kind: type,
+    parent: ReplayBuffer,
+    which: Tensor | Iterable[int],
+    sampler: Sampler | None,
+    **options: Any,
+) -> ReplayBuffer:
+    with parent._store.locked():
+        ring = parent._store.ring(one_step=True)
+        require_steps(ring)
+        first, length = ring.segments()
+        rows = _rows(which, len(first))
+        arguments = blueprint(parent, parent._store.settings) | {
+            "on_disk": False,
+            "n_step": parent.n_step,  # The same object, so that a schedule serves both.
+            "track_generations": False,
+            "generator": _offspring(compat.options(parent)["generator"], rows),
+        }
+        arguments["sampler"] = _checked(make_sampler(sampler or arguments["sampler"]))
+        subset = from_blueprint(kind, arguments | options)
+        placeholder, chosen = subset._store, moved(rows, ring.device)
+        subset._store = SubsetStore(subset.storage, parent._store, first[chosen], length[chosen])
+        entities = compat.attached(subset.storage)
+        entities[entities.index(placeholder)] = subset._store
+        subset._made_from = parent, rows
+    return subset
+
+
+def _offspring(generator: torch.Generator | None, rows: Tensor) -> torch.Generator | None:
+    """Seeded by the parent's, whose own draws stay as they would have been."""
+    if generator is None:
+        return None
+    seed = torch.randint(1 << 62, (), generator=generator.clone_state(), device=generator.device)
+    return torch.Generator(generator.device).manual_seed(int(seed) + int((rows + 1).sum()))
+
+
+def _checked(sampler: Sampler) -> Sampler:
+    if not is_ours(sampler):
+        raise TypeError(
+            f"A {type(sampler).__name__} would draw from all of the parent's episodes. Give the "
+            "subset one of this package's samplers, such as sampler=StepSampler()."
+        )
+    return sampler
+
+
+def _rows(which: Tensor | Iterable[int], count: int) -> Tensor:
+    """The distinct rows that a mask or indices name, in ascending order."""
+    if not isinstance(which, Iterable):
+        raise TypeError(f"subset takes a mask or indices, got {type(which).__name__}.")
+    index = which.cpu() if isinstance(which, Tensor) else torch.from_numpy(np.array(list(which)))
+    if index.ndim > 1 or (index.dtype is torch.bool and index.shape != (count,)):
+        raise ValueError(
+            f"subset takes indices, or a mask of shape [{count}], over the rows of episode_table; "
+            f"got shape {list(index.shape)}."
+        )
+    index = index.nonzero() if index.dtype is torch.bool else index
+    if not index.numel():
+        raise ValueError("subset got no episode. Choose at least one.")
+    if index.is_floating_point() or index.is_complex():
+        raise TypeError(f"subset takes a bool mask or integer indices, got {index.dtype}.")
+    index = index.long().reshape(-1)
+    for outside in index[(index < -count) | (index >= count)][:1]:
+        raise IndexError(f"subset got the index {int(outside)}, but there are {count} episodes.")
+    rows = (index % count).unique()
+    if len(rows) < len(index):
+        raise ValueError(
+            "subset got an episode twice, but holds each once. For a mask, pass bools, not 0 and 1."
+        )
+    return rows

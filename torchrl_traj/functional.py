@@ -1,0 +1,254 @@
+"""Estimators on plain tensors.
+
+They share these conventions.
+
+* Step t is *linked* to t+1 unless t is the last step, is done or terminated, or either step is
+  masked. ``<x>`` below is x at t+1 where linked, and 0 elsewhere. V' is ``next_value``, read as 0
+  where terminated. Masked steps yield 0.
+* Inputs of lower rank gain trailing axes, then axes of size 1 broadcast. Flags may be bool,
+  integer or float. ``gamma`` and ``lmbda`` are numbers in [0, 1], or tensors that broadcast.
+* Results are float64 if the reward or a value is, and float32 otherwise.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.checks import nonnegative
+from torchrl_traj.kernels.backends import hard_flag
+from torchrl_traj.kernels.recurrence import (
+    GAE,
+    NAMES,
+    RETRACE,
+    RETURNS,
+    UNWEIGHTED,
+    VTRACE,
+    Operand,
+    with_rank,
+)
+from torchrl_traj.kernels.solve import broadcast, checked_factor, pose, ratio, solve
+
+__all__ = ["gae", "retrace", "returns", "rho", "vtrace"]
+
+
+# The public estimators: each names its operands and hands them to the one scan.
+
+
+def rho(log_prob: Tensor, behavior_log_prob: Tensor, *, max_log_ratio: float = 80.0) -> Tensor:
+    """Importance ratio ``exp(clamp(log_prob - behavior_log_prob, ±max_log_ratio))``.
+
+    Args:
+        log_prob: log π of the stored actions, any shape.
+        behavior_log_prob: log μ, of the policy that acted.
+        max_log_ratio: the default keeps the ratio finite in float32.
+
+    Example:
+        >>> rho(torch.tensor([0.5]).log(), torch.tensor([0.25]).log())
+        tensor([2.])
+    """
+    return ratio(log_prob, behavior_log_prob, nonnegative("max_log_ratio", max_log_ratio))
+
+
+def returns(
+    reward: Tensor,
+    value: Tensor | None,
+    next_value: Tensor | None,
+    done: Tensor,
+    terminated: Tensor,
+    *,
+    gamma: float | Tensor,
+    time_dim: int,
+    rho: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Discounted returns, optionally weighted by the importance ratio.
+
+    ``G = V + min(rho, 1) * (r + gamma * (G at t+1 if linked, else V') - V)``. Without ``rho``,
+    V cancels and ``value`` may be None. ``next_value=None`` bootstraps from 0.
+
+    Returns:
+        G, in the broadcast shape of the inputs.
+
+    Example:
+        >>> reward, no = torch.ones(3), torch.zeros(3, dtype=torch.bool)
+        >>> returns(reward, None, torch.full((3,), 8.0), no, no, gamma=0.5, time_dim=0)
+        tensor([2.7500, 3.5000, 5.0000])
+    """
+    if rho is not None and value is None:
+        raise ValueError("returns weighted by rho need value, got None. Pass V, or drop rho.")
+    operands: list[Operand] = [reward, value, next_value, done, terminated, rho, mask, gamma, None]
+    return solve(RETURNS, operands, time_dim)[0]
+
+
+def gae(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    *,
+    gamma: float | Tensor,
+    lmbda: float | Tensor,
+    time_dim: int,
+    mask: Tensor | None = None,
+    skip: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Generalized advantage estimation (Schulman et al., 2016).
+
+    ``A = r + gamma * V' - V + gamma * lmbda * <A>``.
+
+    Args:
+        skip: True at steps that are not the policy's, such as a tool's tokens. The result is GAE
+            over the other steps, closed up, and 0 at these. An end among them still ends the
+            episode. Their rewards and values count for nothing.
+
+    Returns:
+        A and the TD(λ) return A + V, in the broadcast shape of the inputs.
+
+    Example:
+        >>> reward, value = torch.ones(2), torch.tensor([2.0, 4.0])
+        >>> next_value, done = torch.tensor([4.0, 10.0]), torch.tensor([False, True])
+        >>> terminated = torch.tensor([False, False])  # a time limit: the last step bootstraps
+        >>> gae(reward, value, next_value, done, terminated, gamma=0.5, lmbda=1.0, time_dim=0)
+        (tensor([2., 2.]), tensor([4., 6.]))
+    """
+    operands: list[Operand] = [
+        reward,
+        value,
+        next_value,
+        done,
+        terminated,
+        None,
+        mask,
+        gamma,
+        lmbda,
+    ]
+    if skip is not None:
+        return gae_with_gaps(operands, skip, time_dim)
+    advantage, value_target = solve(GAE, operands, time_dim)
+    return advantage, value_target
+
+
+def vtrace(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    *,
+    rho: Tensor,
+    gamma: float | Tensor,
+    time_dim: int,
+    lmbda: float | Tensor = 1.0,
+    rho_max: float = 1.0,
+    c_max: float = 1.0,
+    mask: Tensor | None = None,
+    weighted: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """V-trace (Espeholt et al., 2018).
+
+    With ``delta = r + gamma * V' - V``,
+    ``D = min(rho, rho_max) * delta + gamma * lmbda * min(rho, c_max) * <D>``.
+
+    Args:
+        weighted: False leaves the leading ``min(rho, rho_max)`` out of the advantage. That suits
+            PPO, whose ratio carries the step's own rho already.
+
+    Returns:
+        The advantage ``min(rho, rho_max) * (delta + gamma * lmbda * <D>)`` and the value target
+        V + D, in the broadcast shape of the inputs.
+
+    Example:
+        >>> one, zero, no = torch.ones(2), torch.zeros(2), torch.zeros(2, dtype=torch.bool)
+        >>> vtrace(one, zero, one * 2, no, no, rho=one / 2, gamma=0.5, time_dim=0)
+        (tensor([1.2500, 1.0000]), tensor([1.2500, 1.0000]))
+    """
+    operands: list[Operand] = [reward, value, next_value, done, terminated, rho, mask, gamma, lmbda]
+    caps = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
+    advantage, value_target = solve(VTRACE if weighted else UNWEIGHTED, operands, time_dim, *caps)
+    return advantage, value_target
+
+
+def retrace(
+    reward: Tensor,
+    q: Tensor,
+    next_value: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    *,
+    rho: Tensor,
+    gamma: float | Tensor,
+    time_dim: int,
+    lmbda: float | Tensor = 1.0,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Retrace (Munos et al., 2016).
+
+    ``Q = r + gamma * V' + gamma * lmbda * <min(rho, 1) * (Q - q)>``, where ``q`` values the stored
+    action and ``next_value`` is the target policy's expected q at the next state.
+
+    Returns:
+        Q, in the broadcast shape of the inputs.
+
+    Example:
+        >>> one, no = torch.ones(2), torch.zeros(2, dtype=torch.bool)
+        >>> retrace(one, one, one * 2, no, no, rho=one / 2, gamma=0.5, time_dim=0)
+        tensor([2.2500, 2.0000])
+    """
+    operands: list[Operand] = [reward, q, next_value, done, terminated, rho, mask, gamma, lmbda]
+    return solve(RETRACE, operands, time_dim)[0]
+
+
+# GAE over the policy's own steps alone, as an ordinary problem for the scan.
+
+
+def gae_with_gaps(operands: list[Operand], skip: Tensor, time_dim: int) -> tuple[Tensor, Tensor]:
+    """A skipped step has no reward, no value and no discount, so it hands the advantage on."""
+    given = dict(zip(NAMES, operands))
+    problem, factors = pose(GAE, operands, time_dim), ("gamma", "lmbda")
+    tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)} | {"skip": skip}
+    shape, _ = broadcast(list(tensors), list(tensors.values()), range(len(tensors)))
+    for name in ("done", "terminated", "mask", "skip") if not torch.compiler.is_compiling() else ():
+        hard_flag(name, tensors.get(name))
+    full = {name: with_rank(x, len(shape)).expand(shape) for name, x in tensors.items()}
+    skip, terminated = full["skip"].bool(), full["terminated"].bool()
+    done = full["done"].bool() | terminated
+    real = full["mask"].bool() if "mask" in full else torch.ones_like(skip)
+
+    # Each step looks ahead to the first that is kept, ends the episode, or is padding.
+    dim = problem.time_dim
+    found = _next_where(~skip | done | ~real, dim)
+    goes_into_gap = ~done & skip.roll(-1, dim) & (found > _times(skip, dim))
+    goes_into_gap = goes_into_gap & real.gather(dim, found)
+    ends_in_gap = skip.gather(dim, found)
+    terminated = terminated | (goes_into_gap & ends_in_gap & terminated.gather(dim, found))
+    beyond = full["value"].gather(dim, found)
+    next_value = beyond.where(goes_into_gap & ~ends_in_gap, full["next_value"])
+
+    given |= {"done": done, "terminated": terminated, "mask": real}
+    for name, x in (
+        ("reward", full["reward"]),
+        ("value", full["value"]),
+        ("next_value", next_value),
+    ):
+        given[name] = x.masked_fill(skip, 0)
+    for name in factors:
+        factor = checked_factor(name, full.get(name, given[name]))
+        given[name] = torch.ones(shape, dtype=problem.dtype, device=skip.device).where(skip, factor)
+    advantage, value_target = solve(GAE, list(given.values()), dim)
+    return advantage.masked_fill(skip, 0), value_target.masked_fill(skip, 0)
+
+
+def _times(like: Tensor, dim: int) -> Tensor:
+    return with_rank(torch.arange(like.shape[dim], device=like.device), like.ndim - dim)
+
+
+def _next_where(stops: Tensor, dim: int) -> Tensor:
+    """The first later time at which ``stops`` holds, or else the last time."""
+    last = stops.shape[dim] - 1
+    if last < 0:
+        return stops.long()
+    times = _times(stops, dim)
+    later = (times + 1).where(stops.roll(-1, dim), last).clamp(max=last)
+    return later.flip(dim).cummin(dim).values.flip(dim)

@@ -1,0 +1,277 @@
+"""What Numba lacks: access to tensors by address, and a scan inside a vector register.
+
+Addresses spare each call the cost of wrapping every tensor in an array.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+import zlib
+from array import array
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numba
+import numpy as np
+from llvmlite import ir
+from llvmlite.ir import IRBuilder as Builder
+from llvmlite.ir import Value
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.dispatcher import Dispatcher
+from numba.core.typing import Signature
+from numba.extending import intrinsic
+from numba.types import Type
+
+from torchrl_traj.kernels.operands import FIRST_FACTOR, INCREMENT, SECOND_FACTOR
+
+WIDTH = 8
+# These tell ``read`` what to read.
+BYTE, INT32, INT64 = np.uint8(0), np.int32(0), np.int64(0)
+FLOAT32, FLOAT64 = np.float32(0), np.float64(0)
+# Numba's cache watches only the file that a kernel is in, and kernels are also made of these.
+_SHARED = ("intrinsics.py", "held.py", "../operands.py", "../jobs.py")
+_SHARED_CODE = zlib.crc32(b"".join((Path(__file__).parent / name).read_bytes() for name in _SHARED))
+
+Record = TypeVar("Record", bound=NamedTuple)
+Values = tuple[Value, ...]
+Intrinsic = tuple[Signature, Callable[..., Value]]
+
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inline = numba.njit(
+    forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
+
+
+def kernel(function: Callable[..., object]) -> Dispatcher:
+    """``function``, compiled at first use, and cached on disk if there is a place for that."""
+    function.__qualname__ += f"_{_SHARED_CODE:x}"  # Numba names the cache's files after this.
+    try:
+        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
+    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
+        _warn_of_no_cache()
+        return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+@functools.cache
+def _warn_of_no_cache() -> None:
+    warnings.warn(
+        "No folder for Numba's cache can be written, so each process compiles its kernels anew, "
+        "for several seconds. Set NUMBA_CACHE_DIR to a folder that can.",
+        stacklevel=1,
+    )
+
+
+def compiled(function: Dispatcher, **examples: object) -> Callable[..., int]:
+    """A kernel's compiled form for arguments like these. The others are integers or addresses.
+
+    Calling it directly spares Numba a look at the type of each argument. So a plain tuple may
+    stand for a named one.
+    """
+    names = inspect.signature(function.py_func).parameters
+    return function.compile(tuple(numba.typeof(examples.get(name, 0)) for name in names))
+
+
+def blank(kind: type[Record]) -> Record:
+    """A named tuple of zeros, as an example for ``compiled``."""
+    return kind._make([0] * len(kind._fields))
+
+
+def table(records: Iterable[Iterable[int]]) -> array[int]:
+    """Records end to end, for ``record`` to read."""
+    return array("q", [field for fields in records for field in fields])
+
+
+def address(numbers: array[int]) -> int:
+    start, _ = numbers.buffer_info()
+    return start
+
+
+def _element(builder: Builder, start: Value, index: Value, element_type: ir.Type) -> Value:
+    return builder.gep(builder.inttoptr(start, element_type.as_pointer()), [index])
+
+
+@intrinsic
+def read(typing: object, source: Type, index: Type, absent: Type) -> Intrinsic:
+    """``source[index]`` of an address, a constant itself, or ``absent`` for None; in its type."""
+
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
+        if isinstance(source, types.NoneType):
+            return args[2]
+        if isinstance(source, types.Float):
+            return context.cast(builder, args[0], source, absent)
+        return builder.load(_element(builder, args[0], args[1], args[2].type))
+
+    return absent(source, types.intp, absent), build
+
+
+@intrinsic
+def record(typing: object, kind: Type, source: Type, index: Type) -> Intrinsic:
+    """One of the named tuples of integers that lie end to end at an address."""
+    fields = types.NamedUniTuple(types.int64, len(kind.instance_class._fields), kind.instance_class)
+
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
+        return builder.load(_element(builder, args[1], args[2], context.get_value_type(fields)))
+
+    return fields(kind, types.intp, types.intp), build
+
+
+@intrinsic
+def write(typing: object, target: Type, index: Type, value: Type) -> Intrinsic:
+    """``target[index] = value`` for an address; nothing for None."""
+
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
+        if not isinstance(target, types.NoneType):
+            builder.store(args[2], _element(builder, args[0], args[1], args[2].type))
+        return context.get_dummy_value()
+
+    return types.none(target, types.intp, value), build
+
+
+@intrinsic
+def prefetch(typing: object, source: Type, offset: Type) -> Intrinsic:
+    """Asks for the cache line ``offset`` bytes from an address. It cannot fault."""
+
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
+        if isinstance(source, types.Integer):
+            pointer = _element(builder, args[0], args[1], cgutils.int8_t)
+            kind = ir.FunctionType(ir.VoidType(), [pointer.type] + [cgutils.int32_t] * 3)
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            builder.call(function, [pointer, *map(cgutils.int32_t, (0, 3, 1))])  # read, keep, data
+        return context.get_dummy_value()
+
+    return types.none(source, types.intp), build
+
+
+@intrinsic
+def move(typing: object, target: Type, source: Type, size: Type) -> Intrinsic:
+    """Copies ``size`` bytes between two addresses."""
+
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
+        pointers = [builder.inttoptr(start, cgutils.voidptr_t) for start in args[:2]]
+        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+        return context.get_dummy_value()
+
+    return types.none(types.intp, types.intp, types.intp), build
+
+
+@intrinsic
+def clear(typing: object, target: Type, size: Type) -> Intrinsic:
+    """Sets ``size`` bytes at an address to 0."""
+
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
+        cgutils.memset(builder, builder.inttoptr(args[0], cgutils.voidptr_t), args[1], 0)
+        return context.get_dummy_value()
+
+    return types.none(types.intp, types.intp), build
+
+
+@inline
+def random_bits(seed: int, counter: int) -> int:
+    """63 random bits, by SplitMix64."""
+    z = np.uint64(seed) + np.uint64(counter) * np.uint64(INCREMENT)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(FIRST_FACTOR)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(SECOND_FACTOR)
+    return np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(1))  # type: ignore[return-value]
+
+
+@inline
+def copy_entry(target: int, source: int, size: int) -> None:
+    """Copies ``size`` bytes. The commonest sizes need no call."""
+    if size == 1:
+        move(target, source, 1)
+    elif size == 4:
+        move(target, source, 4)
+    elif size == 8:
+        move(target, source, 8)
+    elif 16 <= size <= 128:
+        for offset in range(0, size - 16, 16):
+            move(target + offset, source + offset, 16)
+        move(target + size - 16, source + size - 16, 16)
+    else:
+        move(target, source, size)
+
+
+@intrinsic
+def opaque(typing: object, index: Type) -> Intrinsic:
+    """``index``, with its origin hidden from the optimizer.
+
+    LLVM checks once for a whole loop nest that its arrays do not overlap, and takes the scalar path
+    if the outer loop walks backwards, as ours do. This makes it check each inner loop on its own.
+    """
+
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
+        return builder.asm(ir.FunctionType(args[0].type, [args[0].type]), "", "=r,0", args, False)
+
+    return types.intp(types.intp), build
+
+
+@intrinsic
+def scan_vectors(
+    typing: object, a: Type, x: Type, links: Type, start: Type, stop: Type, carry: Type
+) -> Intrinsic:
+    """Runs ``x[i] += a[i] * x[i + 1] if links[i]`` backwards over vectors ``start:stop``.
+
+    Three doubling steps solve a vector on its own, so only one multiply-add per vector waits for
+    the vector after it. ``carry`` is x just past the end. Returns the first x. Both are float64,
+    or a long sum would lose each small reward's digits.
+    """
+
+    def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
+        numbers = ir.VectorType(context.get_value_type(x.dtype), WIDTH)
+        bits = ir.VectorType(ir.IntType(x.dtype.bitwidth), WIDTH)
+        flags = ir.VectorType(ir.IntType(8), WIDTH)
+
+        def vector(position: int, index: Value, kind: ir.Type) -> Value:
+            found = context.make_array(signature.args[position])(context, builder, args[position])
+            return builder.gep(builder.bitcast(found.data, kind.as_pointer()), [index])
+
+        def pick(source: Value, slots: list[int]) -> Value:
+            order = ir.Constant(ir.VectorType(ir.IntType(32), WIDTH), slots)
+            return builder.shuffle_vector(source, source, order)
+
+        def flow(total: Value, factor: Value, later: Value, keep: Value) -> Value:
+            product = builder.bitcast(builder.fmul(factor, later), bits)
+            return builder.fadd(total, builder.bitcast(builder.and_(product, keep), numbers))
+
+        def oldest(source: Value) -> Value:
+            return context.cast(builder, builder.extract_element(source, head), x.dtype, carry)
+
+        head, carried = cgutils.int32_t(0), cgutils.alloca_once_value(builder, args[5])
+        with cgutils.for_range(builder, builder.sub(args[4], args[3])) as loop:
+            index = builder.sub(builder.sub(args[4], loop.index), args[3].type(1))
+            factor = builder.load(vector(0, index, numbers), align=1)
+            total = builder.load(vector(1, index, numbers), align=1)
+            keep = builder.neg(builder.zext(builder.load(vector(2, index, flags), align=1), bits))
+            for half in (1, 2, 4):
+                # In each group of 2 * half slots, the first half takes in the second's first slot.
+                slots = [
+                    slot // half * half + half if not slot & half else slot for slot in range(WIDTH)
+                ]
+                takes = ir.Constant(
+                    ir.VectorType(ir.IntType(1), WIDTH), [not slot & half for slot in range(WIDTH)]
+                )
+                total, factor, keep = [
+                    builder.select(takes, merged, alone)
+                    for merged, alone in (
+                        (flow(total, factor, pick(total, slots), keep), total),
+                        (builder.fmul(factor, pick(factor, slots)), factor),
+                        (builder.and_(keep, pick(keep, slots)), keep),
+                    )
+                ]
+            exact = builder.load(carried)
+            later = context.cast(builder, exact, carry, x.dtype)
+            later = pick(
+                builder.insert_element(ir.Constant(numbers, None), later, head), [0] * WIDTH
+            )
+            builder.store(flow(total, factor, later, keep), vector(1, index, numbers), align=1)
+            whole = builder.trunc(builder.extract_element(keep, head), cgutils.bool_t)
+            passed = builder.select(whole, builder.fmul(oldest(factor), exact), exact.type(0))
+            builder.store(builder.fadd(oldest(total), passed), carried)
+        return builder.load(carried)
+
+    return carry(a, x, links, types.intp, types.intp, carry), build

@@ -1,0 +1,487 @@
+"""Reading in Numba: choosing goals, and finding and copying entries."""
+
+from __future__ import annotations
+
+import functools
+import math
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchrl_traj.kernels.cpu.held import (
+    RING,
+    CpuRing,
+    age,
+    ahead,
+    behind,
+    cell_of,
+    request,
+    rings_of,
+    usable,
+    usable_behind,
+)
+from torchrl_traj.kernels.cpu.intrinsics import (
+    BYTE,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    address,
+    blank,
+    clear,
+    compiled,
+    copy_entry,
+    helper,
+    inline,
+    kernel,
+    prefetch,
+    random_bits,
+    read,
+    record,
+    table,
+    write,
+)
+from torchrl_traj.kernels.cpu.scan import in_threads, shares
+from torchrl_traj.kernels.jobs import (
+    ASIDE,
+    FINITE,
+    KEPT_GOALS,
+    NOTHING,
+    UNMASKED_STEPS,
+    UNTOUCHED,
+    VALID_STEPS,
+    Draw,
+    Lookahead,
+    Notes,
+    Reading,
+    Results,
+    RouteRecord,
+    Share,
+    TakeRecord,
+)
+from torchrl_traj.kernels.operands import (
+    BEGINS,
+    BURN_IN,
+    KEPT,
+    LEARNING,
+    MOST_TRIES,
+    OPENS,
+    SCALE_UNIT,
+    WHOLE,
+    Ages,
+    Aim,
+    Head,
+)
+
+# Choosing goals in Numba. plain._goals explains each step.
+
+
+@helper
+def to_the_end(ring: CpuRing, step: int) -> int:
+    """``ahead`` with no limit. An age beyond the segment also tells where a later one began."""
+    known, probe = 0, 64
+    while age(ring, step + probe * ring.lanes) >= probe:
+        known, probe = probe, 4 * probe
+    beyond = max(age(ring, step + probe * ring.lanes), 0)
+    most = min(probe - beyond - 1, (ring.size - 1 - step) // ring.lanes)
+    return known + ahead(ring, step + known * ring.lanes, most - known)
+
+
+@inline
+def _behind(ring: CpuRing, goal: Aim, step: int, limit: int) -> int:
+    if goal.needs_history:
+        return usable_behind(ring, step, limit)
+    return min(age(ring, step), step // ring.lanes)
+
+
+@helper
+def choose(ring: CpuRing, goal: Aim, key: int, owner: int, later: int, bound: int) -> tuple:
+    """A state; how far it lies ahead of its owner; and whether it is of the owner's segment.
+
+    ``later`` steps of that segment follow the owner. A ``bound`` of 0 or more limits the goal.
+    """
+    share, bits, last = random_bits(key, 0) >> 10, random_bits(key, 1), later + goal.has_next
+    if share < goal.keep:
+        return KEPT, 0, False
+    if share >= goal.episode:
+        step = owner
+        for attempt in range(MOST_TRIES if _behind(ring, goal, owner, 0) >= 0 else 0):
+            proposed = random_bits(key, 2 + attempt) % ring.size
+            if _behind(ring, goal, proposed, 0) >= 0:
+                step = proposed
+                break
+        apart, other_lane = divmod(step - owner, ring.lanes)
+        return 2 * step, apart, other_lane == 0 and -age(ring, owner) <= apart <= later
+
+    if share < goal.current:
+        distance = 0
+    elif share < goal.future and goal.scale:
+        distance = int(1 - math.log(((bits >> 10) + 1) / WHOLE) * (goal.scale / SCALE_UNIT))
+    elif share < goal.future:
+        distance = 1 + bits % max(last, 1)
+    elif share < goal.final:
+        distance = goal.steps if goal.steps else last
+        distance = min(distance, bound) if bound >= 0 else distance
+    else:
+        behind = max(_behind(ring, goal, owner, ring.rows), 0)
+        distance = 1 - behind + bits % max(last + behind, 1)
+    distance = min(distance, last)
+    is_next = goal.has_next if distance > 0 or share >= goal.final else 0
+    return 2 * (owner + (distance - is_next) * ring.lanes) + is_next, distance, True
+
+
+# Finding and copying entries in Numba. It moves bytes, so one compilation serves any columns.
+
+_CACHED_BYTES = 1 << 16  # Results of a block of steps, whose sources then stay in the cache.
+_BYTES_PER_THREAD = 1 << 22
+_AHEAD = 24  # Steps or entries that are being loaded while one is worked on.
+
+
+class _Job(NamedTuple):
+    """What is the same in each read of a ``Reading``."""
+
+    routes: int  # the address of their records
+    route_count: int
+    takes: int
+    take_count: int
+    entries: int  # that are found for each step
+    block: int  # steps that are found, and then copied
+    sight: int
+    checks: int
+    needs_ages: int
+    reward: int  # an address, or 0
+    reward_width: int  # numbers a step
+    reward_element: int  # bytes of each
+
+
+class _Call(NamedTuple):
+    steps: int  # an address, as are the next two
+    roles: int  # or 0
+    targets: int  # of the addresses of the takes' results
+    n: int
+    parity: int
+    first_serial: int
+    rows: int  # of the draw
+    width: int  # of its slices, or 1
+    order: int  # the address of ``Share.order``, or 0
+    start: int
+    chances: int  # the address of ``Odds.chances``, or 0
+
+
+class _Goals(NamedTuple):
+    """Of one call. Without goals it is None, and the kernel is compiled without their code."""
+
+    aims: int  # the address of their records
+    aim_count: int
+    seed: int
+    numbers: int  # an address, as is the next: see ``Outputs``
+    flags: int
+    steps: int  # of the batch
+
+
+class _Step(NamedTuple):
+    """What is known of a step that is read."""
+
+    own: int
+    end: int  # its n-step endpoint
+    seen: int  # how many steps after it a route may read
+    valid: bool
+    present: bool  # It is held, and is no padding of a slice.
+    finite: int  # FINITE or 0
+
+
+@inline
+def _drawn_at(call: _Call, i: int) -> int:
+    """The position in the draw of step ``i`` of the batch, or -1 if another draw fills that."""
+    if not call.order:
+        return i
+    row, slot = divmod(i, call.width)
+    row = read(call.order, row, INT64) - call.start
+    return row * call.width + slot if 0 <= row < call.rows else -1
+
+
+@inline
+def _note(
+    ring: CpuRing, job: _Job, call: _Call, notes: Notes, gamma: float, drawn: int, i: int
+) -> _Step:
+    """Looks at a step of the draw, and writes its notes as step ``i`` of the batch."""
+    asked = read(call.steps, drawn, INT64)
+    role = read(call.roles, drawn, BYTE) if call.roles else LEARNING
+    held = 0 <= asked < ring.size
+    own = asked if held else asked % ring.lanes
+    valid = held and usable(ring, own) if job.checks and not call.roles else role & LEARNING != 0
+    later = ahead(ring, own, max(call.n - 1, job.sight))
+    taken = min(later + 1, call.n)
+    end = own + (taken - 1) * ring.lanes
+
+    for target, step in ((notes.place, own), (notes.end_place, end)):
+        if target:
+            row, lane = divmod(cell_of(ring, step), ring.lanes)
+            write(target, 2 * i, row)
+            write(target, 2 * i + 1, lane)
+    if notes.taken:
+        write(notes.taken, i, taken)
+    if notes.serial:
+        write(notes.serial, i, call.first_serial + asked)
+    if notes.valid:
+        write(notes.valid, i, np.uint8(valid))
+    for target, bit in ((notes.burn_in, BURN_IN), (notes.opens, OPENS), (notes.begins, BEGINS)):
+        if target:
+            write(target, i, np.uint8(role & bit != 0))
+    for k in range(job.reward_width):
+        total, discount, wide = 0.0, 1.0, job.reward_element == 8
+        for step in range(own, end + 1, ring.lanes):
+            at = cell_of(ring, step) * job.reward_width + k
+            reward = read(job.reward, at, FLOAT64) if wide else read(job.reward, at, FLOAT32)
+            total += discount * reward
+            discount *= gamma
+        if wide:
+            write(notes.total, i * job.reward_width + k, total)
+        else:
+            write(notes.total, i * job.reward_width + k, np.float32(total))
+    present = held and role != 0
+    return _Step(own, end, later * present, valid, present, 0 if role else FINITE)
+
+
+@inline
+def _aim(ring: CpuRing, goals: _Goals, call: _Call, step: _Step, drawn: int, i: int) -> None:
+    """Chooses the goals of a step of the draw, which is step ``i`` of the batch."""
+    row, later, lag = drawn // call.width, to_the_end(ring, step.own), 0
+    if call.width > 1:
+        newest = read(call.steps, (row + 1) * call.width - 1, INT64)
+        lag = max(min(later, (newest - step.own) // ring.lanes), 0)
+    owner, real = step.own + lag * ring.lanes, step.present and age(ring, step.own) >= 0
+    stream = random_bits(goals.seed, row * ring.size + owner)
+    for number in range(goals.aim_count):
+        goal, bound = record(Aim, goals.aims, number), -1
+        if goal.before >= 0 and read(goals.flags, 2 * goal.before * goals.steps + i, BYTE):
+            bound = read(goals.numbers, (2 * goal.before + 1) * goals.steps + i, INT64) - lag
+        key, at = random_bits(stream, number), 2 * number * goals.steps + i
+        state, distance, near = choose(ring, goal, key, owner, later - lag, bound)
+        write(goals.numbers, at, state)
+        write(goals.numbers, at + goals.steps, distance + lag if real and near else 0)
+        write(goals.flags, at, np.uint8(real and near))
+        write(goals.flags, at + goals.steps, np.uint8(state == KEPT))
+
+
+@inline
+def _next_entry(ring: CpuRing, route: RouteRecord, parity: int, step: int) -> int:
+    """What is found for the next entry of a step."""
+    if not route.slots:
+        return 4 * cell_of(ring, step) | ASIDE
+    if step >= ring.size - ring.lanes:
+        return 4 * (parity * ring.lanes + step % ring.lanes) | ASIDE
+    slot = read(route.slots, cell_of(ring, step), INT64)
+    if slot:
+        return 4 * (2 * ring.lanes + (slot - 1) % route.capacity) | ASIDE
+    return 4 * cell_of(ring, step + ring.lanes)
+
+
+@inline
+def _find(
+    ring: CpuRing, route: RouteRecord, parity: int, step: _Step, first: int, found: int
+) -> None:
+    """Writes what a route finds at each of its times around a step, from the time ``first`` on."""
+    origin = step.end if route.at_end else step.own
+    depth = max(behind(ring, origin), 0) if first < 0 else 0
+    served = step.valid or route.serves != VALID_STEPS
+    if route.serves == UNMASKED_STEPS:
+        served = step.present and age(ring, step.own) >= 0
+    for slot in range(route.times):
+        time = first + slot
+        follows = route.follows != 0 and time > 0
+        offset = time - follows
+        nearest = max(min(offset, step.seen), -depth)
+        at = origin + nearest * ring.lanes
+        entry = _next_entry(ring, route, parity, at) if follows else 4 * cell_of(ring, at)
+        wanted = served and (route.repeat != 0 or nearest == offset)
+        write(found, slot, entry | step.finite if wanted else NOTHING)
+
+
+@helper
+def _find_goal(
+    ring: CpuRing, route: RouteRecord, parity: int, step: _Step, state: int, found: int
+) -> None:
+    """``_find``, for a route that goes by a goal."""
+    if (state == KEPT) != (route.serves == KEPT_GOALS):
+        for slot in range(route.times):
+            write(found, slot, UNTOUCHED)
+    elif state == KEPT:
+        _find(ring, route, parity, step, route.first, found)
+    else:
+        there = _Step(state >> 1, state >> 1, 0, step.valid, step.present, step.finite)
+        _find(ring, route, parity, there, route.first + (state & 1), found)
+
+
+@inline
+def _source(take: TakeRecord, entry: int) -> int:
+    return (take.aside if entry & ASIDE else take.column) + (entry >> 2) * take.stride
+
+
+@inline
+def _copy(take: TakeRecord, size: int, found: int, count: int, target: int) -> None:
+    for i in range(-_AHEAD, count):
+        if i + _AHEAD < count:
+            later = _source(take, read(found, i + _AHEAD, INT64))
+            prefetch(later, 0)
+            if size > 8:
+                prefetch(later, min(size, 128) - 1)
+        if i >= 0:
+            entry = read(found, i, INT64)
+            if entry >= 0:
+                copy_entry(target + i * size, _source(take, entry), size)
+            elif entry == NOTHING:
+                clear(target + i * size, size)
+
+
+@inline
+def _make_finite(take: TakeRecord, found: int, count: int, target: int) -> None:
+    """The last two bytes of a float hold its exponent."""
+    exponent = take.exponents >> 48
+    for i in range(count):
+        if read(found, i, INT64) & FINITE:
+            for number in range(target + i * take.size, target + (i + 1) * take.size, take.element):
+                if read(number + take.element - 2, 0, np.uint16(0)) & exponent == exponent:
+                    clear(number, take.element)
+
+
+@helper
+def _weigh(call: _Call, beta: float, weights: int, start: int, stop: int) -> None:
+    """Notes the importance weights of the steps ``start:stop`` of the batch."""
+    least = np.inf
+    for row in range(call.rows):
+        least = min(least, read(call.chances, row, FLOAT64))
+    for row in range(start // call.width, (stop + call.width - 1) // call.width):
+        drawn = _drawn_at(call, row * call.width)
+        if drawn >= 0:
+            weight = np.float32((read(call.chances, drawn // call.width, FLOAT64) / least) ** -beta)
+            for i in range(max(row * call.width, start), min((row + 1) * call.width, stop)):
+                write(weights, i, weight)
+
+
+@kernel
+def _read(
+    ring: CpuRing, job: _Job, call: _Call, notes: Notes, goals: _Goals | None, gamma: float,
+    beta: float, start: int, stop: int,
+) -> int:  # fmt: skip
+    """Reads the steps ``start:stop`` of a batch."""
+    scratch = np.empty(job.entries * job.block + 1, np.int64)
+    found = np.int64(scratch.ctypes.data)
+    if notes.weight:
+        _weigh(call, beta, notes.weight, start, stop)
+    for begin in range(start, stop, job.block):
+        count = min(job.block, stop - begin)
+        if call.order:
+            scratch[:] = UNTOUCHED
+        for i in range(-_AHEAD, count):
+            if job.needs_ages and i + _AHEAD < count:
+                soon = read(call.steps, max(_drawn_at(call, begin + i + _AHEAD), 0), INT64)
+                request(ring, soon + (call.n - 1) * ring.lanes)
+                for lag in range(min(call.n, 4) if job.reward else 0):
+                    cell = cell_of(ring, soon + lag * ring.lanes)
+                    prefetch(job.reward, cell * job.reward_width * job.reward_element)
+            drawn = _drawn_at(call, begin + i) if i >= 0 else -1
+            if drawn >= 0:
+                step = _note(ring, job, call, notes, gamma, drawn, begin + i)
+                if goals is not None:
+                    _aim(ring, goals, call, step, drawn, begin + i)
+                for index in range(job.route_count):
+                    route = record(RouteRecord, job.routes, index)
+                    at = found + 8 * (route.start * count + i * route.times)
+                    if route.serves < KEPT_GOALS:
+                        _find(ring, route, call.parity, step, route.first, at)
+                    elif goals is not None:
+                        state = read(goals.numbers, 2 * route.goal * goals.steps + begin + i, INT64)
+                        _find_goal(ring, route, call.parity, step, state, at)
+        for index in range(job.take_count):
+            take = record(TakeRecord, job.takes, index)
+            entries, total = found + 8 * take.start * count, count * take.times
+            target = read(call.targets, index, INT64) + begin * take.times * take.size
+            # With a constant for the size, the compiler makes a loop for it.
+            if take.size == 1:
+                _copy(take, np.int64(1), entries, total, target)
+            elif take.size == 4:
+                _copy(take, np.int64(4), entries, total, target)
+            else:
+                _copy(take, take.size, entries, total, target)
+            if call.roles and take.exponents:
+                _make_finite(take, entries, total, target)
+    return scratch[0]  # Reading it here keeps it alive until its address is no longer in use.
+
+
+class Reader:
+    def __init__(self, ages: Ages, reading: Reading) -> None:
+        self._ring = rings_of(ages)
+        self._held = ages, reading  # The kernel has only the addresses of their tensors.
+        self._results = Results(reading, ages.age.device)
+        routes, takes = reading.records()
+        self._routes, self._takes, reward = table(routes), table(takes), reading.reward
+        self._bytes = max(sum(take.size * take.times for take in takes), 1)
+        entries = sum(route.times for route in routes)
+        self._job = _Job(
+            routes=address(self._routes),
+            route_count=len(routes),
+            takes=address(self._takes),
+            take_count=len(takes),
+            entries=entries,
+            block=min(max(_CACHED_BYTES // max(self._bytes, 8 * entries), 1), 256),
+            sight=reading.sight,
+            checks=reading.checks,
+            needs_ages=reading.needs_ages,
+            reward=0 if reward is None else reward.data_ptr(),
+            reward_width=0 if reward is None else math.prod(reward.shape[1:]),
+            reward_element=0 if reward is None else reward.element_size(),
+        )
+        self._aims, self._reading, self._lanes = table(reading.aims), reading, ages.lanes
+        examples = {"job": blank(_Job), "call": blank(_Call), "notes": Notes(), "gamma": 1.0}
+        goals = blank(_Goals) if reading.aims else None
+        self._kernel = compiled(_read, ring=RING, goals=goals, beta=1.0, **examples)
+
+    def __call__(
+        self, head: Head, draw: Draw, ahead: Lookahead, pin: bool, share: Share | None = None
+    ) -> list[Tensor]:
+        steps, roles, odds, _, seed = draw
+        width = 1 if roles is None else steps.shape[-1]
+        rows = steps.numel() // width
+        count = width * (rows if share is None else share.order.numel())
+        size = count * self._bytes
+        if size >> 20:
+            _keep_mapped(size >> 20)
+        outputs = self._results.allocate(steps.shape, pin) if share is None else share.outputs
+        results, goal_numbers, goal_flags = outputs
+        addresses, notes = self._results.addresses(results)
+        targets = array("q", addresses)
+        call = (  # a plain tuple, which is made sooner than a ``_Call``
+            steps.data_ptr(), 0 if roles is None else roles.data_ptr(), address(targets), ahead.n,
+            head.parity, head.first_serial(self._lanes), rows, width,
+            *((0, 0) if share is None else (share.order.data_ptr(), share.start)),
+            0 if odds is None else odds.chances.data_ptr(),
+        )  # fmt: skip
+        goals = None
+        if seed is not None and goal_numbers is not None and goal_flags is not None:
+            aims = address(self._aims), len(self._reading.aims)
+            goals = *aims, seed.item(), goal_numbers.data_ptr(), goal_flags.data_ptr(), count
+        beta = 0.0 if odds is None else odds.beta
+        arguments = self._ring(head), self._job, call, notes, goals, ahead.gamma, beta
+        threads = size // _BYTES_PER_THREAD
+        if threads <= 1 or (threads := min(threads, torch.get_num_threads())) == 1:
+            self._kernel(*arguments, 0, count)
+        else:
+            in_threads(self._kernel, [(*arguments, *part) for part in shares(count, threads, 1)])
+        return results
+
+
+reader = Reader
+
+
+@functools.cache
+def _keep_mapped(megabytes: int) -> None:
+    """Lets a freed batch of this size serve the next one, whose page faults would triple its cost.
+
+    glibc hands free memory back to the system once it exceeds twice the largest block freed so
+    far, counting blocks up to 32 MiB. A batch is several blocks, so one untouched block of its
+    whole size is freed here.
+    """
+    torch.empty(min(megabytes, 31) << 20, dtype=torch.uint8, device="cpu")

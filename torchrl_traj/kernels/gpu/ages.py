@@ -1,0 +1,219 @@
+# mypy: allow-untyped-defs
+"""Making ages and comparing seams on a GPU. ``plain/links.py`` states the rule."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.language import int64 as Int
+
+from torchrl_traj.kernels import jobs, operands, plain
+from torchrl_traj.kernels.gpu import trust
+from torchrl_traj.kernels.gpu.launch import (
+    THREADS,
+    Launch,
+    fields,
+    grid_for,
+    helper,
+    kernel,
+    pointer,
+    some,
+    table,
+    thread_numbers,
+    truth,
+)
+from torchrl_traj.kernels.jobs import SimpleFlags, TwinRecord
+from torchrl_traj.kernels.operands import Ages, Rule, Seam, Twin
+
+# The Triton kernels that make ages, and compare at seams. plain.links is the rule.
+
+CUT_AFTER = tl.constexpr(operands.CUT_AFTER)
+CUT_BEFORE = tl.constexpr(operands.CUT_BEFORE)
+START = tl.constexpr(operands.START)
+DONE = tl.constexpr(operands.DONE)
+TERMINATED = tl.constexpr(operands.TERMINATED)
+RESUMES = tl.constexpr(operands.RESUMES)
+MOST_AGE = tl.constexpr(operands.MOST_AGE)
+TWIN_FIELDS = tl.constexpr(len(TwinRecord._fields))
+
+
+@helper
+def _number(address, index, inside, DTYPE: tl.constexpr):
+    """0 from an array that is absent."""
+    return tl.load(pointer(address, DTYPE) + index, mask=inside & truth(address != 0), other=0)
+
+
+@helper
+def _is_set(flag, index, inside):
+    return _number(flag, index, inside, tl.uint8) != 0
+
+
+@helper
+def _counted(before, linked, real):
+    return tl.where(real, tl.where(linked, tl.minimum(before, MOST_AGE - 1) + 1, 0), -1)
+
+
+@kernel
+def make_ages(
+    ages, memory, marks, rows: Int, lanes: Int,
+    done: Int, terminated: Int, truncated: Int, mask: Int, is_init: Int, traj_ids: Int,
+    renumbered: Int, row: Int, steps: Int, follows: Int, kept: Int, first: Int,
+    jumps: Int, tally: Int, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Each thread takes a lane. Flags are addresses, or 0.
+
+    ``renumbered`` says of the row before, and then of each new one, if the next id may differ.
+    """
+    lane = thread_numbers(BLOCK)
+    inside = lane < lanes
+    cell = (row + rows - 1) % rows * lanes + lane
+    earlier = tl.load(marks + cell, mask=inside, other=0).to(tl.int64)
+    age = tl.load(ages + cell, mask=inside, other=-1)
+    depth = tl.load(memory + cell, mask=inside, other=-1)
+    own_id = _number(traj_ids, cell, inside, tl.int64)
+    cuts, strays = tl.zeros_like(lane), tl.zeros_like(lane)
+    for t in range(steps):
+        cell = (row + t) % rows * lanes + lane
+        has_before = truth((follows != 0) | (t > 0))
+        bits = tl.load(marks + cell, mask=inside, other=0).to(tl.int64) & kept
+        bits |= tl.where(t == 0, first, 0)
+        real = _is_set(mask, cell, inside) | truth(mask == 0)
+        begins = _is_set(is_init, cell, inside)
+
+        stops, ends = _is_set(done, cell, inside), _is_set(terminated, cell, inside)
+        if done == 0:
+            stops = _is_set(truncated, cell, inside)
+        elif terminated == 0:
+            ends = stops & ~_is_set(truncated, cell, inside)
+        bits |= tl.where(stops | ends, DONE, 0) | tl.where(ends, TERMINATED, 0)
+
+        if is_init != 0:
+            bits = tl.where(begins, bits | START, bits & (255 - START))
+        elif (kept & START) == 0:
+            waiting = (earlier & tl.where(age >= 0, DONE, START)) != 0
+            bits |= tl.where(has_before & waiting, START, 0)
+
+        earlier_id, own_id = own_id, _number(traj_ids, cell, inside, tl.int64)
+        parted = begins | ((earlier & CUT_AFTER) != 0) | ((bits & CUT_BEFORE) != 0)
+        unfinished = (earlier & DONE) == 0
+        resumes = has_before & (age >= 0) & real & ~parted & (unfinished | truth(is_init != 0))
+        new_id = (earlier_id != own_id) & ~_is_set(renumbered, t * lanes + lane, inside)
+        cut = resumes & ~new_id & _is_set(jumps, lane, inside & truth(t == 0))
+        strays += (resumes & new_id & unfinished).to(tl.int64)
+        cuts += cut.to(tl.int64)
+        bits |= tl.where(cut, CUT_BEFORE, 0)
+        resumes = resumes & ~new_id & ~cut
+        linked = resumes & unfinished
+        age, depth = _counted(age, linked, real), _counted(depth, resumes, real)
+        earlier = bits | tl.where(resumes, RESUMES, 0)
+        tl.store(marks + cell, earlier.to(tl.uint8), mask=inside)
+        tl.store(memory + cell, depth, mask=inside)
+        tl.store(ages + cell, age, mask=inside)  # last, since the two may be one array
+    if tally != 0:
+        tl.atomic_add(pointer(tally, tl.int64), tl.sum(cuts), sem="relaxed")
+        if (done | terminated | truncated) != 0:
+            tl.atomic_add(pointer(tally, tl.int64) + 1, tl.sum(strays), sem="relaxed")
+
+
+@helper
+def _unlike(twin, following, own, before, WORD: tl.constexpr, BLOCK: tl.constexpr):
+    """``plain.unlike``, for the entries at two addresses. A WORD has the bits of one number."""
+    magnitude = ~(tl.full((), 1, tl.int64) << (WORD.primitive_bitwidth - 1))
+    differs, is_given = tl.zeros((BLOCK,), tl.int1), tl.zeros((BLOCK,), tl.int1)
+    is_float = truth(twin.infinity != 0)
+    for begin in range(0, twin.numbers, BLOCK):
+        at = begin + tl.arange(0, BLOCK)
+        inside = at < twin.numbers
+        a = tl.load(pointer(following, WORD) + at, mask=inside, other=0).to(tl.int64)
+        b = tl.load(pointer(own, WORD) + at, mask=inside, other=0).to(tl.int64)
+        a_is_nan = is_float & ((a & magnitude) > twin.infinity)
+        both_zero = is_float & (((a | b) & magnitude) == 0)
+        unequal = (a != b) & ~both_zero & ~(a_is_nan & ((b & magnitude) > twin.infinity))
+        if twin.ended != 0:
+            flag = before * twin.agents + at // (twin.numbers // twin.agents)
+            unequal &= ~(_is_set(twin.ended, flag, inside) | _is_set(twin.also_ended, flag, inside))
+        differs, is_given = differs | unequal, is_given | (inside & ~a_is_nan)
+    return some(differs) & some(is_given)
+
+
+@kernel
+def compare(twins, count: Int, rows: Int, lanes: Int, row: Int, jumps, BLOCK: tl.constexpr):
+    """Each block notes whether one lane of a row fails to continue the row before."""
+    lane = tl.program_id(0).to(tl.int64)
+    before, found = (row + rows - 1) % rows * lanes + lane, tl.zeros((), tl.int1)
+    for index in range(count):
+        twin = TwinRecord(*fields(twins, index, TWIN_FIELDS))
+        size, place = twin.numbers * twin.element, before
+        if twin.slots != 0:
+            slot = tl.load(pointer(twin.slots, tl.int64) + before)
+            place = tl.where(slot != 0, 2 * lanes + (slot - 1) % twin.capacity, -1)
+        following, own = twin.following + place * size, twin.own + (row * lanes + lane) * size
+        if place >= 0:  # Without a slot, it is the following step's own.
+            if twin.element == 8:
+                found |= _unlike(twin, following, own, before, tl.uint64, BLOCK)
+            elif twin.element == 4:
+                found |= _unlike(twin, following, own, before, tl.uint32, BLOCK)
+            elif twin.element == 2:
+                found |= _unlike(twin, following, own, before, tl.uint16, BLOCK)
+            else:
+                found |= _unlike(twin, following, own, before, tl.uint8, BLOCK)
+    tl.store(jumps + lane, found.to(tl.uint8))
+
+
+# Making ages on CUDA, without waiting for the card.
+
+_NUMBERS_AT_ONCE = 512
+_LONGEST = 256  # rows. One thread passes along them, where PyTorch works on all at once.
+
+
+class Ager:
+    def __init__(self, rule: Rule, ages: Ages) -> None:
+        self._rule, self._ages, self._flags = rule, ages, SimpleFlags.of(rule)
+        self._launch = Launch(make_ages, ages.age.device, BLOCK=THREADS)
+
+    def __call__(
+        self, row: int, steps: int, follows: bool, kept: int, first: int, seam: Seam | None = None
+    ) -> None:
+        rule, ages = self._rule, self._ages
+        if self._flags is None or steps > _LONGEST:
+            return plain.make_ages(rule, ages, row, steps, follows, kept, first, seam)
+        renumbered = None
+        if rule.ends:
+            renumbered = plain.renumbered(rule, plain.cells_in_rows(ages, row - 1, steps + 1))
+        self._launch(
+            grid_for(ages.lanes), ages.age, ages.memory, ages.marks, ages.rows, ages.lanes,
+            *self._flags, 0 if renumbered is None else renumbered.data_ptr(),
+            row, steps, int(follows), kept, first,
+            0 if seam is None or seam.jumps is None else seam.jumps.data_ptr(),
+            0 if seam is None else seam.tally.data_ptr(),
+        )  # fmt: skip
+
+
+def ager(rule: Rule, ages: Ages) -> jobs.Ager:
+    if SimpleFlags.of(rule) is not None:
+        trust.check(trust.ages, Ager, plain.ager, ages.age.device)
+    return Ager(rule, ages)
+
+
+class Comparer:
+    def __init__(self, twins: Sequence[Twin], ages: Ages) -> None:
+        device = ages.age.device
+        records = table(filter(None, map(TwinRecord.of, twins)), device)
+        self._twins = twins  # The kernel has only the addresses of their tensors.
+        self._fixed, self._grid = (records, len(twins), ages.rows, ages.lanes), (ages.lanes, 1)
+        self._jumps = ages.marks.new_empty(ages.lanes)
+        self._launch = Launch(compare, device, BLOCK=_NUMBERS_AT_ONCE)
+
+    def __call__(self, row: int) -> Tensor:
+        self._launch(self._grid, *self._fixed, row, self._jumps)
+        return self._jumps.view(torch.bool)
+
+
+def comparer(twins: Sequence[Twin], ages: Ages) -> jobs.Comparer:
+    if not all(map(TwinRecord.of, twins)):
+        return plain.comparer(twins, ages)
+    trust.check(trust.comparisons, Comparer, plain.comparer, ages.age.device)
+    return Comparer(twins, ages)

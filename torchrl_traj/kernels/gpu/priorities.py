@@ -1,0 +1,425 @@
+# mypy: allow-untyped-defs
+"""Storing priorities and drawing by them on a GPU."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.language import int64 as Int
+
+from torchrl_traj.kernels import operands, plain
+from torchrl_traj.kernels.gpu import trust
+from torchrl_traj.kernels.gpu.held import (
+    GpuRing,
+    ahead,
+    along_chain,
+    chain_ahead,
+    is_held,
+    opens_chain,
+    ring_of,
+    usable,
+    usable_behind,
+)
+from torchrl_traj.kernels.gpu.launch import (
+    THREADS,
+    Launch,
+    grid_for,
+    helper,
+    kernel,
+    pointer,
+    some,
+    thread_numbers,
+    truth,
+)
+from torchrl_traj.kernels.operands import (
+    FAN_OUT,
+    Ages,
+    Head,
+    LoggedSlots,
+    Odds,
+    Slicing,
+    StepPriorities,
+    Times,
+    Update,
+    Weighting,
+)
+
+# The Triton kernels that give windows their chances, and draw by them.
+
+_FAN_OUT = tl.constexpr(operands.FAN_OUT)
+LOG_MOST_CHANCE = tl.constexpr(644)  # about that of MOST_CHANCE, and minus that of LEAST_CHANCE
+
+
+class _Weighting(NamedTuple):
+    alpha: Any
+    eta: Any
+    length: Any
+    priorities: Any
+    greatest: Any  # the priority of the steps from ``unfilled`` on, whatever is stored for them
+    unfilled: Any
+
+
+@helper
+def step_of(ring, slot):
+    return (slot % ring.rows + ring.rows - ring.oldest) % ring.rows * ring.lanes + slot // ring.rows
+
+
+@helper
+def slot_of(ring, step):
+    return step % ring.lanes * ring.rows + (step // ring.lanes + ring.oldest) % ring.rows
+
+
+@helper
+def for_new_steps(greatest):
+    value = tl.load(greatest)
+    return tl.where(value > 0, value, 1.0)
+
+
+@helper
+def _priority(ring, weighting, step, real):
+    is_stored = real & (step < weighting.unfilled)
+    stored = tl.load(weighting.priorities + slot_of(ring, step), mask=is_stored, other=1)
+    return tl.where(is_stored, stored, weighting.greatest).to(tl.float64)
+
+
+@helper
+def _chance(weighting, priority):
+    power = tl.full((), weighting.alpha, tl.float64) * tl.log(priority)
+    return tl.exp(tl.minimum(tl.maximum(power, -LOG_MOST_CHANCE), LOG_MOST_CHANCE))
+
+
+@helper
+def _chances(ring, weighting, anchor, share, PAD: tl.constexpr):
+    """Adds up the valid windows at each anchor.
+
+    Returns the sum, and the overhang and chance of the last window that starts by ``share``.
+    """
+    eta, last = tl.full((), weighting.eta, tl.float64), weighting.length - 1
+    is_usable, room = usable(ring, anchor), chain_ahead(ring, anchor, last)
+    if PAD:
+        whole, cropped = is_usable, is_usable & opens_chain(ring, anchor)
+    else:
+        whole, cropped = is_usable & (room == last), is_usable & ~is_usable
+    zero = tl.zeros_like(share)
+    greatest, total, chances, chosen, overhang = zero, zero, zero, zero, tl.zeros_like(anchor)
+    for k in range(weighting.length):
+        real = is_usable & (k <= room)
+        value = tl.where(real, _priority(ring, weighting, along_chain(ring, anchor, k), real), 0)
+        greatest, total = tl.maximum(greatest, value), total + value
+        mean = total / (tl.maximum(tl.minimum(k, room), 0) + 1)
+        chance = _chance(weighting, tl.where(is_usable, eta * greatest + (1 - eta) * mean, 1))
+        valid = cropped | (whole & truth(last == k))
+        takes = valid & (chances <= share)
+        chosen, overhang = tl.where(takes, chance, chosen), tl.where(takes, last - k, overhang)
+        chances += tl.where(valid, chance, 0)
+    return chances, overhang, chosen
+
+
+@helper
+def _run_of(ring, i, log, log_size, log_start, log_count, times, beside):
+    """The run of steps of one lane that thread ``i`` serves: its first step and its length.
+
+    Also the thread's place among those of the run, and whether there is such a run. Each logged
+    slot is a run of one step. After those, each of the ``times`` has a run for each lane.
+    """
+    entry, job, span = i // (1 + beside), i % (1 + beside), tl.zeros_like(i) + 1
+    cells = ring.rows * ring.lanes
+    slot = tl.load(log + (log_start + entry) % log_size, mask=entry < log_count, other=cells)
+    first, exists, rest = step_of(ring, slot), slot < cells, i - log_count * (1 + beside)
+    for k in tl.static_range(0, len(times), 2):
+        start, length = times[k], times[k + 1] - times[k]
+        threads = tl.where(length > 0, length + beside, 0)
+        here, each = (rest >= 0) & (rest < threads * ring.lanes), tl.maximum(threads, 1)
+        first = tl.where(here, start * ring.lanes + rest // each, first)
+        job, span = tl.where(here, rest % each, job), tl.where(here, length, span)
+        exists, rest = exists | here, rest - threads * ring.lanes
+    return first, span, job, exists
+
+
+@kernel
+def renew_chances(
+    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
+    horizon: Int, alpha: tl.float64, eta: tl.float64, length: Int, priorities, greatest,
+    unfilled: Int, chances, log, log_size: Int, log_start: Int, log_count: Int,
+    start0: Int, stop0: Int, start1: Int, stop1: Int, start2: Int, stop2: Int,
+    SLICES: tl.constexpr, PAD: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Each run of changed steps has a thread for each of them. It also fills in new priorities.
+
+    For slices it has ``length`` more: one for the step after, which may have come to open a chain,
+    and the rest for the steps before, whose windows reach into the run.
+    """
+    ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
+    weighting = _Weighting(
+        alpha, eta, length, priorities, for_new_steps(greatest), unfilled * lanes
+    )
+    i, times = thread_numbers(BLOCK), (start0, stop0, start1, stop1, start2, stop2)
+    beside = length if SLICES else 0
+    first, span, job, exists = _run_of(ring, i, log, log_size, log_start, log_count, times, beside)
+    anchor = first + job * lanes
+    if SLICES:
+        origin = tl.where(job == span, anchor - lanes, first)
+        neighbour = along_chain(ring, origin, tl.where(job == span, 1, span - job))
+        anchor = tl.where(job < span, anchor, neighbour)
+        no_share = tl.zeros((BLOCK,), tl.float64)
+        chance, _overhang, _chosen = _chances(ring, weighting, anchor, no_share, PAD)
+    else:
+        is_usable = usable(ring, anchor)
+        priority = _priority(ring, weighting, anchor, is_usable)
+        chance = tl.where(is_usable, _chance(weighting, priority), 0)
+    inside, slot = exists & (anchor >= 0) & (anchor < rows * lanes), slot_of(ring, anchor)
+    tl.store(chances + slot, chance, mask=inside)
+    is_new = inside & (anchor >= weighting.unfilled) & (anchor < size)
+    tl.store(priorities + slot, weighting.greatest + tl.zeros((BLOCK,), tl.float32), mask=is_new)
+
+
+@helper
+def _level(levels, number):
+    return pointer(tl.load(levels + number), tl.float64)
+
+
+@helper
+def _sum_groups(x, levels, number, depth, first, slots):
+    """Sums ``x`` in groups, and stores those as entries of a level from ``first`` on."""
+    sums = tl.sum(tl.reshape(x, (x.shape[0] // _FAN_OUT, _FAN_OUT)), 1)
+    if depth > number:
+        at = first + tl.arange(0, sums.shape[0])
+        tl.store(_level(levels, number) + at, sums, mask=(at << (4 * number)) < slots)
+    return sums
+
+
+@kernel
+def sum_chances(levels, depth: Int, slots: Int):
+    """Each block makes one sum of the highest level that a GPU keeps, and all sums below it."""
+    TILE: tl.constexpr = _FAN_OUT * _FAN_OUT * _FAN_OUT
+    block, total = tl.program_id(0).to(tl.int64), tl.zeros((), tl.float64)
+    for tile in range(block * _FAN_OUT, tl.minimum((block + 1) * _FAN_OUT, tl.cdiv(slots, TILE))):
+        at = tile * TILE + tl.arange(0, TILE)
+        x = tl.load(_level(levels, 0) + at, mask=at < slots, other=0)
+        x = _sum_groups(x, levels, 1, depth, tile * _FAN_OUT * _FAN_OUT, slots)
+        x = _sum_groups(x, levels, 2, depth, tile * _FAN_OUT, slots)
+        tile_sum = tl.sum(x)
+        if depth > 3:
+            tl.store(_level(levels, 3) + tile, tile_sum)
+        total += tile_sum
+    if depth > 4:
+        tl.store(_level(levels, 4) + block, total)
+
+
+@helper
+def _descend(group, children, target):
+    """The last child above 0 that starts at or below ``target``, its chance, and what is left."""
+    chosen, left = tl.zeros(target.shape, tl.int64), target
+    taken, before = tl.zeros_like(target), tl.zeros_like(target)
+    for first in range(0, children, _FAN_OUT):
+        for child in tl.static_range(_FAN_OUT):
+            chance = tl.load(group + first + child)
+            takes = (chance > 0) & (before <= target)
+            chosen = tl.where(takes, first + child, chosen)
+            left = tl.where(takes, target - before, left)
+            taken = tl.where(takes, chance, taken)
+            before += chance
+    return chosen, taken, left
+
+
+@kernel
+def pick(
+    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
+    horizon: Int, alpha: tl.float64, eta: tl.float64, length: Int, priorities,
+    levels, depth: Int, top_size: Int, uniforms, count: Int, windows, chances, least,
+    PAD: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """``levels`` holds the addresses of the tree's. The highest is one group of ``top_size``."""
+    ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
+    i = thread_numbers(BLOCK)
+    inside, slot, total = i < count, tl.zeros_like(i), tl.zeros((_FAN_OUT,), tl.float64)
+    for first in range(0, top_size, _FAN_OUT):
+        total += tl.load(_level(levels, depth - 1) + first + tl.arange(0, _FAN_OUT))
+    target = tl.load(uniforms + i, mask=inside, other=0) * tl.sum(total)
+    taken = tl.zeros_like(target)
+    for above in range(depth):
+        group = _level(levels, depth - 1 - above) + slot * _FAN_OUT
+        chosen, taken, target = _descend(group, tl.where(above == 0, top_size, _FAN_OUT), target)
+        slot = slot * _FAN_OUT + chosen
+    anchor, overhang = step_of(ring, slot), 0
+    if PAD:
+        share = tl.load(uniforms + count + i, mask=inside, other=0) * taken
+        weighting = _Weighting(alpha, eta, length, priorities, 1.0, size)
+        _sum, overhang, taken = _chances(ring, weighting, anchor, share, PAD)
+    tl.store(windows + i, anchor * length + overhang, mask=inside)
+    tl.store(chances + i, taken, mask=inside)
+    tl.store(least + tl.program_id(0), tl.min(tl.where(inside, taken, float("inf"))))
+
+
+# The Triton kernels that store new priorities.
+
+MOST_PRIORITY = tl.constexpr(operands.MOST_PRIORITY)
+
+
+@kernel
+def fill_new(
+    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
+    horizon: Int, priorities, greatest, unfilled: Int, BLOCK: tl.constexpr,
+):  # fmt: skip
+    ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
+    step = unfilled * lanes + thread_numbers(BLOCK)
+    value = for_new_steps(greatest) + tl.zeros((BLOCK,), tl.float32)
+    tl.store(priorities + slot_of(ring, step), value, mask=step < size)
+
+
+@helper
+def _new_priority(errors, width, eps, i, inside):
+    """That of each row of errors, and whether all of them are finite."""
+    value, finite = tl.zeros(i.shape, tl.float32), inside
+    for k in range(width):
+        error = tl.load(errors + i * width + k, mask=inside, other=0)
+        candidate = tl.abs(error) + tl.full((), eps, tl.float32)
+        value, finite = tl.maximum(value, candidate), finite & (candidate <= MOST_PRIORITY)
+    return value, finite
+
+
+@kernel
+def clear_slots(
+    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
+    horizon: Int, first_serial: Int, steps, paired: Int, wanted: Int, strays, greatest,
+    errors, count: Int, width: Int, eps: tl.float64, priorities, log, log_size: Int, start: Int,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Finds and logs the slots of an update, and clears them and the ``greatest``.
+
+    Each block notes in ``strays`` whether one of its ``paired`` places lies outside the ring.
+    """
+    ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
+    i = thread_numbers(BLOCK)
+    inside = i < count
+    if paired != 0:
+        row = tl.load(steps + 2 * i, mask=inside, other=0)
+        lane = tl.load(steps + 2 * i + 1, mask=inside, other=0)
+        outside = (row < 0) | (row >= rows) | (lane < 0) | (lane >= lanes)
+        step = tl.where(outside, -1, step_of(ring, lane * rows + row))
+        tl.store(strays + tl.program_id(0), some(outside).to(tl.uint8))
+    else:
+        step = tl.load(steps + i, mask=inside, other=0) - first_serial
+    is_wanted = tl.load(pointer(wanted, tl.uint8) + i, mask=inside & truth(wanted != 0), other=1)
+    _value, finite = _new_priority(errors, width, eps, i, inside)
+    taken = finite & is_held(ring, step) & (is_wanted != 0)
+    slot = tl.where(taken, slot_of(ring, step), rows * lanes)
+    tl.store(log + (start + i) % log_size, slot, mask=inside)
+    tl.store(priorities + slot, tl.zeros((BLOCK,), tl.float32), mask=taken)
+    tl.store(greatest, 0.0)
+
+
+@helper
+def _raise_to(target, value, wanted):
+    """An atomic maximum of float32 that are not negative, and so sort as their bits."""
+    bits = target.to(tl.pointer_type(tl.int32))
+    tl.atomic_max(bits, value.to(tl.int32, bitcast=True), mask=wanted, sem="relaxed")
+
+
+@kernel
+def raise_slots(
+    cells: Int, errors, count: Int, width: Int, eps: tl.float64, priorities,
+    log, log_size: Int, start: Int, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Gives each logged slot the greatest of its new priorities."""
+    i = thread_numbers(BLOCK)
+    slot = tl.load(log + (start + i) % log_size, mask=i < count, other=cells)
+    value, _finite = _new_priority(errors, width, eps, i, slot < cells)
+    _raise_to(priorities + slot, value, slot < cells)
+
+
+@kernel
+def raise_greatest(
+    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
+    horizon: Int, needed: Int, priorities, greatest, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Raises ``greatest`` to the priority of each step that has the ``needed`` neighbours."""
+    ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
+    step = thread_numbers(BLOCK)
+    behind = usable_behind(ring, step, needed)
+    counts = (behind >= 0) & (behind + ahead(ring, step, needed) >= needed)
+    value = tl.load(priorities + slot_of(ring, step), mask=counts, other=0)
+    _raise_to(greatest, tl.max(value), None)
+
+
+# Priorities on a GPU. No call waits, and none takes more launches for a larger ring.
+
+# One launch can make so many levels of a tree. A draw passes along all of the highest of them.
+_DEPTH = 5
+_STEPS_A_BLOCK = 1024  # in the search for the greatest priority
+
+
+class TreeKernels:
+    def __init__(self, ages: Ages, slicing: Slicing) -> None:
+        self._ages, self._length, self._needed = ages, slicing.length, slicing.neighbours_needed
+        device, slices = ages.age.device, slicing.length > 1
+        pad = slices and slicing.pad
+        self._beside = slicing.length if slices else 0  # threads a run, beside one for each step
+        self._fill_new = Launch(fill_new, device, BLOCK=THREADS)
+        self._clear_slots = Launch(clear_slots, device, BLOCK=THREADS)
+        self._raise_slots = Launch(raise_slots, device, BLOCK=THREADS)
+        self._raise_greatest = Launch(raise_greatest, device, BLOCK=_STEPS_A_BLOCK)
+        self._renew_chances = Launch(renew_chances, device, SLICES=slices, PAD=pad, BLOCK=THREADS)
+        self._sum_chances = Launch(sum_chances, device)
+        self._pick = Launch(pick, device, PAD=pad, BLOCK=THREADS)
+
+    def fill(self, head: Head, priorities: StepPriorities) -> None:
+        if new := (head.length - priorities.unfilled) * self._ages.lanes:
+            self._fill_new(grid_for(new), *ring_of(self._ages, head), *priorities)
+
+    def update(
+        self, head: Head, update: Update, priorities: StepPriorities, slots: LoggedSlots
+    ) -> Tensor | None:
+        ages, ring = self._ages, ring_of(self._ages, head)
+        steps, wanted, errors, eps = update
+        grid, paired = grid_for(len(errors)), steps.ndim == 2
+        strays = errors.new_empty(grid[0], dtype=torch.uint8)
+        log = slots.log, slots.log.numel(), slots.start
+        shared = errors, *errors.shape, eps, priorities.values, *log
+        self._clear_slots(
+            grid, *ring, head.first_serial(ages.lanes), steps, int(paired),
+            0 if wanted is None else wanted.data_ptr(), strays, priorities.greatest, *shared,
+        )  # fmt: skip
+        self._raise_slots(grid, ages.rows * ages.lanes, *shared)
+        self._raise_greatest(
+            grid_for(ring.size, _STEPS_A_BLOCK), *ring, self._needed,
+            priorities.values, priorities.greatest,
+        )  # fmt: skip
+        return strays if paired else None
+
+    def update_tree(
+        self, head: Head, weighting: Weighting, slots: LoggedSlots, times: Times
+    ) -> None:
+        tree, beside = weighting.tree, self._beside
+        threads = slots.size * (1 + beside)
+        threads += self._ages.lanes * sum([stop - start + beside for start, stop in times])
+        bounds = [time for pair in times for time in pair] + [0, 0] * (3 - len(times))
+        self._renew_chances(
+            grid_for(threads), *ring_of(self._ages, head), weighting.alpha, weighting.eta,
+            self._length, *weighting.priorities, tree.numbers,
+            slots.log, slots.log.numel(), slots.start, slots.size, *bounds,
+        )  # fmt: skip
+        count, depth = tree.levels[0].numel(), min(len(tree.levels), _DEPTH)
+        self._sum_chances(grid_for(count, FAN_OUT ** (_DEPTH - 1)), tree.addresses, depth, count)
+
+    def pick(
+        self, head: Head, weighting: Weighting, uniforms: Tensor, beta: float
+    ) -> tuple[Tensor, Odds]:
+        count, tree = uniforms.shape[1], weighting.tree
+        grid, depth = grid_for(count), min(len(tree.levels), _DEPTH)
+        windows = tree.addresses.new_empty(count)
+        odds = Odds(uniforms.new_empty(count), uniforms.new_empty(grid[0]), beta)
+        self._pick(
+            grid, *ring_of(self._ages, head), weighting.alpha, weighting.eta, self._length,
+            weighting.priorities.values, tree.addresses, depth, tree.levels[depth - 1].numel(),
+            uniforms, count, windows, odds.chances, odds.least,
+        )  # fmt: skip
+        return windows, odds
+
+
+def tree_kernels(ages: Ages, slicing: Slicing) -> TreeKernels:
+    trust.check(trust.picks, TreeKernels, plain.TreeKernels, ages.age.device, trust.like(slicing))
+    return TreeKernels(ages, slicing)

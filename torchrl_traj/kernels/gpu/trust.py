@@ -1,0 +1,217 @@
+"""Each kernel proves itself before its first use, against plain PyTorch on a tiny input.
+
+This catches a card or a Triton release on which it goes wrong. A *trial* takes what makes a job's
+callable, and gives tensors. It calls twice, since only a second launch is direct.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.kernels import plain
+from torchrl_traj.kernels.jobs import (
+    KEPT_GOALS,
+    NEW_GOALS,
+    VALID_STEPS,
+    Ager,
+    Comparer,
+    Copy,
+    Draw,
+    Drawer,
+    Lookahead,
+    PoolWriter,
+    Reader,
+    Reading,
+    Route,
+    Slicer,
+    Take,
+    Writer,
+)
+from torchrl_traj.kernels.operands import (
+    LEARNING,
+    SCALE_UNIT,
+    START,
+    WHOLE,
+    Ages,
+    Aim,
+    Head,
+    LoggedSlots,
+    Odds,
+    Pool,
+    Rule,
+    Seam,
+    Slicing,
+    StepPriorities,
+    SumTree,
+    TreeKernels,
+    Twin,
+    Update,
+    Weighting,
+)
+
+_CPU = torch.device("cpu")
+_ROWS, _LANES = 8, 2
+_HEAD = Head(oldest=5, length=7, reach=1)
+
+
+@functools.cache
+def check(
+    trial: Callable[..., Sequence[Tensor]], make: Hashable, reference: Hashable | None,
+    device: torch.device, *details: Hashable,
+) -> None:  # fmt: skip
+    """Raises unless a trial gives what it does with a reference or, without one, only True."""
+    found = [x.cpu() for x in trial(make, device, *details)]
+    if reference is None:
+        right = all(x.all() for x in found)
+    else:
+        pairs = zip(found, trial(reference, _CPU, *details), strict=True)
+        right = all(torch.allclose(x.double(), y.double(), 1e-4, 1e-4) for x, y in pairs)
+    if not right:
+        raise RuntimeError(f"its kernel for {trial.__name__} gives wrong results on a test input")
+
+
+def like(slicing: Slicing) -> Slicing:
+    """A short one that the same kernels serve."""
+    return Slicing(min(slicing.length, 3), 1, slicing.pad, slicing.cross)
+
+
+def _flags(device: torch.device) -> Rule:
+    cells = torch.arange(_ROWS * _LANES, device=device).unsqueeze(1)
+    return Rule({"done": cells % 7 == 3, "mask": cells != 12, "traj_ids": cells // 15})
+
+
+def _blank(device: torch.device) -> Ages:
+    age = torch.zeros(_ROWS * _LANES, dtype=torch.int32, device=device)
+    return Ages(_ROWS, _LANES, age, age.to(torch.uint8), age)
+
+
+def _ages(device: torch.device, cross: bool = False) -> Ages:
+    made = _blank(device)
+    plain.make_ages(_flags(device), made, _HEAD.oldest, _HEAD.length, False, 0, START)
+    if cross:
+        made = made._replace(chain=made.age.long())
+        plain.make_chain(made, _HEAD.oldest, _HEAD.length)
+    return made
+
+
+def _numbers(device: torch.device) -> Tensor:
+    """``[cells, 4]``, so that an entry is one vector."""
+    return torch.arange(_ROWS * _LANES * 4, dtype=torch.float32, device=device).view(-1, 4)
+
+
+def _valid_windows(held: Ages, slicing: Slicing) -> Tensor:
+    anchors, openings, _ = plain.all_windows(held, slicing, _HEAD)
+    cropped = [openings * slicing.length + overhang for overhang in range(1, slicing.length)]
+    return torch.cat([anchors * slicing.length, *cropped])
+
+
+def ages(make: Callable[[Rule, Ages], Ager], device: torch.device) -> list[Tensor]:
+    made = _blank(device)
+    ager = make(_flags(device), made)
+    ager(5, 4, False, 0, START)
+    seam = Seam(torch.ones(_LANES, dtype=torch.bool, device=device), made.age.new_zeros(2).long())
+    ager(1, 3, True, 0, 0, seam)
+    return [made.age, made.marks, seam.tally]
+
+
+def comparisons(make: Callable[[list[Twin], Ages], Comparer], device: torch.device) -> list[Tensor]:
+    own = _numbers(device)
+    own[2, 0] = torch.nan
+    following = own.roll(-_LANES, 0)
+    following[1, 3] = following[14, 0] = 0.5
+    compare = make([Twin(own, following)], _blank(device))
+    return [compare(row).clone() for row in (0, 1)]
+
+
+def draws(
+    make: Callable[[Ages, Slicing], Drawer], device: torch.device, slicing: Slicing
+) -> list[Tensor]:
+    held = _ages(device, slicing.cross)
+    drawer, valid = make(held, slicing), _valid_windows(held, slicing)
+    drawn = [drawer(_HEAD, 2, torch.Generator().manual_seed(seed)) for seed in range(2)]
+    return [torch.tensor(False) if x is None else torch.isin(x, valid) for x in drawn]
+
+
+def slices(
+    make: Callable[[Ages, Slicing], Slicer], device: torch.device, slicing: Slicing
+) -> list[Tensor]:
+    held = _ages(device, slicing.cross)
+    slicer = make(held, slicing)
+    return [x for part in _valid_windows(held, slicing).chunk(2) for x in slicer(_HEAD, part)]
+
+
+def picks(
+    make: Callable[[Ages, Slicing], TreeKernels], device: torch.device, slicing: Slicing
+) -> list[Tensor]:
+    kernels, cells = make(_ages(device, slicing.cross), slicing), _ROWS * _LANES
+    values = _numbers(device).view(-1)[: cells + 1] + 1
+    priorities = StepPriorities(values, values[-2].clone(), unfilled=_HEAD.length - 1)
+    weighting = Weighting(0.5, 0.75, priorities, SumTree(cells, device))
+    log = LoggedSlots(torch.zeros(4, dtype=torch.int64, device=device), start=3, size=3)
+    errors = _numbers(device)[:3] / 8
+    results: list[Tensor] = []
+    uniforms = torch.arange(1, 17, dtype=torch.float64, device=device).view(2, 2, 4) * 0.618 % 1
+    for steps, some in zip(([3, 99, 3], [[6, 0], [0, 1], [0, 2]]), uniforms):
+        update = Update(torch.tensor(steps, device=device), None, errors, 0.25)
+        kernels.fill(_HEAD, priorities)
+        kernels.update(_HEAD, update, priorities, log)
+        kernels.update_tree(_HEAD, weighting, log, [(0, 2), (2, _ROWS)])
+        windows, odds = kernels.pick(_HEAD, weighting, some, 1.0)
+        results += windows, odds.weights(windows.shape)
+    return [weighting.tree.numbers, values[:-1], priorities.greatest, *results]
+
+
+def reads(
+    make: Callable[[Ages, Reading], Reader], device: torch.device, sliced: bool, goals: bool
+) -> list[Tensor]:
+    x = _numbers(device)
+    x[2, 1] = torch.inf
+    takes = [
+        Take((2, 4), x, Route(first=-1, times=2)),
+        Take((2, 4), x, Route(times=2, at_end=True), following=-x),
+        Take((), x[:, 0].to(torch.uint8), Route(serves=VALID_STEPS)),
+    ]
+    notes = {"place": (2,), "taken": (), "valid": (), "total": (4,), "weight": ()}
+    aims, seed = [], None
+    if goals:
+        shares = [WHOLE // 6 * parts for parts in range(1, 6)]
+        aims = [Aim(*shares)._replace(scale=2 * SCALE_UNIT, has_next=1)]
+        aims += [Aim(final=WHOLE, episode=WHOLE, steps=2, before=0)]
+        kept, seed = Take((4,), x + 0.5, Route(serves=KEPT_GOALS)), torch.tensor([7], device=device)
+        takes.append(Take((4,), x, Route(serves=NEW_GOALS), following=-x, kept=kept))
+    reader, results = make(_ages(device), Reading(takes, notes, x, not sliced, sliced, aims)), []
+    for steps in torch.arange(12, device=device).view(2, -1, _LANES).mT.contiguous():
+        roles = (steps // 2 % 2).to(torch.uint8) * LEARNING if sliced else None
+        chances = steps.double().sum(-1) + 1 if sliced else steps.double().view(-1) + 1
+        draw = Draw(steps, roles, Odds(chances, chances, 0.5), seed=seed)
+        results += reader(_HEAD, draw, Lookahead(3, 0.5), False)
+    return results
+
+
+def writes(make: Callable[[int, int, list[Copy]], Writer], device: torch.device) -> list[Tensor]:
+    columns = [_numbers(device), _numbers(device)[:, 0].to(torch.uint8)]
+    sources = [x.flip(0)[:6] for x in columns]
+    copies = [Copy(x, time_stride=x[0].numel(), lane_stride=3 * x[0].numel()) for x in columns]
+    writer = make(_ROWS, _LANES, copies)
+    index = torch.zeros(4 * _LANES, 2, dtype=torch.int64, device=device)
+    writer(sources, row=6, steps=3, index=index[: 3 * _LANES])
+    writer(sources, row=2, steps=1, index=index[3 * _LANES :])
+    return [index, *columns]
+
+
+def keeps(make: Callable[[torch.device], PoolWriter], device: torch.device) -> list[Tensor]:
+    """Three rows from row 6 on. Of their next entries, only that of cell 13 is no repeat."""
+    x, keeper = _numbers(device), make(device)
+    results: list[Tensor] = []
+    nexts = x[[14, 15, 0, 1, 2, 3]]
+    nexts[1] += 1
+    for _ in range(2):
+        slots = torch.zeros(_ROWS * _LANES, dtype=torch.int64, device=device)
+        pool, counter = Pool(slots, x.new_zeros(6, 4), _LANES), slots.new_zeros(1)
+        keeper(Copy(x, time_stride=8, lane_stride=4), nexts, pool, counter, 6, 3, False, 0)
+        results += pool.entries[2:5] == nexts[[4, 5, 1]], slots[13] == 1, counter == 1
+    return results

@@ -1,0 +1,105 @@
+"""Drawing windows and laying slices out, in plain PyTorch."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.kernels.jobs import Slicer
+from torchrl_traj.kernels.operands import (
+    BEGINS,
+    BURN_IN,
+    LEARNING,
+    OPENS,
+    START,
+    Ages,
+    Head,
+    Slicing,
+    integers,
+)
+from torchrl_traj.kernels.plain.held import Held
+
+
+class Windows(NamedTuple):
+    """Every valid window of a ring, found by a scan."""
+
+    anchors: Tensor  # of those without overhang
+    openings: Tensor  # the anchors that may have one
+    longest: int  # the most steps that a window could have without padding
+
+    def draw(self, length: int, count: int, rng: torch.Generator | None) -> Tensor:
+        anchors, openings, _ = self
+        if length == 1:
+            return anchors.index_select(0, integers(len(anchors), count, rng, anchors.device))
+        picks = integers(len(anchors) + len(openings) * (length - 1), count, rng, anchors.device)
+        windows = anchors[picks.clamp(max=len(anchors) - 1)] * length
+        if len(openings):
+            rest = (picks - len(anchors)).clamp(min=0)
+            overhanging = openings[rest // (length - 1)] * length + rest % (length - 1) + 1
+            windows = windows.where(picks < len(anchors), overhanging)
+        return windows
+
+
+def all_windows(ages: Ages, slicing: Slicing, head: Head) -> Windows:
+    held = Held(ages, head)
+    steps = torch.arange(held.size, device=ages.age.device)
+    steps = steps[held.usable(steps)]
+    if slicing.pad or not len(steps):
+        return Windows(steps, steps[held.opens_chain(steps)], min(len(steps), 1))
+    room = held.chain_ahead(steps, slicing.length - 1) + 1
+    return Windows(steps[room == slicing.length], steps.new_empty(0), int(room.max()))
+
+
+class Drawer:
+    def __init__(self, ages: Ages, slicing: Slicing) -> None:
+        self._ages, self._slicing = ages, slicing
+
+    def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
+        """Proposes in three growing rounds, while that costs less than a scan."""
+        held, slicing, parts = Held(self._ages, head), self._slicing, []
+        for proposals in (count + count // 2 + 8, 8 * count + 64, 64 * count + 512):
+            if proposals * (slicing.length + head.reach + head.horizon) > held.size:
+                break
+            parts.append(_accepted(held, slicing, proposals, rng)[:count])
+            count -= len(parts[-1])
+            if not count:
+                return torch.cat(parts)
+        return None
+
+    def is_sure(self, head: Head) -> bool:
+        return False
+
+
+drawer = Drawer
+
+
+def _accepted(held: Held, slicing: Slicing, proposals: int, rng: torch.Generator | None) -> Tensor:
+    length, device = slicing.length, held.ages.age.device
+    if slicing.pad:  # One proposal in ``length`` has no overhang; the others need an opening.
+        windows = integers(held.size * length, proposals * length, rng, device)
+        anchors = windows // length
+        return windows[held.usable(anchors) & (held.opens_chain(anchors) | (windows % length == 0))]
+    anchors = integers(held.size, proposals, rng, device)
+    fits = held.chain_ahead(anchors, length - 1) == length - 1
+    return anchors[held.usable(anchors) & fits] * length
+
+
+def slicer(ages: Ages, slicing: Slicing) -> Slicer:
+    return partial(_lay_out, ages, slicing)
+
+
+def _lay_out(ages: Ages, slicing: Slicing, head: Head, windows: Tensor) -> tuple[Tensor, Tensor]:
+    held, length, windows = Held(ages, head), slicing.length, windows.unsqueeze(1)
+    anchors = windows // length
+    first = -held.usable_behind(anchors, slicing.burn_in).clamp(min=0)
+    last = held.chain_ahead(anchors, length - 1).minimum(length - 1 - windows % length)
+    slots = torch.arange(-slicing.burn_in, length, device=windows.device)
+    nearest = slots.clamp(first, last)  # Padding repeats the nearest real step.
+    steps = held.along_chain(anchors, nearest).where(nearest > 0, anchors + nearest * held.lanes)
+    opens = (slots == first) | (held.age(steps) == 0)
+    roles = torch.where(slots < 0, BURN_IN, LEARNING)
+    roles = roles + opens * (OPENS + held.marked(steps, START) * BEGINS)
+    return steps, (roles * (slots == nearest)).to(torch.uint8)

@@ -1,0 +1,244 @@
+"""From an estimator's operands to a back end's scan: checks and a plan, once for each signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import ModuleType
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from torchrl_traj import compat
+from torchrl_traj.checks import unit
+from torchrl_traj.kernels import plain
+from torchrl_traj.kernels.backends import backend_setting, check_values, hard_flag, on_backend
+from torchrl_traj.kernels.recurrence import (
+    FLAGS,
+    NAMES,
+    RESULTS,
+    RETURNS,
+    Operand,
+    Problem,
+    Ratio,
+    Solver,
+)
+
+# Checking an estimator's operands, and finding the shape and dtype of its results.
+
+# By kind, the positions in NAMES of the tensors that must be given.
+_REQUIRED = ((0, 3, 4), (0, 1, 2, 3, 4), *[(0, 1, 2, 3, 4, 5)] * 3)
+
+
+def pose(kind: int, operands: Sequence[Operand], time_dim: int) -> Problem:
+    """Checks all that does not depend on the operands' values."""
+    tensors = [*operands[:7], *[x if isinstance(x, Tensor) else None for x in operands[7:]]]
+    shape, same_rank = broadcast(NAMES, tensors, _REQUIRED[kind])
+    rank = len(shape)
+    if not isinstance(time_dim, int):
+        raise TypeError(f"time_dim must be an integer, got {time_dim!r}.")
+    if not -rank <= time_dim < rank:
+        raise ValueError(f"time_dim={time_dim} is no axis of inputs shaped {list(shape)}.")
+    if time_dim < 0 and not same_rank:
+        raise ValueError(
+            f"time_dim={time_dim} is ambiguous, because the inputs differ in rank. "
+            "Count it from the left: time_dim=1 for [B, T, ...]."
+        )
+    return Problem(kind, time_dim % rank, shape, result_dtype(operands[:3]))
+
+
+def result_dtype(operands: Sequence[Operand]) -> torch.dtype:
+    double = [x for x in operands if isinstance(x, Tensor) and x.dtype is torch.float64]
+    return torch.float64 if double else torch.float32
+
+
+def checked_factor(name: str, factor: Operand) -> float | Tensor:
+    """``gamma`` or ``lmbda``, as a float or a tensor in [0, 1]."""
+    if not isinstance(factor, Tensor):
+        return unit(name, factor)
+    if not factor.numel() or torch.compiler.is_compiling():  # Looking would break the graph.
+        return factor
+    if factor.is_cpu and factor.ndim == 0 and not factor.requires_grad:
+        return unit(name, factor)
+    check_values(torch.stack(torch.aminmax(factor.detach())), partial(_check_extremes, name))
+    return factor
+
+
+def _check_extremes(name: str, extremes: Tensor) -> None:
+    for extreme in extremes.tolist():
+        unit(name, extreme)
+
+
+def broadcast(
+    names: Sequence[str], tensors: Sequence[Operand], required: Sequence[int]
+) -> tuple[tuple[int, ...], bool]:
+    """The shape of the tensors, lined up from the left, and whether their ranks agree."""
+    given: list[tuple[str, Tensor]] = []
+    for position, (name, tensor) in enumerate(zip(names, tensors)):
+        if isinstance(tensor, Tensor):
+            given.append((name, tensor))
+            if tensor.device != given[0][1].device:
+                raise ValueError(
+                    f"{name} is on {tensor.device}, but {names[0]} is on {given[0][1].device}. "
+                    "Move all inputs to one device."
+                )
+        elif tensor is not None or position in required:
+            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}.")
+
+    rank = max([tensor.ndim for _, tensor in given])
+    sizes = [1] * rank
+    for name, tensor in given:
+        for axis, size in enumerate(tensor.shape):
+            if size != 1 and sizes[axis] != 1 and size != sizes[axis]:
+                shapes = ", ".join(f"{n} {list(t.shape)}" for n, t in given)
+                raise ValueError(
+                    f"{name} does not broadcast with the other inputs on axis {axis}: {shapes}. "
+                    "Axes line up from the left, and must be equal or 1."
+                )
+            if size != 1:
+                sizes[axis] = size
+    return tuple(sizes), all(tensor.ndim in (0, rank) for _, tensor in given)
+
+
+# Checks and plans once for each signature of a call, and hides the kernels from torch.compile.
+
+Plan = TypeVar("Plan")
+Result = TypeVar("Result")
+Signature = tuple[object, ...]
+
+_transformed = torch._C._are_functorch_transforms_active  # as under vmap
+_MOST_PLANS = 512  # Episodes of ever new lengths must not fill the memory with plans.
+_solvers: dict[Signature, Solver] = {}
+_ratios: dict[Signature, Ratio] = {}
+
+
+def solve(
+    kind: int, operands: list[Operand], time_dim: int, rho_max: float = 1.0, c_max: float = 1.0
+) -> Sequence[Tensor]:
+    """The results of an estimator. ``operands`` are in the order of ``kernels.NAMES``."""
+    gamma, lmbda = operands[7], operands[8]
+    if type(gamma) is not float or not 0.0 <= gamma <= 1.0:
+        operands[7] = checked_factor("gamma", gamma)
+    if kind != RETURNS and (type(lmbda) is not float or not 0.0 <= lmbda <= 1.0):
+        operands[8] = checked_factor("lmbda", lmbda)
+    if torch.compiler.is_compiling():
+        return _traced(kind, operands, time_dim, rho_max, c_max)
+    signature = _signature(operands, kind, time_dim, type(time_dim))
+    needed = _needed(kind, operands)
+    for at in FLAGS:
+        if getattr(operands[at], "dtype", torch.bool) is not torch.bool and not _transformed():
+            hard_flag(NAMES[at], operands[at])
+    if (solver := _solvers.get(signature)) is not None:
+        return solver(needed, rho_max, c_max)
+    problem = pose(kind, operands, time_dim)
+    if not signature or 0 in problem.shape or _is_subclass(operands):
+        return plain.solve(problem, needed, rho_max, c_max)
+    return _first_call(
+        _solvers,
+        signature,
+        operands[0],
+        lambda backend: backend.solver(problem, needed),
+        lambda solver: solver(needed, rho_max, c_max),
+    )
+
+
+def ratio(target: Tensor, behavior: Tensor, limit: float) -> Tensor:
+    """``exp(clamp(target - behavior, ±limit))``."""
+    operands = [target, behavior]
+    signature = () if torch.compiler.is_compiling() else _signature(operands)
+    if signature and (known := _ratios.get(signature)) is not None:
+        return known(target, behavior, limit)
+    shape, _ = broadcast(("log_prob", "behavior_log_prob"), operands, required=(0, 1))
+    dtype = result_dtype(operands)
+    if not signature or 0 in shape or _is_subclass(operands):
+        return plain.ratio(len(shape), dtype, target, behavior, limit)
+    return _first_call(
+        _ratios,
+        signature,
+        target,
+        lambda backend: backend.ratio_solver(target, shape, dtype),
+        lambda planned: planned(target, behavior, limit),
+    )
+
+
+def _needed(kind: int, operands: list[Operand]) -> list[Operand]:
+    """Without rho, the value cancels out of the returns."""
+    if kind == RETURNS and operands[5] is None:
+        return [operands[0], None, *operands[2:]]
+    return operands
+
+
+def _signature(operands: Sequence[Operand], *settings: object) -> Signature:
+    """All that checks and plans depend on. Empty if PyTorch must see each operation."""
+    if forward_ad._current_level >= 0 or _transformed():
+        return ()
+    parts = [backend_setting(), *settings]
+    for x in operands:
+        parts.append(type(x))
+        if isinstance(x, Tensor):
+            if (x.requires_grad and torch.is_grad_enabled()) or compat.is_zero_tensor(x):
+                return ()
+            parts += x.shape, x.stride(), x.dtype, x.device, x.is_neg()
+    return tuple(parts)
+
+
+def _is_subclass(operands: Sequence[Operand]) -> bool:
+    """Whether an operand has operations of its own, so that a kernel cannot read its memory."""
+    hooks = [type(x).__torch_dispatch__ for x in operands if isinstance(x, Tensor)]
+    return any(hook is not Tensor.__torch_dispatch__ for hook in hooks)
+
+
+def _first_call(
+    plans: dict[Signature, Plan],
+    signature: Signature,
+    example: Operand,
+    make: Callable[[ModuleType], Plan],
+    run: Callable[[Plan], Result],
+) -> Result:
+    """Makes a plan and runs it. It is kept once it has worked."""
+
+    def attempt(backend: ModuleType) -> Result:
+        result = run(plan := make(backend))
+        if len(plans) >= _MOST_PLANS:
+            plans.clear()
+        plans[signature] = plan
+        return result
+
+    assert isinstance(example, Tensor)
+    return on_backend(example.device, "scan", attempt)
+
+
+def _traced(
+    kind: int, operands: list[Operand], time_dim: int, rho_max: float, c_max: float
+) -> Sequence[Tensor]:
+    problem = pose(kind, operands, time_dim)
+    tensors = [x if isinstance(x, Tensor) else None for x in operands]
+    if torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors]):
+        return plain.solve(problem, _needed(kind, operands), rho_max, c_max)
+    gamma, lmbda = [x if isinstance(x, float) else None for x in operands[7:]]
+    return _scan(tensors, gamma, lmbda, kind, rho_max, c_max, *problem[1:])
+
+
+@torch.library.custom_op("torchrl_traj::scan", mutates_args=())
+def _scan(
+    tensors: list[Tensor | None],
+    gamma: float | None,
+    lmbda: float | None,
+    kind: int,
+    rho_max: float,
+    c_max: float,
+    time_dim: int,
+    shape: list[int],
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    factors = [number if t is None else t for t, number in zip(tensors[7:], (gamma, lmbda))]
+    results = solve(kind, [*tensors[:7], *factors], time_dim, rho_max, c_max)
+    return [result.contiguous() for result in results]
+
+
+@_scan.register_fake
+def _scan_shapes(tensors: list[Tensor], *settings: object) -> list[Tensor]:
+    _, _, kind, *_, shape, dtype = settings
+    return [tensors[0].new_empty(shape, dtype=dtype) for _ in range(RESULTS[kind])]  # type: ignore[call-overload]

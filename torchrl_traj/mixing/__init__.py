@@ -1,0 +1,1 @@
+"""Batches with an exact share from each of several buffers."""

@@ -1,0 +1,225 @@
+"""One batch from the draws of a ``MixedBuffer``'s members. Each fills its own rows of it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_traj import compat
+from torchrl_traj.kernels import plain
+from torchrl_traj.kernels.jobs import Allocator, Draw, Lookahead, Outputs, Share
+from torchrl_traj.keys import INDEX, STEPS_TO_NEXT, WEIGHT, Keys, Path, path_of, show
+from torchrl_traj.ring.read import Constant, Plan, Request
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.tensors import Assembly, Groups, Leaves, assemble, moved, take_apart_with_text
+
+SOURCE = ("source",)
+Kinds = dict[Path, tuple[tuple[int, ...], torch.dtype]]  # each entry's shape a step, and dtype
+
+
+class Origin(NamedTuple):
+    """The member that some rows come from."""
+
+    name: str
+    position: int
+    keys: Keys
+
+
+class Form(NamedTuple):
+    """What a member's rows are made of."""
+
+    origin: Origin
+    row_shape: tuple[int, ...]  # the batch dims after the first
+    timed: bool
+    device: torch.device
+    kinds: Kinds
+    groups: Groups
+
+
+class Unread(NamedTuple):
+    """Steps that a member has drawn, and that its kernels can read straight into the batch."""
+
+    origin: Origin
+    ring: Ring  # Its store stays locked until they are read.
+    request: Request
+    plan: Plan
+    draw: Draw
+    ahead: Lookahead
+
+    @property
+    def rows(self) -> int:
+        return self.draw.steps.shape[0]
+
+    @property
+    def signature(self) -> Hashable:
+        return self.origin.position, self.plan, self.draw.steps.shape[1:]
+
+    def form(self) -> Form:
+        kinds = dict(self.plan.kinds)
+        for target in self.request.targets:
+            kinds |= {target.offset: ((), torch.int64), target.mask: ((), torch.bool)}
+        shape, table = self.draw.steps.shape[1:], self.ring.table
+        return Form(self.origin, shape, self.request.sliced, table.device, kinds, table.groups)
+
+
+class Finished:
+    """The batch of a member that has more to do than to read: transforms, say."""
+
+    def __init__(self, origin: Origin, batch: TensorDictBase, strings: dict[int, str]) -> None:
+        self.leaves, groups, _ = take_apart_with_text(batch, strings)
+        self.rows, rank = len(batch), batch.ndim
+        kinds = {path: (tuple(x.shape[rank:]), x.dtype) for path, x in self.leaves.items()}
+        timed = rank > 1 and "time" in compat.dim_names(batch)
+        device = batch.device or next(iter(self.leaves.values())).device
+        self._form = Form(origin, batch.shape[1:], timed, device, kinds, groups)
+        self.signature = (
+            origin.position,
+            batch.shape[1:],
+            timed,
+            device,
+            *kinds.items(),
+            *groups.items(),
+        )
+
+    def form(self) -> Form:
+        return self._form
+
+
+Part = Unread | Finished
+
+
+class Joint:
+    """Made once for each combination of the members' forms."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        forms = [part.form() for part in parts]
+        self._row_shape, self._timed = forms[0].row_shape, forms[0].timed
+        self._device = next((x.device for x in forms if x.device.type != "cpu"), forms[0].device)
+        self._kinds, self._constants = _common_entries(forms)
+        self._groups = {
+            path: extra
+            for path, extra in forms[0].groups.items()
+            if all(form.groups.get(path) == extra for form in forms)
+        }
+        # The kernels put the offsets and masks of goals into tensors of their own.
+        targets = next((x.request.targets for x in parts if isinstance(x, Unread)), ())
+        goal_paths = [path for x in targets for path in (x.offset, x.mask, x.kept_key)]
+        plain_paths = [path for path in self._kinds if path not in goal_paths]
+        self._paths = plain_paths + goal_paths
+        kinds = [self._kinds[path] for path in plain_paths]
+        self._allocate = Allocator(kinds, len(targets), self._device)
+        kept_paths = [path if path in self._kinds else None for path in self._paths]
+        self._assembly = Assembly(kept_paths, self._groups)
+        self._straight = [
+            self._straight_read(part, constants, goal_paths) if isinstance(part, Unread) else None
+            for part, constants in zip(parts, self._constants)
+        ]
+
+    def _straight_read(
+        self, part: Unread, constants: list[Constant], goal_paths: list[Path]
+    ) -> tuple[Plan, list[int]] | None:
+        """A plan that gives just the batch's entries, and their positions there; if one can."""
+        kinds = part.plan.kinds
+        has_same_goals = part.plan.paths[len(kinds) :] == goal_paths or not part.request.targets
+        is_alike = all(self._kinds.get(path, kind) == kind for path, kind in kinds.items())
+        lacks_goals = not part.request.targets and not self._kinds.keys().isdisjoint(goal_paths)
+        if part.ring.device != self._device or lacks_goals or not (has_same_goals and is_alike):
+            return None
+        left_out = frozenset(kinds.keys() - self._kinds.keys())
+        plan = part.ring.plan(part.request._replace(left_out=left_out, constants=tuple(constants)))
+        return plan, [self._paths.index(path) for path in plan.paths]
+
+    def __call__(
+        self, parts: Sequence[Part], generator: torch.Generator | None, strings: dict[int, str]
+    ) -> TensorDictBase:
+        """The rows of all parts, shuffled."""
+        count, device = sum([part.rows for part in parts]), self._device
+        source = device if generator is None else generator.device
+        order = moved(torch.randperm(count, generator=generator, device=source), device)
+        shape = torch.Size([count, *self._row_shape])
+        outputs, start, places = self._allocate(shape, False), 0, None
+        for part, straight, constants in zip(parts, self._straight, self._constants):
+            if isinstance(part, Unread) and straight is not None:
+                plan, positions = straight
+                own = [outputs.results[position] for position in positions]
+                share = Share(Outputs(own, outputs.goal_numbers, outputs.goal_flags), order, start)
+                plan.results(part.ring.head, part.draw, part.ahead, False, share)
+            else:
+                places = order.argsort() if places is None else places
+                self._copy(_leaves_of(part), constants, outputs, places[start : start + part.rows])
+            start += part.rows
+        if not strings:
+            return self._assembly(outputs.results, shape, device, self._timed)
+        leaves = {p: x for p, x in zip(self._paths, outputs.results) if p in self._kinds}
+        return assemble(leaves, self._groups, shape, device, self._timed, lambda _: strings)
+
+    def _copy(
+        self, leaves: Leaves, constants: list[Constant], outputs: Outputs, rows: torch.Tensor
+    ) -> None:
+        values = {constant.path: constant.value for constant in constants}
+        for path, whole in zip(self._paths, outputs.results):
+            if path in values:
+                whole.index_fill_(0, rows, values[path])
+            elif path in self._kinds:
+                x = moved(leaves[path], self._device).to(whole.dtype)
+                if x.ndim < whole.ndim:  # The index of a flat storage, which is one lane.
+                    x = torch.stack([x, x * 0], -1)
+                plain.indexable(whole).index_copy_(0, rows, plain.indexable(x))
+
+
+def _leaves_of(part: Part) -> Leaves:
+    if isinstance(part, Finished):
+        return part.leaves
+    return part.plan.leaves(part.ring.head, part.draw, part.ahead)
+
+
+def _common_entries(forms: list[Form]) -> tuple[Kinds, list[list[Constant]]]:
+    """The entries of the batch and, for each member, those that it fills with a constant."""
+    first = forms[0]
+    stand_ins: dict[Path, int] = {WEIGHT: 1, STEPS_TO_NEXT: 1}
+    for form in forms:
+        if form.row_shape != first.row_shape:
+            shapes = [f"shaped {['rows', *x.row_shape]}" for x in (first, form)]
+            raise _disagreement("The batch", first, form, shapes, "Give them like samplers")
+        if SOURCE in form.kinds:
+            raise ValueError(f"The member {form.origin.name!r} has an entry 'source'. Rename it.")
+        keys = form.origin.keys
+        stand_ins |= {path_of(keys, "mask"): 1, path_of(keys, "index_serial"): -1}
+    kinds: Kinds = {}
+    for path in dict.fromkeys(path for form in forms for path in form.kinds):
+        holders = [form for form in forms if path in form.kinds]
+        if len(holders) == len(forms) or path in stand_ins:
+            kinds[path] = _agreed_kind(path, holders, converts=path in stand_ins)
+    kinds[SOURCE] = (), torch.int64
+    constants = []
+    for form in forms:
+        values = stand_ins | {SOURCE: form.origin.position}
+        absent = [path for path in kinds if path not in form.kinds]
+        constants.append([Constant(path, *kinds[path], values[path]) for path in absent])
+    return kinds, constants
+
+
+def _agreed_kind(
+    path: Path, forms: list[Form], converts: bool
+) -> tuple[tuple[int, ...], torch.dtype]:
+    first = forms[0]
+    if path == INDEX and {form.kinds[path][0] for form in forms} == {(), (2,)}:
+        return (2,), torch.int64
+    shape, dtype = first.kinds[path]
+    for form in forms:
+        own_shape, own_dtype = form.kinds[path]
+        if form.groups.get(path) != first.groups.get(path):
+            sides = ["text" if path in x.groups else "a tensor" for x in (first, form)]
+            raise _disagreement(show(path), first, form, sides, "Convert one")
+        if own_shape != shape or (own_dtype is not dtype and not converts):
+            sides = [f"{dtype} {list(shape)}", f"{own_dtype} {list(own_shape)}"]
+            raise _disagreement(show(path), first, form, sides, "Convert one")
+    return shape, dtype
+
+
+def _disagreement(what: str, one: Form, other: Form, sides: list[str], cure: str) -> ValueError:
+    found = " but ".join(f"{side} in {x.origin.name!r}" for x, side in zip((one, other), sides))
+    return ValueError(f"{what} is {found}. {cure}, so that their rows can be joined.")

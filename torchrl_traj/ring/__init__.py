@@ -1,0 +1,1 @@
+"""Time order over stored columns, and the one way to read steps."""

@@ -1,0 +1,375 @@
+"""The read plan: how steps become a batch. Every read of steps goes through one."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_traj.kernels import plain
+from torchrl_traj.kernels.backends import is_bare_memory, on_backend
+from torchrl_traj.kernels.jobs import (
+    KEPT_GOALS,
+    NEW_GOALS,
+    ONE_STEP,
+    UNMASKED_STEPS,
+    VALID_STEPS,
+    Draw,
+    Lookahead,
+    Reader,
+    Reading,
+    Route,
+    Share,
+    Take,
+)
+from torchrl_traj.kernels.operands import LEARNING, Ages, Aim, Head
+from torchrl_traj.kernels.recurrence import with_rank
+from torchrl_traj.keys import (
+    BURN_IN_MASK,
+    END_FLAGS,
+    ENDPOINT,
+    INDEX,
+    STEPS_TO_NEXT,
+    WEIGHT,
+    Keys,
+    Path,
+    path_of,
+    path_or_none,
+    require,
+    show,
+)
+from torchrl_traj.ring.nstep import RestOfNStep, check_n_step
+from torchrl_traj.ring.table import Table
+from torchrl_traj.ring.targets import Target, check_target, entry_shape
+from torchrl_traj.ring.windows import Future, Stream
+from torchrl_traj.tensors import Assembly, Leaves, assemble, group_shape
+
+_VALID: Path = ("", "valid")  # Results that only serve to finish others have keys like this.
+
+
+class Constant(NamedTuple):
+    """An entry that is the same at every step."""
+
+    path: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    value: int
+
+
+class Request(NamedTuple):
+    """What a read is to give."""
+
+    paths: tuple[Path, ...] | None = None  # None is every entry.
+    n_step: bool = False
+    masks: bool = False  # Adds a mask, if none is stored.
+    checks: bool = False  # Steps may be unusable. The mask is False for those.
+    sliced: bool = False
+    indexed: bool = False  # Adds ``index`` and ``index_serial``.
+    targets: tuple[Target, ...] = ()  # Adds these goals, and ``kept_key`` for each.
+    weighted: bool = False  # Adds ``priority_weight``.
+    left_out: frozenset[Path] = frozenset()
+    constants: tuple[Constant, ...] = ()
+
+
+class Plan:
+    """Made once for a table and a request. A kernel finds the entries, and then copies them."""
+
+    def __init__(self, table: Table, request: Request) -> None:
+        if not isinstance(table, weakref.ProxyType):
+            table = weakref.proxy(table)  # It keeps its plans, and a cycle would delay its freeing.
+        self._table, self._request = table, request
+        self._takes: dict[Path, Take] = {}
+        self._notes: dict[Path, tuple[str, tuple[int, ...]]] = {}  # a field of Notes, and a shape
+        # These complete the rare results that kernels cannot give whole.
+        self._finishers: list[Callable[[Leaves, Head], None]] = []
+        self._reward: Path | None = None
+        self._rest_of_n_step: RestOfNStep | None = None
+        ending = self._plan_n_step() if request.n_step else ()
+        for path in table.paths if request.paths is None else request.paths:
+            if path != self._reward:
+                self._plan_entry(path, path in ending)
+        aims = [self._plan_goal(number, x) for number, x in enumerate(request.targets)]
+        if request.masks or request.checks or request.sliced:
+            self._plan_mask()
+        if request.sliced:
+            for path, (name, shape) in slice_notes(table.keys, self._shape).items():
+                self._note(path, name, shape)
+        if request.indexed:
+            self._notes[INDEX] = "place", (2,)
+            if serial := path_or_none(table.keys, "index_serial"):
+                self._notes[serial] = "serial", ()
+
+        if request.weighted:
+            self._notes[WEIGHT] = "weight", ()
+        for path in self._notes.keys() & {WEIGHT, ENDPOINT} & {*table.stored}:
+            raise replaced_by_draw(path)
+        for path, shape, dtype, value in request.constants:
+            entry = torch.full(shape, value, dtype=dtype, device=table.device)
+            self._takes[path] = Take(shape, entry.expand(table.rows * table.lanes, *shape))
+        self._takes = {path: x for path, x in self._takes.items() if path not in self._notes}
+        for path in request.left_out:
+            self._takes.pop(path, None)
+            self._notes.pop(path, None)
+        self.paths = [*self._takes, *self._notes]
+        self.paths += [path for x in request.targets for path in (x.offset, x.mask, x.kept_key)]
+        self._assembly = Assembly([None if p[0] == "" else p for p in self.paths], table.groups)
+        reward = table.flat(self._reward) if self._reward and self._reward in self._notes else None
+        takes, notes = list(self._takes.values()), dict(self._notes.values())
+        reading = Reading(takes, notes, reward, request.checks, request.sliced, aims)
+        # The shape for each step, and the dtype, of all but the goals' offsets and masks.
+        self.kinds = dict(zip(self.paths, reading.results()))
+        self.needs_finishing = bool(self._finishers or self._rest_of_n_step or table.texts)
+        self._needs_ages = reading.needs_ages
+        self._reader = _reader(table.age_keeper.ages, reading)
+
+    def _shape(self, path: Path) -> tuple[int, ...] | None:
+        return tuple(self._table.like(path).shape[2:]) if self._table.has(path) else None
+
+    def _note(self, path: Path, name: str, shape: tuple[int, ...] = ()) -> None:
+        """Plans a note of one number a step, which is repeated to fill ``shape``."""
+        if math.prod(shape) != 1:
+            self._finishers.append(partial(_repeat, path, shape))
+            shape = ()
+        self._notes[path] = name, shape
+
+    def _plan_n_step(self) -> set[Path]:
+        """Plans the sum, and returns the entries that come from the endpoint."""
+        table = self._table
+        check_n_step(table)
+        reward = require(table.keys, "reward", table.has)
+        shape = self._shape(reward) or ()
+        self._note(STEPS_TO_NEXT, "taken", shape)
+        self._notes[ENDPOINT] = "end_place", (2,)
+        if table.like(reward).dtype in (torch.float32, torch.float64):  # Kernels sum these.
+            self._reward, self._notes[reward] = reward, ("total", shape)
+        rest = RestOfNStep(table, reward, summed=self._reward is not None)
+        self._rest_of_n_step = rest if rest.has_work else None
+        flags = {table.flag_paths[field] for field in END_FLAGS if field in table.flag_paths}
+        return flags | {path for path in table.paths if path[0] == "next"}
+
+    def _plan_entry(self, path: Path, at_end: bool) -> None:
+        table, shape = self._table, self._shape(path) or ()
+        if path in table.windows:
+            self._plan_window(path, table.windows[path], at_end)
+        elif path in table.futures:
+            self._plan_future(path, table.futures[path])
+        elif path in table.pools:
+            route = Route(first=1, at_end=at_end)
+            self._takes[path] = Take(shape, table.flat(path[1:]), route, table.pools[path])
+        else:
+            self._takes[path] = Take(shape, table.flat(path), Route(at_end=at_end))
+
+    def _plan_window(self, path: Path, stream: Stream, at_end: bool) -> None:
+        table, source, length = self._table, stream.source, stream.length
+        entry, first = table.like(source).shape[2:], -stream.reach + (path != stream.out)
+        group = len(group_shape(table.groups, source[:-1]))
+        squeezed = stream.squeeze and length == 1
+        following = None
+        if path != stream.out and not stream.offset:
+            following = table.pools.get(stream.next_source) or table.flat(stream.next_source)
+        if source in table.pools:  # A window of cell numbers, which a second read then fills.
+            column = torch.arange(1, table.rows * table.lanes + 1, device=table.device)
+            self._finishers.append(partial(_fill_from_pool, Plan(table, Request((source,))), path))
+            shape: tuple[int, ...] = (length,)
+        else:
+            column, shape = table.flat(source), (length, *entry)
+        if isinstance(following, Tensor) and _kind(following) != _kind(column):
+            newest = Take(tuple(following.shape[1:]), following, Route(at_end=at_end))
+            self._takes[("", *path)] = newest
+            self._finishers.append(partial(_set_newest, path, len(shape)))
+            following = column
+        elif squeezed and source not in table.pools:
+            shape, squeezed, group = shape[1:], False, 0
+        if group or squeezed:
+            self._finishers.append(partial(_lay_window_out, path, stream, 1 + len(entry), group))
+        route = Route(first, length, at_end, stream.repeat)
+        self._takes[path] = Take(shape, column, route, following)
+
+    def _plan_goal(self, number: int, target: Target) -> Aim:
+        """Its takes read the source as at the step itself, but along a route that goals move."""
+        table, source = self._table, target.source
+        check_target(table, target, self._request.n_step)
+        stream, has_next = table.windows.get(source), ("next", *source) in table.paths
+        stored = source if stream is None else stream.source
+        following = None
+        if has_next and (stream is None or not stream.offset):
+            following = table.pools.get(("next", *stored)) or table.flat(("next", *stored))
+        first, times = (0, 1) if stream is None else (-stream.reach, stream.length)
+        route = Route(first, times, False, stream is not None and stream.repeat, NEW_GOALS, number)
+        new = Take(entry_shape(table, source), table.flat(stored), route, following)
+        own = self._takes.get(target.name)
+        for path in (target.name, ("next", *target.name)):
+            kept = self._takes.get(path, own) if target.aim.keep else None
+            kept = kept and kept._replace(route=kept.route._replace(serves=KEPT_GOALS, goal=number))
+            self._takes[path] = new._replace(kept=kept)
+        return target.aim._replace(has_next=has_next, needs_history=stream is not None)
+
+    def _plan_future(self, path: Path, future: Future) -> None:
+        table, source, length = self._table, future.source, future.length
+        group = group_shape(table.groups, path[:-1])
+        if path == future.mask:
+            true = torch.ones(1, dtype=torch.bool, device=table.device)
+            route = Route(times=length, serves=UNMASKED_STEPS)
+            self._takes[path] = Take((length,), true.expand(table.rows * table.lanes), route)
+            if group:
+                self._finishers.append(partial(_spread, path, group))
+            return
+        shape, pool = (length, *table.like(source).shape[2:]), table.pools.get(source)
+        column = table.flat(source if pool is None else source[1:])
+        route = Route(first=int(pool is not None), times=length, repeat=True)
+        self._takes[path] = Take(shape, column, route, pool)
+        if group:
+            self._finishers.append(partial(_put_group_first, path, len(shape), len(group)))
+
+    def _plan_mask(self) -> None:
+        table, path = self._table, self._table.mask_path
+        if "mask" not in table.flag_paths:
+            self._note(path, "valid")
+        elif self._request.checks or self._request.sliced:
+            gated = table.like(path).dtype is torch.bool
+            route = Route(serves=VALID_STEPS) if gated else Route()
+            self._takes[path] = Take(self._shape(path) or (), table.flat(path), route)
+            if not gated:
+                self._note(_VALID, "valid")
+                self._finishers.append(lambda leaves, _: put_mask(leaves, path, leaves.pop(_VALID)))
+
+    def leaves(
+        self, head: Head, draw: Draw, ahead: Lookahead = ONE_STEP, pin: bool = False
+    ) -> Leaves:
+        leaves = dict(zip(self.paths, self.results(head, draw, ahead, pin)))
+        for finish in self._finishers:
+            finish(leaves, head)
+        if self._rest_of_n_step is not None:
+            self._rest_of_n_step(leaves, head, draw.steps, ahead.n, ahead.gamma, self._read)
+        return leaves
+
+    def _read(self, head: Head, steps: Tensor, paths: Sequence[Path]) -> Leaves:
+        request = Request(tuple(paths))
+        return self._table.derived(request, partial(Plan, self._table, request)).leaves(
+            head, Draw(steps)
+        )
+
+    def batch(
+        self, head: Head, draw: Draw, ahead: Lookahead, pin: bool,
+        change: Callable[[Leaves], None] | None = None,
+    ) -> TensorDictBase:  # fmt: skip
+        """``change`` may replace some of the entries, or add more."""
+        table, shape, timed = self._table, draw.steps.shape, self._request.sliced
+        if not (self.needs_finishing or change):
+            return self._assembly(self.results(head, draw, ahead, pin), shape, table.device, timed)
+        leaves = self.leaves(head, draw, ahead, pin)
+        if change is not None:
+            change(leaves)
+        if list(leaves) == self.paths and not table.texts:
+            return self._assembly(leaves.values(), shape, table.device, timed)
+        leaves = {path: x for path, x in leaves.items() if path[0] != ""}
+        return assemble(leaves, table.groups, shape, table.device, timed, table.lookup)
+
+    def results(
+        self, head: Head, draw: Draw, ahead: Lookahead, pin: bool, share: Share | None = None
+    ) -> list[Tensor]:
+        """What the kernels give, in the order of ``paths``."""
+        if self._needs_ages:
+            self._table.age_keeper.current(head)
+        if not draw.steps.is_contiguous():
+            draw = draw._replace(steps=draw.steps.contiguous())
+        return self._reader(head, draw, ahead, pin, share)
+
+
+def _reader(ages: Ages, reading: Reading) -> Reader:
+    """Compiled kernels read memory itself, so they cannot serve gradients or wrapped tensors."""
+    tensors = [
+        reading.reward,
+        *[x for take in reading.takes for x in (take.column, take.following)],
+    ]
+    if ages.rows * ages.lanes and all(map(is_bare_memory, tensors)):
+        return on_backend(ages.age.device, "read", lambda backend: backend.reader(ages, reading))
+    return plain.Reader(ages, reading)
+
+
+def slice_notes(
+    keys: Keys, shape_of: Callable[[Path], Sequence[int] | None]
+) -> dict[Path, tuple[str, tuple[int, ...]]]:
+    """The entries that a slice has beside its mask, given the shapes of the stored ones."""
+    is_init = path_of(keys, "is_init")
+    stored = shape_of(is_init)
+    shape = (1,) if stored is None else tuple(stored)
+    notes = {is_init: ("opens", shape), BURN_IN_MASK: ("burn_in", ())}
+    if start := path_or_none(keys, "episode_start"):
+        notes[start] = "begins", shape
+        if shape_of(start) is not None and shape_of(BURN_IN_MASK) is None:  # not from our slices
+            raise ValueError(
+                f"Slices would replace the stored {show(start)} by their own. Pass "
+                "Keys(episode_start=None), or give ours another name."
+            )
+    return notes
+
+
+def put_mask(leaves: Leaves, path: Path, valid: Tensor) -> None:
+    """Clears the mask among ``leaves`` where ``valid`` is False, or adds it."""
+    stored = leaves.get(path)
+    leaves[path] = valid if stored is None else stored.bool() & with_rank(valid, stored.ndim)
+
+
+def replaced_by_draw(path: Path) -> ValueError:
+    return ValueError(f"The draw would replace the stored {show(path)} by its own. Rename yours.")
+
+
+def _kind(column: Tensor) -> tuple[torch.dtype, torch.Size]:
+    return column.dtype, column.shape[1:]
+
+
+def _repeat(path: Path, shape: tuple[int, ...], leaves: Leaves, _: Head) -> None:
+    x = leaves[path]
+    leaves[path] = with_rank(x, x.ndim + len(shape)).expand(*x.shape, *shape).contiguous()
+
+
+def _set_newest(path: Path, rank: int, leaves: Leaves, _: Head) -> None:
+    """Ends a window with a next entry that is stored in another dtype or shape."""
+    newest = leaves[path].select(-rank, -1)
+    newest.copy_(leaves.pop(("", *path)).reshape(newest.shape))
+
+
+def _fill_from_pool(plan: Plan, path: Path, leaves: Leaves, head: Head) -> None:
+    """Replaces 1 + a cell's number by its entry, and 0 by zeros."""
+    table, numbers = plan._table, leaves[path]
+    steps = (numbers - 1 - head.oldest * table.lanes) % (table.rows * table.lanes)
+    (entries,) = plan.leaves(head, Draw(steps * (numbers > 0))).values()
+    plain.indexable(entries).masked_fill_(with_rank(numbers == 0, entries.ndim), 0)
+    leaves[path] = entries
+
+
+def _lay_window_out(
+    path: Path, stream: Stream, rank: int, group: int, leaves: Leaves, _: Head
+) -> None:
+    leaves[path] = stream.shaped(leaves[path], leaves[path].ndim - rank, group)
+
+
+def _put_group_first(path: Path, rank: int, group: int, leaves: Leaves, _: Head) -> None:
+    leaves[path] = leaves[path].movedim(-rank, group - rank).contiguous()
+
+
+def _spread(path: Path, group: tuple[int, ...], leaves: Leaves, _: Head) -> None:
+    """Gives each member of a group the mask of a future window."""
+    *batch, length = leaves[path].shape
+    mask = leaves[path].view(*batch, *[1] * len(group), length)
+    leaves[path] = mask.expand(*batch, *group, length).contiguous()
+
+
+def slice_entries(leaves: Leaves, keys: Keys, roles: Tensor) -> Leaves:
+    """What to add or replace in slices that a stock buffer has gathered, as a ``Plan`` would."""
+    changes = {path: plain.with_finite_padding(x, roles) for path, x in leaves.items()}
+    if keys.mask is None:
+        changes.pop(path_of(keys, "mask"), None)
+    put_mask(changes, path_of(keys, "mask"), (roles & LEARNING).bool())
+    notes = slice_notes(keys, lambda path: leaves[path].shape[2:] if path in leaves else None)
+    for path, (name, shape) in notes.items():
+        flag = (roles & plain.ROLE_NOTED[name]).bool()
+        changes[path] = with_rank(flag, 2 + len(shape)).repeat(1, 1, *shape)
+    return {path: x for path, x in changes.items() if x is not leaves.get(path)}

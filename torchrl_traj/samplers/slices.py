@@ -1,0 +1,120 @@
+"""Sampling windows of consecutive steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torchrl.data import TensorStorage
+from torchrl.envs.transforms import ActionChunkTransform, BurnInTransform
+
+from torchrl_traj import compat
+from torchrl_traj.checks import MOST_BATCH, MOST_STEPS, Checked, truth, whole
+from torchrl_traj.kernels.jobs import Draw
+from torchrl_traj.kernels.operands import Slicing
+from torchrl_traj.keys import Keys, require_end_flags
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.samplers.base import RingSampler
+from torchrl_traj.store.base import Store
+
+
+class TrajectorySliceSampler(RingSampler):
+    """Draws ``[batch_size // slice_len, burn_in + slice_len]`` steps, uniformly over windows.
+
+    The last dim is named "time". The mask is True on real learning steps, ``burn_in_mask`` on real
+    burn-in steps, ``is_init`` on each slice's first real step and on episode starts inside it, and
+    ``episode_start`` on episode starts alone.
+    Padding repeats a real step, with any NaN or infinity set to 0.
+
+    Args:
+        slice_len: learning steps a slice. ``batch_size`` counts these, and is a multiple of it.
+        burn_in: steps before the window, from its segment; missing ones are padding.
+        pad: also draw windows that overhang a segment's ends, cropped and left-aligned, so that
+            every step is equally likely to be learned from.
+        cross_episodes: let windows pass from a done step to the next episode's start.
+        unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
+        keys: entry names; by default the ``TrajectoryBuffer``'s.
+
+    Example:
+        >>> sampler = TrajectorySliceSampler(4, burn_in=2)
+        >>> buffer = TrajectoryBuffer(100, sampler=sampler, batch_size=12)
+        >>> _ = buffer.extend(rollout(lanes=2, steps=10))
+        >>> buffer.sample().shape
+        torch.Size([3, 6])
+    """
+
+    requires_shared_state = False
+    slice_len = Checked(partial(whole, most=MOST_STEPS))
+    burn_in = Checked(partial(whole, minimum=0, most=MOST_STEPS))
+    pad = Checked(truth)
+    cross_episodes = Checked(truth)
+
+    def __init__(
+        self,
+        slice_len: int,
+        *,
+        burn_in: int = 0,
+        pad: bool = False,
+        cross_episodes: bool = False,
+        unscored: str = "raise",
+        keys: Keys | None = None,
+    ) -> None:
+        super().__init__(keys, unscored)
+        self.slice_len, self.burn_in = slice_len, burn_in
+        self.pad, self.cross_episodes = pad, cross_episodes
+
+    def _settings(self) -> dict[str, object]:
+        names = ("slice_len", "burn_in", "pad", "cross_episodes")
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def _may_pad(self) -> bool:
+        return self.pad or self.burn_in > 0
+
+    def _check_batch_size(self, batch_size: int) -> None:
+        if batch_size % self.slice_len:
+            raise ValueError(
+                f"batch_size counts steps and must be a multiple of slice_len={self.slice_len}, "
+                f"got {batch_size}. For {batch_size} slices, pass {batch_size * self.slice_len}."
+            )
+        if (slots := batch_size // self.slice_len * (self.burn_in + self.slice_len)) > MOST_BATCH:
+            whole("A batch with its burn_in", slots, most=MOST_BATCH)
+
+    def sample(self, storage: TensorStorage, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        """Storage coordinates of one batch, as TorchRL's buffers ask for them."""
+        for buffer in compat.attached(storage):
+            if getattr(buffer, "sampler", None) is self:
+                self._check_transforms(buffer.transform.modules())
+        return super().sample(storage, batch_size)
+
+    def _check_transforms(self, parts: Iterable[object]) -> None:
+        for part in parts:
+            warms = isinstance(part, BurnInTransform) and (self.burn_in or self.cross_episodes)
+            if warms or (isinstance(part, ActionChunkTransform) and self.pad):
+                raise ValueError(
+                    f"{type(part).__name__} would take the padding of these slices for steps. "
+                    "Use a TrajectoryBuffer, which mends that."
+                )
+
+    def _slicing(self, ring: Ring) -> Slicing:
+        slicing = Slicing(self.slice_len, self.burn_in, self.pad, self.cross_episodes)
+        return checked_slicing(ring, slicing)
+
+    def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
+        self._windows(store, ring, self._slicing(ring), 1, torch.Generator())
+
+    def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
+        self._check_batch_size(batch_size)
+        slicing = self._slicing(ring)
+        windows = self._windows(store, ring, slicing, batch_size // self.slice_len, self._rng)
+        return ring.slices(slicing, windows)
+
+
+def checked_slicing(ring: Ring, slicing: Slicing) -> Slicing:
+    """``slicing``, if the data tells where its episodes end."""
+    flags = ring.table.flag_paths
+    if "done" not in flags and not flags.keys() & {"traj_ids", "is_init"}:
+        require_end_flags(flags, ring.keys, "A draw of slices")
+    return slicing

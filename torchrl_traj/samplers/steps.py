@@ -1,0 +1,119 @@
+"""Uniform sampling of single steps."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.checks import Checked, truth
+from torchrl_traj.kernels.backends import runs_ahead
+from torchrl_traj.kernels.jobs import Draw
+from torchrl_traj.kernels.operands import Slicing, integers
+from torchrl_traj.keys import Keys
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.samplers.base import Progress
+from torchrl_traj.samplers.epochs import EpochSampler, shuffled, steps_among
+from torchrl_traj.store.base import Store
+from torchrl_traj.tensors import moved
+
+_STEPS = Slicing()
+_LARGE = 1 << 15  # steps. Shuffling fewer takes well under a millisecond.
+
+
+class StepSampler(EpochSampler):
+    """Draws ``[batch_size]`` steps, uniformly over those that are usable.
+
+    A step is usable if it is unmasked and, in a ``TrajectoryBuffer``, its history windows and
+    n-step return can be rebuilt.
+
+    Args:
+        replacement: if False, serve each step once an epoch; a write or a refresh starts a new one.
+        unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
+        keys: entry names; by default the ``TrajectoryBuffer``'s.
+
+    Example:
+        >>> buffer = TrajectoryBuffer(100, sampler=StepSampler(replacement=False), batch_size=4)
+        >>> _ = buffer.extend(rollout(lanes=2, steps=5))
+        >>> [len(batch) for batch in buffer]
+        [4, 4, 2]
+    """
+
+    replacement = Checked(truth)
+    # In a large buffer, an epoch's order is drawn as it is needed, since a write may end it soon.
+    _drawn: Tensor | None = None  # the part of that order that is known so far
+    _drawn_for: Hashable = None  # what the usable steps then depended on; None after a load
+
+    def __init__(
+        self, replacement: bool = True, *, unscored: str = "raise", keys: Keys | None = None
+    ) -> None:
+        super().__init__(keys, unscored)
+        self.replacement = replacement
+
+    @property
+    def requires_shared_state(self) -> bool:
+        """For TorchRL: whether workers with a copy each would serve an epoch several times."""
+        return not self.replacement
+
+    def _settings(self) -> dict[str, object]:
+        return {"replacement": self.replacement}
+
+    def _select(self, store: Store, ring: Ring) -> Tensor:
+        return steps_among(ring, None if ring.all_usable else ring.usable())
+
+    def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
+        if not ring.all_usable:
+            self._windows(store, ring, _STEPS, 1, torch.Generator())
+
+    def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
+        if self.replacement:
+            return Draw(self._uniform(store, ring, batch_size))
+        counts, subject = (ring.written, store.refreshes()[0]), (ring.head.edits, ring.head.horizon)
+        outdated = self._drawn is not None and self._drawn_for not in (None, subject)
+        if outdated or (self._written, self._refreshes) != counts:
+            self._empty()
+            if ring.size >= _LARGE and not runs_ahead(ring.device):  # It looks for repeats.
+                self._drawn = self._rest = torch.empty(0, dtype=torch.int64, device=ring.device)
+                self._written, self._refreshes = counts
+        self._drawn_for = subject
+        while self._drawn is not None and self._rest is not None:
+            if len(self._rest) > batch_size:
+                return self._next_batch(moved(self._rest, ring.device), batch_size)
+            self._draw_more(store, ring, moved(self._drawn, ring.device), batch_size)
+        return super()._draw(store, ring, batch_size)
+
+    def _uniform(self, store: Store, ring: Ring, count: int) -> Tensor:
+        if ring.all_usable:
+            return integers(ring.size, count, self._rng, ring.device)
+        return self._windows(store, ring, _STEPS, count, self._rng)
+
+    def _draw_more(self, store: Store, ring: Ring, drawn: Tensor, batch_size: int) -> None:
+        """Doubles the known part of the order or, once repeats are common, completes it."""
+        assert self._rest is not None
+        rest, count = moved(self._rest, ring.device), max(2 * batch_size, len(drawn))
+        more = drawn[:0]
+        if 16 * count < ring.size:
+            more = self._uniform(store, ring, count).unique()
+            more = more[~torch.isin(more, drawn)]
+        if 2 * len(more) > count:
+            self._drawn = torch.cat([drawn, more])
+        else:
+            self._update_selection(store, ring, batch_size)
+            assert self._selected is not None
+            more, self._drawn = self._selected[~torch.isin(self._selected, drawn)], None
+        self._rest = torch.cat([rest, shuffled(more, self._rng)])
+
+    def _empty(self) -> None:
+        super()._empty()
+        self._drawn = self._drawn_for = None
+
+    def _epoch_state(self) -> Progress:
+        return (super()._epoch_state() or {}) | {"drawn": self._drawn}
+
+    def _resume(self, progress: Progress) -> None:
+        super()._resume(progress)
+        self._drawn = progress.get("drawn") if progress else None
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_drawn_for": None}

@@ -1,0 +1,246 @@
+"""An actor, a critic, or both on one trunk, as one function of the entries that they need."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeAlias
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import (
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictModule,
+    TensorDictModuleBase,
+    TensorDictSequential,
+)
+from torch import Tensor, nn
+from torchrl.modules import set_recurrent_mode
+
+from torchrl_traj import compat
+from torchrl_traj.keys import Key, Path, as_path, named, paths_of, show
+from torchrl_traj.scoring.recurrent import (
+    network_of,
+    rnn_states,
+    rnns_in,
+    states_of,
+    unroll,
+    within,
+)
+from torchrl_traj.scoring.source import Inputs, Source
+from torchrl_traj.tensors import Leaves, assemble, moved, take_apart, under
+
+IS_INIT = "is_init"
+Module: TypeAlias = TensorDictModuleBase
+
+
+def device_of(*modules: object) -> torch.device | None:
+    for module in modules:
+        if isinstance(module, nn.Module):
+            for tensor in itertools.chain(module.parameters(), module.buffers()):
+                return tensor.device
+    return None
+
+
+def check_modules(actor: TensorDictModuleBase, critic: TensorDictModuleBase) -> None:
+    if critic is not None and not hasattr(critic, "in_keys"):
+        raise TypeError(
+            f"critic must be a TensorDict module, got {type(critic).__name__}. Wrap it: "
+            'ValueOperator(network, in_keys=["observation"]).'
+        )
+    if actor is not None and not (hasattr(actor, "get_dist") and hasattr(actor, "in_keys")):
+        raise TypeError(
+            f"actor must be probabilistic, like ProbabilisticActor, got {type(actor).__name__}."
+            " Pass the actor itself, without its exploration module."
+        )
+
+
+def share_a_trunk(actor: Module, critic: Module) -> bool:
+    return _alike(_parts(actor, critic)[0], _parts(critic, actor)[0])
+
+
+def _alike(a: Module, b: Module) -> bool:
+    """Whether two parts compute the same from the same. A part that draws does not."""
+    wrappers = all(isinstance(x, TensorDictModule) and type(x) is type(a) for x in (a, b))
+    same = wrappers and a.module is b.module and (a.in_keys, a.out_keys) == (b.in_keys, b.out_keys)
+    return (a is b or same) and not within(a, ProbabilisticTensorDictModule)
+
+
+def _parts(module: Module, other: Module | None) -> list[Module]:
+    """The modules that a plain sequence runs. One that ``other`` has too stays whole if it can."""
+    kinds = TensorDictSequential, ProbabilisticTensorDictSequential
+    methods = "forward", "get_dist", "get_dist_params", "log_prob"
+    plainly = any(
+        all(getattr(type(module), name, None) is getattr(kind, name, None) for name in methods)
+        for kind in kinds
+    )
+    if not plainly or module.partial_tolerant:
+        return [module]
+    shared = any(part is module for part in within(other, TensorDictSequential))
+    if shared and not rnns_in(module) and not within(module, ProbabilisticTensorDictModule):
+        return [module]
+    return [part for child in module.module.children() for part in _parts(child, other)]
+
+
+class Model:
+    """Gives values and log-probabilities by their keys, and recurrent states by their out-keys.
+
+    Args:
+        heads: the value keys to look for, each with the key of its next value.
+        sequences: it will run along time, where a recurrent state need not be stored.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        actor: Module | None,
+        critic: Module | None,
+        heads: dict[Path, Path],
+        sequences: bool,
+    ) -> None:
+        self.source, self.actor, self.critic, self.heads = source, actor, critic, heads
+        self.modules = [module for module in (actor, critic) if module is not None]
+        self.device = device_of(critic, actor) or source.ring.device
+        self.states = {k: out for module in self.modules for k, out in states_of(module).items()}
+        self._sequences = sequences
+        self.sampled = [as_path(key) for key in getattr(actor, "dist_sample_keys", None) or ()]
+        self.inputs: Inputs = {}
+        self.critic_inputs: Inputs = {}
+        self.next_inputs: Inputs = {}
+        if critic is not None:
+            self.critic_inputs = self._inputs(critic, (), "critic")
+            self.inputs |= self.critic_inputs
+            self.next_inputs = self._inputs(critic, ("next",), "critic")
+        if actor is not None:
+            keys, table = source.ring.keys, source.ring.table
+            self._actions = paths_of(keys, "action")
+            renamed = "action" in named(keys) and len(self._actions) == 1
+            renamed = renamed and table.has(self._actions[0])
+            self._sampled = None if renamed else getattr(actor, "dist_sample_keys", None)
+            self.inputs |= self._inputs(actor, (), "actor", self._sampled or self._actions)
+        self._divide()
+
+    def _divide(self) -> None:
+        """Takes the modules apart, if they share a trunk or have parts to ``unroll``."""
+        actor, critic = self.actor, self.critic
+        apart = len(self.modules) == 2 or (self._sequences and bool(self.states))
+        valuing = [] if critic is None else _parts(critic, actor) if apart else [critic]
+        acting = [] if actor is None else _parts(actor, critic) if apart else [actor]
+        self._trunk = []
+        while valuing and acting and _alike(valuing[0], acting[0]):
+            self._trunk.append(valuing.pop(0))
+            del acting[0]
+        self._valuing, self._acting, self._policy = valuing, [], actor
+        while len(acting) > 1 and not within(acting[0], ProbabilisticTensorDictModule):
+            self._acting.append(acting.pop(0))
+        if actor is not None and (self._trunk or self._acting):
+            composite = actor.return_composite
+            self._policy = ProbabilisticTensorDictSequential(*acting, return_composite=composite)
+        parts = [*self._trunk, *self._valuing, *self._acting]
+        self._unrolled = [part for part in parts if self._sequences and network_of(part)]
+        # The states that can be had at every step of a row, and not only at its last.
+        self.unrolled_states = {path for rnn in self._unrolled for path in rnn_states(rnn)}
+
+    def _inputs(self, module: Module, prefix: Path, who: str, more: Iterable[Key] = ()) -> Inputs:
+        """What the module reads and does not compute itself, and ``more``."""
+        paths, flags = self.source.paths, self.source.ring.table.flag_paths
+        computed = [as_path(key) for key in getattr(module, "out_keys", ())]
+        optional = {path for rnn in rnns_in(module) for path in rnn_states(rnn)}
+        inputs: Inputs = {}
+        for key in map(as_path, [*module.in_keys, *more]):
+            if self._sequences and prefix and key in self.states:
+                continue
+            self.source.check_known([prefix + key])
+            found = under(paths, [prefix + key])
+            # A sequence lists a group among its inputs, though it makes the group's entries.
+            made = [p for p in computed if p != key and (under([p], [key]) or under([key], [p]))]
+            if not found and key[-1] == IS_INIT:
+                inputs[key] = None
+            elif not (found or made or key == ("_",) or (self._sequences and key in optional)):
+                cure = "pass sequences=True" if key in optional else f"change the {who}'s in_keys"
+                raise KeyError(
+                    f"The {who} reads {show(key)}, but the data has no {show(prefix + key)}. "
+                    f"Store it, or {cure}."
+                )
+            inputs |= {path[len(prefix) :]: path for path in found}
+        if "episode_start" in flags and not prefix and flags["is_init"] in inputs:
+            inputs[flags["is_init"]] = flags["episode_start"]  # A slice's start resets nothing.
+        return inputs
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = [(m, m.training) for module in self.modules for m in within(module, nn.Module)]
+        try:
+            for module in self.modules:
+                if isinstance(module, nn.Module):
+                    module.eval()
+            with set_recurrent_mode(self._sequences):
+                yield
+        finally:
+            for part, training in modes:
+                if part.training != training:
+                    part.training = training
+
+    def __call__(
+        self, leaves: Leaves, batch: Sequence[int], acting: bool = True, every_state: bool = False
+    ) -> Leaves:
+        def run(parts: list[Module], data: TensorDictBase) -> TensorDictBase:
+            for part in parts:
+                data = unroll(part, data, every_state) if part in self._unrolled else part(data)
+            return data
+
+        leaves = {path: moved(x, self.device) for path, x in leaves.items()}
+        groups, lookup = self.source.groups, self.source.ring.table.lookup
+        shared = run(self._trunk, assemble(leaves, groups, batch, self.device, lookup=lookup))
+        results: Leaves = {}
+        seen: list[TensorDictBase] = []
+        if self.critic is not None:
+            seen.append(run(self._valuing, shared if self.actor is None else shared.copy()))
+            results |= self._values(seen[-1])
+        if self.actor is not None and acting:
+            seen.append(run(self._acting, shared))
+            results |= self._log_probs(seen[-1])
+        for data in seen if self._sequences else ():
+            results |= {out: data.get(out) for out in self.states.values() if out in data}
+        return results
+
+    def _values(self, data: TensorDictBase) -> Leaves:
+        found = {path: compat.entry_at(data, path) for path in self.heads}
+        if all(value is None for value in found.values()):
+            raise KeyError(
+                f"The critic wrote no {' or '.join(map(show, self.heads))}; its out_keys are "
+                f"{getattr(self.critic, 'out_keys', None)}. Name its output with Keys(value=...)."
+            )
+        return {path: value for path, value in found.items() if value is not None}
+
+    def _log_probs(self, data: TensorDictBase) -> Leaves:
+        keys, table, policy = self.source.ring.keys, self.source.ring.table, self._policy
+        assert policy is not None
+        if self._sampled:
+            result = policy.log_prob(data)
+        else:
+            action = data.get(self._actions[0])
+            result = policy.get_dist(data).log_prob(action)
+        heads = [result] if isinstance(result, Tensor) else list(take_apart(result)[0].values())
+        targets = paths_of(keys, "target_log_prob")
+        if len(targets) not in (1, len(heads)):
+            raise ValueError(
+                f"Keys names {len(targets)} target_log_prob entries, but the actor has "
+                f"{len(heads)} heads. Name one for each head, or one for their sum."
+            )
+        heads = heads if len(targets) == len(heads) else [_joint(heads)]
+        for number, twin in enumerate(paths_of(keys, "action_log_prob")[: len(heads)]):
+            shape = table.like(twin).shape[2:] if table.has(twin) else None
+            if shape is not None and shape.numel() == heads[number].shape[data.ndim :].numel():
+                heads[number] = heads[number].reshape(data.shape + shape)
+        return dict(zip(targets, heads))
+
+
+def _joint(heads: list[Tensor]) -> Tensor:
+    """The sum of the heads, over the axes that they do not all share too."""
+    rank = min(head.ndim for head in heads)
+    while any(head.shape[:rank] != heads[0].shape[:rank] for head in heads):
+        rank -= 1
+    return torch.stack([x.flatten(rank).sum(-1) if x.ndim > rank else x for x in heads]).sum(0)

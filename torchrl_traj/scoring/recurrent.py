@@ -1,0 +1,112 @@
+"""What ``refresh`` knows of modules with memory, and the unrolling of TorchRL's own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.modules import GRUModule, LSTMModule, TransformerModule
+
+from torchrl_traj.keys import Path, as_path
+
+_MIXES_TIME = (nn.RNNBase, nn.MultiheadAttention, nn.Conv1d, nn.GroupNorm, nn.Softmax)
+_LIBRARIES = ("torch.nn.", "torchrl.", "tensordict.")
+
+
+def within(module: object, kind: type | tuple[type, ...]) -> list[Any]:
+    found = module.modules() if isinstance(module, nn.Module) else ()
+    return [part for part in found if isinstance(part, kind)]
+
+
+def rnns_in(module: object) -> list[Any]:
+    return within(module, (LSTMModule, GRUModule))
+
+
+def transformers_in(module: object) -> list[Any]:
+    return within(module, TransformerModule)
+
+
+def rnn_states(rnn: Any) -> dict[Path, Path]:
+    """For each state that an ``LSTMModule`` or ``GRUModule`` reads, where it puts the next."""
+    return dict(zip(map(as_path, rnn.in_keys[1:]), map(as_path, rnn.out_keys[1:])))
+
+
+def states_of(module: TensorDictModuleBase) -> dict[Path, Path]:
+    """``rnn_states`` for any module. Its own states are the inputs that it writes under "next"."""
+    reads = [as_path(key) for key in module.in_keys]
+    writes = {as_path(key) for key in getattr(module, "out_keys", ())}
+    states = {
+        path: ("next", *path)
+        for path in reads
+        if ("next", *path) in writes and not path[-1].startswith(("obs", "pixels"))
+    }
+    for rnn in rnns_in(module):
+        states |= {path: out for path, out in rnn_states(rnn).items() if path in reads}
+    return states
+
+
+def is_transparent(module: object) -> bool:
+    """Whether it is known to pass nothing along time but through TorchRL's recurrent modules."""
+    known = {part for rnn in (*rnns_in(module), *transformers_in(module)) for part in rnn.modules()}
+    return isinstance(module, nn.Module) and all(
+        type(part).__module__.startswith(_LIBRARIES)
+        and (part in known or not isinstance(part, _MIXES_TIME))
+        and (not isinstance(part, TensorDictModule) or isinstance(part.module, nn.Module))
+        for part in module.modules()
+    )
+
+
+def network_of(part: object) -> nn.RNNBase | None:
+    """The network of a plain ``LSTMModule`` or ``GRUModule``, which ``unroll`` can stand in for."""
+    if type(part) not in (LSTMModule, GRUModule) or part.recurrent_backend != "pad":  # type: ignore[attr-defined]
+        return None
+    (network,) = part.children()  # type: ignore[attr-defined]
+    return network if type(network) in (nn.LSTM, nn.GRU) and not network.proj_size else None
+
+
+def unroll(rnn: Any, data: TensorDictBase, every_state: bool) -> TensorDictBase:
+    """``rnn(data)`` over ``[rows, time]``. TorchRL gives only the last state, and zeros before it.
+
+    Without ``every_state``, the last state stands at every time.
+    """
+    network, states = network_of(rnn), rnn_states(rnn)
+    assert network is not None
+    x = data.get(rnn.in_keys[0])
+    if x.ndim != 3:
+        raise ValueError(
+            f"{type(rnn).__name__} takes one vector a step, but got {list(x.shape[2:])}. For "
+            "several agents, wrap it in a module that folds them into the batch."
+        )
+    blank = x.new_zeros(len(x), 1, network.num_layers, network.hidden_size)
+    first = [data.get(path, blank)[:, 0].transpose(0, 1).contiguous() for path in states]
+    lstm = len(first) == 2
+    if every_state and (lstm or network.num_layers > 1):
+        y, after = _cell_by_cell(network, x.transpose(0, 1), first)
+    else:
+        y, last = network(x, tuple(first) if lstm else first[0])
+        last = [state.transpose(0, 1).unsqueeze(1) for state in (last if lstm else [last])]
+        after = [y.unsqueeze(2)] if every_state else [s.expand(*y.shape[:2], -1, -1) for s in last]
+    for key, value in zip(rnn.out_keys, (y, *after)):
+        data.set(key, value)
+    return data
+
+
+def _cell_by_cell(
+    network: nn.RNNBase, x: Tensor, first: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """The output, and each state at every time, with rows first; ``x`` has time first."""
+    after = [x.new_empty(*x.shape[:2], len(s), s.shape[2], dtype=s.dtype) for s in first]
+    for layer, weights in enumerate(network.all_weights):
+        state = [s[layer] for s in first]
+        for step, *targets in zip(x, *[states[:, :, layer] for states in after]):
+            if len(state) == 2:
+                state = list(torch.lstm_cell(step, state, *weights))
+            else:
+                state = [torch.gru_cell(step, state[0], *weights)]
+            for target, value in zip(targets, state):
+                target.copy_(value)
+        x = after[0][:, :, layer]
+    return x.transpose(0, 1), [states.transpose(0, 1) for states in after]

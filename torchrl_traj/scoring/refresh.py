@@ -1,0 +1,317 @@
+"""Re-scoring stored steps with the current model."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Collection
+from contextlib import nullcontext
+from typing import NamedTuple, TypeVar
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.data import ReplayBuffer
+from torchrl.envs import Transform
+
+from torchrl_traj import compat
+from torchrl_traj.checks import whole
+from torchrl_traj.kernels.recurrence import with_rank
+from torchrl_traj.keys import DEFAULT_KEYS, STEPS_TO_NEXT, Keys, Path, checked_keys
+from torchrl_traj.ring.read import put_mask
+from torchrl_traj.ring.ring import Ring, rollout_ring
+from torchrl_traj.scoring.model import Model, check_modules, device_of
+from torchrl_traj.scoring.probe import mixes_steps
+from torchrl_traj.scoring.recurrent import states_of, transformers_in
+from torchrl_traj.scoring.scores import Scores, score, value_heads
+from torchrl_traj.scoring.sequences import Order
+from torchrl_traj.scoring.source import Source, read_transforms
+from torchrl_traj.scoring.transform import (
+    in_time_order,
+    lacking_inputs,
+    run_transform,
+    score_outputs,
+    transform_inputs,
+)
+from torchrl_traj.store.view import View, call_with_buffer, is_buffer, owner_of, viewing
+from torchrl_traj.tensors import (
+    Leaves,
+    assemble,
+    check_dtype,
+    moved,
+    require_time_dim,
+    take_apart,
+    time_dim_of,
+)
+
+Data = TypeVar("Data")
+_CHUNK_SIZE = 65_536
+_WHO = "refresh(sequences=True)"
+
+
+class _Job(NamedTuple):
+    actor: TensorDictModuleBase | None
+    critic: TensorDictModuleBase | None
+    transform: Transform | None
+    chunk_size: int
+    device: torch.device | None
+    keys: Keys | None
+    sequences: bool | None
+    buffer_transforms: bool
+    stores_states: bool = True
+
+    def scores(self, source: Source, order: Order) -> Scores:
+        heads = value_heads(self.critic, self.transform, source.ring.keys)
+        return score(
+            source, self.actor, self.critic, heads, order,
+            sequences=self.sequences, chunk_size=self.chunk_size, stores_states=self.stores_states,
+        )  # fmt: skip
+
+    def transformed(
+        self, work: TensorDictBase, ring: Ring, fresh: Collection[Path], laid_out: bool
+    ) -> Leaves:
+        """What the transform wrote, on the ring's device."""
+        assert self.transform is not None
+        device = self.device or device_of(self.critic, self.actor) or ring.device
+        work = work if work.device == device else work.to(device)
+        written = run_transform(self.transform, work, ring.keys, fresh, laid_out)
+        return {path: x.to(ring.device) for path, x in written.items()}
+
+
+@torch.compiler.disable
+def refresh(
+    data: Data,
+    *,
+    actor: TensorDictModuleBase | None = None,
+    critic: TensorDictModuleBase | None = None,
+    transform: Transform | None = None,
+    chunk_size: int = _CHUNK_SIZE,
+    device: torch.device | str | None = None,
+    keys: Keys | None = None,
+    sequences: bool | None = None,
+    buffer_transforms: bool = True,
+) -> Data:
+    """Scores every step with the current model, then runs ``transform`` over them in time order.
+
+    It writes ``state_value`` and ``("next", "state_value")`` from the critic, ``target_log_prob``
+    of the stored action from the actor, and whatever the transform writes. Modules run without
+    gradients, in eval mode. Masked steps get 0. Nothing is stored unless all of it succeeds, and a
+    buffer is locked meanwhile.
+
+    Args:
+        data: a rollout TensorDict, or any TorchRL replay buffer over a tensor storage.
+        actor: a probabilistic TensorDict module.
+        critic: a TensorDict module. It sees a next observation only where that is not the
+            following step's own.
+        transform: gets ``[B, T]`` steps with the scalar columns and its ``in_keys``. A bare
+            function declares no keys, so it gets a copy of every column.
+        chunk_size: the most steps that a module sees at once.
+        device: where the transform runs; by default where the modules are.
+        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        sequences: True runs the modules along each segment, in TorchRL's recurrent mode, and
+            replaces the stored recurrent states. False scores each step from its stored state.
+            None is True if a module has memory that no stored state holds.
+        buffer_transforms: whether the modules and ``transform`` get the steps as the buffer's own
+            transforms show them to the learner. What those rewrite is not stored.
+
+    Returns:
+        ``data``, updated in place.
+
+    Example:
+        >>> from torchrl.modules import ValueOperator
+        >>> critic = ValueOperator(torch.nn.Linear(1, 1), in_keys=["observation"])
+        >>> buffer = TrajectoryBuffer(100)
+        >>> _ = buffer.extend(rollout(lanes=2, steps=5))
+        >>> _ = refresh(buffer, critic=critic, transform=GAETransform(0.99, 0.95))
+        >>> buffer.sample(8)["advantage"].shape
+        torch.Size([8, 1])
+    """
+    if actor is None and critic is None and transform is None:
+        raise ValueError("refresh has nothing to do: pass an actor, a critic or a transform.")
+    check_modules(actor, critic)
+    if transform is not None and not callable(transform):
+        raise TypeError(f"transform must be callable, got {type(transform).__name__}. Use Compose.")
+    where = None if device is None else torch.device(device)
+    if not isinstance(sequences, bool | None):
+        raise TypeError(f"sequences must be True, False or None, got {sequences!r}.")
+    if not isinstance(buffer_transforms, bool):
+        raise TypeError(f"buffer_transforms must be True or False, got {buffer_transforms!r}.")
+    size, keys = whole("chunk_size", chunk_size), checked_keys(keys)
+    job = _Job(actor, critic, transform, size, where, keys, sequences, buffer_transforms)
+    if isinstance(data, TensorDictBase):
+        with torch.no_grad():
+            _refresh_rollout(data, job)
+    elif is_buffer(data):
+        if compat.ray_actor(data) is not None and not getattr(data, "has_gpu", False):
+            job = job._replace(actor=_on_cpu(actor), critic=_on_cpu(critic))
+        call_with_buffer(data, _refresh_buffer, job)
+    else:
+        raise TypeError(
+            f"refresh needs a TensorDict or a replay buffer, got {type(data).__name__}."
+        )
+    return data
+
+
+def _on_cpu(module: TensorDictModuleBase | None) -> TensorDictModuleBase | None:
+    device = device_of(module)
+    there = module is None or device is None or device.type == "cpu"
+    return module if there else copy.deepcopy(module).cpu()  # type: ignore[union-attr]
+
+
+def rollout_scores(
+    data: TensorDictBase,
+    time_dim: int,
+    keys: Keys,
+    chunk_size: int | None,
+    actor: TensorDictModuleBase | None = None,
+    critic: TensorDictModuleBase | None = None,
+) -> Leaves:
+    """What one module gives for a rollout. If it has memory, it runs along the segments."""
+    check_modules(actor, critic)
+    has_memory = bool(states_of(critic if actor is None else actor))
+    sequences = True if has_memory and STEPS_TO_NEXT not in data else None
+    job = _Job(actor, critic, None, chunk_size or _CHUNK_SIZE, None, keys, sequences, False, False)
+    return _score_rollout(data, job, time_dim)[0]
+
+
+def _score_rollout(data: TensorDictBase, job: _Job, time_dim: int | None) -> tuple[Leaves, Ring]:
+    """The modules' results, shaped like ``data``; and the ring that they were scored in."""
+    batch = data.batch_size
+    if not batch.numel():
+        raise ValueError(f"There are no steps to score: the data has shape {list(batch)}.")
+    # V' is reused by equal inputs alone, so the lanes may lie end to end as one.
+    lined = data.unsqueeze(0) if not batch else data
+    dim, last = time_dim_of(lined, time_dim) or 0, lined.ndim - 1
+    leaves, groups, _ = take_apart(lined.transpose(dim, last) if dim != last else lined)
+    flat = {path: x.reshape(batch.numel(), 1, *x.shape[last + 1 :]) for path, x in leaves.items()}
+    ring = rollout_ring(flat, groups, job.keys or DEFAULT_KEYS)
+    order = _order_of(ring)
+    try:
+        order = order._replace(steps_per_lane=batch[require_time_dim(data, _WHO, time_dim)])
+    except ValueError as error:
+        order = Order(fault=order.fault or error)
+    source, written = Source(ring), {}
+    if not job.stores_states and job.critic is not None and job.sequences is None:  # for ``GAE``
+        heads = value_heads(job.critic, None, ring.keys)
+        if not transformers_in(job.critic):
+            model = Model(source, None, job.critic, heads, sequences=False)
+            if mixes_steps(model):
+                return _values_in_batch_shape(model, data), ring
+            job = job._replace(sequences=False)
+    scores = job.scores(source, order)
+    if scores.unscored is not None:
+        raise ValueError(
+            f"{int(scores.unscored.sum())} steps belong to episodes that began before this data, "
+            "and a module with memory needs them from their start, or a stored state. Run a "
+            "recurrent module in the "
+            "collector's policy, with its make_tensordict_primer() on the environment. Or collect "
+            "whole episodes; or refresh a buffer, which leaves such steps unscored."
+        )
+    shape = list(lined.shape)
+    shape[dim], shape[last] = shape[last], shape[dim]
+    for path, x in scores.leaves.items():
+        x = _widened(x).reshape(*shape, *x.shape[1:]).transpose(dim, last)
+        written[path] = x if batch else x[0]
+    return written, ring
+
+
+def _values_in_batch_shape(model: Model, data: TensorDictBase) -> Leaves:
+    """As TorchRL's estimators do: a critic that runs along a batch dim itself sees the batch."""
+    leaves = take_apart(data)[0]
+    values: Leaves = {}
+    own = {path: path for path in model.heads}
+    for inputs, names in ((model.inputs, own), (model.next_inputs, model.heads)):
+        given = {name: leaves[path].clone() for name, path in inputs.items() if path is not None}
+        with model.evaluating():
+            found = model(given, data.batch_size)
+        values |= {
+            names[path]: _widened(moved(x, model.source.ring.device)) for path, x in found.items()
+        }
+    return values
+
+
+def _refresh_rollout(data: TensorDictBase, job: _Job) -> None:
+    keys, batch, leaves = job.keys or DEFAULT_KEYS, data.batch_size, take_apart(data)[0]
+    written, ring = _score_rollout(data, job, None)
+    if job.transform is not None:
+        work = data.copy()
+        compat.set_entries(work, written.items())
+        shapes = {path: x.shape[len(batch) :] for path, x in (leaves | written).items()}
+        needed = {*transform_inputs(job.transform, shapes, keys), *ring.table.rule_paths}
+        work = work.select(*needed) if len(needed) < len(shapes) else work
+        results = job.transformed(work, ring, written, laid_out=False)
+        written |= {path: x if path in leaves else _widened(x) for path, x in results.items()}
+    compat.set_entries(data, written.items())
+
+
+def _refresh_buffer(buffer: ReplayBuffer, job: _Job) -> None:
+    ours = owner_of(buffer.storage) is not None
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        nullcontext() if ours else compat.without_prefetched(buffer),  # Ours never prefetches.
+        viewing(buffer, job.keys, "refresh", attach=True) as view,
+    ):
+        ring, table = view.ring, view.ring.table
+        assert view.store is not None
+        view.store.check_links()
+        source = Source(ring, read_transforms(buffer, ring.keys) if job.buffer_transforms else ())
+        scores = job.scores(source, _order_of(ring))
+        grid = (ring.length, ring.lanes)
+        written = {path: x.unflatten(0, grid) for path, x in scores.leaves.items()}
+        written = {path: x if table.has(path) else _widened(x) for path, x in written.items()}
+        orphans = unscored = None if scores.unscored is None else scores.unscored.view(grid)
+        results: Leaves = {}
+        if job.transform is not None:
+            fresh = {*written, *source.changed}
+            if (lacking := lacking_inputs(view, job.transform, fresh)) is not None:
+                unscored = lacking.view(grid) | (False if unscored is None else unscored)
+            leaves = in_time_order(view, source, written, job.transform)
+            if unscored is not None:
+                put_mask(leaves, table.mask_path, ~unscored)
+            leaves = {path: x.transpose(0, 1) for path, x in leaves.items()}
+            work = assemble(
+                leaves, source.groups, grid[::-1], ring.device, timed=True, lookup=table.lookup
+            )
+            results = job.transformed(work, ring, fresh, laid_out=True)
+            unstored = source.changed - written.keys() - score_outputs(job.transform, ring.keys)
+            results = {p: x.transpose(0, 1) for p, x in results.items() if p not in unstored}
+        # What the modules gave is kept even where the transform lacked another input.
+        kept = {path: x for path, x in written.items() if path not in results}
+        scored = _fitting(kept, view, job, orphans) | _fitting(results, view, job, unscored)
+        view.store.put(scored, refreshing=True, unscored=unscored)
+    compat.wake_waiters(buffer)
+
+
+def _fitting(written: Leaves, view: View, job: _Job, unscored: Tensor | None) -> Leaves:
+    """The results as they are to be stored. Raises if a column cannot hold one exactly."""
+    assert view.store is not None
+    table, keys, result = view.ring.table, view.ring.keys, {}
+    heads = value_heads(job.critic, job.transform, keys)
+    scores = {*heads, *heads.values(), *view.store.stale, *score_outputs(job.transform, keys)}
+    for path, x in written.items():
+        if table.has(path):
+            check_dtype(path, x, table.like(path))
+        else:
+            x = _widened(x)
+        if (
+            unscored is not None
+            and x.is_floating_point()
+            and (path in scores or not table.has(path))
+        ):
+            x = x.masked_fill(with_rank(unscored, x.ndim), math.nan)
+        result[path] = x
+    return result
+
+
+def _widened(x: Tensor) -> Tensor:
+    """Half precision, as under autocast, would lose most of an advantage's digits."""
+    return x.float() if x.is_floating_point() and x.element_size() < 4 else x
+
+
+def _order_of(ring: Ring) -> Order:
+    if not ring.table.has(STEPS_TO_NEXT):
+        return Order()
+    fault = "Sequences need one-step transitions, but got 'steps_to_next_obs'."
+    return Order(fault=ValueError(fault))

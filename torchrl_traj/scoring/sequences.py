@@ -1,0 +1,291 @@
+"""Scoring along time, segment by segment."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchrl_traj.kernels.recurrence import with_rank
+from torchrl_traj.keys import BURN_IN_MASK, Path, show
+from torchrl_traj.ring.ring import Ring, runs_of
+from torchrl_traj.scoring.model import IS_INIT, Model
+from torchrl_traj.scoring.probe import Probe, not_causal
+from torchrl_traj.scoring.recurrent import is_transparent, transformers_in, within
+from torchrl_traj.tensors import Leaves, moved
+
+# The segments that a module runs along, and whether it must.
+
+_STEPS_AT_ONCE = 4096
+
+
+class Segments(NamedTuple):
+    """Runs of steps in one lane, longest first."""
+
+    first: Tensor  # the step at which each begins
+    length: Tensor
+    begins_episode: Tensor
+    terminated: Tensor  # at its last step
+
+    def at(self, index: Tensor | slice) -> Segments:
+        return Segments(*[x[index] for x in self])
+
+
+class Order(NamedTuple):
+    """What is known of the order of a ring's steps."""
+
+    steps_per_lane: int | None = None  # for a rollout whose lanes lie end to end as one
+    fault: ValueError | None = None  # why they cannot be taken as sequences
+
+
+class Timeline:
+    """The links of a ring as a module with memory sees them: burn-in steps are real too."""
+
+    def __init__(self, ring: Ring, order: Order) -> None:
+        if order.fault is not None:
+            raise order.fault
+        table = ring.table
+        if table.has(BURN_IN_MASK) and "mask" in table.flag_paths:
+            mask, warming = [
+                table.leaves[path].bool().reshape(table.rows, table.lanes, -1)
+                for path in (table.mask_path, BURN_IN_MASK)
+            ]
+            leaves = table.leaves | {table.mask_path: mask | warming}
+            ring = Ring(table.variant(leaves, table.keys), ring.head)
+        self._ring, self._steps_per_lane, self._links = ring, order.steps_per_lane, ring.links()
+        self.real = ring.usable().view(ring.length, ring.lanes)
+
+    def joined(self, over_lost_lives: bool) -> Tensor:
+        """Whether each real step leads to another."""
+        link = self._links.goes_on if over_lost_lives else self._links.link
+        link = link & self.real & self.real.roll(-1, 0)
+        if self._steps_per_lane:
+            link[self._steps_per_lane - 1 :: self._steps_per_lane] = False
+        return link
+
+    def segments(self, over_lost_lives: bool) -> Segments:
+        lanes = self._ring.lanes
+        first, length = runs_of(self.real, self.joined(over_lost_lives))
+        begins = self._links.start.reshape(-1)[first]
+        if self._steps_per_lane and "is_init" not in self._ring.table.flag_paths:
+            begins |= first % self._steps_per_lane == 0
+        terminated = self._links.terminated.reshape(-1)[first + (length - 1) * lanes]
+        found = Segments(first, length, begins, terminated)
+        return found.at(length.argsort(descending=True, stable=True))
+
+    def never_ran(self, state: Path) -> bool:
+        """Whether a state is all zeros twice in a row, or wherever a running module leaves one."""
+        ring = self._ring
+        follows = self.joined(False).roll(1, 0).view(-1)
+        blank = follows.clone()
+        if state in ring.table.leaves:  # One number of each state rules out nearly all.
+            first = ring.table.leaves[state].view(ring.table.rows, ring.lanes, -1)[..., 0]
+            blank &= ring.in_order(first).reshape(-1) == 0
+        for steps in blank.nonzero().view(-1).split(_STEPS_AT_ONCE):
+            blank[steps] = self._is_blank(state, steps)
+        twice = blank[ring.lanes :] & blank[: -ring.lanes]
+        return bool(twice.any() or (blank.any() and torch.equal(blank, follows)))
+
+    def lacks_memory(self, state: Path, segments: Segments) -> Tensor:
+        """Which segments begin in mid-episode with no state, and no burn-in to rebuild it."""
+        table, lacks = self._ring.table, ~segments.begins_episode
+        if table.has(BURN_IN_MASK):
+            return lacks & False
+        for at in lacks.nonzero().view(-1).split(_STEPS_AT_ONCE) if table.has(state) else ():
+            lacks[at] = self._is_blank(state, segments.first[at])
+        return lacks
+
+    def _is_blank(self, state: Path, steps: Tensor) -> Tensor:
+        return ~self._ring.read(steps, [state])[state].unsqueeze(-1).flatten(1).bool().any(1)
+
+
+# Scoring along time: the modules run on [segments, time], a block of steps at a time.
+
+_PADDING = 0.1  # the share of a block that may be padding
+_FEW_SLOTS = 256  # A call costs about as much as this many padded slots.
+_NARROWEST = 32  # steps, if a block's rows go on in the next
+_CPU_SLOTS = 16_384  # Larger blocks only push a module's activations out of the cache.
+
+
+class Sequential:
+    """Results are ``[ring.size, ...]`` in step order. Each model gets an instance.
+
+    A row is one segment, and then its last step's next observation. Where all of a model's memory
+    is in its recurrent states, a row may be cut in time, and go on from those in another block.
+    """
+
+    def __init__(
+        self, model: Model, timeline: Timeline, chunk_size: int, stores_states: bool
+    ) -> None:
+        self._model, self._source, self._ring = model, model.source, model.source.ring
+        self._chunk_size, table = chunk_size, self._ring.table
+        self._transformers = [x for module in model.modules for x in transformers_in(module)]
+        self._stored = {
+            path: out for path, out in model.states.items() if stores_states and table.has(path)
+        }
+        self._results: Leaves = {}
+        self._carried: Leaves = {}  # the last states of the block before
+        segments = timeline.segments(over_lost_lives=bool(self._transformers))
+        is_orphan = ~segments.begins_episode & bool(self._transformers)
+        for state in model.states:
+            is_orphan |= timeline.lacks_memory(state, segments)
+        self.orphans = segments.at(is_orphan)  # Their episode's start is needed, and is gone.
+        segments = segments.at(~is_orphan)
+        self._segments, self._slots = segments, segments.length + self._continued(segments)
+        self._lasts = segments.first + (segments.length - 1) * self._ring.lanes
+        self._lacking = self._source.lacks_next(model.next_inputs, self._lasts)
+
+    def _continued(self, segments: Segments) -> Tensor:
+        """Whether each row needs one slot more, for its V'."""
+        needed = torch.full_like(segments.terminated, self._model.critic is not None)
+        for part in self._transformers:
+            most = part.transformer.max_seq_len
+            needed &= ~(segments.terminated & (segments.length == most))  # Nothing uses that V'.
+            if len(needed) and (longest := int((segments.length + needed).max())) > most:
+                raise ValueError(
+                    f"An episode, with its last next observation, has {longest} steps, but the "
+                    f"transformer has max_seq_len={most}. Raise that."
+                )
+        return needed
+
+    def scores(self) -> Leaves:
+        """Values and log-probabilities, which are 0 at other steps, and the new stored states."""
+        model, ring = self._model, self._ring
+        slots, order = [x.cpu().numpy() for x in self._slots.sort(descending=True, stable=True)]
+        if not len(slots):  # Nothing can be scored, but the columns still need their shapes.
+            leaves = self._source.inputs(model.inputs, range(1))
+            blank = {path: torch.full_like(x, path[-1] == IS_INIT) for path, x in leaves.items()}
+            self._allocate(model({path: x.unsqueeze(0) for path, x in blank.items()}, [1, 1]))
+        else:
+            rows = moved(torch.from_numpy(order), ring.device)
+            for start, stop, time, width in self._blocks(rows, slots):
+                self._score(rows[start:stop], time, width)
+        scores = {path: x[: ring.size] for path, x in self._results.items()}
+        for path in [path for path in model.heads if path in scores]:
+            value, last = scores[path], self._results[path][ring.size : -1]
+            unknown = self._lacking | (self._slots == self._segments.length)
+            last = value[self._lasts].where(with_rank(unknown, value.ndim), last)
+            scores[model.heads[path]] = value.roll(-ring.lanes, 0).index_copy_(0, self._lasts, last)
+        for path, out in self._stored.items():
+            scores |= self._new_states(path, out, scores.pop(out))
+        return scores
+
+    def _blocks(self, rows: Tensor, slots: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
+        """(start, stop) among rows that have ``slots``, longest first; a time; and a width."""
+        model, size = self._model, self._chunk_size
+        stepping = bool(self._stored.keys() - model.unrolled_states)
+        transparent = all(map(is_transparent, model.modules))
+        if any(rnn.bidirectional for module in model.modules for rnn in within(module, nn.RNNBase)):
+            raise not_causal()
+        if not transparent:
+            probe = Probe(model, partial(self._inputs, rows[:1]), self._run, int(slots[0]), size)
+            probe.check_causal()
+        cuts = bool(model.states) and not self._transformers
+        if cuts and not transparent:
+            cuts = (stepping or slots[0] > size) and probe.can_cut()
+        if stepping and not cuts:
+            raise ValueError(
+                f"refresh cannot get {show(next(iter(self._stored)))} at every step, since the "
+                "module has other memory too. Leave that state out of the data, or keep it in an "
+                "LSTMModule or GRUModule directly inside a TensorDictSequential."
+            )
+        size = min(size, _CPU_SLOTS) if cuts and model.device.type == "cpu" else size
+        start = 0
+        while start < len(slots):
+            if cuts:
+                group = slots[start : start + max(size // (1 if stepping else _NARROWEST), 1)]
+                time, count = 0, len(group)
+                while going := int((group > time).sum()):
+                    width = 1 if stepping else _width(group[:going] - time, size)
+                    yield start, start + going, time, width
+                    time += width
+            else:
+                longest = int(slots[start])
+                padding = (longest - slots[start : start + max(size // longest, 1)]).cumsum()
+                allowed = _FEW_SLOTS + _PADDING * longest * np.arange(1, len(padding) + 1)
+                count = int((padding <= allowed).sum())
+                yield start, start + count, 0, longest
+            start += count
+
+    def _inputs(self, rows: Tensor, time: int, width: int) -> tuple[Leaves, Tensor]:
+        """The ``[rows, width]`` inputs of a block, and where each of its results belongs."""
+        model, ring, segments = self._model, self._ring, self._segments.at(rows)
+        times = torch.arange(time, time + width, device=ring.device)
+        length = segments.length.unsqueeze(1)
+        steps = segments.first.unsqueeze(1) + times.minimum(length - 1) * ring.lanes
+        # An ``unroll`` reads a state at a row's first step alone.
+        once = {p: x for p, x in model.inputs.items() if p in model.unrolled_states}
+        each = {p: x for p, x in model.inputs.items() if p not in once}
+        leaves = self._source.inputs(each, steps.view(-1))
+        leaves = {path: x.unflatten(0, steps.shape) for path, x in leaves.items()}
+        for path, x in self._source.inputs(once, steps[:, 0]).items() if not time else ():
+            leaves[path] = x.unsqueeze(1).expand(-1, width, *x.shape[1:])
+        beyond = times == length
+        row, slot = (beyond & ~self._lacking[rows].unsqueeze(1)).nonzero().unbind(1)
+        for path, x in self._source.inputs(model.next_inputs, steps[row, slot]).items():
+            leaves[path][row, slot] = x.to(leaves[path]).view(len(x), *leaves[path].shape[2:])
+        for path in [path for path in leaves if path[-1] == IS_INIT]:
+            x = leaves[path].bool() & with_rank(times < length, leaves[path].ndim)
+            if not time and (model.inputs[path] is None or len(path) == 1):
+                x[:, 0] = with_rank(segments.begins_episode, x.ndim - 1)
+            leaves[path] = x
+        # After the ring's steps come each segment's last V', and one place for all padding.
+        places = steps.where(times < length, ring.size + len(self._lasts))
+        return leaves, (rows.unsqueeze(1) + ring.size).where(beyond, places)
+
+    def _run(self, leaves: Leaves, shape: Sequence[int], carried: Leaves) -> Leaves:
+        """The model's results. It goes on from the last states of ``carried``, a block before."""
+        for path, out in self._model.states.items() if carried else ():
+            x = carried[out][: shape[0], -1:]
+            leaves[path] = x.expand(-1, shape[1], *x.shape[2:])
+        found = self._model(leaves, shape, every_state=bool(self._stored))
+        for out in [out for out in self._model.states.values() if out not in found]:
+            raise KeyError(f"The module wrote no {show(out)}. Keep it among its out_keys.")
+        return found
+
+    def _score(self, rows: Tensor, time: int, width: int) -> None:
+        leaves, places = self._inputs(rows, time, width)
+        found = self._run(leaves, places.shape, self._carried if time else {})
+        self._carried = {out: found[out][:, -1:].clone() for out in self._model.states.values()}
+        self._allocate(found)
+        for path, result in self._results.items():
+            result[places] = moved(found[path], result.device).to(result.dtype)
+
+    def _allocate(self, found: Leaves) -> None:
+        size, unkept = self._ring.size + len(self._lasts) + 1, set(self._model.states.values())
+        for path in found.keys() - (unkept - {*self._stored.values()}) - self._results.keys():
+            x = found[path]
+            self._results[path] = x.new_zeros(size, *x.shape[2:], device=self._ring.device)
+
+    def _new_states(self, path: Path, out: Path, after: Tensor) -> Leaves:
+        """A state and its next one at every step. Steps that were not run keep the stored ones."""
+        ring, table = self._ring, self._ring.table
+        ran = spanned(ring, self._segments)
+        before = after.roll(ring.lanes, 0).to(table.like(path).dtype)
+        kept = (~ran).index_fill_(0, self._segments.first, True).nonzero().view(-1)
+        before[kept] = ring.read(kept, [path])[path].view(len(kept), *before.shape[1:])
+        if not table.has(out):
+            return {path: before}
+        after, kept = after.to(table.like(out).dtype), (~ran).nonzero().view(-1)
+        after[kept] = ring.read(kept, [out])[out].view(len(kept), *after.shape[1:])
+        return {path: before, out: after}
+
+
+def _width(slots: np.ndarray, size: int) -> int:
+    """The widest block over rows with these ``slots``, longest first, that has little padding."""
+    width = min(int(slots[0]), max(size // len(slots), 1))
+    while (width - slots).clip(min=0).sum() > _FEW_SLOTS + _PADDING * width * len(slots):
+        width = width * 3 // 4
+    return width
+
+
+def spanned(ring: Ring, segments: Segments) -> Tensor:
+    """By step, whether it lies in one of the segments."""
+    edges = torch.zeros(ring.size + ring.lanes, dtype=torch.int8, device=ring.device)
+    edges[segments.first] = 1
+    edges[segments.first + segments.length * ring.lanes] -= 1
+    return edges.view(-1, ring.lanes).cumsum(0, dtype=torch.int8)[:-1].view(-1).bool()

@@ -1,0 +1,126 @@
+"""Named side arrays: in private memory, in nameless files, or in files that processes share."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import multiprocessing.util
+import pathlib
+import shutil
+import tempfile
+import uuid
+from collections.abc import Collection, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from tensordict import MemoryMappedTensor
+from torch import Tensor
+
+from torchrl_traj.disk import mapped, reserve
+from torchrl_traj.store.strings import StringTable
+
+SHARED_HEADER = "ring.header"  # A shared folder has this array from the start.
+_CPU = torch.device("cpu")
+
+
+class Arrays:
+    """Arrays start as zeros. In memory, they take up room only where they are written.
+
+    Args:
+        disk: a folder on the disk that is to hold them. Their files there have no names, so they
+            go with the arrays, however the process ends.
+    """
+
+    def __init__(self, disk: pathlib.Path | None = None) -> None:
+        self.disk = disk
+        self.folder: pathlib.Path | None = None  # where other processes find them by name
+        self._arrays: dict[str, Tensor] = {}
+
+    @cached_property
+    def strings(self) -> StringTable:
+        return StringTable(self.folder, on_disk=self.disk is not None)
+
+    @torch.inference_mode(False)
+    def get(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device = _CPU
+    ) -> Tensor:
+        """The array of that name, which is made if no process has made it yet."""
+        found = self._arrays.get(name)
+        if found is None or found.shape != tuple(shape):  # A failed load may have left another.
+            found = self._arrays[name] = self._new(name, torch.Size(shape), dtype, device)
+        return found
+
+    def _new(
+        self, name: str, shape: torch.Size, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if device.type != "cpu" or not size:
+            return torch.zeros(shape, dtype=dtype, device=device)
+        if self.folder is not None:
+            self.check_folder()
+            with (self.folder / name).open("ab") as file:
+                reserve(file, size, self.folder)
+            return MemoryMappedTensor.from_filename(self.folder / name, dtype, shape)
+        if self.disk is None:
+            return torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(shape)
+        self.disk.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=self.disk) as nameless:
+            reserve(nameless, size, self.disk)
+            return mapped(nameless, writable=True).view(dtype).view(shape)
+
+    def check_folder(self) -> None:
+        """Call it before a shared file is opened: one that was deleted would come back as zeros."""
+        if self.folder is not None and not (self.folder / SHARED_HEADER).exists():
+            raise FileNotFoundError(
+                f"The files that this buffer shares with other processes, in {self.folder}, were "
+                "deleted. Its steps are still here: go on with its copy(), or save it with dumps. "
+                "Set TMPDIR to a folder that nothing cleans."
+            )
+
+    def bare(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device = _CPU
+    ) -> Tensor:
+        """``get``, as a plain tensor: indexing a memory-mapped one goes through Python."""
+        with torch.inference_mode(False):
+            array = self.get(name, shape, dtype, device)
+            return array if type(array) is Tensor else array.as_subclass(Tensor)
+
+    def has(self, tensor: Tensor) -> bool:
+        return any(tensor is array for array in self._arrays.values())
+
+    def keep(self, owners: Collection[str], delete: bool) -> None:
+        """Forgets the arrays, and perhaps files, whose names up to a dot are not ``owners``."""
+        self._arrays = {n: x for n, x in self._arrays.items() if n.partition(".")[0] in owners}
+        with contextlib.suppress(OSError):  # What stays now goes next time.
+            for file in self.folder.iterdir() if delete and self.folder else ():
+                if file.name.partition(".")[0] not in owners:
+                    file.unlink()
+
+    def shared(self) -> Arrays:
+        """These arrays in a temporary folder, which lasts as long as the result does."""
+        result = Arrays()
+        result.folder = pathlib.Path(tempfile.mkdtemp(prefix="torchrl_traj_", dir=self.disk))
+        # Unlike ``weakref.finalize``, this runs when a forked job ends, and only in this process.
+        multiprocessing.util.Finalize(result, _remove, [result.folder], exitpriority=-1)
+        (result.folder / SHARED_HEADER).touch()
+        for name, array in self._arrays.items():
+            result.bare(name, array.shape, array.dtype).copy_(array)
+        return result
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"disk": None, "folder": self.folder, "_arrays": {}}
+
+
+def _remove(folder: pathlib.Path) -> None:
+    """Child processes may still use a shared folder. It then stays until they have been joined."""
+    remove = partial(shutil.rmtree, folder, ignore_errors=True)
+    if multiprocessing.active_children():
+        multiprocessing.util.Finalize(None, remove, exitpriority=-1)
+    else:
+        remove()
+
+
+def new_name() -> str:
+    """A name that no process has used."""
+    return uuid.uuid4().hex

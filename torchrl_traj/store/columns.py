@@ -1,0 +1,264 @@
+"""The arrays of one ``Layout``, and the making of new layouts."""
+
+from __future__ import annotations
+
+import pathlib
+from collections.abc import Collection, Hashable, Mapping, Sequence
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import LazyMemmapStorage, TensorStorage
+
+from torchrl_traj import compat
+from torchrl_traj.disk import reserve
+from torchrl_traj.kernels import plain
+from torchrl_traj.kernels.jobs import Comparer
+from torchrl_traj.keys import Path
+from torchrl_traj.ring.table import Table
+from torchrl_traj.store.arrays import Arrays, new_name
+from torchrl_traj.store.base import blank
+from torchrl_traj.store.checks import Write, WritePlan, check_size, signature
+from torchrl_traj.store.once import OnceColumn
+from torchrl_traj.store.priorities import Priorities
+from torchrl_traj.store.seams import Seams
+from torchrl_traj.store.values import Column, Counters, Layout, PoolLayout, Settings, unused_number
+from torchrl_traj.tensors import Groups, Leaves, assemble, home_device, take_apart
+
+# Refusing a capacity that cannot fit in memory.
+
+
+def _numbers(file: str) -> dict[str, int]:
+    lines = [line.split() for line in pathlib.Path(file).read_text().splitlines()]
+    return {words[0].rstrip(":"): int(words[1]) for words in lines}
+
+
+def _available(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cpu" or not pathlib.Path("/proc/meminfo").exists():
+        return None
+    info = _numbers("/proc/meminfo")
+    limits = [1024 * (info.get("MemAvailable", info["MemTotal"]) + info.get("SwapFree", 0))]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's own limit
+        file = pathlib.Path("/sys/fs/cgroup", name)
+        if file.exists() and file.read_text().strip().isdigit():
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def check_room(steps: int, step_bytes: int, device: torch.device) -> None:
+    """Refuses a ring that cannot fit, before the system ends the process for filling it."""
+    needed, available = steps * step_bytes, _available(device)
+    if available is not None and needed > available:
+        raise MemoryError(
+            f"A capacity of {steps} steps of {step_bytes} bytes needs {needed} bytes "
+            f"({needed / 2**30:.1f} GiB), but {device} has {available / 2**30:.1f} GiB of memory "
+            "free. Lower capacity, or keep the steps in a memmap on disk with "
+            f"storage=LazyMemmapStorage({steps}, ndim=2)."
+        )
+
+
+# The arrays of one Layout, and the making of new layouts.
+
+_VERSION_SLOTS = 512
+
+
+class Columns:
+    """Finds or makes the arrays that a layout names. Nothing else changes until ``show_in``."""
+
+    @torch.inference_mode(False)
+    def __init__(
+        self, layout: Layout, arrays: Arrays, storage: TensorStorage, settings: Settings
+    ) -> None:
+        self.layout, rows, lanes = layout, layout.rows, layout.lanes
+        shown = take_apart(compat.contents(storage))[0]
+        device = next(iter(shown.values())).device
+        self._shown, leaves = {}, {}
+        for path, (name, shape, dtype, _, borrowed, _) in layout.columns.items():
+            x = shown[path] if borrowed else arrays.get(name, (rows, lanes, *shape), dtype, device)
+            x = self._shown[path] = x if x.dtype is dtype else compat.retyped(x, dtype)
+            leaves[path] = x if type(x) is Tensor else x.as_subclass(Tensor)
+        self.pools = {
+            path: OnceColumn(arrays, pool, leaves[path[1:]]) for path, pool in layout.pools.items()
+        }
+
+        def side_array(name: str, dtype: torch.dtype) -> Tensor:
+            return arrays.bare(f"ring.{name}", [rows * lanes], dtype, device)
+
+        pools = {path: keeper.pool for path, keeper in self.pools.items()}
+        self.table = Table(
+            leaves,
+            layout.groups,
+            settings.keys,
+            settings.streams,
+            pools,
+            side_array,
+            settings.futures,
+            arrays.strings.read,
+        )
+        flags = [leaves[path] for path in self.table.rule_paths if path in leaves]
+        self._flags = [x for x in flags if not x.is_inference()]
+        self.note_flags()
+        self.stale = {
+            path: arrays.bare(f"{column.name}.stale", [rows], torch.bool)
+            for path, column in layout.columns.items()
+            if column.score
+        }
+        self._stale_rows = {path: x.numpy() for path, x in self.stale.items()}
+        # The row numbers at which rollouts begin, by their own number. One slot is always free.
+        self.begins = arrays.bare("ring.begins", [rows + 1], torch.int64).numpy()
+        # How often each column was edited. Columns that share a slot only cause needless work.
+        self.versions = arrays.bare("ring.versions", [_VERSION_SLOTS], torch.int64).numpy().data
+        self.slot = {path: number % _VERSION_SLOTS for number, path in enumerate(leaves)}
+        self.optional_columns = {path for path, column in layout.columns.items() if column.optional}
+        self.priorities = Priorities(arrays, rows, lanes, device)
+        self.seams = Seams(self.table, self.stale, arrays)
+        self._plans: dict[Hashable, WritePlan] = {}
+        self._movable = [x for x in leaves.values() if x.is_cpu]
+        self._addresses = [x.data_ptr() for x in self._movable]
+
+    @torch.inference_mode(False)
+    def show_in(self, storage: TensorStorage) -> None:
+        """Makes TorchRL's storage hold just these columns."""
+        shown = take_apart(compat.contents(storage))[0]
+        for path, x in self._shown.items():
+            if shown.get(path) is not x:
+                compat.set_column(storage, path, x)
+        for path in shown.keys() - self._shown.keys():
+            compat.set_column(storage, path, None)
+        storage.max_size = self.layout.rows * self.layout.lanes
+
+    def have_moved(self) -> bool:
+        """``share_memory_`` moves a tensor, and kernels hold addresses."""
+        return [x.data_ptr() for x in self._movable] != self._addresses
+
+    def note_flags(self) -> None:
+        """Takes the flags, as they are now, for those that the ages were made from."""
+        self._flag_versions = compat.tensor_versions(self._flags)
+
+    def flags_were_edited(self) -> bool:
+        """Whether this process has changed a flag in place since then, past the store."""
+        return compat.tensor_versions(self._flags) != self._flag_versions
+
+    def plan(self, write: Write, settings: Settings) -> WritePlan:
+        kind = signature(write)
+        if (plan := self._plans.get(kind)) is None:
+            check_size(write, settings, self.layout.rows * self.layout.lanes, self.layout.lanes)
+            if len(self._plans) >= 64:  # Writes of ever new lengths must not fill the memory.
+                self._plans.clear()
+            plan = self._plans[kind] = WritePlan(write, self.table, self.stale)
+        return plan
+
+    def comparer(self, now: Counters) -> Comparer | None:
+        """For the seam of the next write."""
+        if now.changes == now.last_write:
+            return self.seams.comparer()
+        edited = [
+            path
+            for path in self.seams.replaceable
+            if self.versions[self.slot.get(("next", *path), self.slot[path])] > now.last_write
+        ]
+        return self.seams.comparer(tuple(edited))
+
+    def mark_stale(self, row: int, steps: int, omitted: Collection[Path]) -> None:
+        for path, stale in self._stale_rows.items():
+            stale[row : row + steps] = stale[: max(row + steps - len(stale), 0)] = path in omitted
+
+    def bounds(self, now: Counters, newest: int | None = None) -> list[int]:
+        """The times at which the held rollouts, or the ``newest`` few, begin; then the length."""
+        if now.written == now.first:
+            return [0]
+        count = min(now.rollouts, self.layout.rows, newest or now.rollouts)
+        begins = self.begins[np.arange(now.rollouts - count, now.rollouts) % len(self.begins)]
+        oldest = max(int(np.searchsorted(begins, now.first, side="right")) - 1, 0)
+        return [*(begins[oldest:] - now.first).clip(min=0).tolist(), now.written - now.first]
+
+
+def first_layout(
+    storage: TensorStorage,
+    arrays: Arrays,
+    settings: Settings,
+    likes: Leaves,
+    groups: Groups,
+    scores: Mapping[Path, bool],
+) -> Layout:
+    """Columns like the ``[T, lanes, ...]`` tensors. TorchRL allocates them, if it has not yet.
+
+    ``scores`` has the columns that writes may leave out, each with its ``Column.optional``.
+    """
+    pooled = settings.pooled(likes)
+    likes = {path: x for path, x in likes.items() if path not in pooled}
+    if compat.contents(storage) is None:
+        device = home_device(likes, settings.keys) if storage.device == "auto" else storage.device
+        row = {p: torch.zeros(x.shape[1:], dtype=x.dtype, device=device) for p, x in likes.items()}
+        lanes = len(next(iter(row.values())))
+        if not _is_in_files(storage):
+            check_room(storage.max_size, sum(x.nbytes for x in row.values()) // lanes, device)
+        _allocate(storage, assemble(row, groups, [lanes], device))
+    contents = compat.contents(storage)
+    shown, columns = take_apart(contents)[0], {}
+    for path, x in likes.items():
+        found = shown.get(path)
+        borrowed = (
+            found is not None
+            and found.shape[2:] == x.shape[2:]
+            and found.dtype
+            in (x.dtype, plain.indexable(x).dtype if _is_in_files(storage) else None)
+            and found.stride(0) > 0  # not a placeholder
+            and not arrays.has(found)
+        )
+        columns[path] = Column(
+            new_name(),
+            tuple(x.shape[2:]),
+            x.dtype,
+            path in scores,
+            borrowed,
+            scores.get(path, False),
+        )
+    pools = {path: PoolLayout(new_name(), new_name(), 1) for path in pooled}
+    rows, lanes = contents.shape
+    return Layout(unused_number(), rows, lanes, columns, groups, pools)
+
+
+def _is_in_files(storage: TensorStorage) -> bool:
+    return isinstance(storage, LazyMemmapStorage) or compat.allocates_anywhere(storage)
+
+
+@torch.inference_mode(False)
+def _allocate(storage: TensorStorage, row: TensorDictBase) -> None:
+    if compat.has_default_files(storage):
+        # Placeholders with a stride of 0, which side arrays on the disk then replace.
+        rows = -(-storage.max_size // len(row))
+        return compat.hold(storage, row.expand(rows, len(row)))
+    try:
+        # TensorDict cannot clone wide unsigned integers, as a memmap does. ``Columns`` retypes
+        # them.
+        compat.allocate(storage, row.apply(plain.indexable) if _is_in_files(storage) else row)
+        for name, size in compat.files_of(storage).items():
+            with open(name, "r+b") as file:
+                reserve(file, size, pathlib.Path(name).parent)
+    except BaseException as error:
+        if "already exists" not in str(error):
+            storage.existsok = True  # The files of this attempt must not stop the next.
+            raise
+        raise RuntimeError(
+            f"{error} It is an earlier buffer's, and no checkpoint. To overwrite it, pass "
+            "LazyMemmapStorage(..., existsok=True); or use another scratch_dir."
+        ) from error
+    storage.existsok = True  # A load that fails later on leaves these files, too.
+
+
+def score_column(
+    arrays: Arrays, layout: Layout, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Column:
+    """A new column whose rows are all stale. No layout has it yet."""
+    column = Column(new_name(), tuple(shape), dtype, score=True, borrowed=False)
+    if dtype.is_floating_point:
+        arrays.bare(column.name, (layout.rows, layout.lanes, *shape), dtype, device).fill_(
+            blank(dtype)
+        )
+    arrays.bare(f"{column.name}.stale", [layout.rows], torch.bool).fill_(True)
+    return column

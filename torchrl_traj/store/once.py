@@ -1,0 +1,206 @@
+"""``store_once``: a next observation is kept only where it is not the following step's own."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.checkpoint.state import Derived
+from torchrl_traj.kernels import plain
+from torchrl_traj.kernels.backends import Later
+from torchrl_traj.kernels.jobs import Copy, PoolWriter
+from torchrl_traj.kernels.operands import Head, Pool
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.store.arrays import Arrays, new_name
+from torchrl_traj.store.values import PoolLayout
+from torchrl_traj.tensors import differs
+
+_COMPARED_AT_ONCE = 1 << 22  # elements
+_SPARE_ROWS = 24  # Room that a card's pool has for writes whose counts the host has not yet seen.
+
+
+class Kept(NamedTuple):
+    """The entries that a write will put into a pool."""
+
+    positions: Tensor  # ``time * lanes + lane``, with time 0 the row before the write
+    entries: Tensor
+
+
+class Placed(NamedTuple):
+    """Kept entries, and where they go. With these at hand, storing them allocates nothing."""
+
+    entries: Tensor
+    places: Tensor  # among the pool's entries
+    cells: Tensor  # whose slots point to them
+    slots: Tensor  # what those slots get
+    taken: int  # how many entries the pool had taken before
+
+
+class OnceColumn:
+    """Fills a ``kernels.Pool``. What it writes is read only once the write's rows are published.
+
+    A card counts its entries itself. The host then knows only bounds on their number, and asks
+    for the count, without waiting, when those come near the capacity.
+    """
+
+    def __init__(self, arrays: Arrays, layout: PoolLayout, column: Tensor) -> None:
+        rows, lanes, *shape = column.shape
+        name, device = layout.name, column.device
+        self.layout, self._arrays, self._column = layout, arrays, column
+        slots = arrays.bare(f"{name}.slots", [rows * lanes], torch.int64, device)
+        size = [2 * lanes + layout.capacity, *shape]
+        self.pool = Pool(slots, arrays.bare(layout.entries, size, column.dtype, device), lanes)
+        self._counter = arrays.bare(f"{name}.counter", [1], torch.int64, device)
+        # At least and at most how many entries were ever taken.
+        self._taken = arrays.bare(f"{name}.taken", [2], torch.int64).numpy().data
+        # By physical row: no entry of this row, or of a later one, has a lower number.
+        self._floors = arrays.bare(f"{name}.floors", [rows], torch.int64).numpy()
+        self._asked: tuple[int, Later] | None = None
+
+    def _floor(self, head: Head) -> int:
+        return int(self._floors[head.oldest]) if head.length else self._taken[0]
+
+    def has_room(self, head: Head, steps: int) -> bool:
+        """Whether the pool can take ``steps`` rows whatever they hold, as far as the host knows."""
+        room = self.pool.capacity - (steps * self.pool.lanes + self._taken[1] - self._floor(head))
+        if self._asked is not None and (room < 0 or self._asked[1].ready()):
+            (most, later), self._asked = self._asked, None
+            count = int(later.get())
+            self._taken[0], self._taken[1] = count, count + self._taken[1] - most
+            return self.has_room(head, steps)
+        if self._asked is None and room < _SPARE_ROWS * 2 // 3 * self.pool.lanes:
+            self._asked = self._taken[1], Later(self._counter)
+        return room >= 0
+
+    def keep_on_card(
+        self, keeper: PoolWriter, copy: Copy, source: Tensor, row: int, steps: int, head: Head
+    ) -> None:
+        """Takes the next entries of rows that were just written. ``has_room`` was True."""
+        self._taken[1] += steps * self.pool.lanes
+        self._start_rows(row, steps, self._taken[0])
+        keeper(copy, source, self.pool, self._counter, row, steps, head.length > 0, head.parity)
+
+    def compare(self, head: Head, present: Tensor, following: Tensor) -> Kept:
+        """Which of ``[T, lanes, ...]`` next entries, and of the newest row's, must be kept."""
+        lanes, steps = self.pool.lanes, len(present)
+        front = self.pool.entries[head.parity * lanes : (head.parity + 1) * lanes]
+        pairs = [(0, front, present[0])] if head.length else []
+        chunk = max(_COMPARED_AT_ONCE // max(present[0].numel(), 1), 1)
+        for t in range(1, steps, chunk):
+            own = present[t : t + chunk]
+            pairs.append((t, following[t - 1 : t - 1 + len(own)], own))
+        positions, entries = [self._counter[:0]], [plain.indexable(front[:0])]
+        for t, nexts, own in pairs:
+            nexts, own = [x.flatten(0, x.ndim - front.ndim) for x in (nexts, own)]
+            if len(unlike := differs(nexts, own).nonzero().view(-1)):
+                positions.append(unlike + t * lanes)
+                entries.append(plain.indexable(nexts)[unlike])
+        return Kept(torch.cat(positions), torch.cat(entries))
+
+    def resized_for(self, head: Head, count: int, on_card: bool) -> PoolLayout:
+        """A layout with this pool's entries and room for ``count`` more; perhaps its own."""
+        if self._taken[0] != self._taken[1]:
+            self._taken[0] = self._taken[1] = int(self._counter)
+            self._asked = None
+        floor, taken, layout = self._floor(head), self._taken[0], self.layout
+        needed = taken - floor + count + on_card * _SPARE_ROWS * self.pool.lanes
+        if needed <= layout.capacity <= 4 * needed + 64:
+            return layout
+        spare = min(needed // 4, max(len(self.pool.slots) - needed, 0))
+        layout = layout._replace(entries=new_name(), capacity=needed + spare + 1)
+        old, new = self.pool, OnceColumn(self._arrays, layout, self._column).pool
+        source, target = plain.indexable(old.entries), plain.indexable(new.entries)
+        target[: 2 * old.lanes] = source[: 2 * old.lanes]
+        chunk = max(_COMPARED_AT_ONCE // max(source[0].numel(), 1), 1)
+        for numbers in torch.arange(floor, taken, device=source.device).split(chunk):
+            target[new.place(numbers)] = source[old.place(numbers)]
+        return layout
+
+    def placed(self, kept: Kept, row: int) -> Placed:
+        """For what ``compare`` found in a write at ``row``, once the pool has room for it."""
+        pool, taken = self.pool, self._taken[0]
+        numbers = torch.arange(taken, taken + len(kept.positions), device=pool.slots.device)
+        cells = (kept.positions + (row - 1) * pool.lanes) % len(pool.slots)
+        return Placed(kept.entries, pool.place(numbers), cells, numbers + 1, taken)
+
+    def keep(self, placed: Placed, newest: Tensor, row: int, steps: int, head: Head) -> None:
+        """Stores the ``placed`` entries, and the ``newest`` next ones, for rows from ``row``."""
+        pool, lanes = self.pool, self.pool.lanes
+        self._start_rows(row, steps, placed.taken)
+        # The row before is included, unless this write replaces it.
+        slots = pool.slots.view(-1, lanes)
+        before = (row - 1) % len(slots)
+        slots[before : before + steps].zero_()
+        slots[: max(before + steps - len(slots), 0)].zero_()
+        self._store(placed)
+        spare = 1 - head.parity
+        pool.entries[spare * lanes : (spare + 1) * lanes].copy_(newest)
+
+    def _store(self, placed: Placed) -> None:
+        if count := len(placed.places):
+            self._taken[1] = placed.taken + count
+            self._counter.fill_(placed.taken + count)
+            self._taken[0] = placed.taken + count
+            plain.indexable(self.pool.entries)[placed.places] = placed.entries
+            self.pool.slots[placed.cells] = placed.slots
+
+    def _start_rows(self, row: int, steps: int, floor: int) -> None:
+        self._floors[row : row + steps] = floor
+        self._floors[: max(row + steps - len(self._floors), 0)] = floor
+
+    def saved_slots(self, ring: Ring, filled: int) -> Derived:
+        """By cell of the ``filled`` rows: 1 + an index into the pool's entries, or 0."""
+        pool, lanes, head = self.pool, ring.lanes, ring.head
+
+        def slots(start: int, stop: int) -> Tensor:
+            cells = torch.arange(start, stop, device=ring.device)
+            steps, live = (cells - head.oldest * lanes) % len(pool.slots), pool.slots[start:stop]
+            older = (pool.place(live - 1) + 1).where(live > 0, 0)
+            newest = head.parity * lanes + cells % lanes + 1
+            return older.where(steps < ring.size - lanes, newest).where(steps < ring.size, 0).int()
+
+        return Derived((filled * lanes,), torch.int32, slots)
+
+    def load_rows(self, row: int, places: Tensor, entries: Tensor) -> None:
+        """For the rows from ``row`` on, keeps the ``entries`` at ``places``, unless that is -1."""
+        lanes, device = self.pool.lanes, self._column.device
+        positions = (places >= 0).nonzero().view(-1)
+        # Each row has its own floor, so that the entries leave as their rows do.
+        firsts = torch.arange(0, len(places), lanes, device="cpu")
+        floors = self._taken[0] + torch.searchsorted(positions, firsts)
+        self._floors[row : row + len(floors)] = floors.numpy()
+        found = plain.indexable(entries)[places[positions].to(entries.device)]
+        self._store(self.placed(Kept(positions.to(device), found.to(device)), row + 1))
+
+
+def loaded_pool(
+    arrays: Arrays, column: Tensor, head: Head, slots: Tensor | Derived, entries: Tensor
+) -> PoolLayout:
+    """A new pool, with parity 0, from ``saved_slots`` and the entries that they index."""
+    rows, lanes, *shape = column.shape
+    if (entries.dtype, list(entries.shape[1:])) != (column.dtype, shape):
+        raise TypeError("the entries of store_once do not fit their column")
+    at_once = max(_COMPARED_AT_ONCE // (lanes * max(math.prod(shape), 16)), 1)
+
+    def places(row: int, count: int) -> Tensor:
+        return slots[row * lanes : (row + count) * lanes].cpu().long() - 1
+
+    older, time = [], 0  # runs of rows, up to the newest
+    while time < head.length - 1:
+        row = (head.oldest + time) % rows
+        count = min(at_once, head.length - 1 - time, rows - row)
+        older.append((row, count))
+        time += count
+    capacity = sum(int((places(*run) >= 0).sum()) for run in older) + 1
+    keeper = OnceColumn(arrays, PoolLayout(new_name(), new_name(), capacity), column)
+    for row, count in older:
+        keeper.load_rows(row, places(row, count), entries)
+    if head.length:
+        newest = (head.oldest + head.length - 1) % rows
+        keeper.load_rows(newest, torch.full([lanes], -1, device="cpu"), entries)
+        front = plain.indexable(entries)[places(newest, 1).to(entries.device)]
+        plain.indexable(keeper.pool.entries)[:lanes] = front
+    return keeper.layout

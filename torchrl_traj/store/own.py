@@ -1,0 +1,532 @@
+"""The store of a ``TrajectoryBuffer``: its state, and how a change to it takes effect."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
+from itertools import pairwise
+from multiprocessing.context import get_spawning_popen
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrl.data import LazyMemmapStorage, RoundRobinWriter, TensorStorage
+
+from torchrl_traj import compat
+from torchrl_traj.disk import scratch_folder
+from torchrl_traj.kernels import plain
+from torchrl_traj.kernels.operands import CUT_AFTER, CUT_BEFORE, SAVED_MARKS, START, Head
+from torchrl_traj.keys import INDEX, Keys, Path, flag_paths, overlaid
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.ring.table import Table
+from torchrl_traj.store.arrays import Arrays
+from torchrl_traj.store.base import Store, fill, fitted, stale_rows
+from torchrl_traj.store.columns import Columns, first_layout, score_column
+from torchrl_traj.store.priorities import Change, Priorities
+from torchrl_traj.store.seams import CUT_CURE
+from torchrl_traj.store.sharing import Sharing
+from torchrl_traj.store.stock import StockStore
+from torchrl_traj.store.values import Counters, Layout, Put, Settings, head_of, unused_number
+from torchrl_traj.tensors import Groups, Leaves
+
+_JOURNAL = "ring.journal"
+FORKED_UNSHARED = (
+    "This buffer was forked without being shared, so it does not follow the other process. Pass "
+    "shared=True, or call share() before starting the process; or use a copy()."
+)
+
+
+_NO_WRITER = RoundRobinWriter(compilable=True)
+_stores: weakref.WeakSet[OwnStore] = weakref.WeakSet()
+
+
+def _unlock_stores() -> None:
+    for store in _stores:
+        store.unlock_after_fork()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_unlock_stores)
+
+
+class OwnStore(Store):
+    """The ``Counters`` in force, and the ``Columns`` that they name.
+
+    There are four changes: ``_append.append``, ``put``, ``clearing`` and ``replacing``. Each
+    prepares all that can fail, and takes effect when it publishes new counters. The last three
+    overwrite what is held, so they go through ``run``.
+
+    The storage holds its store, so the store refers to the storage and its writer weakly.
+    Args:
+        horizon: gives the future that a step needs at present, which n-step returns set.
+    """
+
+    # What each process has for itself. One that joins starts from these, and finds the rest.
+    now = Counters()
+    columns: Columns | None = None
+    _known: tuple[Counters, Ring] | None = None
+    _changes_on_disk: Tensor | None = None  # Tells a fork of a memmap that it has fallen behind.
+
+    def __init__(
+        self,
+        storage: TensorStorage,
+        writer: RoundRobinWriter,
+        settings: Settings,
+        horizon: Callable[[], int] = int,
+    ) -> None:
+        self._storage, self._writer = weakref.ref(storage), weakref.ref(writer)
+        self.settings, self._horizon, self.stale = settings, horizon, {}
+        self.tracks_generations = writer.tracks_generations
+        self.now = Counters(identity=unused_number())
+        on_disk = isinstance(storage, LazyMemmapStorage)
+        self.arrays = Arrays(scratch_folder(storage.scratch_dir) if on_disk else None)
+        if on_disk:
+            self._changes_on_disk = self.arrays.bare("ring.changes", [], torch.int64)
+        if compat.has_default_files(storage):
+            compat.keep_files(storage)
+        self._sharing: Sharing | None = None
+        self._threads, self.pid = threading.RLock(), os.getpid()
+        _stores.add(self)
+
+    @property
+    def storage(self) -> TensorStorage:
+        return self._storage()
+
+    @property
+    def writer(self) -> RoundRobinWriter:
+        """A stock buffer may go on reading the storage when ours, with its writer, is gone."""
+        return self._writer() or _NO_WRITER
+
+    def unlock_after_fork(self) -> None:
+        """A thread that held the lock does not exist in the child, and would never release it."""
+        self._threads = threading.RLock()
+
+    @cached_property
+    def _cursors(self) -> compat.Cursors:
+        return compat.Cursors(self.storage, self.writer)
+
+    # Reading
+
+    def locked(self) -> AbstractContextManager[object]:
+        return self._threads if self._sharing is None else self._sharing.acquire(self._follow)
+
+    def _follow(self) -> None:
+        """Catches up with other processes, and finishes the ``put`` of one that died in it."""
+        assert self._sharing is not None
+        if (now := self._sharing.counters()) != self.now:
+            self._unfinished = None  # Another process has changed the store since.
+        if now.journal:
+            self.run(partial(self._apply, self._sharing.load(_JOURNAL)))
+        elif now != self.now:
+            self.now = now
+
+    def current(self) -> Columns | None:
+        """The columns of the published state, which ``now`` then is too."""
+        if self._unfinished is not None:
+            self.finish()
+        if self._sharing is not None and (now := self._sharing.counters()) != self.now:
+            self.now = now
+        columns, number = self.columns, self.now.layout
+        if number and (columns is None or columns.layout.number != number):
+            columns = self._bind(self._layout_numbered(number))
+        elif columns is not None and columns.have_moved():
+            columns = self._bind(columns.layout)
+        return columns if number else None
+
+    def _layout_numbered(self, number: int) -> Layout:
+        if self._sharing is not None:
+            return self._sharing.load(f"layout-{number}")
+        return self._published_layout
+
+    def _bind(self, layout: Layout) -> Columns:
+        return self._use(Columns(layout, self.arrays, self.storage, self.settings))
+
+    def _use(self, columns: Columns) -> Columns:
+        layout = columns.layout
+        columns.show_in(self.storage)
+        if self.tracks_generations:
+            compat.set_generations(self.writer, self.generations(layout))
+        self._known, self.stale, self.optional_columns = (
+            None,
+            columns.stale,
+            columns.optional_columns,
+        )
+        self.columns = columns
+        self.arrays.keep(layout.names(), delete=False)
+        return columns
+
+    def generations(self, layout: Layout) -> Tensor:
+        return self.arrays.bare("ring.generations", [layout.rows], torch.int64)
+
+    def readable_columns(self) -> Columns | None:
+        """``current``, with ages that are true to the flags. Raises if the steps are spoiled."""
+        columns = self.current()
+        if columns is not None and self.now.spoiled:
+            raise RuntimeError(
+                "Another buffer wrote to this TrajectoryBuffer's storage. Others may read it, but "
+                "write through the TrajectoryBuffer alone; empty() makes it usable again."
+            )
+        forked = self._changes_on_disk is not None and os.getpid() != self.pid
+        if forked and self._changes_on_disk != self.now.changes:
+            raise RuntimeError(FORKED_UNSHARED)
+        if columns is not None and columns.flags_were_edited():
+            self._take_in_edits(columns)
+        return columns
+
+    def ring(self, keys: Keys | None = None, one_step: bool = False) -> Ring:
+        columns, now = self.readable_columns(), self.now
+        if columns is None:
+            return Ring(Table({}, {}, overlaid(self.settings.keys, keys)), Head(0, 0))
+        horizon, known = 0 if one_step else self._horizon(), self._known
+        if known is None or known[0] is not now or known[1].head.horizon != horizon:
+            known = self._known = now, Ring(columns.table, head_of(now, columns.table, horizon))
+        return (
+            known[1] if keys is None else Ring(self.under_keys(columns.table, keys), known[1].head)
+        )
+
+    def stamp(self, paths: Iterable[Path] = ()) -> Hashable:
+        columns, now = self.current(), self.now
+        versions = columns and [
+            columns.versions[columns.slot[p]] for p in paths if p in columns.slot
+        ]
+        foreign = compat.revision(self.storage) - now.changes  # Edits that went past the buffer.
+        return id(self), now.total, now.first, now.edits, now.refreshes, foreign, *(versions or ())
+
+    def priorities(self, ring: Ring) -> Priorities:
+        assert self.columns is not None
+        return self.columns.priorities
+
+    def edits(self) -> Hashable:
+        return self.now.edits, compat.revision(self.storage) - self.now.changes
+
+    def refreshes(self) -> tuple[int, int]:
+        return self.now.refreshes, self.now.refreshed
+
+    def check_links(self) -> None:
+        if self.columns is not None:
+            self.columns.seams.check(self.now.written * self.columns.layout.lanes)
+
+    def why_unlinked(self) -> str:
+        has_cuts = self.columns is not None and self.columns.seams.tally[0] > 0
+        return CUT_CURE if has_cuts else ""
+
+    def bounds(self, newest: int | None = None) -> list[int]:
+        """The times at which the held rollouts, or the ``newest`` few, begin; then the length."""
+        columns = self.current()
+        return [0] if columns is None else columns.bounds(self.now, newest)
+
+    def sizes(self, newest: int | None = None) -> list[int]:
+        """The unmasked steps of each rollout that is held, or of the ``newest`` few."""
+        ring, bounds = self.ring(), self.bounds(newest)
+        if not ring.size or "mask" not in ring.table.flag_paths:
+            return [(stop - start) * ring.lanes for start, stop in pairwise(bounds)]
+        mask = ring.column(ring.table.mask_path, bounds[0] * ring.lanes)
+        per_row = mask.reshape(ring.length - bounds[0], ring.lanes, -1).bool().any(2).sum(1).cpu()
+        ends = np.concatenate([[0], per_row.numpy().cumsum()])
+        return np.diff(ends[np.array(bounds) - bounds[0]]).tolist()
+
+    @property
+    def columns_may_change(self) -> bool:
+        """A collector primes a shared buffer with a dummy, whose keys may not be its workers'."""
+        return bool(self.now.primed) and self._sharing is not None
+
+    @property
+    def size(self) -> int:
+        """The steps held, padding included."""
+        columns = self.current()
+        return 0 if columns is None else (self.now.written - self.now.first) * columns.layout.lanes
+
+    # Publishing
+
+    def publish(self, counters: Counters) -> None:
+        if self._sharing is not None:
+            self._sharing.publish(counters)
+        elif self._changes_on_disk is not None:
+            self._changes_on_disk.fill_(counters.changes)
+        self.now = counters
+
+    def _share_layout(self, layout: Layout) -> None:
+        """Other processes must be able to read a layout before the counters name it."""
+        if self._sharing is not None and layout.number != self.now.layout:
+            self._sharing.save(f"layout-{layout.number}", layout)
+
+    def _publish_with(self, layout: Layout, counters: Counters) -> None:
+        """Publishes counters that may name a new layout, whose arrays are ready."""
+        self._published_layout = layout
+        self.publish(counters._replace(layout=layout.number))
+        self.arrays.keep(layout.names(), delete=True)
+
+    def prepare_columns(self, layout: Layout) -> Columns:
+        """Makes every array that a layout needs. The store does not use them yet."""
+        columns = Columns(layout, self.arrays, self.storage, self.settings)
+        columns.table.age_keeper.ager  # noqa: B018 (It is made at first use.)
+        if self.tracks_generations and not self.now.layout:
+            self.generations(layout).fill_(-1)
+        self._share_layout(layout)
+        return columns
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Surrounds a change of layout. If that fails before it starts, its arrays are freed."""
+        storage, columns, size = self.storage, self.current(), self.storage.max_size
+        layout, was_allocated = self.now.layout, compat.contents(storage) is not None
+        try:
+            yield
+        except BaseException:
+            if self._unfinished is None and self.now.layout == layout and self.columns is columns:
+                self.arrays.keep(columns.layout.names() if columns else {"ring"}, delete=True)
+                if not was_allocated and not compat.allocates_anywhere(storage):
+                    compat.deallocate(storage, size)
+            raise
+
+    def adopt(self, layout: Layout) -> Columns:
+        """Changes to a layout that holds the same steps."""
+        columns, now = self.prepare_columns(layout), self.now
+
+        def change() -> None:
+            self._use(columns)
+            self._publish_with(layout, now)
+
+        self.run(change)
+        return columns
+
+    def move_cursors(self, changed: bool = True) -> None:
+        """Makes TorchRL's own view of the storage agree with the published state."""
+        if (columns := self.columns) is not None:
+            now, layout = self.now, columns.layout
+            self._cursors.move(now.written, layout.rows, layout.lanes, now.write_count, changed)
+
+    def mark_update(self, index: object) -> None:
+        """Called by TorchRL after a write of its own to the storage."""
+        with self.locked():
+            self.current()
+            self.publish(self.now._replace(spoiled=1, changes=self.now.changes + 1))
+
+    def release_rows(self, first: int) -> None:
+        """Stops holding the rows before the one numbered ``first``."""
+        self.publish(self.now._replace(first=first, changes=self.now.changes + 1))
+        self._cursors.touch()
+
+    # Changes
+
+    def first_layout(self, likes: Leaves, groups: Groups, scores: Mapping[Path, bool]) -> Layout:
+        """For an empty store: columns like these ``[T, lanes, ...]`` tensors."""
+        layout = first_layout(self.storage, self.arrays, self.settings, likes, groups, scores)
+        if self._sharing is not None:
+            compat.share_contents(self.storage)
+        return layout
+
+    def allocate(self, likes: Leaves, groups: Groups, scores: Mapping[Path, bool]) -> Columns:
+        """Gives an empty store its ``first_layout``."""
+        with self.preparing():
+            return self.adopt(self.first_layout(likes, groups, scores))
+
+    def put(
+        self,
+        values: Leaves,
+        cells: Tensor | None = None,
+        refreshing: bool = False,
+        unscored: Tensor | None = None,
+    ) -> None:
+        ring, columns, now = self.ring(), self.columns, self.now
+        assert columns is not None
+        values, layout = fitted(values, ring, cells), columns.layout
+        rank = 2 if cells is None else 1
+        new = {
+            path: score_column(self.arrays, layout, x.shape[rank:], x.dtype, ring.device)
+            for path, x in values.items()
+            if path not in layout.columns
+        }
+        new = {path: column._replace(optional=not refreshing) for path, column in new.items()}
+        layout = layout.successor(columns=layout.columns | new) if new else layout
+        flags = flag_paths(ring.keys, layout.columns.__contains__) | ring.table.flag_paths
+        edited = any(path in values for path in (*flags.values(), *ring.table.rule_paths))
+        after = now._replace(changes=now.changes + 1, edits=now.edits + edited)
+        if refreshing:
+            after = after._replace(refreshes=now.refreshes + 1, refreshed=now.total)
+        lanes = None
+        if edited and cells is not None and not new:
+            lanes = (cells % ring.lanes).unique()
+        elif edited:
+            lanes = torch.arange(ring.lanes, device=ring.device)
+        self._commit(Put(layout, values, cells, stale_rows(ring, unscored), after, lanes))
+
+    def _take_in_edits(self, columns: Columns) -> None:
+        """Makes the ages anew, after flags were edited in place."""
+        now, table = self.now, columns.table
+        after = now._replace(changes=now.changes + 1, edits=now.edits + 1)
+        lanes = torch.arange(table.lanes, device=table.device)
+        self._commit(Put(columns.layout, {}, None, torch.zeros(0), after, lanes))
+
+    def _commit(self, put: Put) -> None:
+        if self._sharing is not None:
+            self._share_layout(put.layout)
+            self._sharing.save(_JOURNAL, put)
+        self.run(partial(self._apply, put))
+
+    def _apply(self, put: Put) -> None:
+        layout, values, cells, stale, after, lanes = put
+        if self._sharing is not None:
+            self._sharing.publish(self._sharing.counters()._replace(journal=1))
+        columns = self.columns
+        if columns is None or columns.layout.number != layout.number or columns.have_moved():
+            columns = self._bind(layout)
+        table, head = columns.table, head_of(after, columns.table)
+        if columns.priorities.followed:
+            slots = (
+                None if cells is None else cells % table.lanes * table.rows + cells // table.lanes
+            )
+            columns.priorities.note(slots)
+        for path, x in values.items():
+            columns.versions[columns.slot[path]] = after.changes
+            fill(table.leaves[path], head.oldest, x, cells)
+            if cells is None and path in columns.stale:
+                plain.fill_rows(columns.stale[path], head.oldest, stale & x.is_floating_point())
+        if lanes is not None and len(lanes) and head.length:
+            _renew_ages(table, head, lanes)
+        columns.note_flags()
+        self._publish_with(layout, after)
+        self.move_cursors()
+
+    def clearing(self, keep_write_count: bool = False) -> Change:
+        """A change that forgets every step."""
+        columns, now = self.current(), self.now
+        after = self._emptied()._replace(write_count=now.write_count * keep_write_count)
+        if now.primed or (now.writes == 1 and not now.generation):
+            after = after._replace(primed=1)
+
+        def change() -> None:
+            if columns is not None and self.tracks_generations:
+                generations = self.generations(columns.layout)
+                generations[generations >= 0] += 1
+            if columns is not None:
+                columns.priorities.forget()
+                columns.seams.restart(None, 0)
+            self.publish(after)
+            if columns is not None and columns.table.texts:
+                self.arrays.strings.release(after.total)
+            self.move_cursors()
+
+        return change
+
+    def _emptied(self) -> Counters:
+        now = self.now
+        return Counters(
+            changes=now.changes + 1, total=now.total, generation=now.generation + 1,
+            edits=now.edits + 1, refreshes=now.refreshes, refreshed=now.refreshed,
+            layout=now.layout, identity=now.identity,
+        )  # fmt: skip
+
+    def replacing(self, columns: Columns, counters: Counters, fill: Change) -> Change:
+        """A change to prepared ``columns``, into which ``fill`` copies the steps of ``counters``.
+
+        Other processes find the store empty if this one is killed meanwhile.
+        """
+        empty = self._emptied()
+        after = counters._replace(
+            changes=empty.changes + 1,
+            generation=empty.generation,
+            edits=empty.edits,
+            identity=unused_number(),
+        )
+
+        def change() -> None:
+            self.publish(empty)
+            self._use(columns)
+            fill()
+            columns.note_flags()
+            self._publish_with(columns.layout, after)
+            self.move_cursors()
+
+        return change
+
+    def note_episodes(self) -> None:
+        self.publish(self.now._replace(has_episodes=1))
+
+    def note_dataset(self) -> None:
+        self.publish(self.now._replace(is_dataset=1))
+
+    def take_over(self, ring: Ring, stale: dict[Path, Tensor]) -> None:
+        """Makes the steps that the storage holds already its first rollout."""
+        columns = self.allocate(
+            {path: x for path, x in ring.table.leaves.items() if path != INDEX},
+            ring.table.groups,
+            dict.fromkeys(stale, False),
+        )
+        for path in stale.keys() & columns.stale.keys():
+            columns.stale[path].copy_(stale[path])
+        if ring.length:
+            first, length = ring.head.oldest, ring.length
+            columns.begins[0] = first
+            make_ages(columns.table, ring.head, has_starts=False)
+            counts = {"written": first + length, "total": length, "write_count": length}
+            self.publish(self.now._replace(first=first, rollouts=1, changes=1, **counts))
+            self.move_cursors()
+
+    # Other processes
+
+    def share(self) -> None:
+        """Moves everything to where processes that start afterwards can reach it."""
+        columns = self.current()
+        arrays = self.arrays.shared()
+        if columns is not None and columns.table.texts:
+            arrays.strings.add(self.arrays.strings.entries())
+        sharing = Sharing(arrays)
+        if columns is not None:
+            sharing.save(f"layout-{columns.layout.number}", columns.layout)
+        sharing.publish(self.now)
+
+        def change() -> None:
+            self.arrays, self._sharing, self._changes_on_disk = arrays, sharing, None
+            if columns is not None:
+                self._bind(columns.layout)
+            compat.share_storage(self.storage, self.writer)
+
+        self.run(change)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        """A child process gets this very store. Any other copy of the storage is a stock one."""
+        if get_spawning_popen() is None:
+            return (
+                object.__new__,
+                (StockStore,),
+                {"storage": self.storage, "seen": 0, "refreshed": 0},
+            )
+        names = (
+            "storage",
+            "writer",
+            "tracks_generations",
+            "settings",
+            "pid",
+            "_horizon",
+            "arrays",
+            "_sharing",
+        )
+        return object.__new__, (OwnStore,), {name: getattr(self, name) for name in names}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self._storage = weakref.ref(state.pop("storage"))
+        self._writer = weakref.ref(state.pop("writer"))
+        vars(self).update(state, stale={})
+
+
+def make_ages(table: Table, head: Head, has_starts: bool) -> None:
+    """For all that is held, whose marks have the cuts and perhaps the starts."""
+    kept = SAVED_MARKS if has_starts else CUT_AFTER | CUT_BEFORE
+    first = START * (head.intact and not has_starts)
+    table.age_keeper.ager(head.oldest, head.length, False, kept, first)
+
+
+def _renew_ages(table: Table, head: Head, lanes: Tensor) -> None:
+    """For the lanes whose flags an edit has touched."""
+    rule, ages = table.rule, table.age_keeper.ages
+    if len(lanes) == table.lanes:
+        make_ages(table, head, has_starts=True)
+    else:
+        plain.make_ages(rule, ages, head.oldest, head.length, False, SAVED_MARKS, 0, lanes=lanes)
+    if table.keeps_starts:
+        plain.renew_starts(ages, head, lanes)

@@ -1,0 +1,150 @@
+"""Each step's priority, and a log of which steps changed, so that samplers can follow cheaply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.checkpoint.state import Derived, State, pieces
+from torchrl_traj.kernels import plain
+from torchrl_traj.kernels.operands import LoggedSlots, Slicing, StepPriorities, TreeKernels, Update
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.store.arrays import Arrays
+
+Change = Callable[[], None]
+
+_LONGEST_LOG = 1 << 16
+# What the host knows. All zeros is a store whose steps have no priorities.
+_FILLED, _LOGGED, _LOGGING, _REWRITES, _KEPT, _UPDATING = range(6)
+
+
+class Priorities:
+    """Arrays are made at first use. Priorities lie by slot, as ``kernels.Weighting`` has them.
+
+    A new step gets the greatest priority held. That is found anew only in an update, so the step is
+    given it when priorities are next used, and a write need not know of them.
+    """
+
+    def __init__(self, arrays: Arrays, rows: int, lanes: int, device: torch.device) -> None:
+        self._arrays, self.rows, self.lanes, self._device = arrays, rows, lanes, device
+        self._header = arrays.bare("ring.priority_header", [6], torch.int64).numpy().data
+        self._size = rows * lanes
+
+    @cached_property
+    def _values(self) -> Tensor:
+        return self._arrays.bare("ring.priorities", [self._size + 1], torch.float32, self._device)
+
+    @cached_property
+    def _greatest(self) -> Tensor:
+        return self._arrays.bare("ring.greatest_priority", [], torch.float32, self._device)
+
+    @cached_property
+    def _log(self) -> Tensor:
+        size = min(self._size // 4 + 16, _LONGEST_LOG)
+        return self._arrays.bare("ring.changed_slots", [size], torch.int64, self._device)
+
+    def pending(self, ring: Ring) -> StepPriorities:
+        """For a kernel, which gives the new steps their priority. Call ``note_filled`` after it."""
+        header = self._header
+        if not header[_KEPT]:
+            self._greatest.fill_(1)
+        known = header[_FILLED] - ring.head.serial if header[_KEPT] else 0
+        unfilled = known if 0 <= known <= ring.length else 0
+        return StepPriorities(self._values, self._greatest, unfilled)
+
+    def note_filled(self, ring: Ring) -> None:
+        self._header[_FILLED], self._header[_KEPT] = ring.written, 1
+
+    def _fill(self, ring: Ring, kernels: TreeKernels) -> None:
+        if self._header[_FILLED] != ring.written or not self._header[_KEPT]:
+            kernels.fill(ring.head, self.pending(ring))
+            self.note_filled(ring)
+
+    def _by_lane(self) -> Tensor:
+        return self._values[:-1].view(self.lanes, self.rows)
+
+    def update(self, ring: Ring, slicing: Slicing, update: Update) -> Callable[[], Tensor | None]:
+        """A change that stores an update, and gives what ``TreeKernels.update`` does."""
+        header, log, count = self._header, self._log, update.errors.shape[0]
+        kernels = ring.tree_kernels(slicing)
+        self._fill(ring, kernels)
+        priorities = StepPriorities(self._values, self._greatest, unfilled=ring.length)
+        logged, rewrites = header[_LOGGED], header[_REWRITES]
+        if count <= log.shape[0] and not header[_UPDATING]:
+            slots, logged = LoggedSlots(log, logged % log.shape[0], count), logged + count
+        else:
+            slots, rewrites = LoggedSlots(log.new_empty(count), 0, count), rewrites + 1
+
+        def change() -> Tensor | None:
+            header[_UPDATING] = 1  # If this process dies here, the others start anew.
+            strays = kernels.update(ring.head, update, priorities, slots)
+            header[_LOGGED], header[_REWRITES], header[_UPDATING] = logged, rewrites, 0
+            return strays
+
+        return change
+
+    def note(self, slots: Tensor | None) -> None:
+        """Logs these slots, or all, as changed, if anyone follows the log."""
+        header = self._header
+        if not header[_LOGGING]:
+            return
+        if slots is None or slots.shape[0] > self._log.shape[0]:
+            header[_REWRITES] += 1
+        else:
+            plain.fill_rows(self._log, header[_LOGGED] % self._log.shape[0], slots)
+            header[_LOGGED] += slots.shape[0]
+
+    @property
+    def followed(self) -> bool:
+        return bool(self._header[_LOGGING])
+
+    def changed_since(
+        self, place: tuple[int, int] | None
+    ) -> tuple[LoggedSlots, bool, tuple[int, int]]:
+        """The slots logged since a place in the log; whether any may have changed; and its end."""
+        header, log = self._header, self._log
+        if header[_UPDATING]:
+            header[_REWRITES], header[_UPDATING] = header[_REWRITES] + 1, 0
+        header[_LOGGING], rewrites, logged = 1, header[_REWRITES], header[_LOGGED]
+        known_rewrites, start = place or (-1, 0)
+        if known_rewrites != rewrites or logged - start > log.shape[0]:
+            return LoggedSlots(log, 0, 0), True, (rewrites, logged)
+        return LoggedSlots(log, start % log.shape[0], logged - start), False, (rewrites, logged)
+
+    def forget(self) -> None:
+        self._header[_KEPT] = 0
+        self.note(None)
+
+    def saved(self, ring: Ring) -> State | None:
+        """``[length, lanes]`` priorities in time order, and the greatest; None if unused."""
+        if not self._header[_KEPT]:
+            return None
+        self._fill(ring, plain.TreeKernels(ring.table.age_keeper.ages, Slicing()))
+        by_row = self._by_lane().T
+
+        def at_times(start: int, stop: int) -> Tensor:
+            return torch.cat([by_row[:0], *[by_row[rows] for _, rows in ring.runs(start, stop)]])
+
+        values = Derived((ring.length, self.lanes), torch.float32, at_times)
+        return {"values": values, "greatest": self._greatest}
+
+    def allocate(self) -> tuple[Tensor, ...]:
+        """Makes the arrays now that ``load`` will need."""
+        return self._values, self._greatest
+
+    def load(self, ring: Ring, saved: State | None) -> None:
+        """Gives the newest steps of ``ring`` what ``saved`` gave."""
+        self.forget()
+        if saved is None:
+            return
+        self._greatest.copy_(saved["greatest"])
+        self._header[_FILLED], self._header[_KEPT] = ring.head.serial, 1
+        self._fill(ring, plain.TreeKernels(ring.table.age_keeper.ages, Slicing()))
+        first_time = ring.length - len(saved["values"])
+        for times, values in pieces(saved["values"]):
+            time = first_time + times.start
+            held = values[max(-time, 0) :]
+            plain.fill_rows(self._by_lane().T, ring.row(max(time, 0)), held)

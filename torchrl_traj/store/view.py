@@ -1,0 +1,98 @@
+"""One way to reach any buffer's store: ours or stock, in this process or in a Ray actor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple, TypeVar
+
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import ReplayBuffer, TensorStorage
+from torchrl.data.replay_buffers import Sampler
+
+from torchrl_traj import compat
+from torchrl_traj.kernels.backends import before_call
+from torchrl_traj.keys import CUT_KEY, Keys, Path, checked_keys
+from torchrl_traj.ring.read import put_mask
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.store.base import NothingToDraw, Store
+from torchrl_traj.store.own import OwnStore
+from torchrl_traj.store.stock import store_of
+from torchrl_traj.tensors import Leaves, take_apart
+
+Result = TypeVar("Result")
+
+
+def is_buffer(data: object) -> bool:
+    return isinstance(data, ReplayBuffer) or compat.ray_actor(data) is not None
+
+
+def call_with_buffer(
+    buffer: ReplayBuffer, function: Callable[..., Result], *args: object
+) -> Result:
+    """``function(buffer, *args)``, run in the Ray actor if one hosts the buffer."""
+    actor = compat.ray_actor(buffer)
+    if actor is None:
+        return function(buffer, *args)
+    import ray
+
+    return ray.get(actor.__ray_call__.remote(function, *args))
+
+
+class View(NamedTuple):
+    """One-step contents: a buffer's, or a rollout's, which has no store."""
+
+    ring: Ring
+    store: Store | None = None
+    rollout: tuple[TensorDictBase, Tensor] | None = None  # and the step at each of its positions
+    sampler: Sampler | None = None  # the buffer's
+
+    def non_tensors(self, steps: Tensor) -> dict[Path, TensorDictBase]:
+        """The entries at ``steps`` that a rollout or a stock storage has beside its tensors."""
+        if isinstance(self.store, OwnStore):  # Its text is among its columns.
+            return {}
+        if self.store is not None:
+            data, places = compat.contents(self.store.storage), None
+        else:
+            assert self.rollout is not None
+            data, places = self.rollout
+        if not (paths := take_apart(data)[2]):
+            return {}
+        flat = self.ring.cells(steps) if places is None else places.flatten().argsort()[steps]
+        flat = flat.reshape(-1).cpu()
+        return {path: data.get(path).reshape(-1)[flat].reshape(steps.shape) for path in paths}
+
+    def annotate(self, leaves: Leaves) -> None:
+        """Adds to ``[length, lanes, ...]`` entries what the rule needs beside the stored flags."""
+        ring = self.ring
+        if ring.table.windows or ring.table.is_restricted:
+            if ring.keys.mask is None:
+                leaves.pop(ring.table.mask_path, None)
+            put_mask(leaves, ring.table.mask_path, ring.usable().view(ring.length, ring.lanes))
+        if isinstance(self.store, OwnStore):
+            cuts = ring.cuts()
+            leaves |= {CUT_KEY: cuts} if cuts.any() else {}
+
+
+@contextmanager
+def viewing(
+    buffer: ReplayBuffer, keys: Keys | None, who: str, attach: bool = False
+) -> Iterator[View]:
+    """Locks a local buffer that holds steps. ``attach`` if scores are to be stored."""
+    with compat.stock_lock(buffer) if owner_of(buffer.storage) is None else nullcontext():
+        store = store_of(buffer.storage, attach)
+        with store.locked():
+            keys = checked_keys(keys)
+            if keys is None and not isinstance(store, OwnStore):
+                keys = getattr(buffer.sampler, "keys", None)
+            ring = store.ring(keys if isinstance(keys, Keys) else None, one_step=True)
+            before_call(ring.device, who)
+            if not ring.size:
+                raise NothingToDraw(f"{who} got an empty buffer. Write to it first, with extend.")
+            yield View(ring, store, sampler=buffer.sampler)
+
+
+def owner_of(storage: TensorStorage) -> OwnStore | None:
+    """The store of the ``TrajectoryBuffer`` that writes ``storage``, if one does."""
+    return next((e for e in compat.attached(storage) if isinstance(e, OwnStore)), None)

@@ -1,0 +1,78 @@
+"""Text as a tensor of numbers, so that it is written, read and saved as any column is."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+import torch
+from tensordict import NonTensorData, TensorDictBase
+from torch import Tensor
+
+from torchrl_traj.keys import Path, show
+
+LONGEST_TEXT = 1 << 16  # characters
+Strings = Mapping[int, str]  # by their numbers
+Lookup = Callable[[Iterable[int]], Strings]
+
+
+def as_bytes(text: str) -> bytes:
+    """UTF-8, extended to the lone surrogates that a ``str`` may hold."""
+    return text.encode("utf-8", "surrogatepass")
+
+
+def from_bytes(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
+
+
+def collision(a: str, b: str) -> ValueError:
+    return ValueError(
+        f"The texts {a[:40]!r} and {b[:40]!r} have the same 63-bit hash, so one buffer cannot "
+        "hold both. Change one of them slightly."
+    )
+
+
+def _number_of(path: Path, text: str, strings: dict[int, str]) -> int:
+    """A hash, so that all buffers and processes agree. "" is 0, which is what padding holds."""
+    if len(text) > LONGEST_TEXT:
+        raise ValueError(
+            f"{show(path)} has a text of {len(text):,} characters, but the limit is "
+            f"{LONGEST_TEXT:,}. Shorten it, or store its tokens."
+        )
+    digest = hashlib.blake2b(as_bytes(text), digest_size=8).digest()
+    number = int.from_bytes(digest, "little") >> 1 if text else 0
+    if strings.setdefault(number, str(text)) != text:
+        raise collision(strings[number], text)
+    return number
+
+
+def numbered(path: Path, value: object, strings: dict[int, str]) -> Tensor | None:
+    """The numbers of a ``str``, or of nested lists or an array of them; None for anything else.
+
+    Each text is added to ``strings``.
+    """
+    if isinstance(value, str):
+        return torch.tensor(_number_of(path, value, strings), device="cpu")
+    if isinstance(value, np.ndarray) and value.dtype.kind in "UOT":
+        value = value.tolist()
+    first = value
+    while isinstance(first, (list, tuple)) and first:
+        first = first[0]
+    if not isinstance(first, str):
+        return None
+    texts = np.array(value, dtype=object)
+    if not all(isinstance(text, str) for text in texts.flat):
+        return None
+    numbers = {text: _number_of(path, text, strings) for text in set(texts.flat)}
+    return torch.tensor([numbers[text] for text in texts.flat], device="cpu").view(texts.shape)
+
+
+def numbered_entry(path: Path, entry: TensorDictBase, strings: dict[int, str]) -> Tensor | None:
+    """``numbered``, for a non-tensor entry of a TensorDict. It has the entry's batch shape."""
+    value = entry.data if isinstance(entry, NonTensorData) else entry.tolist()
+    numbers = numbered(path, value, strings)
+    shape: Sequence[int] = entry.batch_size
+    if numbers is None or (numbers.ndim and numbers.shape != shape):
+        return None
+    return numbers.expand(shape)

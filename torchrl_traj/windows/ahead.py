@@ -1,0 +1,124 @@
+"""``FutureWindows`` and ``NStep``: a step and those after it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+from tensordict import TensorDictBase
+
+from torchrl_traj.checks import MOST_STEPS, Checked, one_of, unit, whole
+from torchrl_traj.kernels.jobs import ONE_STEP, Lookahead
+from torchrl_traj.keys import DEFAULT_KEYS, Key, Keys, as_path, checked_keys, keys_attribute, show
+from torchrl_traj.ring.windows import Future
+from torchrl_traj.tensors import under
+from torchrl_traj.windows.build import build
+
+# The description of windows that look ahead.
+
+
+class FutureWindows:
+    """Windows over a step and those after it, such as chunks of actions.
+
+    The window of ``x`` is ``x_future``, shaped ``[*batch, n, *entry]``. Past its segment's end it
+    repeats the last real entry, and ``x_future_mask``, shaped ``[*batch, n]``, is False. Pass this
+    as ``TrajectoryBuffer(future=...)`` to get the windows with each read.
+
+    Args:
+        streams: the length n for each key.
+        keys: entry names; by default the ``TrajectoryBuffer``'s.
+
+    Example:
+        >>> data = FutureWindows({"observation": 3}).build(rollout(lanes=1, steps=3))  # 1, 2, 3
+        >>> data["observation_future"][0, 1, :, 0], data["observation_future_mask"][0, 1]
+        (tensor([2., 3., 3.]), tensor([ True,  True, False]))
+    """
+
+    def __init__(self, streams: Mapping[Key, int], *, keys: Keys | None = None) -> None:
+        if not isinstance(streams, Mapping):
+            raise TypeError(f"streams must map keys to lengths, got {type(streams).__name__}.")
+        self.keys = checked_keys(keys)
+        self._given = {
+            key: whole(f"The length of {key!r}", n, most=MOST_STEPS) for key, n in streams.items()
+        }
+        taken = [as_path(key) for key in streams]
+        for future in futures_of(self):
+            if clash := under(taken, [future.out, future.mask]):
+                raise ValueError(
+                    f"Two entries would be named {show(clash[0])}. Leave one stream out."
+                )
+            taken += future.out, future.mask
+
+    def build(self, data: TensorDictBase, index: object = None) -> TensorDictBase:
+        """A ``[B, T]`` rollout, or ``data[index]``, with windows. ``data`` is left as it is."""
+        keys = self.keys or DEFAULT_KEYS
+        return build(data, index, keys, "FutureWindows.build", (), futures=futures_of(self))
+
+    def __repr__(self) -> str:
+        return f"FutureWindows({self._given!r})"
+
+
+def futures_of(windows: FutureWindows | None) -> list[Future]:
+    result = []
+    for key, length in windows._given.items() if windows else ():
+        source = as_path(key)
+        *group, name = source[1:] if source[0] == "next" and len(source) > 1 else source
+        result.append(
+            Future(source, (*group, f"{name}_future"), (*group, f"{name}_future_mask"), length)
+        )
+    return result
+
+
+# The description of n-step transitions.
+
+
+class NStep:
+    """n-step transitions, made when steps are read. ``n`` and ``gamma`` may be set at any time.
+
+    From each step it follows links for k <= n steps in all, to an endpoint. The reward becomes the
+    discounted sum, every other ``"next"`` entry (flags and windows too) is the endpoint's,
+    ``steps_to_next_obs`` is k, shaped like the reward, and ``endpoint_index`` says where the
+    endpoint is. TorchRL's losses then bootstrap with ``gamma ** k``, so give them the same gamma.
+
+    Args:
+        n: the most steps to take.
+        gamma: the discount.
+        incomplete: where k < n and the endpoint is not terminated, "shorten" or "drop" the step.
+        keys: entry names; by default the ``TrajectoryBuffer``'s.
+
+    Example:
+        >>> data = NStep(2, gamma=0.5).build(rollout(lanes=1, steps=3))  # rewards of 1
+        >>> data["next", "reward"].flatten(), data["steps_to_next_obs"].flatten()
+        (tensor([1.5000, 1.5000, 1.0000]), tensor([2, 2, 1]))
+    """
+
+    n = Checked(partial(whole, most=MOST_STEPS))
+    gamma = Checked(unit)
+    incomplete = Checked(partial(one_of, choices=("shorten", "drop")))
+    keys = keys_attribute()
+
+    def __init__(
+        self, n: int, gamma: float, incomplete: str = "shorten", *, keys: Keys | None = None
+    ) -> None:
+        self.n, self.gamma, self.incomplete, self.keys = n, gamma, incomplete, keys
+
+    def build(self, data: TensorDictBase, index: object = None) -> TensorDictBase:
+        """The n-step transitions of a ``[B, T]`` rollout, or of ``data[index]``.
+
+        ``endpoint_index`` is the endpoint's time index. Dropped steps have their mask False.
+        """
+        return build(data, index, self.keys or DEFAULT_KEYS, "NStep.build", (), lookahead(self))
+
+    def __repr__(self) -> str:
+        return f"NStep(n={self.n}, gamma={self.gamma}, incomplete={self.incomplete!r})"
+
+
+def lookahead(n_step: NStep | None) -> Lookahead:
+    if n_step is None:
+        return ONE_STEP
+    return Lookahead(n_step.n, n_step.gamma, drop=n_step.incomplete == "drop")
+
+
+def horizon(n_step: NStep | None) -> int:
+    """How many steps, from itself on, a step needs to be drawn."""
+    return n_step.n if n_step is not None and n_step.incomplete == "drop" else 0

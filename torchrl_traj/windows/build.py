@@ -1,0 +1,50 @@
+"""Windows and n-step returns for a rollout, as a buffer would add them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_traj import compat
+from torchrl_traj.kernels.jobs import ONE_STEP, Draw, Lookahead
+from torchrl_traj.keys import ENDPOINT, Keys, path_of, require_end_flags
+from torchrl_traj.ring.read import Request
+from torchrl_traj.ring.ring import ring_of
+from torchrl_traj.ring.windows import Future, Stream
+from torchrl_traj.store.seams import check_strays
+from torchrl_traj.tensors import index_on, require_time_dim
+
+
+@torch.compiler.disable
+def build(
+    data: TensorDictBase,
+    index: object,
+    keys: Keys,
+    who: str,
+    streams: Sequence[Stream],
+    ahead: Lookahead | None = None,
+    futures: Sequence[Future] = (),
+) -> TensorDictBase:
+    """A rollout, or its steps at ``index``, with what a buffer would add to them."""
+    ring, steps = ring_of(data, require_time_dim(data, who), keys, streams, futures)
+    table, result = ring.table, data.copy()
+    if "is_init" not in table.flag_paths:
+        require_end_flags(table.flag_paths, keys, who)
+    if (ids := table.flag_paths.get("traj_ids")) and ids != path_of(keys, "traj_ids"):
+        links = ring.links()  # Only ``env_index`` tells the environments apart.
+        check_strays(int((links.mask & ~links.done & ~links.link)[:-1].sum()), ring.size)
+    if index is not None:
+        index = index_on(index, torch.device("cpu"))  # It then serves entries on any device.
+        result, steps = data[index].copy(), steps[index]  # type: ignore[index]
+    if ahead is None:
+        request, ahead = Request(tuple(table.rebuilt), checks=bool(streams)), ONE_STEP
+    else:
+        request = Request(n_step=True, checks=True)
+    head = ring.head._replace(horizon=ahead.horizon)
+    leaves = ring.plan(request).leaves(head, Draw(steps), ahead) if request.paths != () else {}
+    if request.n_step:
+        leaves[ENDPOINT] = leaves[ENDPOINT][..., 0].contiguous()
+    compat.set_entries(result, leaves.items())
+    return result
