@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from harness import Report, at_rest, main, race, steps
 from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
-from torchrl_traj import NStep, TrajectoryBuffer, TrajectorySliceSampler
+from torchrl_traj import NStep, TrajectoryBuffer, TrajectorySliceSampler, trajectories
 
 SLICES, LENGTH = 64, 32
 
@@ -111,9 +112,35 @@ def adding(report: Report, device: str) -> None:
     }
     times = race(runners, rounds=61)
     report.table(f"add of {lanes} lanes, µs", [{name: time * 1e6 for name, time in times.items()}])
-    report.at_most("add / copy_", times["ours"] / times["bare"], 2.5)
+    report.at_most("add / copy_", times["ours"] / times["bare"], 1.5)
     seam = times["ours"] / times["with continues=True"]
     report.at_most("add / add that does not compare the seam", seam, 1.1)
+
+
+def flattened(report: Report, device: str) -> None:
+    """TorchRL's own programs write ``rollout.reshape(-1)``. Stock gets a flat storage, its best."""
+    rows = []
+    for lanes, length, has_ids in ((8, 4, True), (64, 64, True), (64, 64, False)):
+        data = at_rest(steps(lanes, length, device, done=0))
+        if has_ids:
+            data["collector", "traj_ids"] = (
+                torch.arange(lanes, device=device).repeat(length, 1).T.clone()
+            )
+        flat = data.reshape(-1).clone().rename(None)
+        ours, shaped = [TrajectoryBuffer(1 << 17, num_envs=lanes, device=device) for _ in range(2)]
+        stock = TensorDictReplayBuffer(storage=LazyTensorStorage(1 << 17, device=device))
+        ours.extend(flat)
+        assert torch.equal(trajectories(ours)["action"], data["action"])
+        runners = {
+            "flattened": partial(ours.extend, flat),
+            "[B, T]": partial(shaped.extend, data),
+            "stock": partial(stock.extend, flat.clone()),
+        }
+        times, name = race(runners, rounds=21), f"{lanes}×{length}{'' if has_ids else ', no ids'}"
+        rows.append({"": name} | {kind: time * 1e6 for kind, time in times.items()})
+        report.at_most(f"flattened / [B, T], {name}", times["flattened"] / times["[B, T]"], 1.5)
+        report.at_most(f"flattened / stock, {name}", times["flattened"] / times["stock"], 1)
+    report.table("extend, µs", rows)
 
 
 def against_stable_baselines(report: Report, device: str) -> None:
@@ -155,4 +182,4 @@ def against_stable_baselines(report: Report, device: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sampling, long_sums, adding, against_stable_baselines)
+    main(sampling, long_sums, adding, flattened, against_stable_baselines)

@@ -1,6 +1,6 @@
 """What compiling costs a prioritized buffer of 3-step stacks: its first writes and draws.
 
-Without a card, Triton compiles for sm_90 in the emulator of ``tests/``, whose own time is left out.
+Without a GPU, Triton compiles for sm_90 in the emulator of ``tests/``, whose own time is left out.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The work that a card would do, counted in the emulator of ``tests/``. It needs no card.
+"""The work that a GPU would do, counted in the emulator of ``tests/``. It needs no GPU.
 
 Instructions a byte bound a large draw's time, and instructions a warp a small one's.
 """

@@ -40,7 +40,7 @@ def scoring(report: Report, device: str) -> None:
         report.at_most("refresh / one critic pass", worst, 1.15)
 
 
-def scoring_on_the_card(report: Report, device: str) -> None:
+def scoring_on_the_gpu(report: Report, device: str) -> None:
     """A legged robot's rollout: 4096×24 steps of 48 floats, and a 512-256-128 critic."""
     if device == "cpu":
         return
@@ -106,4 +106,4 @@ def epochs(report: Report, device: str) -> None:
 
 
 if __name__ == "__main__":
-    main(scoring, scoring_on_the_card, epochs)
+    main(scoring, scoring_on_the_gpu, epochs)

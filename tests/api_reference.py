@@ -38,6 +38,8 @@ def members(cls):
     for name in dict.fromkeys(name for base in ours for name in vars(base)):
         member = inspect.getattr_static(cls, name)
         inherited = any(hasattr(base, name) for base in cls.__mro__ if base not in ours)
+        if any(name in vars(base) for base in ours if base.__name__ == "Transitions"):
+            continue
         if name.startswith("_") or (inherited and name not in ("add", "extend", "step", "reset")):
             continue
         if isinstance(member, property):

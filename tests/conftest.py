@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -7,6 +9,25 @@ HAS_GPU = torch.cuda.is_available()
 ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
 # PyTorch takes one kind of accelerator in a process, so the stand-in gives way to a real one.
 SECOND = pytest.param("cuda:0", marks=ON_GPU) if HAS_GPU else second_device.DEVICE
+
+
+# Stand-ins for a GPU are slow. ``make test`` runs them on these files, and ``make test-slow`` on
+# all.
+QUICK_ON_STAND_INS = ("test_devices.py", "test_features.py", "test_known_answers.py")
+# These are long on the CPU. Two calls stand for the others whose launches are counted.
+LONG = re.compile(
+    r"test_any_rank|test_compiles_to_one_graph|killed|kills|needs_nothing_of_linux"
+    r"|few_launches\[cpu-(?!extend\]|update_priority of steps)|blocks_run\[(?!README)|the_main_example_gets"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        on_stand_in = "triton-cpu" in item.name or second_device.DEVICE in item.name
+        is_long = on_stand_in and item.path.name not in QUICK_ON_STAND_INS or LONG.search(item.name)
+        if is_long and not item.get_closest_marker("cuda"):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(params=["cpu", SECOND])

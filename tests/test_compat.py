@@ -26,7 +26,8 @@ STATE = {
         _storage _transform _write_lock _writer _service_shutdown _sample_dependency
         _pending_update_futures _sample_call_count_value _sampled_item_count_value _set_counter
         _requires_shared_state""",
-    "storage": """_attached_entities _bump_mutation_revision _compilable _init _init_event
+    "storage": """_attached_entities _attached_entities_list
+        _bump_mutation_revision _compilable _init _init_event
         _last_cursor_index _len _mutation_revision _set_last_cursor _share_memory_ _storage
         _storage_keys _wait_for_init _last_cursor _conditional_patch_leaf _apply_conditional_patch
         _validate_conditional_patch _len_value _last_cursor_index_value _mutation_revision_value""",
@@ -34,7 +35,7 @@ STATE = {
     "mapped": "_filename",
     "writer": "_compilable _cursor _cursor_value _generation _write_count _write_count_value",
     "sampler": "_empty _remaining_batches _rng _set_sample_names",
-    "tensordict": "_new_unsafe _td_dim_names _tensordict",
+    "tensordict": "_batch_size _new_unsafe _td_dim_names _tensordict",
     "compose": "_modules",
     "estimator": """_get_time_dim _group_ids _split_value_net_input
         _validate_recurrent_inputs""",

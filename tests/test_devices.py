@@ -21,6 +21,7 @@ from tests.world import (
 from torchrl_traj import (
     GAETransform,
     HistoryWindows,
+    Keys,
     NStep,
     Recorder,
     ReturnsTransform,
@@ -249,4 +250,4 @@ def test_a_cpu_environment_with_a_gpu_policy(policy_device, device):
 def test_a_batch_that_a_transform_has_moved_is_not_pinned(second):
     buffer = TrajectoryBuffer(10, pin_memory=True, transform=lambda batch: batch.to(second))
     batch = World(2).rollout(3).to("cpu")
-    assert deliver(buffer, batch)["observation"].device == torch.device(second)
+    assert deliver(buffer, Keys(), batch)["observation"].device == torch.device(second)

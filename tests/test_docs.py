@@ -3,17 +3,12 @@
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
-import gymnasium
 import pytest
-import torch
-from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictSequential
-from torchrl.modules import LSTMModule, QValueActor, ValueOperator
-from torchrl.objectives import ClipPPOLoss, DQNLoss
 
 from tests import api_reference
-from tests.world import discrete_actor
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,42 +19,23 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def lstm(name):
-    states = [f"{name}_h", f"{name}_c"]
-    following = [("next", state) for state in states]
-    return LSTMModule(4, 4, in_keys=["observation", *states], out_keys=["features", *following])
-
-
-def what_the_readme_assumes():
-    actor, critic = discrete_actor(torch.nn.Linear(4, 2)), ValueOperator(torch.nn.Linear(4, 1))
-    network = torch.nn.Sequential(torch.nn.Flatten(-2), torch.nn.Linear(16, 2))
-    greedy = QValueActor(network, in_keys=["observation_history"], action_space="categorical")
-    return {
-        "envs": gymnasium.make_vec("CartPole-v1", 4, "sync", {"autoreset_mode": "SameStep"}),
-        "actor": actor,
-        "critic": critic,
-        "lstm_critic": TensorDictSequential(
-            lstm("critic"), ValueOperator(torch.nn.Linear(4, 1), ["features"])
-        ),
-        "lstm_actor": ProbabilisticTensorDictSequential(
-            lstm("actor"), *discrete_actor(torch.nn.Linear(4, 2), "features").module
-        ),
-        "ppo_loss": ClipPPOLoss(actor, critic),
-        "dqn_loss": DQNLoss(greedy, action_space="categorical", delay_value=False),
-    }
-
-
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = what_the_readme_assumes() if page.name == "README.md" else {}
+    names = {}
     for code in blocks(page, "python"):
         if "service_backend" in code:
             pytest.importorskip("ray")
         exec(compile(code, page.name, "exec"), names)
-    if page.name == "README.md":
-        assert names["terms"]["loss_objective"].isfinite() and names["slices"]["advantage"].any()
-        assert all(x.grad.any() for x in names["dqn_loss"].parameters())
+
+
+@pytest.mark.slow
+def test_the_first_program_runs_as_it_stands(tmp_path):
+    (tmp_path / "first.py").write_text(blocks(ROOT / "README.md", "python")[0])
+    result = subprocess.run(
+        [sys.executable, "first.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.returncode == 0 and "loss_objective" in result.stdout, result.stderr
 
 
 @every_page

@@ -16,13 +16,14 @@ LEVELS = [
     {"kernels"},
     {"functional"},
     {"ring"},
+    {"goals"},
     {"store"},
-    {"goals", "samplers", "windows", "transforms"},
+    {"samplers", "windows", "transforms"},
     {"scoring", "checkpoint", "recorder"},
     {"inspection/subject", "buffer/options"},
     {"advantages", "datasets"},
     {"buffer"},
-    {"mixing", "inspection", "gym"},
+    {"mixing", "inspection", "gym", "checkpoint/migrations"},
     {"__init__"},
 ]
 ROOT = Path(torchrl_traj.__file__).parent
@@ -50,7 +51,10 @@ for use in (
 
 def imports(tree):
     """The package's own modules that a file imports, at any depth."""
-    for node in ast.walk(tree):
+    only_types = [
+        x for x in tree.body if isinstance(x, ast.If) and "TYPE_CHECKING" in ast.dump(x.test)
+    ]
+    for node in (node for x in tree.body if x not in only_types for node in ast.walk(x)):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("torchrl_traj"):
             parent = tuple(node.module.split(".")[1:])
             for alias in node.names:
@@ -73,32 +77,24 @@ def test_imports_have_no_circle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
 
 
-def test_no_package_reads_the_private_attributes_of_another():
-    defined, used = {}, set()
-    for (package, *_), tree in TREES.items():
-        names = defined.setdefault(package, set())
+def test_no_file_reads_the_private_attributes_of_another():
+    foreign = set()
+    for module, tree in TREES.items():
+        defined, used = set(), set()
         for node in ast.walk(tree):
             if isinstance(node, ast.FunctionDef | ast.Name):
-                names.add(getattr(node, "name", None) or node.id)
+                defined.add(getattr(node, "name", None) or node.id)
             elif isinstance(node, ast.keyword):  # as in self.__dict__.update(_name=...)
-                names.add(node.arg)
+                defined.add(node.arg)
             elif isinstance(node, ast.Attribute) and re.match("_[a-zA-Z]", node.attr):
-                if getattr(node.value, "id", None) == "self":  # Its own, or its base class's.
-                    names.add(node.attr)
-                else:
-                    used.add((package, node.attr))
-    foreign = {
-        name for package, name in used if package != "compat" and name not in defined[package]
-    }
-    # NamedTuple's methods, PyTorch's own, and a hook of TorchRL's that we give a value.
-    pytorch = {
-        "_C",
-        "_current_level",
-        "_are_functorch_transforms_active",
-        "_cuda_getDevice",
-        "_cuda_getCurrentRawStream",
-    }
-    assert foreign - pytorch == {"_replace", "_make", "_fields", "_asdict"}
+                owner = getattr(node.value, "id", "")
+                # Its own, or its base class's.
+                inherited = owner in ("self", "cls") or owner.endswith("Sampler")
+                (defined if inherited or "super" in ast.dump(node.value) else used).add(node.attr)
+        foreign |= used - defined if module != ("compat",) else set()
+    named_tuples = {"_replace", "_make", "_fields", "_asdict"}
+    pytorch = {"_C", "_current_level", "_are_functorch_transforms_active"}
+    assert foreign == named_tuples | pytorch | {"_cuda_getDevice", "_cuda_getCurrentRawStream"}
 
 
 def test_the_core_needs_no_extra_and_names_a_missing_one():

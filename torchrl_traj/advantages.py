@@ -17,7 +17,7 @@ from torchrl_traj.keys import DEFAULT_KEYS, INDEX, Key, Keys, as_path, path_of
 from torchrl_traj.ring.ring import ring_of
 from torchrl_traj.scoring.refresh import rollout_scores
 from torchrl_traj.tensors import Leaves, moved, take_apart, under
-from torchrl_traj.transforms import Entries, RhoTransform, boundaries, standardized
+from torchrl_traj.transforms import Entries, Operands, RhoTransform, boundaries, standardized
 
 # One call of an estimator: its data under our keys, with values from its critic.
 
@@ -95,7 +95,9 @@ class Call:
         later = scores if _are_one_set(own, target) else self.scores(critic, target, critic=critic)
         return {value: scores[value], next_value: later[next_value].detach()}
 
-    def scores(self, module: TensorDictModuleBase, params: Parameters, **role: Any) -> Leaves:
+    def scores(
+        self, module: TensorDictModuleBase, params: Parameters, **role: TensorDictModuleBase
+    ) -> Leaves:
         """What ``module`` gives as the ``actor=`` or ``critic=``. Its weights get no gradient."""
         if params is None and torch.is_grad_enabled():
             params = TensorDictBase.from_module(module)
@@ -105,10 +107,10 @@ class Call:
         with params.data.to_module(module, preserve_module_state=False):
             return rollout_scores(self.work, self.time_dim, self.keys, size, **role)
 
-    def operands(self) -> dict[str, Any]:
+    def operands(self) -> Operands:
         """The arguments that ``functional.gae`` and ``functional.vtrace`` have in common."""
         entries = Entries(self.work, self.keys, differentiable=True)
-        found: dict[str, Any] = {name: entries[name] for name in ("reward", "value", "next_value")}
+        found: Operands = {name: entries[name] for name in ("reward", "value", "next_value")}
         found |= boundaries(entries, self.time_dim, type(self._estimator).__name__)
         gamma = self._estimator.gamma.to(found["reward"].device)
         if entries.has(steps := as_path(self._names.steps_to_next_obs)):
@@ -264,7 +266,7 @@ class GAE(value.GAE):
         call.score_critic(params, target)
         return call
 
-    def _estimate(self, operands: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def _estimate(self, operands: Operands) -> tuple[Tensor, Tensor]:
         return functional.gae(**operands, lmbda=self.lmbda.to(operands["reward"].device))
 
 

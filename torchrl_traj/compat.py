@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager, nullcontext
 from multiprocessing.sharedctypes import Synchronized
+from operator import attrgetter
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -42,7 +43,6 @@ from torchrl.data import (
 )
 from torchrl.data.replay_buffers import Sampler, SamplerEnsemble
 from torchrl.data.replay_buffers.storages import _collate_id
-from torchrl.envs import Compose
 from torchrl.envs.libs import gym
 from torchrl.objectives.value import ValueEstimatorBase, advantages
 
@@ -72,6 +72,34 @@ def text_stack(texts: list[str], batch: torch.Size, device: torch.device | None)
 def children(node: TensorDictBase) -> Iterable[tuple[str, Any]]:
     """``node.items()``."""
     return node._tensordict.items() if type(node) is TensorDict else node.items()
+
+
+def tensors_and_kind(data: TensorDictBase) -> tuple[list[Tensor], list[object] | None]:
+    """The tensors of a TensorDict, and all about it but their values and addresses.
+
+    The kind is None unless there are only plain TensorDicts and plain tensors with strides.
+    """
+    tensors, nodes = [], [data]
+    kind: list[object] = []
+    try:
+        for node in nodes:
+            if type(node) is not TensorDict:
+                return [], None
+            kind += (
+                node._batch_size,
+                node._td_dim_names and [*node._td_dim_names],
+                *node._tensordict,
+            )
+            for x in node._tensordict.values():
+                if type(x) is Tensor:
+                    tensors.append(x)
+                    kind += x.shape, x.stride(), x.dtype, x.device, x.is_neg()
+                else:
+                    nodes.append(x)
+                    kind.append(None)
+    except RuntimeError:  # A nested or a sparse tensor has no strides.
+        return [], None
+    return tensors, kind
 
 
 def entry_at(data: TensorDictBase, path: tuple[str, ...]) -> Any:
@@ -106,9 +134,8 @@ def tensor_version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def tensor_versions(tensors: list[Tensor]) -> list[int]:
-    """The same, and quicker, for tensors of which none was made in inference mode."""
-    return [tensor._version for tensor in tensors]
+# The same, and quicker, for a tensor that was not made in inference mode.
+version_of = attrgetter("_version")
 
 
 # Whether a tensor is zeros with no memory behind it, as autograd makes for a vanishing gradient.
@@ -245,12 +272,6 @@ class Cursors:
             if changed:
                 touch(storage)
 
-    def touch(self) -> None:
-        if self._raw:
-            self._raw[2].value += 1
-        else:
-            touch(self._storage)
-
 
 class _NoLock(nullcontext):
     def acquire(self) -> None: ...
@@ -346,7 +367,7 @@ def direct_batch_size(buffer: ReplayBuffer, given: int | None) -> int | None:
 def is_bare(buffer: ReplayBuffer) -> bool:
     """Whether a buffer hands its batches out as they were read."""
     changes = buffer._pin_memory or buffer._collate_fn is not _collate_id
-    return not (changes or has_transforms(buffer._transform))
+    return not (changes or has_transforms(buffer))
 
 
 def count_sample(buffer: ReplayBuffer, steps: int) -> None:
@@ -388,6 +409,11 @@ def sampler_of(buffer: ReplayBuffer) -> Sampler:
     return buffer._sampler
 
 
+def listeners(buffer: ReplayBuffer) -> tuple[Sampler, list[object]]:
+    """Who may have to hear of a write: the sampler, and all that is attached to the storage."""
+    return buffer._sampler, buffer._storage._attached_entities_list
+
+
 def keep_iterator(buffer: ReplayBuffer, make: Callable[[], Iterator[TensorDictBase]]) -> None:
     """Gives ``buffer.next`` its iterator, unless it is in the middle of one."""
     buffer._iterator = buffer._iterator or make()
@@ -402,10 +428,6 @@ def generator_of(buffer: ReplayBuffer) -> torch.Generator | None:
     return buffer._rng
 
 
-def transform_of(buffer: ReplayBuffer) -> Compose:
-    return buffer._transform
-
-
 def collated(buffer: ReplayBuffer, batch: TensorDictBase) -> TensorDictBase:
     return buffer._collate_fn(batch)
 
@@ -414,9 +436,9 @@ def pins_memory(buffer: ReplayBuffer) -> bool:
     return buffer._pin_memory
 
 
-def has_transforms(transform: Compose) -> bool:
-    """``bool(len(transform))``, ten times sooner."""
-    return bool(transform._modules["transforms"]._modules)
+def has_transforms(buffer: ReplayBuffer) -> bool:
+    """``bool(len(buffer.transform))``, ten times sooner."""
+    return bool(buffer._transform._modules["transforms"]._modules)
 
 
 def set_batch_size(buffer: ReplayBuffer, batch_size: int | None) -> None:

@@ -306,7 +306,8 @@ def require_end_flags(fields: dict[str, Path], keys: Keys, who: str) -> None:
 # How a buffer or refresh lends its keys to the transforms that it runs.
 #
 # They cannot be an argument: a user's own function, or one of TorchRL's wrappers, may stand between
-# the buffer and our transform, and passes on nothing but the data. So each thread has a loan.
+# the buffer and our transform, and passes on nothing but the data. So they travel in a
+# thread-local.
 
 
 class _Loan(NamedTuple):

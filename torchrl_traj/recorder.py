@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path as FilePath
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
 from torchrl_traj import compat
 from torchrl_traj.checkpoint import files
-from torchrl_traj.checkpoint.state import Format, cloned, well_formed
+from torchrl_traj.checkpoint.state import Format, State, cloned, well_formed
 from torchrl_traj.checks import whole
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import hard_flag
@@ -258,7 +257,7 @@ class Recorder:
         )
 
     def _real(self, counts: np.ndarray) -> Tensor:
-        """Which of the first ``counts`` steps are unmasked. A mask from a card is a column."""
+        """Which of the first ``counts`` steps are unmasked. A mask from a GPU is a column."""
         store = self._lanes
         real = store.on_device(store.note("real", counts))
         return real & store.columns[_MASK][: len(real)] if _MASK in store.columns else real
@@ -498,7 +497,7 @@ class Recorder:
         total._episodes = torch.cat([self._episodes.cpu(), other._episodes.cpu()])
         return total
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """The unwritten steps and the episode counters, without graphs and without the buffer."""
         store, rows = self._lanes, int(self._lanes.counts.max())
         return cloned(
@@ -518,13 +517,13 @@ class Recorder:
             }
         )
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         """Restores a ``state_dict`` of a recorder with as many lanes."""
         _FORMAT.check(state_dict)
         with well_formed():
             self._restore(cloned(state_dict))
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def _restore(self, state: State) -> None:
         if len(state["counts"]) != self.num_envs:
             raise ValueError(
                 f"The checkpoint has {len(state['counts'])} lanes, but this recorder has "
@@ -554,7 +553,7 @@ class Recorder:
         arguments = {"flush_every": self.flush_every, "state": self.state_dict()}
         return type(self), (self.num_envs, self.buffer), arguments
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         self.flush_every = state["flush_every"]
         self.load_state_dict(state["state"])
 

@@ -201,7 +201,7 @@ def home_device(leaves: Mapping[Path, Tensor], keys: Keys) -> torch.device:
 
 
 def moved(x: Tensor, device: torch.device) -> Tensor:
-    """``x`` on ``device``. The host does not wait for a copy to a card from ordinary memory."""
+    """``x`` on ``device``. The host does not wait for a copy to a GPU from ordinary memory."""
     if x.device == device:
         return x
     # Pinned memory is read after the call has returned, by when the caller may have reused it.

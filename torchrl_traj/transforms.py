@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from tensordict import TensorDictBase
@@ -103,7 +103,7 @@ class ScoreTransform(Transform):
         # TorchRL comes this way on a buffer's write path, where steps are not yet shuffled.
         return self._score(next_tensordict, in_order=True)
 
-    def transform_output_spec(self, output_spec: Any) -> Any:
+    def transform_output_spec(self, output_spec: object) -> NoReturn:
         raise TypeError(
             f"{type(self).__name__} works on batches of steps, not inside an environment. "
             "Pass it as the collector's postproc=, to a buffer, or to refresh."
@@ -235,6 +235,9 @@ def _joint(entries: Entries, field: str, value: Tensor | None) -> Tensor:
 # The transforms that run along time.
 
 
+Operands = dict[str, Any]  # the keyword arguments of an estimator in ``functional``
+
+
 class AlongTime(ScoreTransform):
     """Finds time and the links, and leaves the estimator to ``_estimate``."""
 
@@ -265,11 +268,11 @@ class AlongTime(ScoreTransform):
             wanted = trimmed(shape, max([x.ndim for x in inputs.values()]))
         return results if shape == wanted else tuple([x.reshape(wanted) for x in results])
 
-    def _estimate(self, inputs: dict[str, Any], **rule: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: Operands, **rule: Any) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
 
-def boundaries(entries: Entries, dim: int, who: str) -> dict[str, Any]:
+def boundaries(entries: Entries, dim: int, who: str) -> Operands:
     """The rule along ``dim``, as the arguments that the estimators of ``functional`` take."""
     paths = flag_paths(entries.keys, entries.has)
     require_end_flags(paths, entries.keys, who)
@@ -348,7 +351,7 @@ class ReturnsTransform(AlongTime):
         super().__init__(keys, time_dim, differentiable)
         self.gamma = unit("gamma", gamma)
 
-    def _estimate(self, inputs: dict[str, Any], **rule: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: Operands, **rule: Any) -> tuple[Tensor, ...]:
         value, next_value, rho = [inputs.get(field) for field in ("value", "next_value", "rho")]
         return (
             functional.returns(
@@ -384,7 +387,7 @@ class GAETransform(AlongTime):
         super().__init__(keys, time_dim, differentiable)
         self.gamma, self.lmbda = unit("gamma", gamma), unit("lmbda", lmbda)
 
-    def _estimate(self, inputs: dict[str, Any], **rule: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: Operands, **rule: Any) -> tuple[Tensor, ...]:
         return functional.gae(**inputs, **rule, gamma=self.gamma, lmbda=self.lmbda)
 
 
@@ -424,7 +427,7 @@ class VTraceTransform(AlongTime):
         self.gamma, self.lmbda = unit("gamma", gamma), unit("lmbda", lmbda)
         self.rho_max, self.c_max = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
 
-    def _estimate(self, inputs: dict[str, Any], **rule: Any) -> tuple[Tensor, ...]:
+    def _estimate(self, inputs: Operands, **rule: Any) -> tuple[Tensor, ...]:
         return functional.vtrace(
             **inputs,
             **rule,

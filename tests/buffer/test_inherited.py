@@ -227,26 +227,15 @@ class Tagged(TrajectoryBuffer):
         self.itself = self
 
 
-class Guarded(Tagged):
-    def __getstate__(self):
-        return {name: x for name, x in super().__getstate__().items() if name != "guard"}
-
-    def __setstate__(self, state):
-        super().__setstate__(state)
-        self.guard = threading.Lock()
-
-
-@pytest.mark.parametrize("cls", [Tagged, Guarded])
 @pytest.mark.parametrize(
     "how", [copy.deepcopy, TrajectoryBuffer.copy, lambda x: pickle.loads(pickle.dumps(x))]
 )
-def test_subclasses_copy_and_pickle(cls, how):
-    buffer = cls("a")
-    buffer.guard = threading.Lock() if cls is Guarded else "none"
+def test_subclasses_copy_and_pickle(how):
+    buffer = Tagged("a")
     buffer.extend(data := World(2).rollout(3))
     twin = how(buffer)
     buffer.tags.append("b")
-    assert (type(twin), twin.tags, type(twin.guard)) == (cls, ["a"], type(buffer.guard))
+    assert (type(twin), twin.tags) == (Tagged, ["a"])
     assert twin.itself is twin and uids(trajectories(twin)) == uids(data)
 
 

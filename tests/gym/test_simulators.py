@@ -118,7 +118,7 @@ def test_a_step_reads_nothing_back(kind, second):
 
 @on_gpu
 @pytest.mark.parametrize("kind", [IsaacLab, NextStep])
-def test_steps_and_flushes_never_wait_for_the_card(kind):
+def test_steps_and_flushes_never_wait_for_the_gpu(kind):
     envs = started(kind("cuda"), TrajectoryBuffer(200, device="cuda"), flush_every=2)
     actions = torch.zeros(2, 1, device="cuda")
     try:

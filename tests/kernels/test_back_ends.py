@@ -221,7 +221,7 @@ def test_a_compiled_function_that_writes_and_draws_is_right():
 
 @pytest.mark.parametrize("wrong_call", [1, 2])
 def test_a_kernel_that_fails_its_own_check_is_not_used(wrong_call):
-    """On a card, the second call is the first that takes the direct launch."""
+    """On a GPU, the second call is the first that takes the direct launch."""
     from torchrl_traj.kernels import plain
     from torchrl_traj.kernels.gpu import read, trust
 

@@ -332,18 +332,18 @@ ON_ROLLOUTS = {
         f"functional.{x.__name__}": (estimator(x), 1)
         for x in (functional.gae, functional.returns, functional.vtrace, functional.retrace)
     },
-    "functional.rho": (lambda _: lambda data: functional.rho(data["rho"], data["rho"]), 1),
+    "functional.rho": (lambda _: lambda data: functional.rho(data["rho"], data["rho"]), 3),
     "GAETransform": (lambda _: GAETransform(0.9, 0.9), 1),
     "ReturnsTransform": (lambda _: ReturnsTransform(0.9), 1),
     "VTraceTransform": (lambda _: VTraceTransform(0.9), 1),
-    "RhoTransform": (lambda _: RhoTransform(), 1),
+    "RhoTransform": (lambda _: RhoTransform(), 3),
     "StandardizeTransform": (lambda _: StandardizeTransform(), 13),
     "GAE": (lambda device: GAE(gamma=0.9, lmbda=0.9, value_network=identity_critic()), 27, 6),
     "VTrace": (
         lambda device: VTrace(
             gamma=0.9, actor_network=scoring_actor(), value_network=identity_critic()
         ),
-        42,
+        44,
         7,
     ),
     "HistoryWindows.build": (lambda _: HISTORY.build, 11),

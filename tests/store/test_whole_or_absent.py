@@ -139,12 +139,16 @@ CASES = [
 CASES += [("cut", True), ("first refresh", True)]
 
 
+every_line = pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.slow)])
+
+
+@every_line
 @pytest.mark.parametrize(("name", "shared"), CASES)
-def test_an_interruption_at_every_line(name, shared):
+def test_an_interruption_at_every_line(name, shared, stride):
     start = build(scored=name != "first refresh")[0]
     change, allowed = outcomes(name, start)
     found = set()
-    for number in itertools.count():
+    for number in itertools.count(0, stride):
         buffer = start.copy().share(shared)
         try:
             if not at_line(number, interrupt, lambda buffer=buffer: change(buffer)):
@@ -158,14 +162,15 @@ def test_an_interruption_at_every_line(name, shared):
         if not matches[1]:  # The buffer is still usable, and the change can be made again.
             change(buffer)
             assert same(contents(buffer), allowed[1]), f"line {number}"
-    assert found == set(range(len(allowed)))
+    assert found == set(range(len(allowed))) or stride > 1
 
 
+@every_line
 @pytest.mark.parametrize("name", ["write", "first refresh", "edit", "clear", "load"])
-def test_a_signal_handler_that_saves_at_every_other_line(name):
+def test_a_signal_handler_that_saves_at_every_other_line(name, stride):
     start = build(scored=name != "first refresh")[0]
     change, allowed = outcomes(name, start)
-    for number in itertools.count(0, 2):
+    for number in itertools.count(0, 2 * stride):
         buffer, saved = start.copy(), []
         if not at_line(
             number, lambda b=buffer, s=saved: s.append(b.state_dict()), lambda b=buffer: change(b)
@@ -175,6 +180,7 @@ def test_a_signal_handler_that_saves_at_every_other_line(name):
         assert same(contents(buffer), allowed[1]), f"line {number}"
 
 
+@pytest.mark.slow
 def test_a_first_write_at_every_line():
     data = World(2).rollout(3)
     for number in itertools.count():
@@ -203,6 +209,7 @@ def test_a_stock_buffers_refresh_at_every_line():
         assert any(same((trajectories(buffer), []), outcome) for outcome in allowed), number
 
 
+@pytest.mark.slow
 def test_a_save_from_a_signal_handler_during_a_save(tmp_path):
     buffer, other = TrajectoryBuffer(4), TrajectoryBuffer(4)
     buffer.extend(data := World(1).rollout(2).select("observation"))

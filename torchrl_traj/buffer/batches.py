@@ -19,11 +19,12 @@ from torchrl_traj.kernels.backends import before_call
 from torchrl_traj.kernels.jobs import Draw, Lookahead
 from torchrl_traj.kernels.operands import DONE, integers
 from torchrl_traj.kernels.recurrence import with_rank
-from torchrl_traj.keys import BURN_IN_MASK, INDEX, WEIGHT, Keys, as_path, lending_keys, path_of
+from torchrl_traj.keys import BURN_IN_MASK, INDEX, WEIGHT, Key, Keys, as_path, lending_keys, path_of
 from torchrl_traj.ring.read import Request, put_mask, replaced_by_draw
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import is_ours, require_steps
 from torchrl_traj.store.base import candidates
+from torchrl_traj.store.own import OwnStore
 from torchrl_traj.tensors import moved
 from torchrl_traj.transforms import AlongTime, parts_of
 from torchrl_traj.windows.ahead import lookahead
@@ -56,61 +57,69 @@ def transformed(part: Transform, batch: TensorDictBase, keys: Keys) -> TensorDic
 
 # The way from drawn steps to the batch that a TrajectoryBuffer hands out.
 
+Info = dict[Key, Any]  # what one of TorchRL's samplers says of its draw
 _LARGEST = (1 << 63) - 1
 _CPU = torch.device("cpu")
 
 
-def gather(buffer: ReplayBuffer, ring: Ring, draw: Draw, sampled: bool = True) -> TensorDictBase:
+def gather(
+    buffer: ReplayBuffer, store: OwnStore, ring: Ring, draw: Draw, sampled: bool = True
+) -> TensorDictBase:
     """The batch at ``draw``, under the lock. A ``sampled`` one has n-step, goals and index."""
-    request, draw, ahead = prepare_read(buffer, ring, draw, sampled)
+    request, draw, ahead = prepare_read(buffer, store, ring, draw, sampled)
     change = None
-    if request.targets and buffer._relabeller is not None:
-        change = partial(buffer._relabeller, ring, draw.steps, ahead if request.n_step else None)
+    if request.targets and store.settings.relabeller is not None:
+        change = partial(
+            store.settings.relabeller, ring, draw.steps, ahead if request.n_step else None
+        )
     pin = compat.pins_memory(buffer) and ring.device == _CPU
     return ring.plan(request).batch(ring.head, draw, ahead, pin, change)
 
 
 def prepare_read(
-    buffer: ReplayBuffer, ring: Ring, draw: Draw, sampled: bool = True
+    buffer: ReplayBuffer, store: OwnStore, ring: Ring, draw: Draw, sampled: bool = True
 ) -> tuple[Request, Draw, Lookahead]:
     """What a buffer's batch has; the draw, with a seed for any goals; and how far it looks."""
     sliced = draw.roles is not None
-    n_step = buffer._n_step if sampled and not sliced else None
+    n_step = buffer.n_step if sampled and not sliced else None
     request = Request(
         n_step=n_step is not None,
         masks=n_step is not None or bool(ring.table.windows),
         checks=draw.unchecked,
         sliced=sliced,
         indexed=sampled,
-        targets=buffer._store.settings.targets if sampled else (),
+        targets=store.settings.targets if sampled else (),
         weighted=draw.odds is not None,
     )
     table = ring.table
     if sampled and (sliced or table.rebuilt or request.targets or (n_step and n_step.n > 1)):
-        buffer._store.check_links()
+        store.check_links()
     if request.targets:
         draw = draw._replace(seed=integers(_LARGEST, 1, compat.generator_of(buffer), ring.device))
     return request, draw, lookahead(n_step)
 
 
-def only_reads(buffer: ReplayBuffer) -> bool:
+def only_reads(buffer: ReplayBuffer, store: OwnStore) -> bool:
     """Whether a buffer's batch is just what a read gives at the steps that our sampler draws."""
-    changes_batches = buffer._relabeller is not None or buffer._tracks_generations
+    changes_batches = store.settings.relabeller is not None or store.tracks_generations
     return is_ours(compat.sampler_of(buffer)) and not changes_batches and compat.is_bare(buffer)
 
 
-def deliver(buffer: ReplayBuffer, batch: TensorDictBase, along_time: bool = True) -> TensorDictBase:
+def deliver(
+    buffer: ReplayBuffer, keys: Keys, batch: TensorDictBase, along_time: bool = True
+) -> TensorDictBase:
     """Collates, transforms and pins a batch, outside the lock."""
     batch = compat.collated(buffer, batch)
-    if compat.has_transforms(compat.transform_of(buffer)):
-        batch = run_transforms(buffer, batch, along_time)
+    if compat.has_transforms(buffer):
+        batch = run_transforms(buffer, keys, batch, along_time)
     pin = compat.pins_memory(buffer) and getattr(batch, "device", _CPU) == _CPU
     return batch.pin_memory() if pin else batch
 
 
-def run_transforms(buffer: ReplayBuffer, batch: TensorDictBase, along_time: bool) -> TensorDictBase:
+def run_transforms(
+    buffer: ReplayBuffer, keys: Keys, batch: TensorDictBase, along_time: bool
+) -> TensorDictBase:
     """Without ``along_time``, the estimators are left out: the batch is in no order of time."""
-    keys: Keys = buffer._store.settings.keys
     with lending_keys(keys):
         for part in parts_of(buffer.transform):
             if along_time or not isinstance(part, AlongTime):
@@ -121,16 +130,18 @@ def run_transforms(buffer: ReplayBuffer, batch: TensorDictBase, along_time: bool
 # Drawing with TorchRL's samplers, which know nothing of masks, cuts or max_rollouts.
 
 
-def draw_stock(buffer: ReplayBuffer, batch_size: int) -> tuple[TensorDictBase, dict[Any, Any]]:
+def draw_stock(
+    buffer: ReplayBuffer, store: OwnStore, batch_size: int
+) -> tuple[TensorDictBase, Info]:
     """A batch from a locked buffer, with what should not have been drawn masked; and its info."""
-    store, sampler, options = buffer._store, buffer.sampler, compat.options(buffer)
+    sampler, options = buffer.sampler, compat.options(buffer)
     ring, batch_size = store.ring(), whole("batch_size", batch_size, most=MOST_BATCH)
     require_steps(ring)
     before_call(ring.device, "sample")
     if store.stale and store.unscored(ring) is not None:
         candidates(store, ring, "raise", training=True)
     compat.lend_generator(buffer, ring.device)
-    info: dict[Any, Any] = {}
+    info: Info = {}
     if type(sampler) is RandomSampler and ring.length < min(store.now.written, ring.table.rows):
         index = ring.index(
             integers(ring.size, batch_size, options["generator"], ring.device)
@@ -146,8 +157,8 @@ def draw_stock(buffer: ReplayBuffer, batch_size: int) -> tuple[TensorDictBase, d
 
     # Without max_rollouts, rows that are not held remain only after an interrupted write.
     dropped = store.settings.max_rollouts or ring.length < min(store.now.written, ring.table.rows)
-    checks = bool(dropped or not ring.all_usable or buffer._n_step or ring.table.windows)
-    data = gather(buffer, ring, Draw(steps, unchecked=checks))
+    checks = bool(dropped or not ring.all_usable or buffer.n_step or ring.table.windows)
+    data = gather(buffer, store, ring, Draw(steps, unchecked=checks))
     data.set(INDEX, torch.stack([row, lane], -1))
     for key, value in info.items():
         value = torch.as_tensor(value, device=ring.device)
@@ -164,9 +175,7 @@ def draw_stock(buffer: ReplayBuffer, batch_size: int) -> tuple[TensorDictBase, d
     return compat.name_sample(sampler, data), info | {"index": (row, lane)}
 
 
-def _mask_beyond_missing_links(
-    data: TensorDictBase, ring: Ring, steps: Tensor, info: dict[Any, Any]
-) -> None:
+def _mask_beyond_missing_links(data: TensorDictBase, ring: Ring, steps: Tensor, info: Info) -> None:
     """For slices that lie end to end. One may pass an episode's end, which its flags show."""
     held, flat = ring.held(), steps.reshape(-1)
     opens = flat != flat.roll(1) + ring.lanes

@@ -8,7 +8,7 @@ import pathlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from multiprocessing.context import get_spawning_popen
@@ -18,12 +18,19 @@ from typing import Any, NoReturn
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer, TensorStorage
+from torchrl.data import (
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    ReplayBuffer,
+    RoundRobinWriter,
+    TensorDictReplayBuffer,
+    TensorStorage,
+)
 from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
 from torchrl_traj.buffer import editing
-from torchrl_traj.buffer.batches import deliver, draw_stock, gather, run_transforms
+from torchrl_traj.buffer.batches import Info, deliver, draw_stock, gather, run_transforms
 from torchrl_traj.buffer.contents import trajectories
 from torchrl_traj.buffer.editing import write_back
 from torchrl_traj.buffer.loader import Loader
@@ -32,7 +39,6 @@ from torchrl_traj.buffer.options import (
     check_arguments,
     check_parts,
     check_sampler,
-    from_blueprint,
     make_sampler,
     make_settings,
     make_storage,
@@ -40,18 +46,21 @@ from torchrl_traj.buffer.options import (
 )
 from torchrl_traj.buffer.write import write_episodes, write_steps
 from torchrl_traj.checkpoint import buffer as checkpoint
-from torchrl_traj.checkpoint.state import cloned
+from torchrl_traj.checkpoint.state import State, cloned
 from torchrl_traj.checks import MOST_BATCH, missing_extra, nonnegative, optional, whole
 from torchrl_traj.datasets.forms import Episodes
 from torchrl_traj.datasets.loading import from_episodes, next_paths
-from torchrl_traj.datasets.subset import SubsetBehaviour, subset_of
-from torchrl_traj.goals import Goal, relabeller_of
+from torchrl_traj.datasets.subset import SubsetBehaviour
+from torchrl_traj.goals import Goal
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.keys import CUT_KEY, INDEX, Key, Keys, Path, as_path, path_or_none
-from torchrl_traj.samplers.base import RingSampler, draw_from, is_ours
-from torchrl_traj.samplers.prioritized import has_own_priorities, is_prioritized
-from torchrl_traj.samplers.updates import restart, update_at, update_from_batch
-from torchrl_traj.store.checks import time_of_write
+from torchrl_traj.samplers.base import RingSampler, draw_from, is_ours, restart
+from torchrl_traj.samplers.prioritized import (
+    has_own_priorities,
+    is_prioritized,
+    update_at,
+    update_from_batch,
+)
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.stock import store_of
 from torchrl_traj.store.transfer import concatenate, take_over
@@ -101,7 +110,6 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
 
     _store: OwnStore  # the steps, and every change to them
     _built_with: frozenset[str]  # Any other attribute is a subclass's, or a user's.
-    _last_source: str | None = None  # the Ray worker that wrote last
 
     def __init__(
         self,
@@ -121,35 +129,20 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         goals: Mapping[Key, Goal] | None = None,
         **replay_buffer_kwargs: Any,
     ) -> None:
-        self._build(
-            capacity=capacity, storage=storage, sampler=sampler, batch_size=batch_size,
-            device=device, num_envs=num_envs, max_rollouts=max_rollouts, history=history,
-            n_step=n_step, store_once=store_once, keys=keys, future=future, goals=goals,
-            **replay_buffer_kwargs,
-        )  # fmt: skip
-
-    def _build(self, **given: Any) -> None:
-        """The constructor, which copies call past a subclass's own."""
-        before = set(self.__dict__)
-        history, n_step = given.pop("history"), given.pop("n_step")
-        # The pickles of earlier releases lack these.
-        future, goals = given.pop("future", None), given.pop("goals", None)
-        batch_size = optional(partial(whole, most=MOST_BATCH))(
-            "batch_size", given.pop("batch_size")
-        )
-        sampler = make_sampler(given.pop("sampler"))
-        others = {key: given.pop(key) for key in ("keys", "store_once", "max_rollouts", "num_envs")}
+        before, given = set(self.__dict__), replay_buffer_kwargs
+        batch_size = optional(partial(whole, most=MOST_BATCH))("batch_size", batch_size)
+        sampler = make_sampler(sampler)
         settings = make_settings(
-            history=history, n_step=n_step, future=future, goals=goals, sampler=sampler, **others
-        )
+            history=history, n_step=n_step, future=future, goals=goals, sampler=sampler,
+            keys=keys, store_once=store_once, max_rollouts=max_rollouts, num_envs=num_envs,
+        )  # fmt: skip
         given.pop("prefetch", None)
         check_arguments(given)
         check_sampler(sampler, n_step, batch_size, given.get("sample_unit"))
-        place = [given.pop(name, None) for name in ("capacity", "storage", "device")]
-        storage = make_storage(*place)
+        storage = make_storage(capacity, storage, device)
         shared, entities = given.pop("shared", False), list(compat.attached(storage))
         self._history, self._future, self._n_step = history, future, n_step
-        self._goals, self._relabeller = dict(goals or {}), relabeller_of(goals, settings.targets)
+        self._goals = dict(goals or {})
         try:
             # The store reads TorchRL's cursors before this buffer's writer can confuse them.
             stock = store_of(storage, attach=False)
@@ -160,7 +153,6 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             check_parts(self)
             if shared and (fault := why_not_shareable(self)):
                 raise ValueError(f"This buffer cannot be shared between processes: {fault}.")
-            self._tracks_generations = self.writer.tracks_generations
             self._store = OwnStore(storage, self.writer, settings, partial(horizon, n_step))
             take_over(self._store, stock, held)
             compat.attached(storage).remove(self)  # A cycle would keep the memory after ``del``.
@@ -169,8 +161,20 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         except BaseException:
             compat.attached(storage)[:] = entities  # The storage can then serve another attempt.
             raise
-        ours = self.__dict__.keys() - before | {"_built_with", "_last_source"}
-        self._built_with = compat.LATE_ATTRIBUTES | ours
+        self._built_with = compat.LATE_ATTRIBUTES | self.__dict__.keys() - before | {"_built_with"}
+
+    @classmethod
+    def _from_blueprint(cls, arguments: dict[str, Any]) -> TrajectoryBuffer:
+        """An empty buffer from what ``blueprint`` gave. A subclass's constructor does not run."""
+        arguments = dict(arguments)
+        arguments["writer"] = RoundRobinWriter(track_generations=arguments.pop("track_generations"))
+        if arguments.pop("on_disk"):
+            arguments["storage"] = LazyMemmapStorage(
+                arguments.pop("capacity"), ndim=2, auto_cleanup=False
+            )
+        buffer = object.__new__(cls)
+        TrajectoryBuffer.__init__(buffer, **arguments)
+        return buffer
 
     # What it holds
 
@@ -211,7 +215,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             self._store.current()
             return self._store.now.write_count
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, object]:
         """TorchRL's figures, for the steps that are held."""
         with self._store.locked():
             stats = super().stats() | {"storage_size": len(self), "write_count": self.write_count}
@@ -243,18 +247,17 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         Returns:
             The ``[T * B, 2]`` storage coordinates (row, lane) of the steps.
         """
-        time_dim = time_of_write(data, self._store.settings.num_envs)
         return write_steps(
-            self, data, time_dim,
+            self, self._store, data, single=False,
             continues=continues, new_rollout=new_rollout, prioritize=update_priority is not False,
         )  # fmt: skip
 
     def add(self, data: TensorDictBase, *, continues: bool | None = None) -> Tensor:
         """Stores one ``[B]`` step of each lane, as part of the newest rollout. See ``extend``."""
-        timed = isinstance(data, TensorDictBase) and "time" in compat.dim_names(data)
-        if timed and data.numel() > 1:
-            raise ValueError(f'add takes one step, but {list(data.shape)} has "time". Use extend.')
-        return write_steps(self, data, None, continues=continues, new_rollout=False)
+        return write_steps(
+            self, self._store, data, single=True,
+            continues=continues, new_rollout=False, prioritize=True,
+        )  # fmt: skip
 
     @torch.compiler.disable
     def add_episodes(
@@ -285,7 +288,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
 
     @classmethod
     def from_episodes(
-        cls, episodes: Episodes, *, next_keys: Key | Iterable[Key] | None = None, **options: Any
+        cls, episodes: Episodes, *, next_keys: Key | Iterable[Key] | None = None, **options: object
     ) -> TrajectoryBuffer:
         """A buffer just large enough for these episodes, which holds them all.
 
@@ -302,7 +305,9 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             >>> len(buffer), buffer.sample(2)["instruction"]
             (6, LinkedList(['lift', 'lift']))
         """
-        return from_episodes(cls, episodes, next_paths(next_keys), options)
+        return from_episodes(
+            cls, partial(write_episodes, cleans=True), episodes, next_paths(next_keys), options
+        )
 
     def subset(
         self, which: Tensor | Iterable[int], *, sampler: Sampler | None = None
@@ -320,7 +325,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             >>> len(buffer.subset([0, 2])), len(buffer.subset(episode_table(buffer)["length"] == 3))
             (6, 3)
         """
-        return subset_of(_Subset, self, which, sampler)
+        return _Subset.of(self, which, sampler)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forgets every step. Lanes, keys and shapes stay as they were."""
@@ -349,13 +354,13 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             )
         store, sampler = self._store, compat.sampler_of(self)
         size = compat.direct_batch_size(self, batch_size)
-        simple = not (waiting or return_info or include_info is False or self._tracks_generations)
+        simple = not (waiting or return_info or include_info is False or store.tracks_generations)
         if size is not None and simple and is_ours(sampler):
             with store.locked():
                 ring, draw = draw_from(sampler, store, size)
-                batch = gather(self, ring, draw)
+                batch = gather(self, self._store, ring, draw)
                 compat.count_sample(self, draw.steps.numel())
-            return deliver(self, batch)
+            return deliver(self, self._store.settings.keys, batch)
         # The batch has its info already, which is all that the direct base class would add.
         batch, info = ReplayBuffer.sample(self, batch_size, True, **waiting)
         if include_info is False:
@@ -363,18 +368,18 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             batch = batch.exclude(*info, *filter(None, [serial]))
         return (batch, info) if return_info else batch
 
-    def _sample(self, batch_size: int) -> tuple[TensorDictBase, dict[Any, Any]]:
+    def _sample(self, batch_size: int) -> tuple[TensorDictBase, Info]:
         store, sampler = self._store, self.sampler
         with store.locked():
             if isinstance(sampler, RingSampler):
-                batch = gather(self, *draw_from(sampler, store, batch_size))
-                info: dict[Any, Any] = {"index": batch.get(INDEX).unbind(-1)}
+                batch = gather(self, store, *draw_from(sampler, store, batch_size))
+                info: Info = {"index": batch.get(INDEX).unbind(-1)}
             else:
-                batch, info = draw_stock(self, batch_size)
-            if self._tracks_generations:
+                batch, info = draw_stock(self, store, batch_size)
+            if store.tracks_generations:
                 generation = self.writer.generations_of(info["index"])
                 batch["index_generation"] = info["index_generation"] = generation
-        return deliver(self, batch), info
+        return deliver(self, self._store.settings.keys, batch), info
 
     def loader(
         self,
@@ -455,7 +460,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         raise RuntimeError("The buffer was shut down, so there is nothing to wait for.")
 
     def _notify_replay_state_change(self) -> None:
-        """Nobody waits to be told."""
+        """TorchRL calls this to wake threads in ``wait_until_sampleable``. Ours polls instead."""
 
     def next(self) -> TensorDictBase | None:
         """As in TorchRL: the next batch of an iteration, or None at its end."""
@@ -511,8 +516,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
     def _relabelled(self) -> list[Path]:
         """The entries of a batch that its goals have made or replaced."""
         paths = [path for target in self._store.settings.targets for path in target.paths]
-        if self._relabeller is not None:
-            paths += self._relabeller.replaces(self._store.ring().table)
+        if (relabeller := self._store.settings.relabeller) is not None:
+            paths += relabeller.replaces(self._store.ring().table)
         return paths
 
     # Direct access, in physical order
@@ -531,10 +536,12 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             paths = under(ring.table.paths, [as_path(index)]) if by_key else []
             if paths and ring.table.mask_path not in paths and not len(self.transform):
                 return ring.assembled(ring.read(steps, paths), steps.shape)[index]
-            batch = gather(self, ring, Draw(steps, unchecked=ring.head.reach > 0), sampled=False)
+            batch = gather(
+                self, self._store, ring, Draw(steps, unchecked=ring.head.reach > 0), sampled=False
+            )
             if editing.runs_along_time(index) and (cuts := editing.cuts_along(ring, steps)).any():
                 batch.set(CUT_KEY, cuts)
-        batch = deliver(self, batch, along_time=False)
+        batch = deliver(self, self._store.settings.keys, batch, along_time=False)
         return batch[index] if by_key else batch
 
     def __setitem__(self, index: object, value: TensorDictBase | Tensor) -> None:
@@ -578,12 +585,14 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             editing.set_at(self._store, leaves, slice(None))
         return self
 
-    def update_if_present(self, *, patch: Mapping[Key, object], **options: Any) -> TensorDictBase:
+    def update_if_present(
+        self, *, patch: Mapping[Key, object], **options: object
+    ) -> TensorDictBase:
         """TorchRL's conditional update. Steps that ``max_rollouts`` has dropped are not present."""
         with self._store.locked():
             return editing.update_if_present(self, self._store, patch, **options)
 
-    def query(self, predicate: object = None, **options: Any) -> list[Any]:
+    def query(self, predicate: object = None, **options: object) -> list[object]:
         """TorchRL's ``query``, over a copy of the steps held. Each segment is a trajectory."""
         with self._store.locked():
             ring = self._store.ring(one_step=True)
@@ -592,23 +601,23 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             data, links = trajectories(self), ring.links()
         real, begins = links.mask, ~links.link.roll(1, 0)
         data[_SEGMENT] = begins.T.flatten().cumsum(0).view(data.shape)
-        data = run_transforms(self, data, along_time=False)[real.T]
+        data = run_transforms(self, ring.keys, data, along_time=False)[real.T]
         options["trajectory_key"] = options.get("trajectory_key") or _SEGMENT
         return _as_stock(data).query(predicate, **options) if len(data) else []
 
-    def export(self, exporter: object, /, **options: Any) -> object:
+    def export(self, exporter: object, /, **options: object) -> object:
         """TorchRL's ``export``, of a copy of the held steps, lane by lane in time order."""
         stock = _as_stock(trajectories(self).reshape(-1)) if len(self) else ReplayBuffer()
         return stock.export(exporter, **options)
 
     # Checkpoints and copies
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """A snapshot of everything, as tensors and JSON values."""
         with self._store.locked():
             return cloned(checkpoint.capture(self, self._store))
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         """Restores a ``state_dict``: ours, or a stock two-dimensional buffer's."""
         with self._store.locked():
             checkpoint.load(self, self._store, state_dict)
@@ -627,11 +636,11 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         with self._store.locked():
             checkpoint.load(self, self._store, source)
 
-    def register_save_hook(self, hook: Callable[[Any], Any]) -> NoReturn:
+    def register_save_hook(self, hook: object) -> NoReturn:
         """Not supported: ``dumps`` saves the steps as they are."""
         raise TypeError(_NO_HOOKS)
 
-    def register_load_hook(self, hook: Callable[[Any], Any]) -> NoReturn:
+    def register_load_hook(self, hook: object) -> NoReturn:
         """Not supported: ``loads`` takes the steps as they are."""
         raise TypeError(_NO_HOOKS)
 
@@ -663,27 +672,22 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         return total
 
     def _empty_twin(self, capacity: int) -> TrajectoryBuffer:
-        arguments = blueprint(self, self._store.settings) | {"capacity": capacity}
-        twin = from_blueprint(type(self), arguments)
-        if arguments["on_disk"]:  # The disk that holds this buffer is the likeliest to have room.
-            twin._store.arrays.disk = pathlib.Path(
-                self.storage.scratch_dir or self._store.arrays.disk or twin._store.arrays.disk
-            )
+        twin = self._from_blueprint(blueprint(self, self._store.settings) | {"capacity": capacity})
+        if scratch_dir := getattr(self.storage, "scratch_dir", None):
+            twin._store.arrays.disk = pathlib.Path(scratch_dir)  # The likeliest disk to have room.
+        elif self._store.arrays.disk is not None:
+            twin._store.arrays.disk = self._store.arrays.disk
         return twin
 
     def _additions(self) -> dict[str, object]:
         return {name: x for name, x in self.__dict__.items() if name not in self._built_with}
 
     def __deepcopy__(self, memo: dict[int, object]) -> TrajectoryBuffer:
-        hooks = ("__getstate__", "__setstate__", "state_dict", "load_state_dict")
         with self._store.locked():
             twin = memo[id(self)] = self._empty_twin(self.storage.max_size)
-            if all(getattr(type(self), hook) is getattr(TrajectoryBuffer, hook) for hook in hooks):
-                # From views: the steps may not fit in memory.
-                checkpoint.load(twin, twin._store, checkpoint.capture(self, self._store))
-                twin.__dict__.update(copy.deepcopy(self._additions(), memo))
-            else:
-                twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+            # From views: the steps may not fit in memory.
+            checkpoint.load(twin, twin._store, checkpoint.capture(self, self._store))
+        twin.__dict__.update(copy.deepcopy(self._additions(), memo))
         return twin
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
@@ -694,12 +698,12 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             arguments = type(self), blueprint(self, self._store.settings)
             return from_blueprint, arguments, self.__getstate__()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         if get_spawning_popen() is not None:
             return super().__getstate__()
         return self._additions() | {_SAVED: self.state_dict()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         if "_store" not in self.__dict__:
             super().__setstate__(state)
         elif _SAVED in state:
@@ -776,6 +780,11 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
 
         options = service_backend_options or {}
         return RayTrajectoryBuffer(*args, replay_buffer_cls=cls, **options, **kwargs)
+
+
+def from_blueprint(cls: type[TrajectoryBuffer], arguments: dict[str, Any]) -> TrajectoryBuffer:
+    """Pickles name this function, so it keeps its name, its place and its arguments."""
+    return cls._from_blueprint(arguments)
 
 
 class _Subset(SubsetBehaviour, TrajectoryBuffer):  # type: ignore[misc]

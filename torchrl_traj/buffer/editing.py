@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from tensordict import TensorDictBase
@@ -47,6 +47,8 @@ from torchrl_traj.tensors import (
     under,
 )
 
+Index: TypeAlias = Any  # whatever PyTorch's indexing takes
+
 # TorchRL's direct access to stored entries, kept true to what a TrajectoryBuffer holds.
 #
 # Each function takes a locked store.
@@ -85,7 +87,7 @@ def set_item(store: OwnStore, index: object, value: TensorDictBase | Tensor) -> 
     _edit(store, ring, leaves, ring.cells(steps))
 
 
-def set_at(store: OwnStore, leaves: Leaves, index: Any) -> None:
+def set_at(store: OwnStore, leaves: Leaves, index: Index) -> None:
     """Overwrites entries at an index into ``[physical rows, lanes]``."""
     ring = store.ring()
     before_call(ring.device, "An edit")
@@ -141,7 +143,7 @@ def _edit(store: OwnStore, ring: Ring, leaves: Leaves, cells: Tensor) -> None:
     store.put(values, cells.reshape(-1))
 
 
-def steps_at(store: OwnStore, ring: Ring, index: Any) -> Tensor:
+def steps_at(store: OwnStore, ring: Ring, index: Index) -> Tensor:
     """The steps at an index into ``[lanes, physical rows]``."""
     require_steps(ring)
     before_call(ring.device, "Indexing a buffer")

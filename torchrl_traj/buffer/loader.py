@@ -30,7 +30,7 @@ from torchrl_traj.samplers.pieces import cut, enough
 from torchrl_traj.samplers.slices import TrajectorySliceSampler, checked_slicing
 from torchrl_traj.samplers.topk import top_steps
 from torchrl_traj.store.base import UNSCORED_POLICIES, NothingToDraw, candidates
-from torchrl_traj.store.view import call_with_buffer
+from torchrl_traj.store.view import call_with_buffer, own_store
 from torchrl_traj.tensors import take_apart
 
 
@@ -168,13 +168,14 @@ class Loader:
 
 
 def _newest_size(buffer: ReplayBuffer, num_rollouts: int) -> int:
-    with buffer._store.locked():
-        return sum(buffer._store.sizes(num_rollouts))
+    store = own_store(buffer)
+    with store.locked():
+        return sum(store.sizes(num_rollouts))
 
 
 @torch.compiler.disable
 def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> _Epoch:
-    store = buffer._store
+    store = own_store(buffer)
     with store.locked():
         ring, count = store.ring(one_step=wanted.slicing is not None), 0
         require_steps(ring)
@@ -222,8 +223,8 @@ def _check_scored(batch: TensorDictBase, keys: Keys) -> None:
 
 
 def _shuffle(buffer: ReplayBuffer, epoch: _Epoch, wanted: _Wanted) -> Tensor:
-    with buffer._store.locked():
-        order = shuffled(epoch.selection.steps, compat.options(buffer)["generator"])
+    with own_store(buffer).locked():
+        order = shuffled(epoch.selection.steps, compat.generator_of(buffer))
     if wanted.slicing is None:
         return order[: epoch.steps]
     return enough(order, epoch.steps, wanted.slicing.length) if wanted.reuse == "random" else order
@@ -235,7 +236,7 @@ def _serve(
     """The batch of those steps or windows that no write has displaced since the epoch's plan."""
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_serve)(buffer, chosen, epoch, slicing, is_first)
-    store = buffer._store
+    store = own_store(buffer)
     with store.locked():
         ring = store.ring(one_step=slicing is not None)
         before_call(ring.device, "A loader")
@@ -245,8 +246,8 @@ def _serve(
         if not chosen.numel():
             return None
         draw = ring.slices(slicing, chosen) if slicing else Draw(chosen)
-        batch = gather(buffer, ring, draw)
-    batch = deliver(buffer, batch)
+        batch = gather(buffer, store, ring, draw)
+    batch = deliver(buffer, ring.keys, batch)
     if is_first and slicing is None and isinstance(batch, TensorDictBase):
         _check_scored(batch, ring.keys)
     return batch

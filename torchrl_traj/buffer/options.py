@@ -21,7 +21,7 @@ from torchrl.data.replay_buffers import Sampler, Transition
 
 from torchrl_traj import compat
 from torchrl_traj.checks import optional, whole
-from torchrl_traj.goals import Goal, targets_of
+from torchrl_traj.goals import Goal, relabeller_of, targets_of
 from torchrl_traj.keys import (
     DEFAULT_KEYS,
     Key,
@@ -90,6 +90,7 @@ def make_settings(
     _check_kind("future", future, FutureWindows, '{"action": 16}')
     keys_of_parts = keys_of(history), *[getattr(part, "keys", None) for part in (n_step, future)]
     keys = _settle_keys(keys, keys_of_parts, sampler)
+    targets = targets_of(goals)
     return Settings(
         keys=keys,
         streams=streams_of(history, keys),
@@ -98,7 +99,8 @@ def make_settings(
         num_envs=optional(whole)("num_envs", num_envs),
         looks_ahead=n_step is not None,
         futures=futures_of(future),
-        targets=targets_of(goals),
+        targets=targets,
+        relabeller=relabeller_of(goals, targets),
     )
 
 
@@ -215,16 +217,3 @@ def blueprint(buffer: ReplayBuffer, settings: Settings) -> dict[str, Any]:
         "priority_key": buffer.priority_key,
         "track_generations": buffer.writer.tracks_generations,
     }
-
-
-def from_blueprint(cls: type, arguments: dict[str, Any]) -> ReplayBuffer:
-    """Pickles name this function, so it keeps its name, its place and its arguments."""
-    arguments = dict(arguments)
-    arguments["writer"] = RoundRobinWriter(track_generations=arguments.pop("track_generations"))
-    if arguments.pop("on_disk"):
-        arguments["storage"] = LazyMemmapStorage(
-            arguments.pop("capacity"), ndim=2, auto_cleanup=False
-        )
-    buffer: ReplayBuffer = object.__new__(cls)
-    buffer._build(**arguments)  # A subclass's constructor may take other arguments.
-    return buffer

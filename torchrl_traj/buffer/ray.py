@@ -7,6 +7,7 @@ import os
 import site
 import tempfile
 import uuid
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from operator import methodcaller
@@ -26,41 +27,28 @@ from torchrl_traj.datasets.loading import listed
 from torchrl_traj.keys import Key
 from torchrl_traj.store.view import call_with_buffer
 
+# In the actor: for each buffer, the client that wrote last.
+_last_writers: weakref.WeakKeyDictionary[ReplayBuffer, str] = weakref.WeakKeyDictionary()
+
 
 def _write_as(
-    buffer: ReplayBuffer, source: str, method: str, data: TensorDictBase, options: dict[str, Any]
+    buffer: ReplayBuffer, client: str, method: str, data: TensorDictBase, options: dict[str, object]
 ) -> Tensor:
     # Every Ray collector numbers its trajectories from 0, so ids cannot tell two of them apart.
-    if buffer._last_source not in (None, source):
+    if _last_writers.get(buffer, client) != client:
         options = options | {"continues": False}
     index = getattr(buffer, method)(data, **options)
-    buffer._last_source = source
+    _last_writers[buffer] = client
     return index
 
 
-class _Client:
-    """One worker's handle: its writes are never linked to another worker's."""
+class _OurCalls:
+    """What a ``TrajectoryBuffer`` has beyond TorchRL's, for a handle of one in an actor."""
 
-    def __init__(self, stock: Any) -> None:
-        self.__dict__.update(stock.__dict__, _stock=stock, _source=uuid.uuid4().hex)
+    has_gpu: bool
 
-    def _write(self, method: str, data: TensorDictBase, options: dict[str, Any]) -> Tensor:
-        data = data if self._stock.has_gpu else data.cpu()
-        return call_with_buffer(self, _write_as, self._source, method, data, options)
-
-    def extend(self, data: TensorDictBase, **options: Any) -> Tensor:
-        return self._write("extend", data, options)
-
-    def add(self, data: TensorDictBase, **options: Any) -> Tensor:
-        return self._write("add", data, options)
-
-    def add_episodes(self, episodes: Episodes, **options: Any) -> None:
-        def sent(data: object) -> object:
-            stays = self._stock.has_gpu or not isinstance(data, TensorDictBase)
-            return data if stays else data.cpu()  # type: ignore[attr-defined]
-
-        whole = sent(episodes) if is_flat(episodes) else list(map(sent, listed(episodes)))
-        call_with_buffer(self, methodcaller("add_episodes", whole, **options))
+    def _sent(self, data: object) -> object:
+        return data.cpu() if isinstance(data, TensorDictBase) and not self.has_gpu else data
 
     @property
     def sizes(self) -> list[int]:
@@ -69,11 +57,28 @@ class _Client:
     def loader(self, *args: Any, **kwargs: Any) -> Loader:
         return Loader(self, *args, **kwargs)
 
+    def add_episodes(self, episodes: Episodes, **options: object) -> None:
+        sent = self._sent(episodes) if is_flat(episodes) else [*map(self._sent, listed(episodes))]
+        call_with_buffer(self, methodcaller("add_episodes", sent, **options))
+
     def write_back(self, batch: TensorDictBase, *keys: Key) -> None:
-        self._stock.write_back(batch if self._stock.has_gpu else batch.cpu(), *keys)
+        call_with_buffer(self, methodcaller("write_back", self._sent(batch), *keys))
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        self._stock.update_tensordict_priority(data if self._stock.has_gpu else data.cpu())
+        call_with_buffer(self, methodcaller("update_tensordict_priority", self._sent(data)))
+
+
+class _Client(_OurCalls):
+    """One worker's handle: its writes are never linked to another worker's."""
+
+    def __init__(self, stock: ReplayBuffer) -> None:
+        self.__dict__.update(stock.__dict__, _stock=stock, _name=uuid.uuid4().hex)
+
+    def extend(self, data: TensorDictBase, **options: object) -> Tensor:
+        return call_with_buffer(self, _write_as, self._name, "extend", self._sent(data), options)
+
+    def add(self, data: TensorDictBase, **options: object) -> Tensor:
+        return call_with_buffer(self, _write_as, self._name, "add", self._sent(data), options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -83,10 +88,10 @@ class _Client:
     def __len__(self) -> int:
         return len(self._stock)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> TensorDictBase:
         return self._stock[index]
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[TensorDictBase]:
         return iter(self._stock)
 
 
@@ -126,7 +131,7 @@ def _home_for_ray() -> tempfile.TemporaryDirectory[str]:
     return home
 
 
-class RayTrajectoryBuffer(RayReplayBuffer):
+class RayTrajectoryBuffer(_OurCalls, RayReplayBuffer):
     """What ``TrajectoryBuffer(..., service_backend="ray")`` returns."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -137,29 +142,13 @@ class RayTrajectoryBuffer(RayReplayBuffer):
         starts_ray = address == "local" and not ray.is_initialized()
         with _kept_local(config) if starts_ray else nullcontext(config) as config:
             super().__init__(*args, ray_init_config=config, **kwargs)
-        self._client: Any = _Client(self._client)
+        self._client: _Client = _Client(self._client)
         len(self)  # Raises here if the actor refused its arguments.
 
-    def client(self) -> Any:
+    def client(self) -> _Client:
         return _Client(super().client())
 
-    @property
-    def sizes(self) -> list[int]:
-        return self._client.sizes
-
-    def loader(self, *args: Any, **kwargs: Any) -> Loader:
-        return Loader(self, *args, **kwargs)
-
-    def write_back(self, batch: TensorDictBase, *keys: Key) -> None:
-        self._client.write_back(batch, *keys)
-
-    def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        self._client.update_tensordict_priority(data)
-
-    def add_episodes(self, episodes: Episodes, **options: Any) -> None:
-        self._client.add_episodes(episodes, **options)
-
-    def subset(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def subset(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
             "A subset shares its parent's memory, which a Ray client lacks. Choose among "
             "episodes(buffer), and pass those to from_episodes."

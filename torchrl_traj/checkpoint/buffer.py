@@ -26,8 +26,7 @@ from torchrl_traj.checkpoint.ring import check_settings, prepare_ring, saved_rin
 from torchrl_traj.checkpoint.state import Format, State, cloned, mismatch, well_formed
 from torchrl_traj.kernels.backends import raise_faults
 from torchrl_traj.ring.ring import Ring
-from torchrl_traj.samplers.base import is_ours
-from torchrl_traj.samplers.updates import restart
+from torchrl_traj.samplers.base import is_ours, restart
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.priorities import Change
 from torchrl_traj.store.view import owner_of

@@ -19,7 +19,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -75,7 +75,7 @@ def _check_replaceable(root: Path, kind: str) -> None:
 def _fill(folder: Path, state: State, extra: Callable[[Path], None] | None) -> None:
     folder.mkdir()
     files: dict[str, list[int]] = {}  # the size and the CRC-32 of each
-    manifest = _encode(state, folder, files)
+    manifest = {name: _encode(x, folder, files) for name, x in state.items()}
     if extra is not None:
         extra(folder)
         for file in sorted(folder.rglob("*")):
@@ -90,7 +90,7 @@ def _fill(folder: Path, state: State, extra: Callable[[Path], None] | None) -> N
         _sync(path)
 
 
-def _encode(state: Any, folder: Path, files: dict[str, list[int]]) -> Any:
+def _encode(state: object, folder: Path, files: dict[str, list[int]]) -> object:
     if isinstance(state, (Tensor, Derived)):
         name = f"{len(files)}.bin"
         files[name] = _write(folder / name, _bytes_of(state))
@@ -313,12 +313,13 @@ def _parsed(text: bytes, where: Path, kind: Format) -> State:
 
 
 def _checkpoint(path: Path, manifest: State, files: dict[str, Tensor]) -> Checkpoint:
-    saved = {name: x for name, x in manifest.items() if name not in ("folder", "files")}
-    state = _decode(saved, files)
+    state = {
+        name: _decode(x, files) for name, x in manifest.items() if name not in ("folder", "files")
+    }
     return Checkpoint(path, path / manifest["folder"], state, extra=files)
 
 
-def _decode(state: Any, files: dict[str, Tensor]) -> Any:
+def _decode(state: object, files: dict[str, Tensor]) -> object:
     """Takes the files of the tensors out of ``files``."""
     if isinstance(state, list):
         return [_decode(value, files) for value in state]

@@ -6,12 +6,20 @@ import importlib
 import sys
 from types import ModuleType
 
+from torch import Tensor
+from torchrl.data import ReplayBuffer
+from torchrl.data.replay_buffers import Sampler
+
+from torchrl_traj.checkpoint.state import State
+from torchrl_traj.datasets.subset import SubsetBehaviour, taken_again
+from torchrl_traj.store.view import own_store
+
 # A released module, and the one that has its contents now.
 _MOVED = {
     "advantages._gae": "advantages",
     "advantages._vtrace": "advantages",
     "buffer._buffer": "buffer.buffer",
-    "buffer._construction": "buffer.options",
+    "buffer._construction": "buffer.buffer",
     "buffer._epochs": "buffer.loader",
     "buffer._members": "mixing.mix",
     "buffer._mixed": "mixing.mix",
@@ -53,6 +61,7 @@ _RENAMED = {
     "buffer._loader._Request": "buffer.loader._Wanted",
     "buffer._loader._Moment": "checkpoint.migrations._Cache",
     "buffer._loader._Selection": "checkpoint.migrations._Cache",
+    "buffer._subset._rebuilt": "checkpoint.migrations._subset_of_third_release",
     "ring._scores.Ledger": "store.stock.StockStore",
     "windows._streams.Window": "windows.history.Window",
 }
@@ -77,3 +86,17 @@ class _Released(ModuleType):
 def serve_released_names() -> None:
     for old in _MOVED:
         sys.modules[f"torchrl_traj.{old}"] = _Released(f"torchrl_traj.{old}")
+
+
+def _subset_of_third_release(
+    kind: type[SubsetBehaviour],
+    parent: ReplayBuffer,
+    rows: Tensor,
+    sampler: Sampler,
+    options: State,
+) -> ReplayBuffer:
+    """Its ``rows`` counted episodes lane by lane."""
+    ring = own_store(parent).ring(one_step=True)
+    first, _ = ring.segments()
+    lane_by_lane = (first % ring.lanes).argsort(stable=True).cpu()
+    return taken_again(kind, parent, lane_by_lane[rows], sampler, options)

@@ -11,7 +11,6 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import ReplayBuffer
 
-from torchrl_traj.buffer.write import write_episodes
 from torchrl_traj.checks import optional, whole
 from torchrl_traj.datasets.forms import (
     Episodes,
@@ -24,8 +23,10 @@ from torchrl_traj.datasets.forms import (
     with_outcomes_next,
 )
 from torchrl_traj.keys import DEFAULT_KEYS, Key, Keys, Path, as_path, checked_keys, show
-from torchrl_traj.store.view import call_with_buffer
+from torchrl_traj.store.view import call_with_buffer, own_store
 from torchrl_traj.windows.history import HistoryWindows, streams_of
+
+WriteEpisodes = Callable[[ReplayBuffer, Episodes, list[Path] | None], None]
 
 
 def next_paths(next_keys: Key | Iterable[Key] | None) -> list[Path] | None:
@@ -57,6 +58,7 @@ def _copied(value: object) -> object:
 
 def from_episodes(
     build: Callable[..., ReplayBuffer],
+    write: WriteEpisodes,
     episodes: Episodes,
     next_keys: list[Path] | None,
     options: dict[str, Any],
@@ -66,19 +68,24 @@ def from_episodes(
         episodes = episodes if is_flat(episodes) else listed(episodes)
         options = options | {"capacity": _capacity(episodes, next_keys, options)}
     buffer = build(**options)
-    call_with_buffer(buffer, _fill, episodes, next_keys, measures)
+    call_with_buffer(buffer, _fill, write, episodes, next_keys, measures)
     return buffer
 
 
 def _fill(
-    buffer: ReplayBuffer, episodes: Episodes, next_keys: list[Path] | None, is_measured: bool
+    buffer: ReplayBuffer,
+    write: WriteEpisodes,
+    episodes: Episodes,
+    next_keys: list[Path] | None,
+    is_measured: bool,
 ) -> None:
-    write_episodes(buffer, episodes, next_keys, cleans=True)
+    write(buffer, episodes, next_keys)
     if not len(buffer):
         raise ValueError("from_episodes needs at least one step, but got none.")
     if is_measured:
-        with buffer._store.locked():
-            buffer._store.note_dataset()
+        store = own_store(buffer)
+        with store.locked():
+            store.note_dataset()
 
 
 def _capacity(episodes: Episodes, next_keys: list[Path] | None, options: dict[str, Any]) -> int:

@@ -17,7 +17,7 @@ from torchrl_traj.keys import CUT_KEY, END_FLAGS, Path, flag_paths, path_of, sho
 from torchrl_traj.store.base import blank
 from torchrl_traj.store.checks import Write
 from torchrl_traj.store.own import OwnStore
-from torchrl_traj.store.write import too_small
+from torchrl_traj.store.write import append, too_small
 from torchrl_traj.tensors import Groups, Leaves, moved, texts_of
 from torchrl_traj.text import collision
 
@@ -29,12 +29,12 @@ def pack(
     episodes: Episodes,
     conformer: Conformer,
     transformed: Callable[[Write], Write | None],
-    append: Callable[..., object],
+    on_write: Callable[[Write, Tensor], None],
 ) -> None:
-    """``add_episodes`` for a locked store. ``append`` stores a ``Write``, as ours does."""
+    """``add_episodes`` for a locked store. ``on_write`` gets each write, and its index."""
     # A generator may fill the same tensors again for its next episode.
     copies = not (isinstance(episodes, Sequence) or is_flat(episodes))
-    packer = _Packer(store, conformer, append, copies)
+    packer = _Packer(store, conformer, on_write, copies)
     try:
         for position, episode in enumerate(conformer.each(episodes)):
             with naming_the_episode(position, ", and only those before it are stored"):
@@ -57,9 +57,13 @@ class _Packer:
     """Each episode goes to the shortest lane. A row is written once every lane has filled it."""
 
     def __init__(
-        self, store: OwnStore, conformer: Conformer, append: Callable[..., object], copies: bool
+        self,
+        store: OwnStore,
+        conformer: Conformer,
+        on_write: Callable[[Write, Tensor], None],
+        copies: bool,
     ) -> None:
-        self._store, self._append, self._conform = store, append, conformer
+        self._store, self._on_write, self._conform = store, on_write, conformer
         ring, contents = store.ring(), compat.contents(store.storage)
         self._copies, self._count = copies, store.now.total
         self._lanes = store.settings.num_envs or 1 if contents is None else contents.shape[1]
@@ -215,13 +219,16 @@ class _Packer:
             rows = slice(row, row + self._rows)
             part = {path: x[rows] for path, x in leaves.items()}
             is_first = first and not row
-            self._append(
-                Write(part, self._groups, real[rows].shape, 0, self._strings),
+            write = Write(part, self._groups, real[rows].shape, 0, self._strings)
+            index = append(
+                store,
+                write,
                 continues=not is_first,
                 new_rollout=is_first,
                 starts=None if starts is None else starts[rows],
                 scores=optional,
             )
+            self._on_write(write, index)
 
     def _starts(self, write: Write, real: Tensor) -> Tensor | None:
         """Which steps start an episode, or on padding whether the next will; None with is_init."""

@@ -6,7 +6,7 @@ import copy
 import weakref
 from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ from torchrl.data import ReplayBuffer, TensorStorage
 from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
-from torchrl_traj.buffer.options import blueprint, from_blueprint, make_sampler
+from torchrl_traj.buffer.options import blueprint, make_sampler
+from torchrl_traj.checkpoint.state import State
 from torchrl_traj.kernels import plain
 from torchrl_traj.keys import Keys, Path
 from torchrl_traj.ring.ring import Ring
@@ -25,6 +26,7 @@ from torchrl_traj.store.arrays import Arrays
 from torchrl_traj.store.columns import Columns
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.priorities import Priorities
+from torchrl_traj.store.view import own_store
 from torchrl_traj.tensors import moved
 
 # Some episodes of another store: its columns, under ages that make the other steps padding.
@@ -130,6 +132,34 @@ class SubsetBehaviour(ReplayBuffer):
 
     _made_from: tuple[ReplayBuffer, Tensor]  # the parent, and the rows of its episode table
 
+    @classmethod
+    def of(
+        cls,
+        parent: ReplayBuffer,
+        which: Tensor | Iterable[int],
+        sampler: Sampler | None,
+        **options: object,
+    ) -> ReplayBuffer:
+        """Some of ``parent``'s episodes. The ``options`` replace those that it would hand on."""
+        whole = own_store(parent)
+        with whole.locked():
+            ring = whole.ring(one_step=True)
+            require_steps(ring)
+            first, length = ring.segments()
+            rows = _rows(which, len(first))
+            arguments = blueprint(parent, whole.settings) | {
+                "on_disk": False,
+                "n_step": parent.n_step,  # The same object, so that a schedule serves both.
+                "track_generations": False,
+                "generator": _offspring(compat.generator_of(parent), rows),
+            }
+            arguments["sampler"] = _checked(make_sampler(sampler or arguments["sampler"]))
+            subset, chosen = cls._from_blueprint(arguments | options), moved(rows, ring.device)
+            store = SubsetStore(subset.storage, whole, first[chosen], length[chosen])
+        compat.attached(subset.storage)[:] = [store]
+        vars(subset).update(_store=store, _made_from=(parent, rows))
+        return subset
+
     def _read_only(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("A subset is read-only. Change its parent, whose values it shares.")
 
@@ -157,67 +187,33 @@ class SubsetBehaviour(ReplayBuffer):
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         len(self)  # Raises if the rows have come to mean other episodes.
-        return _taken_again, (type(self), *self._made_from, self.sampler, self._options())
+        return taken_again, (type(self), *self._made_from, self.sampler, self._options())
 
     def __deepcopy__(self, memo: dict[int, object]) -> ReplayBuffer:
         len(self)
-        return _taken_again(
+        return taken_again(
             type(self), *copy.deepcopy((*self._made_from, self.sampler, self._options()), memo)
         )
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> State:
         """What may have been set since the subset was taken."""
         generator = compat.options(self)["generator"]
         state = generator and (str(generator.device), generator.get_state())
         return {"transform": self.transform, "batch_size": self.batch_size, "generator": state}
 
 
-def _taken_again(
-    kind: type, parent: ReplayBuffer, rows: Tensor, sampler: Sampler, options: dict[str, Any]
+def taken_again(
+    kind: type[SubsetBehaviour],
+    parent: ReplayBuffer,
+    rows: Tensor,
+    sampler: Sampler,
+    options: State,
 ) -> ReplayBuffer:
     """Pickles name this function, so it keeps its name, its place and its arguments."""
     if options["generator"] is not None:
         device, state = options["generator"]
         options = options | {"generator": torch.Generator(device).set_state(state)}
-    return subset_of(kind, parent, rows, sampler, **options)
-
-
-def _rebuilt(
-    kind: type, parent: ReplayBuffer, rows: Tensor, sampler: Sampler, options: dict[str, Any]
-) -> ReplayBuffer:
-    """For the pickles of the third release, whose ``rows`` count episodes lane by lane."""
-    ring = parent._store.ring(one_step=True)
-    first, _ = ring.segments()
-    lane_by_lane = (first % ring.lanes).argsort(stable=True).cpu()
-    return _taken_again(kind, parent, lane_by_lane[rows], sampler, options)
-
-
-def subset_of(
-    kind: type,
-    parent: ReplayBuffer,
-    which: Tensor | Iterable[int],
-    sampler: Sampler | None,
-    **options: Any,
-) -> ReplayBuffer:
-    with parent._store.locked():
-        ring = parent._store.ring(one_step=True)
-        require_steps(ring)
-        first, length = ring.segments()
-        rows = _rows(which, len(first))
-        arguments = blueprint(parent, parent._store.settings) | {
-            "on_disk": False,
-            "n_step": parent.n_step,  # The same object, so that a schedule serves both.
-            "track_generations": False,
-            "generator": _offspring(compat.options(parent)["generator"], rows),
-        }
-        arguments["sampler"] = _checked(make_sampler(sampler or arguments["sampler"]))
-        subset = from_blueprint(kind, arguments | options)
-        placeholder, chosen = subset._store, moved(rows, ring.device)
-        subset._store = SubsetStore(subset.storage, parent._store, first[chosen], length[chosen])
-        entities = compat.attached(subset.storage)
-        entities[entities.index(placeholder)] = subset._store
-        subset._made_from = parent, rows
-    return subset
+    return kind.of(parent, rows, sampler, **options)
 
 
 def _offspring(generator: torch.Generator | None, rows: Tensor) -> torch.Generator | None:

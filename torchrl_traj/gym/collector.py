@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction
 from torch import Tensor, nn
 
 from torchrl_traj import compat
+from torchrl_traj.checkpoint.state import State
 from torchrl_traj.checks import whole
 from torchrl_traj.gym.envs import Transition, Transitions, info_of_step
 from torchrl_traj.gym.policy import Policy
@@ -47,8 +48,8 @@ class Rollouts:
     ) -> None:
         self._envs, self._actions, self._policy, self._info_keys = envs, actions, policy, info_keys
         lanes = self._lanes = envs.num_envs
-        self._pads = envs._mode == AutoresetMode.NEXT_STEP
-        self._device = envs._device() or torch.device("cpu")
+        self._pads = envs.reset_mode == AutoresetMode.NEXT_STEP
+        self._device = envs.tensor_device() or torch.device("cpu")
         self._policy_device = policy and policy.device() or self._device
         self._ids = torch.arange(lanes, device=self._device)  # of the episodes under way
 
@@ -60,7 +61,7 @@ class Rollouts:
             self._initial |= {_RETURN: column, _COUNT: column.long()}
         if streams or (policy and policy.needs_is_init()):
             self._initial[_IS_INIT] = column == 0
-        self._present = self._observed(envs._observation) | self._initial
+        self._present = self._observed(envs.present) | self._initial
 
         example = self._present | {("next", *path): x for path, x in self._present.items()}
         example |= {path: moved(x, self._device) for path, x in actions.zeros.items()}
@@ -89,9 +90,9 @@ class Rollouts:
 
     def _tried(self, policy: Policy) -> Leaves:
         """What the policy writes. This draws nothing from the generators that later steps use."""
-        on_card = [self._policy_device] if self._policy_device.type == "cuda" else []
+        on_gpu = [self._policy_device] if self._policy_device.type == "cuda" else []
         try:
-            with torch.random.fork_rng(on_card):
+            with torch.random.fork_rng(on_gpu):
                 step = self._act(policy)
         except Exception as error:
             lacking = [path for path in policy.reads if not under(self._present, [path])]
@@ -121,7 +122,9 @@ class Rollouts:
             if _IS_INIT in leaves:
                 leaves[_IS_INIT] &= real.unsqueeze(2)
         groups = self._policy.groups if self._policy else {}
-        return assemble(leaves, groups, (self._lanes, length), self._envs._device(), timed=True)
+        return assemble(
+            leaves, groups, (self._lanes, length), self._envs.tensor_device(), timed=True
+        )
 
     def _step(self, random: bool) -> tuple[Leaves, tuple[Any, ...]]:
         """A step's entries; and its reward, end flags and mask, in the environment's own form."""
@@ -131,7 +134,7 @@ class Rollouts:
             step |= {p: x.to(self._idle[p].dtype) for p, x in step.items() if p in self._idle}
         else:
             step = self._act(self._policy)
-        transition = self._envs._advance(self._actions.for_env(step))
+        transition = self._envs.advance(self._actions.for_env(step))
         _, reward, terminated, truncated, info = transition.result
         outcome = copied(reward), copied(terminated), copied(truncated)
         # A copy, since the policy may change the next step's observation in place.
@@ -140,7 +143,7 @@ class Rollouts:
         for path in self._info_keys:
             step |= tensors_of({("next", *path): info_of_step(info, path, transition.done)}, {})
         fresh = self._reset_if_need_be(transition)
-        self._present = self._observed(self._envs._observation)
+        self._present = self._observed(self._envs.present)
         if self._initial or self._kept:
             self._hand_on(step, outcome, fresh)
         return step, (*outcome, transition.real if self._pads else transition.done)
@@ -149,8 +152,8 @@ class Rollouts:
         """The lanes whose next step may begin an episode."""
         if self._pads:
             return transition.done | ~transition.real
-        if self._envs._mode == AutoresetMode.DISABLED:
-            self._envs._restart_ended()
+        if self._envs.reset_mode == AutoresetMode.DISABLED:
+            self._envs.restart_ended()
         return transition.done
 
     def _hand_on(self, step: Leaves, outcome: tuple[Any, ...], fresh: Any) -> None:
@@ -305,7 +308,7 @@ class VectorCollector:
         if self._rollouts is None:
             if self._seed is not None:
                 self._actions.seed(self._seed)
-            self._envs._restart(self._seed, None)
+            self._envs.restart(self._seed, None)
             self._rollouts = Rollouts(
                 self._envs, self._actions, self._policy,
                 self._streams, self._track_episodes, self._info_keys,
@@ -331,12 +334,12 @@ class VectorCollector:
         self._first_id, self._rollouts = self.state_dict()["first_id"], None
         return seed + self._envs.num_envs - 1
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """The counts of steps and episodes. The environments' own state is not saved."""
         first_id = self._first_id if self._rollouts is None else self._rollouts.ids_used()
         return {"frames": self._frames, "first_id": first_id}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         """Goes on counting from a ``state_dict``, in new episodes with new ids."""
         self._frames, self._first_id = int(state_dict["frames"]), int(state_dict["first_id"])
         self._rollouts = None

@@ -240,58 +240,58 @@ class Transitions(VectorWrapper):
 
     def __init__(self, env: VectorEnv) -> None:
         super().__init__(env := as_vector_env(env))
-        self._mode, self._reports_lost_lives = autoreset_mode(env), reports_lost_lives(env)
-        self._observation: Batch = None  # a copy of the one that the next step starts from
+        self.reset_mode, self._reports_lost_lives = autoreset_mode(env), reports_lost_lives(env)
+        self.present: Batch = None  # a copy of the one that the next step starts from
         self._ended: Flags = np.zeros(env.num_envs, bool)  # and not yet reset
 
-    def _restart(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, np.ndarray]:
+    def restart(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, np.ndarray]:
         """The result of the environment's ``reset``, and which lanes it has reset."""
         asked = lanes_asked(options, self.num_envs)
         result = observation, info = self.env.reset(seed=seed, options=options and dict(options))
         lanes = np.ones(self.num_envs, bool)
         fresh = copied(observation)
         origins = episode_origins(info) if self._reports_lost_lives else None
-        if asked is not None and self._observation is not None:
+        if asked is not None and self.present is not None:
             if len(arrays_in(fresh)[0]) < self.num_envs:  # EnvPool gives the reset lanes alone.
                 order = info_entry(info, "env_id")
                 order = np.flatnonzero(asked) if order is None else np.asarray(order)
-                fresh = with_lanes(copied(self._observation), order, fresh)
+                fresh = with_lanes(copied(self.present), order, fresh)
                 lanes, origins = asked, None
             else:
-                lanes = lanes_reset(self.env, asked, self._observation, fresh)
-        self._observation, self._origins = fresh, origins
+                lanes = lanes_reset(self.env, asked, self.present, fresh)
+        self.present, self._origins = fresh, origins
         self._ended = on_host(self._ended) & ~lanes
-        if (device := self._device()) is not None and device.type != "cpu":
+        if (device := self.tensor_device()) is not None and device.type != "cpu":
             self._ended = moved(torch.from_numpy(self._ended), device)
         return result, lanes
 
-    def _restart_ended(self) -> None:
+    def restart_ended(self) -> None:
         """Resets the lanes that have ended, for an environment that leaves that to its user."""
         if not (ended := on_host(self._ended)).any():
             return
-        _, were_reset = self._restart(None, partial_reset(self.env, ended, self._device()))
+        _, were_reset = self.restart(None, partial_reset(self.env, ended, self.tensor_device()))
         if (were_reset != ended).any():
             raise RuntimeError(
                 "The environment reset every lane, though only some had ended. Let it reset them "
                 "itself, in SAME_STEP or NEXT_STEP mode."
             )
 
-    def _device(self) -> torch.device | None:
+    def tensor_device(self) -> torch.device | None:
         """Where the environment's tensors are, if it gives any."""
-        return next((x.device for x in arrays_in(self._observation) if isinstance(x, Tensor)), None)
+        return next((x.device for x in arrays_in(self.present) if isinstance(x, Tensor)), None)
 
-    def _advance(self, actions: Batch) -> Transition:
-        before = self._observation
-        result = self.env.step(for_env(actions, self._device()))
+    def advance(self, actions: Batch) -> Transition:
+        before = self.present
+        result = self.env.step(for_env(actions, self.tensor_device()))
         observation, _, terminated, truncated, info = result
-        self._observation = after = copied(observation)
+        self.present = after = copied(observation)
         done, real, were_reset = self._flag(terminated) | self._flag(truncated), True, True
         if self._reports_lost_lives:
             origins, self._origins = self._origins, episode_origins(info)
             were_reset = origins is None or origins != self._origins
-        if self._mode == AutoresetMode.SAME_STEP:
+        if self.reset_mode == AutoresetMode.SAME_STEP:
             after = self._finals(before, info, done & were_reset, self._flag(terminated))
-        elif self._mode == AutoresetMode.NEXT_STEP:
+        elif self.reset_mode == AutoresetMode.NEXT_STEP:
             real = ~(self._ended & were_reset)
         self._ended = done
         return Transition(result, after, done, real)
@@ -305,12 +305,12 @@ class Transitions(VectorWrapper):
     def _finals(self, before: Batch, info: Any, ended: Any, terminated: Any) -> Batch:
         """The next observations of a step in which the lanes that ``ended`` were reset."""
         if isinstance(ended, np.ndarray) and not ended.any():
-            return self._observation
-        if (finals := with_finals(self._observation, info, ended)) is not None:
+            return self.present
+        if (finals := with_finals(self.present, info, ended)) is not None:
             return finals
         # Nothing bootstraps from a termination, so there the last observation can stand in.
         check_values(torch.as_tensor(ended > terminated), _refuse_time_limits)
-        return chosen(ended, before, self._observation)
+        return chosen(ended, before, self.present)
 
 
 def _refuse_time_limits(truncated: Tensor) -> None:

@@ -78,7 +78,7 @@ def changed(old: Batch, new: Batch) -> np.ndarray:
 
 
 def chosen(lanes: Tensor | np.ndarray, new: Batch, old: Batch) -> Batch:
-    """``new`` in the lanes of a mask, and ``old`` elsewhere. It never waits for a card."""
+    """``new`` in the lanes of a mask, and ``old`` elsewhere. It never waits for a GPU."""
 
     def choose(b: Batch, a: Batch) -> Batch:
         if isinstance(b, Tensor):

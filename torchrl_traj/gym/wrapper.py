@@ -51,13 +51,13 @@ class RecordTrajectories(Transitions):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         """Resets all environments, or those of ``options["reset_mask"]`` or ``["env_idx"]``."""
-        result, lanes = self._restart(seed, options)
+        result, lanes = self.restart(seed, options)
         end_episodes(self.recorder, lanes)
         return result
 
     def step(self, actions: Any, **extras: Any) -> Any:
         """Steps the environments, and records ``extras`` as :meth:`Recorder.append` does."""
-        if self._observation is None:
+        if self.present is None:
             raise RuntimeError("Call reset before step: the first observation is not known yet.")
         if isinstance(actions, tuple) and not isinstance(self.single_action_space, Tuple):
             actions = list(actions)
@@ -65,13 +65,13 @@ class RecordTrajectories(Transitions):
             raise ValueError(
                 f"The extra {name!r} clashes with what the wrapper records. Rename it."
             )
-        before = self._observation
+        before = self.present
         values = {"observation": before, "next_observation": before, "action": copied(actions)}
         values |= {name: mapped(_kept, extra) for name, extra in extras.items()}
         # Refused before the environments move, so that no transition is lost.
         check_step(self.recorder, values)
 
-        step = self._advance(actions)
+        step = self.advance(actions)
         _, reward, terminated, truncated, _ = step.result
         values["next_observation"] = step.next_observation
         record_all(self.recorder, values, reward, terminated, truncated, step.real)

@@ -12,7 +12,7 @@ from torchrl_traj.inspection.subject import Subject, examine, is_empty
 from torchrl_traj.kernels import plain
 from torchrl_traj.keys import STEPS_TO_NEXT, Keys, Path, path_of, paths_of, show
 from torchrl_traj.recorder import Recorder, pending_steps
-from torchrl_traj.ring.ring import Ring, jumps, observation_paths
+from torchrl_traj.ring.ring import Ring, jumps
 from torchrl_traj.store.view import View
 from torchrl_traj.tensors import moved
 
@@ -136,7 +136,7 @@ def _chunks(ring: Ring, path: Path, stop: int) -> Iterator[tuple[int, int]]:
 
 def _faults(view: View, links: plain.Links) -> Iterator[str]:
     ring, link = view.ring, links.link.reshape(-1)
-    for path in observation_paths(ring):
+    for path in ring.table.observations:
         parts = [jumps(ring, path, *chunk) for chunk in _chunks(ring, path, ring.size - ring.lanes)]
         suspects = (torch.cat([link[:0], *parts]) & link[: -ring.lanes]).nonzero()
         if len(suspects):

@@ -355,7 +355,7 @@ class PoolWriter(Protocol):
     ) -> None:  # fmt: skip
         """Keeps the next entries in ``source`` that differ from the rows that were just written.
 
-        It does not tell the host how many those are. Only a card has need of that.
+        It does not tell the host how many those are. Only a GPU has need of that.
 
         Args:
             copy: the column of the steps' own entries, and the strides of ``source``.

@@ -30,10 +30,9 @@ FLAGS = (3, 4, 6)  # The positions of done, terminated and mask.
 Operand = Tensor | float | None
 # Takes operands in the order of NAMES, then rho_max and c_max.
 Solver = Callable[[Sequence[Operand], float, float], Sequence[Tensor]]
+
+
 # Takes the two log-probabilities, and the limit on their difference.
-Ratio = Callable[[Tensor, Tensor, float], Tensor]
-
-
 class Problem(NamedTuple):
     """What an estimator is asked, apart from its operands, which broadcast to ``shape``."""
 

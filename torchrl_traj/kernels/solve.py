@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from types import ModuleType
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -22,8 +21,8 @@ from torchrl_traj.kernels.recurrence import (
     RETURNS,
     Operand,
     Problem,
-    Ratio,
     Solver,
+    with_rank,
 )
 
 # Checking an estimator's operands, and finding the shape and dtype of its results.
@@ -104,14 +103,11 @@ def broadcast(
 
 # Checks and plans once for each signature of a call, and hides the kernels from torch.compile.
 
-Plan = TypeVar("Plan")
-Result = TypeVar("Result")
 Signature = tuple[object, ...]
 
 _transformed = torch._C._are_functorch_transforms_active  # as under vmap
 _MOST_PLANS = 512  # Episodes of ever new lengths must not fill the memory with plans.
 _solvers: dict[Signature, Solver] = {}
-_ratios: dict[Signature, Ratio] = {}
 
 
 def solve(
@@ -135,32 +131,26 @@ def solve(
     problem = pose(kind, operands, time_dim)
     if not signature or 0 in problem.shape or _is_subclass(operands):
         return plain.solve(problem, needed, rho_max, c_max)
-    return _first_call(
-        _solvers,
-        signature,
-        operands[0],
-        lambda backend: backend.solver(problem, needed),
-        lambda solver: solver(needed, rho_max, c_max),
-    )
+
+    def first_call(backend: ModuleType) -> Sequence[Tensor]:
+        """The solver is kept once it has worked."""
+        solver = backend.solver(problem, needed)
+        results = solver(needed, rho_max, c_max)
+        if len(_solvers) >= _MOST_PLANS:
+            _solvers.clear()
+        _solvers[signature] = solver
+        return results
+
+    assert isinstance(operands[0], Tensor)
+    return on_backend(operands[0].device, "scan", first_call)
 
 
 def ratio(target: Tensor, behavior: Tensor, limit: float) -> Tensor:
     """``exp(clamp(target - behavior, ±limit))``."""
     operands = [target, behavior]
-    signature = () if torch.compiler.is_compiling() else _signature(operands)
-    if signature and (known := _ratios.get(signature)) is not None:
-        return known(target, behavior, limit)
     shape, _ = broadcast(("log_prob", "behavior_log_prob"), operands, required=(0, 1))
-    dtype = result_dtype(operands)
-    if not signature or 0 in shape or _is_subclass(operands):
-        return plain.ratio(len(shape), dtype, target, behavior, limit)
-    return _first_call(
-        _ratios,
-        signature,
-        target,
-        lambda backend: backend.ratio_solver(target, shape, dtype),
-        lambda planned: planned(target, behavior, limit),
-    )
+    target, behavior = [with_rank(x, len(shape)).to(result_dtype(operands)) for x in operands]
+    return (target - behavior).clamp(-limit, limit).exp_()
 
 
 def _needed(kind: int, operands: list[Operand]) -> list[Operand]:
@@ -188,26 +178,6 @@ def _is_subclass(operands: Sequence[Operand]) -> bool:
     """Whether an operand has operations of its own, so that a kernel cannot read its memory."""
     hooks = [type(x).__torch_dispatch__ for x in operands if isinstance(x, Tensor)]
     return any(hook is not Tensor.__torch_dispatch__ for hook in hooks)
-
-
-def _first_call(
-    plans: dict[Signature, Plan],
-    signature: Signature,
-    example: Operand,
-    make: Callable[[ModuleType], Plan],
-    run: Callable[[Plan], Result],
-) -> Result:
-    """Makes a plan and runs it. It is kept once it has worked."""
-
-    def attempt(backend: ModuleType) -> Result:
-        result = run(plan := make(backend))
-        if len(plans) >= _MOST_PLANS:
-            plans.clear()
-        plans[signature] = plan
-        return result
-
-    assert isinstance(example, Tensor)
-    return on_backend(example.device, "scan", attempt)
 
 
 def _traced(

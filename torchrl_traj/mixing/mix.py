@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 import pathlib
 import warnings
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from types import MappingProxyType
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -30,14 +29,14 @@ from torchrl_traj.samplers.prioritized import has_own_priorities, is_prioritized
 from torchrl_traj.samplers.slices import TrajectorySliceSampler
 from torchrl_traj.store.base import NothingToDraw, Unscored
 from torchrl_traj.store.own import OwnStore
-from torchrl_traj.store.view import call_with_buffer, is_buffer, viewing
+from torchrl_traj.store.view import call_with_buffer, is_buffer, own_store, viewing
 from torchrl_traj.tensors import moved
 
 # One buffer of a MixedBuffer, whether it is ours or TorchRL's.
 
 
 def _keys_of(buffer: ReplayBuffer) -> Keys:
-    return buffer._store.settings.keys if isinstance(buffer, TrajectoryBuffer) else DEFAULT_KEYS
+    return own_store(buffer).settings.keys if isinstance(buffer, TrajectoryBuffer) else DEFAULT_KEYS
 
 
 class Member:
@@ -60,7 +59,8 @@ class Member:
         buffer = self.buffer
         if not self._own or type(buffer).sample is not TrajectoryBuffer.sample:
             return None
-        return buffer._store if only_reads(buffer) else None
+        store = own_store(buffer)
+        return store if only_reads(buffer, store) else None
 
     def as_loaded(self) -> Loaded:
         """A subclass's own ways of loading must be called, as a stock buffer's are."""
@@ -69,14 +69,14 @@ class Member:
             getattr(kind, name) is getattr(TrajectoryBuffer, name)
             for name in ("loads", "load_state_dict")
         )
-        return Loaded(self.name, self.buffer, self.buffer._store if inherits else None)
+        return Loaded(self.name, self.buffer, own_store(self.buffer) if inherits else None)
 
-    def draw_steps(self, size: int, strings: dict[int, str]) -> Part:
+    def draw_steps(self, store: OwnStore, size: int, strings: dict[int, str]) -> Part:
         """For a member whose ``straight_store`` is locked."""
         buffer, origin = self.buffer, Origin(self.name, self.position, self.keys)
-        ring, draw = draw_from(compat.sampler_of(buffer), buffer._store, size)
+        ring, draw = draw_from(compat.sampler_of(buffer), store, size)
         compat.count_sample(buffer, draw.steps.numel())
-        request, draw, ahead = prepare_read(buffer, ring, draw)
+        request, draw, ahead = prepare_read(buffer, store, ring, draw)
         plan = ring.plan(request)
         if plan.needs_finishing:
             return Finished(origin, plan.batch(ring.head, draw, ahead, False), strings)
@@ -232,15 +232,15 @@ class MixedBuffer:
             )
         return self.buffers[self._writes_to]
 
-    def extend(self, data: TensorDictBase, **options: Any) -> Any:
+    def extend(self, data: TensorDictBase, **options: object) -> Tensor:
         """The ``extend`` of the member ``writes_to``."""
         return self._written().extend(data, **options)
 
-    def add(self, data: TensorDictBase, **options: Any) -> Any:
+    def add(self, data: TensorDictBase, **options: object) -> Tensor:
         """The ``add`` of the member ``writes_to``."""
         return self._written().add(data, **options)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         """TorchRL's Trainers ask for these. They are those of ``writes_to``, or of the first."""
         if name not in ("storage", "sampler", "write_count"):
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
@@ -273,7 +273,7 @@ class MixedBuffer:
     def _draw(
         self,
         members: list[Member],
-        straight: Collection[Member],
+        straight: Mapping[Member, OwnStore],
         size: int,
         strings: dict[int, str],
     ) -> list[Part]:
@@ -286,9 +286,10 @@ class MixedBuffer:
             parts = []
             try:
                 for member, count in zip(members, counts):
-                    if count:
-                        draw = member.draw_steps if member in straight else member.draw_batch
-                        parts.append(draw(count * row, strings))
+                    if count and member in straight:
+                        parts.append(member.draw_steps(straight[member], count * row, strings))
+                    elif count:
+                        parts.append(member.draw_batch(count * row, strings))
             except NothingToDraw as error:
                 if len(members) == 1 or isinstance(error, Unscored):
                     raise
@@ -313,7 +314,7 @@ class MixedBuffer:
 
     # Checkpoints
 
-    def _own_state(self) -> dict[str, Any]:
+    def _own_state(self) -> State:
         generator = None if self._generator is None else self._generator.get_state()
         state = {"names": list(self._shares), "shares": list(self._shares.values())}
         return _FORMAT.header() | {"generator": generator} | state
@@ -351,11 +352,11 @@ class MixedBuffer:
 
         load_members([member.as_loaded() for member in self._members], source, also=restore)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """The shares, the generator, and each member's ``state_dict``."""
         return self._own_state() | {"members": [m.buffer.state_dict() for m in self._members]}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         """Restores a ``state_dict``: all members, or none."""
         self._load(state_dict)
 

@@ -26,7 +26,7 @@ from torchrl_traj.kernels.operands import (
     Slicing,
     TreeKernels,
 )
-from torchrl_traj.keys import END_FLAGS, Keys, Path, observations, path_or_none
+from torchrl_traj.keys import END_FLAGS, Keys, Path, path_or_none
 from torchrl_traj.ring.read import Plan, Request
 from torchrl_traj.ring.table import Table
 from torchrl_traj.ring.windows import Future, Stream
@@ -305,10 +305,6 @@ def ring_of(
 
 
 # Finding links across which the observation jumps, which usually betrays a missing flag.
-
-
-def observation_paths(ring: Ring) -> list[Path]:
-    return observations({path: ring.table.like(path) for path in ring.table.stored}, ring.keys)
 
 
 def jumps(ring: Ring, path: Path, start: int, stop: int) -> Tensor:

@@ -32,6 +32,7 @@ from torchrl_traj.keys import (
     Path,
     flag_paths,
     locate,
+    observations,
     path_of,
     renumbering,
     show,
@@ -277,6 +278,10 @@ class Table:
     @cached_property
     def mask_path(self) -> Path:
         return self.flag_paths.get("mask", path_of(self.keys, "mask"))
+
+    @cached_property
+    def observations(self) -> list[Path]:
+        return observations({path: self.like(path) for path in self.stored}, self.keys)
 
     @cached_property
     def renumbering(self) -> tuple[list[Path], dict[Path, list[Path]]]:

@@ -8,7 +8,7 @@ from abc import ABCMeta, abstractmethod
 from collections.abc import Hashable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -18,7 +18,7 @@ from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
 from torchrl_traj.checkpoint import files
-from torchrl_traj.checkpoint.state import Format, cloned, well_formed
+from torchrl_traj.checkpoint.state import Format, State, cloned, well_formed
 from torchrl_traj.checks import MOST_BATCH, Checked, one_of, whole
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import before_call
@@ -28,11 +28,13 @@ from torchrl_traj.keys import WEIGHT, Keys, keys_attribute, path_or_none
 from torchrl_traj.ring.read import replaced_by_draw, slice_entries
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.store.base import UNSCORED_POLICIES, NothingToDraw, Store, Unscored
+from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.stock import ScoreCarrier, store_of
+from torchrl_traj.store.values import head_of
 from torchrl_traj.tensors import Leaves, take_apart
 
 _FORMAT = Format("torchrl_traj.Sampler", version=1)
-Progress = dict[str, Any] | None
+Progress = State | None
 
 
 class _Unfinished(NamedTuple):
@@ -112,7 +114,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         """The ring to draw from."""
         return store.scored_steps(ring, self.unscored) if store.stale and not self._ranks else ring
 
-    def sample(self, storage: TensorStorage, batch_size: int) -> tuple[Any, dict[str, Any]]:
+    def sample(self, storage: TensorStorage, batch_size: int) -> tuple[object, dict[str, object]]:
         """Storage coordinates of one batch, as TorchRL's buffers ask for them."""
         if (storage.ndim == 2 or self._may_pad) and compat.called_by_ensemble():
             raise TypeError(
@@ -170,7 +172,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
     def _resume(self, progress: Progress) -> None:
         self._empty()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """The epoch under way and, for a stock buffer, which steps are unscored."""
         return {
             **_FORMAT.header(),
@@ -179,7 +181,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
             "ledger": self._saved_scores(),
         }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         """The state of another kind of sampler starts this one afresh."""
         if "format" not in state_dict:
             self._empty()
@@ -201,7 +203,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         ours = (pathlib.Path(path) / files.MANIFEST).exists()
         self.load_state_dict(files.load(path, _FORMAT).state if ours else {})
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         return super().__getstate__() | {"_scanned": None}
 
     def __repr__(self) -> str:
@@ -252,3 +254,21 @@ def no_usable_step(ring: Ring) -> NothingToDraw:
     return NothingToDraw(
         f"Cannot sample: all {ring.size} steps are {', or '.join(causes)}. Write more steps."
     )
+
+
+def announce(sampler: Sampler, store: OwnStore, index: Tensor) -> None:
+    """Tells TorchRL's samplers of new steps at ``[n, 2]`` coordinates, as its writer would."""
+    sampler.mark_update(index, storage=store.storage)
+    for reader in compat.attached(store.storage):
+        if reader is not store:
+            reader.mark_update(index)
+    sampler.extend(index)
+
+
+def restart(sampler: Sampler, store: OwnStore) -> None:
+    """Makes a sampler treat all that is held as newly written."""
+    compat.reset_sampler(sampler)
+    now, columns = store.now, store.columns  # ``ring()`` may not be called during a change.
+    if columns and now.first < now.written and not is_ours(sampler):
+        ring = Ring(columns.table, head_of(now, columns.table))
+        announce(sampler, store, ring.index(ring.grid().view(-1)))

@@ -5,11 +5,12 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchrl_traj.checkpoint.state import State
 from torchrl_traj.checks import Checked, truth
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import Head
@@ -147,5 +148,5 @@ class EpochSampler(RingSampler):
             self._written, self._refreshes = progress["written"], progress.get("refreshes", 0)
             self.ran_out = progress["ran_out"]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         return super().__getstate__() | {"_selection": None}

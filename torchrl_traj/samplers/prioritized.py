@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
+import warnings
 from abc import abstractmethod
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import PrioritizedSampler, TensorStorage
 from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
+from torchrl_traj.checkpoint.state import State
 from torchrl_traj.checks import Checked, finite, unit
-from torchrl_traj.kernels.backends import runs_ahead
+from torchrl_traj.kernels.backends import before_call, check_values, runs_ahead
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import (
     LEAST_PRIORITY,
@@ -23,17 +27,19 @@ from torchrl_traj.kernels.operands import (
     Slicing,
     StepPriorities,
     SumTree,
+    Update,
     Weighting,
 )
+from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import Key, Keys, Path, as_path, path_or_none, require, show
 from torchrl_traj.ring.ring import Ring
+from torchrl_traj.ring.table import mask_within_steps
 from torchrl_traj.samplers.base import Progress, RingSampler
 from torchrl_traj.samplers.slices import TrajectorySliceSampler
 from torchrl_traj.samplers.topk import mean_of_real
-from torchrl_traj.samplers.updates import update_at, update_from_batch
 from torchrl_traj.store.base import Store, candidates
 from torchrl_traj.store.stock import store_of
-from torchrl_traj.tensors import moved
+from torchrl_traj.tensors import moved, own_copy
 
 # Keeping the chances of a store's windows up to date, at a cost that follows what has changed.
 
@@ -227,17 +233,17 @@ class Prioritized(RingSampler):
     def _resume(self, progress: Progress) -> None:
         """Draws depend on nothing but the store and the generator."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """``alpha``, ``beta`` and, for a stock buffer, the priorities and the unscored steps."""
         return super().state_dict() | {"alpha": self.alpha, "beta": self.beta}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         """The state of another kind of sampler starts this one afresh."""
         super().load_state_dict(state_dict)
         self.alpha = state_dict.get("alpha", self.alpha)
         self.beta = state_dict.get("beta", self.beta)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         return super().__getstate__() | {"_tree_keeper": None}
 
 
@@ -356,3 +362,83 @@ def is_prioritized(sampler: Sampler) -> bool:
 def has_own_priorities(sampler: Sampler) -> bool:
     """Whether it is one of TorchRL's, which keep them in one process."""
     return isinstance(sampler, PrioritizedSampler) and not is_prioritized(sampler)
+
+
+# TorchRL's two ways of updating priorities, as checked ``Update``s of a store.
+
+
+def update_from_batch(sampler: Prioritized, store: Store, batch: TensorDictBase, key: Key) -> None:
+    """Takes new priorities from a sampled batch, for a locked store."""
+    if not isinstance(batch, TensorDictBase):
+        raise TypeError(f"Expected a sampled TensorDict, got {type(batch).__name__}.")
+    errors, ring = compat.entry_at(batch, as_path(key)), store.ring(sampler.keys)
+    if not isinstance(errors, Tensor):
+        raise KeyError(
+            f"The batch has no {key!r}. TorchRL's losses write it into the batch that they are "
+            "given: pass that, not the loss's output. Or set it yourself."
+        )
+    mask = compat.entry_at(batch, ring.table.mask_path)
+    if mask is not None and (mask := mask_within_steps(mask, errors, batch.ndim)) is not None:
+        errors = errors.where(with_rank(moved(mask, errors.device).bool(), errors.ndim), 0)
+    if errors.numel() and ring.size and _takes_updates(sampler):
+        _update(sampler, store, ring, *ring.named_by(batch, "update_tensordict_priority"), errors)
+
+
+def update_at(sampler: Prioritized, store: Store, index: object, errors: Tensor | float) -> None:
+    """Sets the priorities at storage coordinates, for a locked store."""
+    ring, flat = store.ring(sampler.keys), store.storage.ndim == 1
+    if isinstance(index, tuple):
+        index = torch.stack(torch.broadcast_tensors(*map(torch.as_tensor, index)), -1)
+    index, errors = moved(torch.as_tensor(index), ring.device), torch.as_tensor(errors)
+    index = torch.stack([index, index * 0], -1) if flat else index
+    if index.shape[-1:] != (2,) or index.is_floating_point() or index.dtype is torch.bool:
+        raise ValueError("index must hold integer (row, lane) pairs, as a batch's 'index' does.")
+    shape, count = index.shape[:-1], index.numel() // 2
+    if errors.numel() == 1:
+        errors = errors.view(()).expand(count)
+    elif errors.shape[: len(shape)] != shape and not (
+        errors.ndim == 1 and count and not len(errors) % count
+    ):
+        raise ValueError(
+            f"priority has shape {list(errors.shape)}, but the index names {list(shape)} steps. "
+            "Give one for each, or one number."
+        )
+    if not count or not ring.table.leaves:
+        return
+    places = index.reshape(-1, 2).long().contiguous()
+    refuse = partial(_refuse_strays, ring.table.rows, ring.lanes)
+    if not runs_ahead(ring.device):
+        found = places.numpy()
+        refuse(torch.from_numpy((found < 0) | (found >= (ring.table.rows, ring.lanes))))
+    if errors.numel() and ring.size and _takes_updates(sampler):
+        strays = _update(sampler, store, ring, places, sampler._learning(index), errors)
+        if strays is not None:
+            check_values(strays, refuse)
+
+
+def _refuse_strays(rows: int, lanes: int, strays: Tensor) -> None:
+    if strays.numpy().any():
+        raise IndexError(f"The index leaves the storage: {rows} rows of {lanes} lanes.")
+
+
+def _update(
+    sampler: Prioritized,
+    store: Store,
+    ring: Ring,
+    steps: Tensor,
+    wanted: Tensor | None,
+    errors: Tensor,
+) -> Tensor | None:
+    before_call(ring.device, "An update of priorities")
+    errors = moved(errors.detach(), ring.device).float().reshape(steps.shape[0], -1).contiguous()
+    errors = own_copy(errors) if compat.is_zero_tensor(errors) else errors
+    update = Update(steps, wanted, errors, max(sampler.eps, LEAST_PRIORITY))
+    return store.prioritize(ring, sampler._slicing(ring), update)
+
+
+def _takes_updates(sampler: Prioritized) -> bool:
+    if sampler.by is not None:
+        warnings.warn(
+            f"The sampler draws by {sampler.by!r}, so it ignores priority updates.", stacklevel=1
+        )
+    return sampler.by is None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 import torch
 from torchrl.data import TensorStorage
@@ -82,7 +81,7 @@ class TrajectorySliceSampler(RingSampler):
         if (slots := batch_size // self.slice_len * (self.burn_in + self.slice_len)) > MOST_BATCH:
             whole("A batch with its burn_in", slots, most=MOST_BATCH)
 
-    def sample(self, storage: TensorStorage, batch_size: int) -> tuple[Any, dict[str, Any]]:
+    def sample(self, storage: TensorStorage, batch_size: int) -> tuple[object, dict[str, object]]:
         """Storage coordinates of one batch, as TorchRL's buffers ask for them."""
         for buffer in compat.attached(storage):
             if getattr(buffer, "sampler", None) is self:

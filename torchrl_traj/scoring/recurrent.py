@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
@@ -16,20 +14,20 @@ _MIXES_TIME = (nn.RNNBase, nn.MultiheadAttention, nn.Conv1d, nn.GroupNorm, nn.So
 _LIBRARIES = ("torch.nn.", "torchrl.", "tensordict.")
 
 
-def within(module: object, kind: type | tuple[type, ...]) -> list[Any]:
+def within(module: object, kind: type | tuple[type, ...]) -> list[TensorDictModuleBase]:
     found = module.modules() if isinstance(module, nn.Module) else ()
     return [part for part in found if isinstance(part, kind)]
 
 
-def rnns_in(module: object) -> list[Any]:
+def rnns_in(module: object) -> list[TensorDictModuleBase]:
     return within(module, (LSTMModule, GRUModule))
 
 
-def transformers_in(module: object) -> list[Any]:
+def transformers_in(module: object) -> list[TensorDictModuleBase]:
     return within(module, TransformerModule)
 
 
-def rnn_states(rnn: Any) -> dict[Path, Path]:
+def rnn_states(rnn: TensorDictModuleBase) -> dict[Path, Path]:
     """For each state that an ``LSTMModule`` or ``GRUModule`` reads, where it puts the next."""
     return dict(zip(map(as_path, rnn.in_keys[1:]), map(as_path, rnn.out_keys[1:])))
 
@@ -67,7 +65,7 @@ def network_of(part: object) -> nn.RNNBase | None:
     return network if type(network) in (nn.LSTM, nn.GRU) and not network.proj_size else None
 
 
-def unroll(rnn: Any, data: TensorDictBase, every_state: bool) -> TensorDictBase:
+def unroll(rnn: TensorDictModuleBase, data: TensorDictBase, every_state: bool) -> TensorDictBase:
     """``rnn(data)`` over ``[rows, time]``. TorchRL gives only the last state, and zeros before it.
 
     Without ``every_state``, the last state stands at every time.

@@ -73,7 +73,7 @@ class Stepwise:
     def _run(self, model: Model, work: list[Work], acting: bool = True) -> Leaves:
         """The model's results for each part of ``work``, end to end.
 
-        A call costs the same on a card however few its rows are, so a chunk may span two parts.
+        A call costs the same on a GPU however few its rows are, so a chunk may span two parts.
         """
         size = min(self._chunk_size, _CPU_ROWS) if model.device.type == "cpu" else self._chunk_size
         total, home = sum(len(steps) for _, steps in work), self._ring.device

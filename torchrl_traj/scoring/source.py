@@ -22,7 +22,7 @@ from torchrl_traj.keys import (
     paths_of,
     show,
 )
-from torchrl_traj.ring.ring import Ring, observation_paths
+from torchrl_traj.ring.ring import Ring
 from torchrl_traj.tensors import TEXT, Leaves, group_shape, moved, take_apart, under
 from torchrl_traj.transforms import ScoreTransform, parts_of
 
@@ -134,7 +134,7 @@ class Source:
         table, result = self.ring.table, torch.zeros_like(steps, dtype=torch.bool)
         paths = [path for path in next_inputs.values() if path is not None]
         if self.changed.intersection(paths):
-            paths += [("next", *path) for path in observation_paths(self.ring)]
+            paths += [("next", *path) for path in self.ring.table.observations]
         paths = [table.windows[p].next_source if p in table.windows else p for p in paths]
         paths = [p for p in paths if table.has(p) and table.like(p).is_floating_point()]
         for start in range(0, len(steps) if paths else 0, _AT_ONCE):

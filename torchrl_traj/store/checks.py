@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -12,13 +11,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.backends import hard_flag, is_bare_memory, on_backend
-from torchrl_traj.kernels.jobs import Copy, PoolWriter, Writer
 from torchrl_traj.keys import (
-    CUT_KEY,
-    END_FLAGS,
     INDEX,
-    REWRITTEN,
     WEIGHT,
     Keys,
     Path,
@@ -31,16 +25,11 @@ from torchrl_traj.ring.nstep import check_n_step
 from torchrl_traj.ring.ring import Ring, rollout_ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.ring.targets import check_target
-from torchrl_traj.store.base import blank
 from torchrl_traj.store.values import Settings
 from torchrl_traj.tensors import (
     Groups,
     Leaves,
-    check_fits,
-    check_keys,
     differs,
-    group_shape,
-    moved,
     own_copy,
     take_apart_with_text,
     texts_of,
@@ -61,10 +50,11 @@ class Write(NamedTuple):
     batch: torch.Size
     time_dim: int | None  # None is a single step.
     strings: Strings = MappingProxyType({})  # of the entries that ``groups`` marks as text
+    flat_lanes: int = 1  # A 1-D batch has so many lanes, one after the other.
 
     @property
     def steps(self) -> int:
-        return 1 if self.time_dim is None else self.batch[self.time_dim]
+        return 1 if self.time_dim is None else self.batch[self.time_dim] // self.flat_lanes
 
     @property
     def lanes(self) -> int:
@@ -75,6 +65,8 @@ class Write(NamedTuple):
         x = self.leaves[path].detach()
         if self.time_dim is None:
             return x.reshape(1, self.lanes, *x.shape[len(self.batch) :])
+        if self.flat_lanes > 1:
+            return x.unflatten(0, (self.flat_lanes, -1)).transpose(0, 1)
         return time_major(x, self.batch, self.time_dim)
 
     def copied(self) -> Write:
@@ -245,118 +237,3 @@ def check_texts(given: Collection[Path], groups: Groups, stored: Collection[Path
     for path in {*texts_of(groups)}.symmetric_difference(stored).intersection(given):
         now, earlier = ("a tensor", "text") if path in stored else ("text", "a tensor")
         raise TypeError(f"{show(path)} is {now}, but earlier steps have {earlier}. Convert it.")
-
-
-def signature(write: Write) -> Hashable:
-    """All that a ``WritePlan`` depends on."""
-    kinds = [
-        (type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in write.leaves.values()
-    ]
-    return write.batch, write.time_dim, *write.leaves, *write.groups.items(), *kinds
-
-
-class WritePlan:
-    """Checks the keys, shapes and dtypes of one kind of write, and plans its copies."""
-
-    def __init__(self, write: Write, table: Table, scores: Collection[Path]) -> None:
-        given = [path for path in write.leaves if path not in table.rebuilt and path != CUT_KEY]
-        given = [path for path in given if path[0] != REWRITTEN or table.has(path)]
-        check_keys(given, table.stored, scores)
-        check_texts(given, write.groups, table.texts)
-        self._table, self.steps = table, write.steps
-        self._copied = [path for path in given if path not in table.pools]
-        self._converted: list[Path] = []
-        self.copies: dict[Path, Copy] = {}
-        for path in given:
-            x, like = write.grid(path), table.like(path)
-            check_fits(path, x, like, 2, 2)
-            strides = x.stride()[:2]
-            if not _readable(x, like) or x.data_ptr() != write.leaves[path].data_ptr():
-                self._converted.append(path)
-                strides = like[0].numel(), like[0, 0].numel()
-            self.copies[path] = Copy(
-                table.flat(path[1:] if path in table.pools else path), *strides
-            )
-        self._read_in_place = [
-            p for p in given if p not in self._converted and table.like(p).numel()
-        ]
-        # The (start, end) addresses at which no source may lie, end to end: null, and the columns.
-        memory = {
-            x.untyped_storage() for x in table.leaves.values() if self._read_in_place and x.numel()
-        }
-        spans = sorted({(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in memory})
-        self._forbidden = [edge for span in [(0, 1), *spans] for edge in span]
-        flags = [table.flag_paths.get(field) for field in (*END_FLAGS, "mask")]
-        self._float_flags = [p for p in given if p in flags and write.leaves[p].is_floating_point()]
-        # The windows that come with their next ones, and the axis of time in one row of each.
-        self._stacks = {
-            path: 1 + len(group_shape(write.groups, path[:-1]))
-            for path, stream in table.windows.items()
-            if stream.length > 1 and write.time_dim is not None
-            if all(p in write.leaves and write.leaves[p].is_cpu for p in (path, ("next", *path)))
-        }
-        self.omitted = [path for path in scores if path not in given]
-        self._blanks = [
-            torch.full_like(x[0], path == table.mask_path or blank(x.dtype))  # Steps are real.
-            for path, x in zip(self.omitted, map(table.flat, self.omitted))
-        ]
-        copies = [self.copies[path] for path in self._copied]
-        copies += [Copy(table.flat(path), 0, 0) for path in self.omitted]
-        device, size = table.device, (table.rows, table.lanes)
-        self.writer: Writer = on_backend(device, "write", lambda x: x.writer(*size, copies))
-        self._like_index = torch.empty(0, dtype=torch.int64, device=device)
-        self.keeper: PoolWriter | None = None
-        if table.pools:
-            self.keeper = on_backend(device, "write", lambda backend: backend.keeper(device))
-
-    def new_index(self) -> Tensor:
-        """For the ``writer`` to fill."""
-        return self._like_index.new_empty(self.steps * self._table.lanes, 2)
-
-    def needs_a_copy(self, write: Write) -> bool:
-        """Whether a tensor is a view of the store itself, or is zeros that have no memory."""
-        edges, leaves = self._forbidden, write.leaves
-        return any([bisect(edges, leaves[path].data_ptr()) % 2 for path in self._read_in_place])
-
-    def readable(self, write: Write) -> Leaves:
-        """The tensors of a write, with copies in place of those that a kernel cannot read."""
-        for path in self._float_flags:
-            hard_flag(show(path), write.leaves[path])
-        for path, axis in self._stacks.items():
-            self._check_moves_on(write, path, axis)
-        if not self._converted:
-            return write.leaves
-        leaves, device = dict(write.leaves), self._table.device
-        for path in self._converted:
-            x = write.grid(path)
-            dense = torch.empty(x.shape, dtype=self._table.like(path).dtype, device=x.device)
-            leaves[path] = moved(dense.copy_(x), device)
-        return leaves
-
-    def _check_moves_on(self, write: Write, path: Path, axis: int) -> None:
-        """The first step's windows show if the environment was used between two rollouts."""
-        now, after = [write.grid(p)[0].movedim(axis, 1) for p in (path, ("next", *path))]
-        if now.shape != after.shape or not (unlike := differs(now[:, 1:], after[:, :-1])).any():
-            return
-        grids = {path: write.grid(path) for path in write.leaves}
-        links = rollout_ring(grids, write.groups, self._table.keys).links()
-        if (unlike & (links.mask & ~links.done)[0].cpu()).any():
-            raise ValueError(
-                f"The first step's next {show(path)} does not go on from its own, so the buffer "
-                "would rebuild other windows than the policy saw. Was the environment stepped "
-                "between two rollouts? Evaluate in an environment of its own."
-            )
-
-    def sources(self, readable: Leaves) -> list[Tensor]:
-        return [readable[path] for path in self._copied] + self._blanks
-
-    def grid(self, write: Write, readable: Leaves, path: Path) -> Tensor:
-        """One of the ``readable`` tensors as ``[steps, lanes, ...]``."""
-        return readable[path] if path in self._converted else write.grid(path)
-
-
-def _readable(x: Tensor, like: Tensor) -> bool:
-    """Whether each step's entry of ``x`` lies in memory as it will in the column ``like``."""
-    alike = x.dtype is like.dtype and x.device == like.device and (x.is_cpu or x.is_cuda)
-    lazy = x.is_neg() or x.is_complex()  # Its memory may hold the negative, or the conjugate.
-    return alike and not lazy and is_bare_memory(x) and x[0, 0].is_contiguous()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pathlib
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,7 +20,6 @@ from torchrl_traj.keys import Path
 from torchrl_traj.ring.table import Table
 from torchrl_traj.store.arrays import Arrays, new_name
 from torchrl_traj.store.base import blank
-from torchrl_traj.store.checks import Write, WritePlan, check_size, signature
 from torchrl_traj.store.once import OnceColumn
 from torchrl_traj.store.priorities import Priorities
 from torchrl_traj.store.seams import Seams
@@ -62,6 +62,9 @@ def check_room(steps: int, step_bytes: int, device: torch.device) -> None:
 
 
 # The arrays of one Layout, and the making of new layouts.
+
+if TYPE_CHECKING:
+    from torchrl_traj.store.write import LastWrite, WritePlan
 
 _VERSION_SLOTS = 512
 
@@ -116,9 +119,10 @@ class Columns:
         self.optional_columns = {path for path, column in layout.columns.items() if column.optional}
         self.priorities = Priorities(arrays, rows, lanes, device)
         self.seams = Seams(self.table, self.stale, arrays)
-        self._plans: dict[Hashable, WritePlan] = {}
+        self.plans: dict[Hashable, WritePlan] = {}  # for each kind of write
+        self.last_write: LastWrite | None = None
         self._movable = [x for x in leaves.values() if x.is_cpu]
-        self._addresses = [x.data_ptr() for x in self._movable]
+        self._addresses = list(map(Tensor.data_ptr, self._movable))
 
     @torch.inference_mode(False)
     def show_in(self, storage: TensorStorage) -> None:
@@ -133,29 +137,18 @@ class Columns:
 
     def have_moved(self) -> bool:
         """``share_memory_`` moves a tensor, and kernels hold addresses."""
-        return [x.data_ptr() for x in self._movable] != self._addresses
+        return list(map(Tensor.data_ptr, self._movable)) != self._addresses
 
     def note_flags(self) -> None:
         """Takes the flags, as they are now, for those that the ages were made from."""
-        self._flag_versions = compat.tensor_versions(self._flags)
+        self._flag_versions = list(map(compat.version_of, self._flags))
 
     def flags_were_edited(self) -> bool:
         """Whether this process has changed a flag in place since then, past the store."""
-        return compat.tensor_versions(self._flags) != self._flag_versions
+        return list(map(compat.version_of, self._flags)) != self._flag_versions
 
-    def plan(self, write: Write, settings: Settings) -> WritePlan:
-        kind = signature(write)
-        if (plan := self._plans.get(kind)) is None:
-            check_size(write, settings, self.layout.rows * self.layout.lanes, self.layout.lanes)
-            if len(self._plans) >= 64:  # Writes of ever new lengths must not fill the memory.
-                self._plans.clear()
-            plan = self._plans[kind] = WritePlan(write, self.table, self.stale)
-        return plan
-
-    def comparer(self, now: Counters) -> Comparer | None:
-        """For the seam of the next write."""
-        if now.changes == now.last_write:
-            return self.seams.comparer()
+    def comparer_after_edits(self, now: Counters) -> Comparer | None:
+        """For the seam of the next write. It leaves out the states that ``refresh`` replaced."""
         edited = [
             path
             for path in self.seams.replaceable

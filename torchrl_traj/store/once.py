@@ -19,7 +19,7 @@ from torchrl_traj.store.values import PoolLayout
 from torchrl_traj.tensors import differs
 
 _COMPARED_AT_ONCE = 1 << 22  # elements
-_SPARE_ROWS = 24  # Room that a card's pool has for writes whose counts the host has not yet seen.
+_SPARE_ROWS = 24  # Room that a GPU's pool has for writes whose counts the host has not yet seen.
 
 
 class Kept(NamedTuple):
@@ -42,7 +42,7 @@ class Placed(NamedTuple):
 class OnceColumn:
     """Fills a ``kernels.Pool``. What it writes is read only once the write's rows are published.
 
-    A card counts its entries itself. The host then knows only bounds on their number, and asks
+    A GPU counts its entries itself. The host then knows only bounds on their number, and asks
     for the count, without waiting, when those come near the capacity.
     """
 
@@ -75,7 +75,7 @@ class OnceColumn:
             self._asked = self._taken[1], Later(self._counter)
         return room >= 0
 
-    def keep_on_card(
+    def keep_on_gpu(
         self, keeper: PoolWriter, copy: Copy, source: Tensor, row: int, steps: int, head: Head
     ) -> None:
         """Takes the next entries of rows that were just written. ``has_room`` was True."""
@@ -100,13 +100,13 @@ class OnceColumn:
                 entries.append(plain.indexable(nexts)[unlike])
         return Kept(torch.cat(positions), torch.cat(entries))
 
-    def resized_for(self, head: Head, count: int, on_card: bool) -> PoolLayout:
+    def resized_for(self, head: Head, count: int, on_gpu: bool) -> PoolLayout:
         """A layout with this pool's entries and room for ``count`` more; perhaps its own."""
         if self._taken[0] != self._taken[1]:
             self._taken[0] = self._taken[1] = int(self._counter)
             self._asked = None
         floor, taken, layout = self._floor(head), self._taken[0], self.layout
-        needed = taken - floor + count + on_card * _SPARE_ROWS * self.pool.lanes
+        needed = taken - floor + count + on_gpu * _SPARE_ROWS * self.pool.lanes
         if needed <= layout.capacity <= 4 * needed + 64:
             return layout
         spare = min(needed // 4, max(len(self.pool.slots) - needed, 0))

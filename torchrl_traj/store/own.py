@@ -44,13 +44,13 @@ _NO_WRITER = RoundRobinWriter(compilable=True)
 _stores: weakref.WeakSet[OwnStore] = weakref.WeakSet()
 
 
-def _unlock_stores() -> None:
+def _after_fork() -> None:
     for store in _stores:
-        store.unlock_after_fork()
+        store.after_fork()
 
 
 if hasattr(os, "register_at_fork"):  # Windows has no fork.
-    os.register_at_fork(after_in_child=_unlock_stores)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class OwnStore(Store):
@@ -69,7 +69,8 @@ class OwnStore(Store):
     now = Counters()
     columns: Columns | None = None
     _known: tuple[Counters, Ring] | None = None
-    _changes_on_disk: Tensor | None = None  # Tells a fork of a memmap that it has fallen behind.
+    # A memmap's ``first`` and ``changes``, which tell a fork that it has fallen behind.
+    _on_disk: np.ndarray | None = None
 
     def __init__(
         self,
@@ -85,7 +86,7 @@ class OwnStore(Store):
         on_disk = isinstance(storage, LazyMemmapStorage)
         self.arrays = Arrays(scratch_folder(storage.scratch_dir) if on_disk else None)
         if on_disk:
-            self._changes_on_disk = self.arrays.bare("ring.changes", [], torch.int64)
+            self._on_disk = self.arrays.bare("ring.changes", [2], torch.int64).numpy()
         if compat.has_default_files(storage):
             compat.keep_files(storage)
         self._sharing: Sharing | None = None
@@ -101,9 +102,15 @@ class OwnStore(Store):
         """A stock buffer may go on reading the storage when ours, with its writer, is gone."""
         return self._writer() or _NO_WRITER
 
-    def unlock_after_fork(self) -> None:
-        """A thread that held the lock does not exist in the child, and would never release it."""
+    @property
+    def is_shared(self) -> bool:
+        return self._sharing is not None
+
+    def after_fork(self) -> None:
+        # A thread that held the lock does not exist in the child, and would never release it.
         self._threads = threading.RLock()
+        if self.columns is not None:
+            self.columns.last_write = None  # The child's first write must be checked.
 
     @cached_property
     def _cursors(self) -> compat.Cursors:
@@ -120,7 +127,7 @@ class OwnStore(Store):
         if (now := self._sharing.counters()) != self.now:
             self._unfinished = None  # Another process has changed the store since.
         if now.journal:
-            self.run(partial(self._apply, self._sharing.load(_JOURNAL)))
+            self.run(partial(self._apply, self._sharing.load(_JOURNAL, Put)))
         elif now != self.now:
             self.now = now
 
@@ -139,7 +146,7 @@ class OwnStore(Store):
 
     def _layout_numbered(self, number: int) -> Layout:
         if self._sharing is not None:
-            return self._sharing.load(f"layout-{number}")
+            return self._sharing.load(f"layout-{number}", Layout)
         return self._published_layout
 
     def _bind(self, layout: Layout) -> Columns:
@@ -170,8 +177,8 @@ class OwnStore(Store):
                 "Another buffer wrote to this TrajectoryBuffer's storage. Others may read it, but "
                 "write through the TrajectoryBuffer alone; empty() makes it usable again."
             )
-        forked = self._changes_on_disk is not None and os.getpid() != self.pid
-        if forked and self._changes_on_disk != self.now.changes:
+        forked = self._on_disk is not None and os.getpid() != self.pid
+        if forked and tuple(self._on_disk) != (self.now.first, self.now.changes):  # type: ignore[arg-type]
             raise RuntimeError(FORKED_UNSHARED)
         if columns is not None and columns.flags_were_edited():
             self._take_in_edits(columns)
@@ -245,8 +252,8 @@ class OwnStore(Store):
     def publish(self, counters: Counters) -> None:
         if self._sharing is not None:
             self._sharing.publish(counters)
-        elif self._changes_on_disk is not None:
-            self._changes_on_disk.fill_(counters.changes)
+        elif self._on_disk is not None:
+            self._on_disk[:] = counters.first, counters.changes
         self.now = counters
 
     def _share_layout(self, layout: Layout) -> None:
@@ -305,11 +312,6 @@ class OwnStore(Store):
         with self.locked():
             self.current()
             self.publish(self.now._replace(spoiled=1, changes=self.now.changes + 1))
-
-    def release_rows(self, first: int) -> None:
-        """Stops holding the rows before the one numbered ``first``."""
-        self.publish(self.now._replace(first=first, changes=self.now.changes + 1))
-        self._cursors.touch()
 
     # Changes
 
@@ -481,7 +483,7 @@ class OwnStore(Store):
         sharing.publish(self.now)
 
         def change() -> None:
-            self.arrays, self._sharing, self._changes_on_disk = arrays, sharing, None
+            self.arrays, self._sharing, self._on_disk = arrays, sharing, None
             if columns is not None:
                 self._bind(columns.layout)
             compat.share_storage(self.storage, self.writer)

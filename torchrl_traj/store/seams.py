@@ -9,7 +9,6 @@ from torch import Tensor
 
 from torchrl_traj.kernels.backends import Later, on_backend, runs_ahead
 from torchrl_traj.kernels.jobs import Comparer
-from torchrl_traj.kernels.operands import Seam
 from torchrl_traj.keys import Path, compared, is_named_observation
 from torchrl_traj.ring.table import Table
 from torchrl_traj.store.arrays import Arrays
@@ -39,10 +38,9 @@ class Seams:
         # A recurrent state also has a next entry, but ``refresh`` may have replaced the stored one.
         self.replaceable = [path for path in self._compared if not is_named_observation(path)]
         self.tally = arrays.bare("ring.tally", [2], torch.int64, table.device)
-        self._unseen = Seam(jumps=None, tally=self.tally)
         self._comparers: dict[tuple[Path, ...], Comparer | None] = {}
-        self._is_remote = runs_ahead(table.device)
-        self._counts = [0, 0] if self._is_remote else self.tally.numpy().data
+        self.is_remote = runs_ahead(table.device)
+        self._counts = [0, 0] if self.is_remote else self.tally.numpy().data
         self._counted_among = self._next_look = 0  # steps written
         self._asked: tuple[int, Later] | None = None
 
@@ -56,12 +54,8 @@ class Seams:
             self._comparers[replaced] = on_backend(table.device, "ages", make) if twins else None
         return self._comparers[replaced]
 
-    def at(self, row: int, comparer: Comparer | None) -> Seam:
-        """For a write whose first row has just been copied there."""
-        return self._unseen if comparer is None else Seam(comparer(row), self.tally)
-
     def note_written(self, steps: int) -> None:
-        if self._is_remote and steps >= self._next_look:
+        if self.is_remote and steps >= self._next_look:
             self._take_answer()
             if self._asked is None:
                 self._asked = steps, Later(self.tally)
@@ -78,7 +72,7 @@ class Seams:
 
     def check(self, steps: int) -> None:
         """Raises if most of the ``steps`` written have lost their link, with no episode's end."""
-        if self._is_remote:
+        if self.is_remote:
             self._take_answer()
             steps = self._counted_among
         cuts, strays = self._counts

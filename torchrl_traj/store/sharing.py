@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, BinaryIO
+from typing import BinaryIO, TypeVar
 
 import torch
 
@@ -17,6 +17,7 @@ from torchrl_traj.store.arrays import SHARED_HEADER, Arrays
 from torchrl_traj.store.values import Counters, Layout, Put
 
 _COUNTERS = struct.Struct(f"{len(Counters._fields)}q")
+Value = TypeVar("Value", Layout, Put)
 _open_locks: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
 
 
@@ -74,9 +75,9 @@ class Sharing:
             torch.save(value, file)
         os.replace(file.name, self._folder / name)
 
-    def load(self, name: str) -> Any:
+    def load(self, name: str, kind: type[Value]) -> Value:
         self._arrays.check_folder()
-        return torch.load(self._folder / name, weights_only=False)  # from our own private folder
+        return kind(*torch.load(self._folder / name, weights_only=False))  # from our own folder
 
     def __reduce__(self) -> tuple[object, ...]:
         return Sharing, (self._arrays,)

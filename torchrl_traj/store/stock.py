@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 from torchrl.data import TensorStorage
 
 from torchrl_traj import compat
-from torchrl_traj.checkpoint.state import cloned
+from torchrl_traj.checkpoint.state import State, cloned
 from torchrl_traj.kernels.backends import hard_flag
 from torchrl_traj.kernels.operands import Head
 from torchrl_traj.keys import DEFAULT_KEYS, END_FLAGS, Keys, Path
@@ -46,7 +45,7 @@ class StockStore(Store):
         self._appends = 0  # the writes after the newest row that this process has seen
         self._appended = 0  # how many rows had been written by the last of them
         self._priorities: Priorities | None = None
-        self._loaded_priorities: dict[str, Any] | None = None  # They wait until they are used.
+        self._loaded_priorities: State | None = None  # They wait until they are used.
         self._table: tuple[Hashable, Table] | None = None
 
     def locked(self) -> AbstractContextManager[object]:
@@ -69,7 +68,7 @@ class StockStore(Store):
     def forget_priorities(self) -> None:
         self._priorities = self._loaded_priorities = None
 
-    def _saved_priorities(self) -> dict[str, Any] | None:
+    def _saved_priorities(self) -> State | None:
         if self._priorities is None:
             return self._loaded_priorities
         ring = self._ring()
@@ -204,7 +203,7 @@ class StockStore(Store):
             p: (compat.tensor_version(leaves[p]), revision) for p in self.stale if p in leaves
         }
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         self.finish()
         columns = [
             {"key": list(path), "stale": stale.clone(), "prints": self._prints[path].clone()}
@@ -215,7 +214,7 @@ class StockStore(Store):
         return counts | {"columns": columns, "priorities": self._saved_priorities()}
 
     @torch.inference_mode(False)
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         ring, saved = self._ring(), {tuple(column["key"]): column for column in state["columns"]}
         for path in self.stale.keys() - saved.keys():  # A stock load leaves these as they were.
             if (column := ring.table.leaves.get(path)) is not None:
@@ -227,11 +226,11 @@ class StockStore(Store):
         self._priorities, self._loaded_priorities = None, state.get("priorities")
         self._seen, self._refreshes = state["seen"], (state.get("refreshes", 0), state["refreshed"])
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         # Copies, or torch would share these tensors with a spawned process.
         return {"storage": self.storage, **self.state_dict()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         StockStore.__init__(self, state["storage"])
         columns = {tuple(column["key"]): column for column in state.get("columns", ())}
         # The first release saved ``stale`` and ``prints`` by key, in place of ``columns``.
@@ -255,14 +254,14 @@ class ScoreCarrier:
     """A sampler that takes a stock store's state into TorchRL's checkpoints, which omit it."""
 
     _stock_store: StockStore | None = None
-    _loaded_scores: dict[str, Any] | None = None  # They wait here until a storage is known.
+    _loaded_scores: State | None = None  # They wait here until a storage is known.
 
-    def _saved_scores(self) -> dict[str, Any] | None:
+    def _saved_scores(self) -> State | None:
         if self._loaded_scores is None and self._stock_store and self._stock_store.has_state:
             return self._stock_store.state_dict()
         return self._loaded_scores
 
-    def _load_scores(self, state: dict[str, Any] | None) -> None:
+    def _load_scores(self, state: State | None) -> None:
         self._loaded_scores = state or _NO_SCORES
 
     def mark_update(self, index: object, *, storage: TensorStorage | None = None) -> None:
@@ -270,7 +269,7 @@ class ScoreCarrier:
         if self._loaded_scores is not None and storage is not None:
             store_of(storage)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         renamed = {"_ledger": "_stock_store", "_loaded_ledger": "_loaded_scores"}  # first release
         self.__dict__.update({renamed.get(name, name): value for name, value in state.items()})
 

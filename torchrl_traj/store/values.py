@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchrl_traj.goals import Relabeller
 from torchrl_traj.kernels.operands import Head
 from torchrl_traj.keys import Keys, Path
 from torchrl_traj.ring.table import Table
@@ -30,6 +31,7 @@ class Settings(NamedTuple):
     looks_ahead: bool  # Draws are n-step transitions.
     futures: Sequence[Future] = ()
     targets: tuple[Target, ...] = ()
+    relabeller: Relabeller | None = None
 
     @property
     def reach(self) -> int:

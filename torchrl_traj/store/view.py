@@ -96,3 +96,10 @@ def viewing(
 def owner_of(storage: TensorStorage) -> OwnStore | None:
     """The store of the ``TrajectoryBuffer`` that writes ``storage``, if one does."""
     return next((e for e in compat.attached(storage) if isinstance(e, OwnStore)), None)
+
+
+def own_store(buffer: ReplayBuffer) -> OwnStore:
+    """The store of a local ``TrajectoryBuffer``."""
+    store = owner_of(buffer.storage)
+    assert store is not None
+    return store

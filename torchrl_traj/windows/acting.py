@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import Bounded, Categorical, Composite, Unbounded
+from torchrl.data import Bounded, Categorical, Composite, TensorSpec, Unbounded
 from torchrl.envs import Transform
 
 from torchrl_traj.checks import whole
@@ -183,10 +182,10 @@ class HistoryTransform(Transform):
             "TrajectoryBuffer(history=history) or history.build(data)."
         )
 
-    def _sources(self, observations: Composite) -> list[tuple[Stream, Any, int]]:
+    def _sources(self, observations: Composite) -> list[tuple[Stream, TensorSpec, int]]:
         """Each stream, with the spec of its entry and the extra batch dims of its group."""
         env = self.parent
-        found: dict[Path, tuple[Any, int]] = {}
+        found: dict[Path, tuple[TensorSpec, int]] = {}
         for prefixes, specs in (
             ([()], env.full_state_spec),
             ([()], env.full_action_spec),
@@ -277,7 +276,7 @@ class HistoryTransform(Transform):
         return next_tensordict
 
 
-def _window_spec(stream: Stream, spec: Any, axis: int) -> Any:
+def _window_spec(stream: Stream, spec: TensorSpec, axis: int) -> TensorSpec:
     def widened(x: torch.Tensor) -> torch.Tensor:
         x = x.expand(spec.shape)
         if stream.squeeze and stream.length == 1:

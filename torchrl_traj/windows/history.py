@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from tensordict import TensorDictBase
 
+from torchrl_traj.checkpoint.state import State
 from torchrl_traj.checks import MOST_STEPS, one_of, whole
 from torchrl_traj.keys import DEFAULT_KEYS, Key, Keys, as_path, checked_keys, paths_of, show
 from torchrl_traj.ring.windows import Stream
@@ -136,10 +136,10 @@ class HistoryWindows:
             return data.copy() if index is None else data[index]
         return build(data, index, self._keys or DEFAULT_KEYS, "HistoryWindows.build", self._streams)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         return {name: x for name, x in vars(self).items() if name != "_streams"}  # a subclass's too
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         self.__dict__.update(state)
         HistoryWindows.__init__(self, state["_given"], state["_pad"], keys=state["_keys"])
 

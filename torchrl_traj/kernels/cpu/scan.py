@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numba
@@ -21,7 +21,6 @@ from torchrl_traj.kernels.cpu.intrinsics import (
     scan_vectors,
     write,
 )
-from torchrl_traj.kernels.plain import scan as plain
 from torchrl_traj.kernels.recurrence import FLAGS, RESULTS, UNWEIGHTED, Dense, Operand, Problem
 
 # The Numba kernels of the estimators. _recurrence gives the equations.
@@ -188,28 +187,14 @@ def shares(total: int, parts: int, multiple: int) -> list[tuple[int, int]]:
 
 def in_threads(kernel: Callable[..., object], calls: list[tuple[object, ...]]) -> None:
     """Runs the calls side by side. No pool outlives them, so forks and other callers are safe."""
-    errors: list[BaseException] = []
-
-    def work(arguments: tuple[object, ...]) -> None:
-        try:
-            kernel(*arguments)
-        except BaseException as error:
-            errors.append(error)
-
-    helpers = [threading.Thread(target=work, args=(call,)) for call in calls[1:]]
+    with ThreadPoolExecutor(len(calls)) as pool:
+        helpers = [pool.submit(kernel, *call) for call in calls[1:]]
+        kernel(*calls[0])
     for helper in helpers:
-        helper.start()
-    work(calls[0])
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors[0]
+        helper.result()
 
 
 # The estimators on the CPU: lays operands out for Numba, and shares the work among threads.
-
-# PyTorch's vectorized exp is faster than the scalar one that Numba calls.
-ratio_solver = plain.ratio_solver
 
 _STEPS_PER_THREAD = 1 << 19  # Less work than this does not repay starting a thread.
 _LARGE = 1 << 15

@@ -163,7 +163,7 @@ def compare(twins, count: Int, rows: Int, lanes: Int, row: Int, jumps, BLOCK: tl
     tl.store(jumps + lane, found.to(tl.uint8))
 
 
-# Making ages on CUDA, without waiting for the card.
+# Making ages on CUDA, without waiting for the GPU.
 
 _NUMBERS_AT_ONCE = 512
 _LONGEST = 256  # rows. One thread passes along them, where PyTorch works on all at once.

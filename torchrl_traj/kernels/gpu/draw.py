@@ -101,7 +101,7 @@ def lay_out(
     tl.store(roles + i, role.to(tl.uint8), mask=which < count)
 
 
-# Drawing windows and laying slices out on CUDA, without waiting for the card.
+# Drawing windows and laying slices out on CUDA, without waiting for the GPU.
 
 _LARGEST = (1 << 63) - 1
 _ROUNDS = 256  # A draw that needs more rounds of proposals is better served by a scan.
@@ -127,7 +127,7 @@ class _Renewal(NamedTuple):
 
 
 class Drawer:
-    """Only the card knows whether a draw has found anything, and asking it means a wait.
+    """Only the GPU knows whether a draw has found anything, and asking it means a wait.
 
     So the host remembers a *witness*: the row of a window that was valid. While that row is held
     and no flag is edited, every draw must succeed, and is left to do so. Newer witnesses are taken

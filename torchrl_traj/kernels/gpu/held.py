@@ -4,7 +4,7 @@
 Each function takes a vector of steps. One that is not held, -1 say, reads as padding.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton.language as tl
 
@@ -18,16 +18,16 @@ TERMINATED = tl.constexpr(operands.TERMINATED)
 class GpuRing(NamedTuple):
     """``Ages`` and a ``Head``. A kernel takes these fields as its first arguments."""
 
-    ages: Any
-    memory: Any
-    marks: Any
-    chain: Any  # or None
-    rows: Any
-    lanes: Any
-    oldest: Any
-    size: Any  # the steps held
-    reach: Any
-    horizon: Any
+    ages: tl.tensor
+    memory: tl.tensor
+    marks: tl.tensor
+    chain: tl.tensor  # or None
+    rows: tl.tensor
+    lanes: tl.tensor
+    oldest: tl.tensor
+    size: tl.tensor  # the steps held
+    reach: tl.tensor
+    horizon: tl.tensor
 
 
 def ring_of(ages: operands.Ages, head: operands.Head) -> GpuRing:

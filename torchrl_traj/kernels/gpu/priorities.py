@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -54,12 +54,14 @@ LOG_MOST_CHANCE = tl.constexpr(644)  # about that of MOST_CHANCE, and minus that
 
 
 class _Weighting(NamedTuple):
-    alpha: Any
-    eta: Any
-    length: Any
-    priorities: Any
-    greatest: Any  # the priority of the steps from ``unfilled`` on, whatever is stored for them
-    unfilled: Any
+    alpha: tl.tensor
+    eta: tl.tensor
+    length: tl.tensor
+    priorities: tl.tensor
+    greatest: (
+        tl.tensor
+    )  # the priority of the steps from ``unfilled`` on, whatever is stored for them
+    unfilled: tl.tensor
 
 
 @helper

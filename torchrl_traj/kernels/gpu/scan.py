@@ -3,7 +3,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -17,8 +16,8 @@ from triton import cdiv, next_power_of_2
 from torchrl_traj.kernels import plain, recurrence
 from torchrl_traj.kernels.backends import capturing
 from torchrl_traj.kernels.gpu import trust
-from torchrl_traj.kernels.gpu.launch import Launch, grid_for
-from torchrl_traj.kernels.recurrence import NAMES, RESULTS, Dense, Operand, Problem, Ratio, Solver
+from torchrl_traj.kernels.gpu.launch import Launch
+from torchrl_traj.kernels.recurrence import NAMES, RESULTS, Dense, Operand, Problem, Solver
 
 # The Triton kernels of the estimators. _recurrence gives the equations.
 #
@@ -240,20 +239,8 @@ def scan(
         tl.store(own + 1, carry, mask=in_lanes)
 
 
-@triton.jit
-def ratio(target, behavior, result, limit: tl.float64, count, BLOCK: tl.constexpr):
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = at < count
-    bound = tl.full((BLOCK,), limit, result.dtype.element_ty)
-    x = tl.load(target + at, mask=inside, other=0).to(bound.dtype)
-    x -= tl.load(behavior + at, mask=inside, other=0).to(bound.dtype)
-    x = tl.where(x > bound, bound, tl.where(x < -bound, -bound, x))
-    tl.store(result + at, tl.exp(x), mask=inside)
-
-
 # The estimators on CUDA: picks a tile and a grid once for each kind of call.
 
-_RATIO_BLOCK = 1024
 _CHANCES = {"done": 0.05, "terminated": 0.02, "mask": 0.95}  # that a flag of a trial is set
 
 
@@ -353,29 +340,6 @@ class _Solver:
         return [first] if second is None else [first, second]
 
 
-def ratio_solver(example: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Ratio:
-    """A function that gives the importance ratio, laid out like ``example``."""
-    if not capturing(example.device):
-        size = 16 + math.prod(shape) % 16  # Triton compiles anew for a multiple of 16.
-        details = size, example.dtype, dtype
-        trust.check(ratios, _ratio, plain.ratio_solver, example.device, *details)
-    return _ratio(example, shape, dtype)
-
-
-def _ratio(example: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Ratio:
-    dense = Dense(example, shape)
-    grid = grid_for(dense.size, _RATIO_BLOCK)
-    launch = Launch(ratio, dense.device, aligned=True, count=dense.size, BLOCK=_RATIO_BLOCK)
-
-    def run(target: Tensor, behavior: Tensor, limit: float) -> Tensor:
-        inputs = [x if dense.holds(x) else dense.copy(x, x.dtype) for x in (target, behavior)]
-        result = dense.empty(dtype)
-        launch(grid, *inputs, result, limit)
-        return result
-
-    return run
-
-
 # Trials, for ``trust.check``
 
 
@@ -405,15 +369,3 @@ def scans(make: Callable[..., Solver], device: torch.device, variant: Variant) -
     problem = Problem(variant.kind, int(variant.layout != "columns"), shape, variant.dtype)
     solve = make(problem, operands, variant)
     return [*solve(operands, 0.5, 0.7), *solve(operands, 1.0, 1.0)]
-
-
-def ratios(
-    make: Callable[..., Ratio],
-    device: torch.device,
-    size: int,
-    given: torch.dtype,
-    dtype: torch.dtype,
-) -> list[Tensor]:
-    x = torch.linspace(-2, 2, size, device="cpu").to(device, given)
-    ratio = make(x, x.shape, dtype)
-    return [ratio(x, x.flip(0), limit) for limit in (1.0, 3.0)]

@@ -1,6 +1,6 @@
 """Each kernel proves itself before its first use, against plain PyTorch on a tiny input.
 
-This catches a card or a Triton release on which it goes wrong. A *trial* takes what makes a job's
+This catches a GPU or a Triton release on which it goes wrong. A *trial* takes what makes a job's
 callable, and gives tensors. It calls twice, since only a second launch is direct.
 """
 

@@ -25,5 +25,5 @@ from torchrl_traj.kernels.plain.read import (
     rows_of,
     with_finite_padding,
 )
-from torchrl_traj.kernels.plain.scan import ratio, ratio_solver, solve
+from torchrl_traj.kernels.plain.scan import solve
 from torchrl_traj.kernels.plain.write import Writer, fill_rows

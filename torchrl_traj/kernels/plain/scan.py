@@ -15,7 +15,6 @@ from torchrl_traj.kernels.recurrence import (
     VTRACE,
     Operand,
     Problem,
-    Ratio,
     Solver,
     with_rank,
 )
@@ -23,15 +22,6 @@ from torchrl_traj.kernels.recurrence import (
 
 def solver(problem: Problem, operands: Sequence[Operand]) -> Solver:
     return partial(solve, problem)
-
-
-def ratio_solver(example: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Ratio:
-    return partial(ratio, len(shape), dtype)
-
-
-def ratio(rank: int, dtype: torch.dtype, target: Tensor, behavior: Tensor, limit: float) -> Tensor:
-    difference = with_rank(target, rank).to(dtype) - with_rank(behavior, rank).to(dtype)
-    return difference.clamp(-limit, limit).exp_()
 
 
 def solve(
