@@ -17,7 +17,8 @@ QUICK_ON_STAND_INS = ("test_devices.py", "test_features.py", "test_known_answers
 # These are long on the CPU. Two calls stand for the others whose launches are counted.
 LONG = re.compile(
     r"test_any_rank|test_compiles_to_one_graph|killed|kills|needs_nothing_of_linux"
-    r"|few_launches\[cpu-(?!extend\]|update_priority of steps)|blocks_run\[(?!README)|the_main_example_gets"
+    r"|few_launches\[cpu-(?!extend\]|update_priority of steps)"
+    r"|blocks_run\[(?!README)|the_main_example_gets|test_methods_differ|found_late|needs_no_extra"
 )
 
 

@@ -199,8 +199,6 @@ def _are_one_set(a: Parameters, b: Parameters) -> bool:
     return ours.keys() == theirs.keys() and all(x.is_set_to(theirs[p]) for p, x in ours.items())
 
 
-# GAE.
-
 _GAE_LEAST_STD = 1e-4  # TorchRL's
 
 
@@ -269,8 +267,6 @@ class GAE(value.GAE):
     def _estimate(self, operands: Operands) -> tuple[Tensor, Tensor]:
         return functional.gae(**operands, lmbda=self.lmbda.to(operands["reward"].device))
 
-
-# VTrace.
 
 _VTRACE_LEAST_STD = 1e-5  # TorchRL's
 

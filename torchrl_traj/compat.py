@@ -328,9 +328,6 @@ def is_compilable(part: TensorStorage | RoundRobinWriter) -> bool:
 
 
 # The private state of TorchRL's buffers and samplers.
-#
-# Our subclasses also override private *hooks*. tests/compat names both kinds, so that an upgrade
-# of TorchRL fails there first.
 
 _SAMPLE_COUNTERS = ("_sample_call_count_value", "_sampled_item_count_value")
 # Attributes that TorchRL gives a buffer after its constructor has run.

@@ -294,7 +294,7 @@ def boundaries(entries: Entries, dim: int, who: str) -> Operands:
 
 
 def _renumbered(entries: Entries, flags: dict[str, Tensor], dim: int) -> Tensor | None:
-    """Where a new id is no missing link, as ``schema.renumbering`` says; None with one agent."""
+    """Where a new id is no missing link, as ``keys.renumbering`` says; None with one agent."""
     data, after = entries.data, compat.entry_at(entries.data, ("next",))
     grouped = after is not None and not all(
         [isinstance(x, Tensor) for _, x in compat.children(after)]

@@ -55,8 +55,6 @@ def transformed(part: Transform, batch: TensorDictBase, keys: Keys) -> TensorDic
     )
 
 
-# The way from drawn steps to the batch that a TrajectoryBuffer hands out.
-
 Info = dict[Key, Any]  # what one of TorchRL's samplers says of its draw
 _LARGEST = (1 << 63) - 1
 _CPU = torch.device("cpu")

@@ -213,9 +213,6 @@ def _stacked(values: Sequence[Any], device: torch.device) -> Tensor:
     return moved(torch.from_numpy(np.stack(values, 1)), device)
 
 
-# VectorCollector.
-
-
 class VectorCollector:
     """Steps a Gymnasium vector environment with a policy, and yields ``[num_envs, T]`` rollouts.
 

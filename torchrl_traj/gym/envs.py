@@ -218,8 +218,6 @@ def _by_lane(finals: Batch) -> bool:
     )
 
 
-# The true transitions of a vector environment, whichever way it resets.
-
 Flags = Any  # one bool for each lane: an array, or a tensor where the environment's are
 
 

@@ -113,7 +113,7 @@ _solvers: dict[Signature, Solver] = {}
 def solve(
     kind: int, operands: list[Operand], time_dim: int, rho_max: float = 1.0, c_max: float = 1.0
 ) -> Sequence[Tensor]:
-    """The results of an estimator. ``operands`` are in the order of ``kernels.NAMES``."""
+    """The results of an estimator. ``operands`` are in the order of ``NAMES``."""
     gamma, lmbda = operands[7], operands[8]
     if type(gamma) is not float or not 0.0 <= gamma <= 1.0:
         operands[7] = checked_factor("gamma", gamma)

@@ -145,8 +145,6 @@ class Member:
             write_back(store, rows, list(map(as_path, keys)), n_step=False)
 
 
-# MixedBuffer.
-
 _FORMAT = Format("torchrl_traj.MixedBuffer", version=1)
 _MOST_JOINTS = 16  # Each keeps the columns that it reads alive.
 

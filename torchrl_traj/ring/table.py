@@ -285,7 +285,7 @@ class Table:
 
     @cached_property
     def renumbering(self) -> tuple[list[Path], dict[Path, list[Path]]]:
-        """See ``schema.renumbering``. Windows need it too, to look back over a lost life."""
+        """See ``keys.renumbering``. Windows need it too, to look back over a lost life."""
         if "traj_ids" not in self.flag_paths:
             return [], {}
         likes = {path: self.like(path) for path in self.stored}
@@ -304,7 +304,7 @@ class Table:
         return Rule(flags, list(map(self._rows, ends)), self.twins(seen))
 
     def twins(self, seen: Mapping[Path, list[Path]]) -> list[Twin]:
-        """For what ``schema.compared`` gives."""
+        """For what ``keys.compared`` gives."""
         return [
             Twin(
                 own=self._rows(path),

@@ -142,8 +142,6 @@ def _times_changed(then: Head, ring: Ring) -> list[tuple[int, int]]:
     return [(start, stop) for start, stop in times if start < stop]
 
 
-# Drawing steps and slices in proportion to their priorities.
-
 _STEPS = Slicing()
 
 

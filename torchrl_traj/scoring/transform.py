@@ -77,9 +77,6 @@ def compounding(path: Path) -> ValueError:
     )
 
 
-# Running the transform of a refresh, and finding what it wrote.
-
-
 def in_time_order(view: View, source: Source, scores: Leaves, transform: Transform) -> Leaves:
     """What the transform reads, as ``[length, lanes, ...]`` copies."""
     ring, table, grid = view.ring, view.ring.table, (view.ring.length, view.ring.lanes)

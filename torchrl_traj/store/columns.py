@@ -61,8 +61,6 @@ def check_room(steps: int, step_bytes: int, device: torch.device) -> None:
         )
 
 
-# The arrays of one Layout, and the making of new layouts.
-
 if TYPE_CHECKING:
     from torchrl_traj.store.write import LastWrite, WritePlan
 

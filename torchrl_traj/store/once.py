@@ -40,7 +40,7 @@ class Placed(NamedTuple):
 
 
 class OnceColumn:
-    """Fills a ``kernels.Pool``. What it writes is read only once the write's rows are published.
+    """Fills a ``Pool``. What it writes is read only once the write's rows are published.
 
     A GPU counts its entries itself. The host then knows only bounds on their number, and asks
     for the count, without waiting, when those come near the capacity.

@@ -22,7 +22,7 @@ _FILLED, _LOGGED, _LOGGING, _REWRITES, _KEPT, _UPDATING = range(6)
 
 
 class Priorities:
-    """Arrays are made at first use. Priorities lie by slot, as ``kernels.Weighting`` has them.
+    """Arrays are made at first use. Priorities lie by slot, as ``Weighting`` has them.
 
     A new step gets the greatest priority held. That is found anew only in an update, so the step is
     given it when priorities are next used, and a write need not know of them.

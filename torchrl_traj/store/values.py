@@ -55,7 +55,7 @@ class Counters(NamedTuple):
     write_count: int = 0  # TorchRL's count of them, which ``empty`` may reset
     rollouts: int = 0
     writes: int = 0  # calls that wrote rows, since the last clear or restore
-    parity: int = 0  # see ``kernels.Pool``
+    parity: int = 0  # see ``Pool``
     last_write: int = 0  # ``changes`` after the newest write
     primed: int = 0  # There has been one write, and a clear since, as when a collector primes it.
     generation: int = 0  # moves when row numbers start again
@@ -67,7 +67,7 @@ class Counters(NamedTuple):
     spoiled: int = 0  # Another buffer has written to the storage.
     has_episodes: int = 0  # ``add_episodes`` has written, so a collector may bring more flags.
     is_dataset: int = 0  # ``from_episodes`` chose the capacity, so no write may displace a step.
-    identity: int = 0  # see ``kernels.Head``; a restore gives a new one
+    identity: int = 0  # see ``Head``; a restore gives a new one
 
 
 class Column(NamedTuple):

@@ -75,7 +75,7 @@ from torchrl_traj.kernels.operands import (
     Head,
 )
 
-# Choosing goals in Numba. plain._goals explains each step.
+# Choosing goals in Numba. plain/read.py explains each step.
 
 
 @helper

@@ -23,7 +23,7 @@ from torchrl_traj.kernels.cpu.intrinsics import (
 )
 from torchrl_traj.kernels.recurrence import FLAGS, RESULTS, UNWEIGHTED, Dense, Operand, Problem
 
-# The Numba kernels of the estimators. _recurrence gives the equations.
+# The Numba kernels of the estimators. kernels/recurrence.py gives the equations.
 #
 # Numba compiles one version per combination of operand types, so each is None below is settled
 # at compile time. The operands also tell the estimator: returns have no lmbda, GAE has no

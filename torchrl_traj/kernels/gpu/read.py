@@ -40,7 +40,7 @@ from torchrl_traj.kernels.gpu.launch import (
 from torchrl_traj.kernels.jobs import Draw, Lookahead, Reading, Results, RouteRecord, Share
 from torchrl_traj.kernels.operands import Ages, Aim, Head
 
-# Choosing goals in Triton. plain._goals explains each step.
+# Choosing goals in Triton. plain/read.py explains each step.
 
 KEPT = tl.constexpr(operands.KEPT)
 WHOLE = tl.constexpr(operands.WHOLE)

@@ -19,7 +19,7 @@ from torchrl_traj.kernels.gpu import trust
 from torchrl_traj.kernels.gpu.launch import Launch
 from torchrl_traj.kernels.recurrence import NAMES, RESULTS, Dense, Operand, Problem, Solver
 
-# The Triton kernels of the estimators. _recurrence gives the equations.
+# The Triton kernels of the estimators. kernels/recurrence.py gives the equations.
 #
 # A thread takes four consecutive steps, a *quad*, and solves them in its registers. Only the quads
 # are scanned across threads. They lie newest first, so that scan runs forwards, while the steps of
