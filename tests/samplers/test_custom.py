@@ -7,7 +7,7 @@ import torch
 
 from tests import reference
 from tests.world import BUFFERS, MASK, World, assert_same, locate, make_buffer, seeded, uids
-from torchrl_traj import HistoryWindows, NStep, TrajectorySampler
+from torchrl_traj import HistoryWindows, NStep, TrajectoryBuffer, TrajectorySampler
 
 
 class Recent(TrajectorySampler):
@@ -94,3 +94,20 @@ def test_having_nothing_to_choose_is_an_error_that_says_so():
     buffer.extend(World(1, padding=1.0).rollout(3))
     with pytest.raises(RuntimeError, match="all 3 steps are masked"):
         buffer.sample(1)
+
+
+def test_can_sample_asks_the_sampler_and_leaves_it_as_it_was():
+    class Late(TrajectorySampler):
+        calls = 0
+
+        def choose(self, steps, count, generator):
+            self.calls += 1
+            return torch.randint(1, (count * (steps.length > 2), 2), generator=generator)
+
+    buffer, world = TrajectoryBuffer(9, sampler=Late()), World(1)
+    buffer.extend(world.rollout(2))
+    assert not buffer.can_sample(4)
+    buffer.extend(world.rollout(1))
+    state = torch.get_rng_state()
+    assert buffer.can_sample(4) and not buffer.sampler.calls
+    assert torch.equal(state, torch.get_rng_state())

@@ -47,7 +47,7 @@ def write_steps(
     is_plain = kind is not None and not compat.has_transforms(buffer)
     with store.locked():
         columns = store.readable_columns()
-        last = columns.last_write if columns and is_plain and store.now.written else None
+        last = columns.last_kind if columns and is_plain and store.now.written else None
         if last and last.kind == kind and last.single == single:
             write = last.form._replace(leaves=dict(zip(last.paths, tensors)))
             if write.flat_lanes == 1 or is_plainly_in_order(write, last.plan.table):

@@ -298,7 +298,7 @@ class Conformer:
 def _with_next(
     leaves: Leaves, groups: Groups, keys: Keys, lacking: list[Path], lengths: Tensor, may_drop: bool
 ) -> tuple[Leaves, Tensor]:
-    """Takes each next observation from the following step."""
+    """Takes each next observation from the following step, and drops unterminated last steps."""
     ring = rollout_ring({path: x.unsqueeze(1) for path, x in leaves.items()}, groups, keys)
     require_end_flags(ring.table.flag_paths, keys, "A dataset without next observations")
     found, stops = ring.links(), moved(lengths.cumsum(0), ring.device)

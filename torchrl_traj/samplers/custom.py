@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
 
 import torch
@@ -128,11 +129,15 @@ class TrajectorySampler(RingSampler):
         return {}
 
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
-        if not ring.all_usable:
-            self._windows(store, ring, Slicing(), 1, torch.Generator())
+        # A copy is asked, since ``choose`` may count its calls.
+        trial = copy.copy(self)
+        trial._rng = torch.Generator(self._rng.device) if self._rng else None
+        with torch.random.fork_rng([ring.device] if ring.device.type == "cuda" else []):
+            trial._draw(store, ring, batch_size)
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
-        self._probe(store, ring, batch_size)
+        if not ring.all_usable:
+            self._windows(store, ring, Slicing(), 1, torch.Generator())
         steps = Steps(ring)
         chosen = self.choose(steps, batch_size, self._rng)
         if isinstance(chosen, Tensor) and not chosen.numel():

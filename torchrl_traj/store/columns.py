@@ -118,7 +118,7 @@ class Columns:
         self.priorities = Priorities(arrays, rows, lanes, device)
         self.seams = Seams(self.table, self.stale, arrays)
         self.plans: dict[Hashable, WritePlan] = {}  # for each kind of write
-        self.last_write: LastWrite | None = None
+        self.last_kind: LastWrite | None = None
         self._movable = [x for x in leaves.values() if x.is_cpu]
         self._addresses = list(map(Tensor.data_ptr, self._movable))
 

@@ -110,7 +110,7 @@ class OwnStore(Store):
         # A thread that held the lock does not exist in the child, and would never release it.
         self._threads = threading.RLock()
         if self.columns is not None:
-            self.columns.last_write = None  # The child's first write must be checked.
+            self.columns.last_kind = None  # The child's first write must be checked.
 
     @cached_property
     def _cursors(self) -> compat.Cursors:

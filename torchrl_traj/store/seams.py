@@ -1,4 +1,7 @@
-"""Seams, where a write meets the one before: what is compared there, and what that has cut."""
+"""Seams, where a write meets the one before: what is compared there, and what that has cut.
+
+The cut itself is made with the ages, in each back end's ``kernels/*/ages.py``.
+"""
 
 from __future__ import annotations
 

@@ -80,11 +80,13 @@ def append(
     assert columns is not None and readable is not None
     if columns.seams.is_remote:
         before_call(columns.table.device, "A write")
-    kept: dict[Path, Placed | None] = {}
+    pooled: dict[Path, Placed | None] = {}
     if columns.pools:
-        kept, columns = _prepare_pools(store, write, plan, readable, columns)
+        pooled, columns = _prepare_pools(store, write, plan, readable, columns)
         plan = _plan(columns, write, store.settings)
     table, now, steps = columns.table, store.now, plan.steps
+    if now.is_dataset and now.written + steps - now.first > table.rows:
+        raise too_small((now.written + steps) * table.lanes, store)
     for path in table.texts:
         store.arrays.strings.note(write.grid(path), write.strings, now.total)
     has_marks = starts is not None or CUT_KEY in readable
@@ -94,17 +96,16 @@ def append(
 
     # 2. The rows that will be overwritten leave, so that an interrupted write shows no garbage.
     begin, row = now.written, now.written % table.rows
+    # The ages go on from the row before, even if a write of the whole ring then replaces it.
     follows = now.first < begin and not isinstance(starts, bool)
     if begin + steps - table.rows > now.first:
-        if now.is_dataset:
-            raise too_small((begin + steps) * table.lanes, store)
         now = now._replace(first=begin + steps - table.rows)
         store.publish(now)
 
     # 3. The steps, and what goes with them.
     plan.writer([*map(readable.__getitem__, plan.copied), *plan.blanks], row, steps, index)
-    if kept:
-        _fill_pools(columns, kept, write, plan, readable, now)
+    if pooled:
+        _fill_pools(columns, pooled, write, plan, readable, now)
     if columns.stale:
         columns.mark_stale(row, steps, plan.omitted)
     if store.tracks_generations:
@@ -113,7 +114,7 @@ def append(
         generations[: max(row + steps - table.rows, 0)] += 1
 
     # 4. Their links. The seam is cut in the lanes that ``comparer`` finds to jump, or in all.
-    has_seam = now.first < begin
+    has_seam = now.first < begin  # The row before is still held.
     jumps = comparer(row) if comparer and has_seam and continues is None else None
     first_marks = CUT_BEFORE if has_seam and continues is False else 0
     if starts is True or (starts is None and not begin):
@@ -267,7 +268,7 @@ def remember(store: OwnStore, write: Write, kind: object, single: bool) -> None:
     assert store.columns is not None
     plan = _plan(store.columns, write, store.settings)
     form = write._replace(leaves={})
-    store.columns.last_write = LastWrite(kind, single, list(write.leaves), form, plan)
+    store.columns.last_kind = LastWrite(kind, single, list(write.leaves), form, plan)
 
 
 def _plan(columns: Columns, write: Write, settings: Settings) -> WritePlan:
