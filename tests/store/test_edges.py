@@ -221,7 +221,7 @@ NO_CACHE = """
 import warnings, numba.core.caching
 numba.core.caching.CacheImpl._locator_classes = []
 warnings.simplefilter("always")
-from torchrl_traj.kernels.cpu import _ages, _write
+from torchrl_traj.kernels.cpu import ages, write
 """
 
 

@@ -174,7 +174,10 @@ def _remove_if_unused(claim: Path) -> bool:
     """False if a save is still filling that folder, or it could not be removed."""
     folder = claim.with_suffix("")
     try:
+        if folder.name == _named_folder(claim.parent):
+            return True  # Locking it would keep a save that replaces it from removing it.
         with _locked(claim, wait=False):
+            # Its save may have finished since.
             if folder.name != _named_folder(claim.parent) and folder.exists():
                 shutil.rmtree(folder)
     except OSError:

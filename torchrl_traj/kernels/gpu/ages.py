@@ -1,8 +1,6 @@
 # mypy: allow-untyped-defs
 """Making ages and comparing seams on a GPU. ``plain/links.py`` states the rule."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

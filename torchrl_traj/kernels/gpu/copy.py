@@ -1,8 +1,6 @@
 # mypy: allow-untyped-defs
 """Copying entries on a GPU, for reads and for writes. It knows nothing of time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import torch

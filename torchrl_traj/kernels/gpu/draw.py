@@ -1,8 +1,6 @@
 # mypy: allow-untyped-defs
 """Drawing windows and laying slices out on a GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from typing import NamedTuple
 

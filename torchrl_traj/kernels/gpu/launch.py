@@ -1,17 +1,16 @@
 # mypy: allow-untyped-defs, disable-error-code="assignment"
 """What the Triton kernels are written with, and how they are launched."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import JITFunction
+from triton.compiler import CompiledKernel
 
 # What all the kernels on rings are written with.
 #
@@ -30,6 +29,11 @@ def helper(function, **options):
 
 def kernel(function):
     """``triton.jit``, for a kernel whose compilation depends on no number and no alignment."""
+    if any(isinstance(kind, str) for kind in function.__annotations__.values()):
+        raise TypeError(
+            f"Triton would ignore the types of {function.__name__}, and take a small address for "
+            "32 bits. Its file must not import annotations from __future__."
+        )
     varying = [name for name in inspect.signature(function).parameters if name.islower()]
     return helper(function, do_not_specialize=varying)
 
@@ -68,10 +72,6 @@ def truth(comparison):
 #
 # An ordinary launch inspects every argument to find the compiled kernel, which takes longer than
 # most of our kernels run. Here that is done once, for arguments of fixed types.
-
-if TYPE_CHECKING:
-    from triton import JITFunction
-    from triton.compiler import CompiledKernel
 
 
 class Launch:

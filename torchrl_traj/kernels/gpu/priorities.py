@@ -1,8 +1,6 @@
 # mypy: allow-untyped-defs
 """Storing priorities and drawing by them on a GPU."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

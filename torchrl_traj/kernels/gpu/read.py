@@ -1,8 +1,6 @@
 # mypy: allow-untyped-defs
 """Reading on a GPU: choosing goals, and finding the entries to copy."""
 
-from __future__ import annotations
-
 import math
 
 import torch

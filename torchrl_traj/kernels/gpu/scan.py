@@ -1,8 +1,6 @@
 # mypy: allow-untyped-defs
 """The estimators on a GPU. ``kernels/recurrence.py`` gives the equations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple

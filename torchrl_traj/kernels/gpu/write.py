@@ -1,8 +1,6 @@
 # mypy: allow-untyped-defs
 """Writing rows on a GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
