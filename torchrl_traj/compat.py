@@ -510,6 +510,21 @@ def called_by_ensemble() -> bool:
     return False
 
 
+def iterating_trainer() -> object | None:
+    """The Trainer whose ``train`` called the caller, if any. Only the stack can tell."""
+    frame = sys._getframe(2)
+    is_train = frame.f_code.co_name == "train"
+    in_torchrl = frame.f_globals.get("__name__", "").startswith("torchrl.trainers")
+    return frame.f_locals["self"] if is_train and in_torchrl else None
+
+
+def logged_episode_reward(trainer: object | None) -> str | tuple[str, ...] | None:
+    """The key under "next" at which a Trainer's logging looks for sums of rewards."""
+    logs = getattr(trainer, "enable_logging", False) and getattr(trainer, "log_rewards", False)
+    key = getattr(trainer, "episode_reward_key", None)
+    return key if logs and key != getattr(trainer, "reward_key", "reward") else None
+
+
 # What a collector must know of TensorDict's modules, and of TorchRL's specs.
 #
 # The only_ functions tell whether a module does no more than the plain thing, so that we may.

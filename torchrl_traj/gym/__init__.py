@@ -8,6 +8,7 @@ except ImportError as error:
     raise missing_extra("torchrl_traj.gym", "gymnasium", "gym") from error
 
 from torchrl_traj.gym.collector import VectorCollector
+from torchrl_traj.gym.evaluation import evaluate
 from torchrl_traj.gym.wrapper import RecordTrajectories
 
-__all__ = ["RecordTrajectories", "VectorCollector"]
+__all__ = ["RecordTrajectories", "VectorCollector", "evaluate"]

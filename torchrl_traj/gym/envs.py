@@ -1,10 +1,14 @@
-"""The true transitions of a vector environment, whichever way it resets."""
+"""The true transitions of a vector environment, whichever way it resets.
+
+docs/recording.md lists the simulators, and where each puts its final observations.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -31,14 +35,11 @@ from torchrl_traj.gym.spaces import (
     with_lanes,
 )
 from torchrl_traj.kernels.backends import check_values
-from torchrl_traj.keys import Path, show
 from torchrl_traj.tensors import moved
 
-# How each kind of vector environment resets, and where it puts final observations.
-#
-# docs/recording.md lists the simulators.
-
 _FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's, and ManiSkill's
+# For each innermost environment, the ``id`` of the ``Transitions`` that reset it last.
+_last_reset_by: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 
 
 class _Batched(VectorEnv):
@@ -160,25 +161,6 @@ def info_entry(info: Any, *names: str) -> Any:
     return None
 
 
-def info_of_step(info: Any, path: Path, done: Tensor | np.ndarray) -> Batch:
-    """A copy of an entry of ``info``. Where a lane was reset at once, it is the ended episode's."""
-    own, final = _entry_at(info, path), _entry_at(info, ("final_info", *path))
-    if own is None and final is None:
-        raise KeyError(
-            f"info_keys names {show(path)}, but this step's info has no such entry. It must be "
-            "there at every step; a wrapper can fill it in."
-        )
-    if own is None or final is None:
-        return copied(final if own is None else own)
-    return chosen(done, final, copied(own))
-
-
-def _entry_at(info: Any, path: Path) -> Batch:
-    for name in path:
-        info = info_entry(info, name)
-    return info
-
-
 def reports_lost_lives(env: VectorEnv) -> bool:
     """Only ale-py's own vector environment may report an end, and then go on without a reset."""
     return any(kind.__name__ == "AtariVectorEnv" for kind in type(env.unwrapped).__mro__)
@@ -235,6 +217,7 @@ class Transitions(VectorWrapper):
 
     _origins: np.ndarray | None = None  # see ``episode_origins``
     _reports_lost_lives = False
+    _is_waiting = False  # for the environment. It stays True if that call raised.
 
     def __init__(self, env: VectorEnv) -> None:
         super().__init__(env := as_vector_env(env))
@@ -245,7 +228,9 @@ class Transitions(VectorWrapper):
     def restart(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, np.ndarray]:
         """The result of the environment's ``reset``, and which lanes it has reset."""
         asked = lanes_asked(options, self.num_envs)
+        _last_reset_by[self.unwrapped], self._is_waiting = id(self), True
         result = observation, info = self.env.reset(seed=seed, options=options and dict(options))
+        self._is_waiting = False
         lanes = np.ones(self.num_envs, bool)
         fresh = copied(observation)
         origins = episode_origins(info) if self._reports_lost_lives else None
@@ -263,24 +248,45 @@ class Transitions(VectorWrapper):
             self._ended = moved(torch.from_numpy(self._ended), device)
         return result, lanes
 
-    def restart_ended(self) -> None:
-        """Resets the lanes that have ended, for an environment that leaves that to its user."""
-        if not (ended := on_host(self._ended)).any():
+    def was_taken_over(self) -> bool:
+        """Whether ``evaluate`` or another collector has reset the environment since we did."""
+        return _last_reset_by.get(self.unwrapped) != id(self)
+
+    def end_stuck_workers(self) -> None:
+        """Gymnasium's ``close`` would wait for good for a worker that has died or not answered."""
+        base = self.unwrapped
+        if not isinstance(base, AsyncVectorEnv) or base.closed:
             return
-        _, were_reset = self.restart(None, partial_reset(self.env, ended, self.tensor_device()))
+        if self._is_waiting or not all(worker.is_alive() for worker in base.processes):
+            for worker in base.processes:
+                worker.kill()
+                worker.join()
+            for pipe in filter(None, base.parent_pipes):
+                pipe.close()
+            base.closed = True
+
+    def restart_ended(self) -> Batch | None:
+        """Resets the lanes that have ended, if any have, and gives that reset's info."""
+        if not (ended := on_host(self._ended)).any():
+            return None
+        options = partial_reset(self.env, ended, self.tensor_device())
+        (_, info), were_reset = self.restart(None, options)
         if (were_reset != ended).any():
             raise RuntimeError(
                 "The environment reset every lane, though only some had ended. Let it reset them "
                 "itself, in SAME_STEP or NEXT_STEP mode."
             )
+        return info
 
     def tensor_device(self) -> torch.device | None:
         """Where the environment's tensors are, if it gives any."""
         return next((x.device for x in arrays_in(self.present) if isinstance(x, Tensor)), None)
 
     def advance(self, actions: Batch) -> Transition:
-        before = self.present
-        result = self.env.step(for_env(actions, self.tensor_device()))
+        before, actions = self.present, for_env(actions, self.tensor_device())
+        self._is_waiting = True
+        result = self.env.step(actions)
+        self._is_waiting = False
         observation, _, terminated, truncated, info = result
         self.present = after = copied(observation)
         done, real, were_reset = self._flag(terminated) | self._flag(truncated), True, True

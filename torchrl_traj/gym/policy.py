@@ -12,6 +12,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import (
     CompositeDistribution,
+    InteractionType,
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
     TensorDictModule,
@@ -20,6 +21,7 @@ from tensordict.nn import (
 )
 from torch import Tensor, nn
 from torchrl import modules
+from torchrl.data import TensorSpec
 from torchrl.modules.distributions.utils import sample_and_log_prob
 from torchrl.modules.utils import get_primers_from_module
 
@@ -39,6 +41,7 @@ _SEQUENCES = (
 )
 _WRAPPERS = (TensorDictModule, modules.SafeModule, modules.Actor, modules.ValueOperator)
 _DRAWS = (ProbabilisticTensorDictModule, modules.SafeProbabilisticModule)
+_GAUSSIANS = (torch.distributions.Normal, modules.IndependentNormal)
 _IGNORED = ("_",)  # TensorDict's key for an output that is thrown away
 
 
@@ -47,9 +50,11 @@ Stage = Callable[["Policy", Leaves], Leaves]
 
 
 class Policy:
-    """Call it in random interaction mode, without gradients."""
+    """Call it in the interaction mode that it was made for, without gradients."""
 
-    def __init__(self, module: TensorDictModuleBase, lanes: int) -> None:
+    def __init__(
+        self, module: TensorDictModuleBase, lanes: int, exploration: InteractionType
+    ) -> None:
         if not callable(module) or not hasattr(module, "in_keys"):
             raise TypeError(
                 f"policy must be a TensorDict module, got {type(module).__name__}. Wrap it: "
@@ -59,15 +64,24 @@ class Policy:
         self.groups: Groups = {}
         self.may_reread: set[Path] = set()  # A module may keep state in what it has written.
         self.reads = [as_path(key) for key in module.in_keys]
+        self.writes = [as_path(key) for key in getattr(module, "out_keys", ())]
         self.outdated = _outdated_log_probs(module)
+        self._primers = _primers_of(module)
+        # Dropout masks, for one, are drawn anew for each episode.
+        self.draws_states = any(callable(value) for _, value in self._primers.values())
+        self._gaussian: ProbabilisticTensorDictModule | None = None  # see ``with_log_prob``
         self._stages: list[Stage] = []
-        for part in _parts(module):
+        parts = _parts(module)
+        for part in parts:
             if type(part) in _WRAPPERS and compat.only_calls_its_module(part):
                 self._stages.append(self._wrapper_stage(part))
-            elif type(part) in _DRAWS and _only_draws(part):
-                self._stages.append(self._drawing_stage(part))
-            else:
+            elif exploration != InteractionType.RANDOM or not _only_draws(part):
                 self._stages.append(partial(Policy._on_tensordict, part=part))
+            elif part is parts[-1] and _is_gaussian(part):
+                self._gaussian = part
+                self._stages.append(self._gaussian_stage(part))
+            else:
+                self._stages.append(self._drawing_stage(part))
 
     def __call__(self, entries: Leaves) -> Leaves:
         """``entries``, with what the policy has written. That may be the same dictionary."""
@@ -76,6 +90,18 @@ class Policy:
         for path in under(entries, self.outdated) if self.outdated else ():
             del entries[path]
         return entries
+
+    def with_log_prob(self, steps: Leaves) -> Leaves:
+        """Completes any number of steps. A last Gaussian part leaves its log-probability to this.
+
+        Making a distribution costs more than a small network, so that is done once for a rollout.
+        """
+        part = self._gaussian
+        if part is None or as_path(part.log_prob_key) in steps:
+            return steps
+        parameters = {name: steps[path] for name, path in _parameters_of(part).items()}
+        law, action = part.distribution_class(**parameters), as_path(part.dist_sample_keys[0])
+        return steps | {as_path(part.log_prob_key): law.log_prob(steps[action])}
 
     def needs_is_init(self) -> bool:
         """Ornstein-Uhlenbeck noise reads it too, though its ``in_keys`` do not say so."""
@@ -100,18 +126,16 @@ class Policy:
             own.get(path).copy_(given.get(path))
 
     def initial_states(self) -> Leaves:
-        """What the primers of its recurrent parts put into an episode's first step."""
-        found = (
-            get_primers_from_module(self.module, warn=False)
-            if isinstance(self.module, nn.Module)
-            else None
-        )
+        """What the primers of its parts put into an episode's first step."""
         states: Leaves = {}
-        for primer in [] if found is None else found.modules():
-            for key, spec in primer.primers.items(True, True) if hasattr(primer, "primers") else ():
-                value = primer.default_value[key]
-                value = value() if callable(value) else spec.zero() + value
-                states[as_path(key)] = value.to(spec.dtype).expand(self._lanes, *spec.shape).clone()
+        for path, (spec, value) in self._primers.items():
+            if not callable(value):
+                state = (spec.zero() + value).expand(self._lanes, *spec.shape).clone()
+            elif len(spec.shape) > 1 and spec.shape[0] == self._lanes:  # Its shape has the lanes.
+                state = value()
+            else:
+                state = torch.stack([value() for _ in range(self._lanes)])
+            states[path] = state.to(spec.dtype)
         return states
 
     def _on_tensordict(self, entries: Leaves, part: TensorDictModuleBase) -> Leaves:
@@ -139,8 +163,7 @@ class Policy:
         return stage
 
     def _drawing_stage(self, part: ProbabilisticTensorDictModule) -> Stage:
-        reads = {as_path(name)[-1]: as_path(key) for name, key in zip(part.dist_keys, part.in_keys)}
-        writes = [as_path(part.dist_sample_keys[0])]
+        reads, writes = _parameters_of(part), [as_path(part.dist_sample_keys[0])]
         writes += [as_path(part.log_prob_key)] if part.return_log_prob else []
 
         def stage(policy: Policy, entries: Leaves) -> Leaves:
@@ -156,6 +179,20 @@ class Policy:
 
         return stage
 
+    def _gaussian_stage(self, part: ProbabilisticTensorDictModule) -> Stage:
+        reads, action = _parameters_of(part), as_path(part.dist_sample_keys[0])
+        in_general = self._drawing_stage(part)
+
+        def stage(policy: Policy, entries: Leaves) -> Leaves:
+            loc, scale = entries.get(reads["loc"]), entries.get(reads["scale"])
+            if loc is None or scale is None or loc.shape != scale.shape or loc.ndim < 2:
+                return in_general(policy, entries)
+            noise = torch.randn(loc.shape, dtype=loc.dtype, device=loc.device)
+            entries[action] = loc + noise * scale
+            return entries
+
+        return stage
+
     def _written(self, entries: Leaves, paths: list[Path], results: tuple[object, ...]) -> Leaves:
         if len(results) != len(paths):
             raise ValueError(
@@ -168,14 +205,14 @@ class Policy:
             if not isinstance(x, Tensor):
                 for old in under(entries, [path]):
                     del entries[old]
-                entries |= tensors_of({path: x}, {})
+                entries |= {p: leaf.clone() for p, leaf in tensors_of({path: x}, {}).items()}
             elif x.shape[:1] != (self._lanes,):
                 raise ValueError(
                     f"The policy's {show(path)} has shape {list(x.shape)}, but its leading dim "
                     f"must be num_envs={self._lanes}."
                 )
             else:
-                entries[path] = x
+                entries[path] = x.clone()  # The module may write into it again.
         return entries
 
 
@@ -209,7 +246,41 @@ def _innermost(module: TensorDictModuleBase) -> list[TensorDictModuleBase]:
     return [part for child in children for part in _innermost(child)]
 
 
-def _only_draws(part: ProbabilisticTensorDictModule) -> bool:
+def _only_draws(part: TensorDictModuleBase) -> bool:
+    if type(part) not in _DRAWS:
+        return False
     kind = part.distribution_class
     one_tensor = isinstance(kind, type) and not issubclass(kind, CompositeDistribution)
     return one_tensor and len(part.dist_sample_keys) == 1 and compat.only_draws_once(part)
+
+
+def _is_gaussian(part: ProbabilisticTensorDictModule) -> bool:
+    reads = _parameters_of(part)
+    plain = part.distribution_class in _GAUSSIANS and not part.distribution_kwargs
+    keeps_parameters = as_path(part.dist_sample_keys[0]) not in reads.values()
+    return plain and keeps_parameters and part.return_log_prob and reads.keys() == {"loc", "scale"}
+
+
+def _parameters_of(part: ProbabilisticTensorDictModule) -> dict[str, Path]:
+    """The entry that gives each argument of a distribution."""
+    return {as_path(name)[-1]: as_path(key) for name, key in zip(part.dist_keys, part.in_keys)}
+
+
+def _primers_of(module: TensorDictModuleBase) -> dict[Path, tuple[TensorSpec, object]]:
+    """The spec of each state, and its first value or a function that gives one."""
+    found = get_primers_from_module(module, warn=False) if isinstance(module, nn.Module) else None
+    return {
+        as_path(key): (spec, primer.default_value[key])
+        for primer in ([] if found is None else found.modules())
+        if hasattr(primer, "primers")
+        for key, spec in primer.primers.items(True, True)
+    }
+
+
+def exploration_of(given: InteractionType | None) -> InteractionType:
+    """As in TorchRL's ``Collector``, None means RANDOM."""
+    if given is None:
+        return InteractionType.RANDOM
+    if not isinstance(given, str):  # Its members are strings too.
+        raise TypeError(f"exploration_type must be an ExplorationType, got {given!r}.")
+    return InteractionType.from_str(given)

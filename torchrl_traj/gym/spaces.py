@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from gymnasium import spaces
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchrl_traj.kernels.backends import check_values
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import Path, show
 from torchrl_traj.tensors import Leaves, moved
@@ -49,6 +51,8 @@ def arrays_in(value: Batch) -> list[Batch]:
 
 def copied(value: Batch) -> Batch:
     """A batch that the environment cannot overwrite."""
+    if type(value) is np.ndarray:
+        return value.copy()
     return mapped(lambda x: x.detach().clone() if isinstance(x, Tensor) else np.array(x), value)
 
 
@@ -60,10 +64,8 @@ def for_env(actions: Batch, device: torch.device | None) -> Batch:
     """Actions as tensors on ``device`` or, without one, as arrays."""
     if isinstance(actions, tuple):
         return tuple(for_env(part, device) for part in actions)
-    if isinstance(actions, Mapping) and not isinstance(actions, TensorDictBase):
+    if not isinstance(actions, _ARRAYS) and isinstance(actions, (Mapping, TensorDictBase)):
         return {key: for_env(part, device) for key, part in actions.items()}
-    if isinstance(actions, TensorDictBase):
-        return for_env(dict(actions.items()), device)
     return on_host(actions) if device is None else moved(torch.as_tensor(actions).detach(), device)
 
 
@@ -103,7 +105,7 @@ def with_lanes(batch: Batch, lanes: Batch, values: Batch) -> Batch:
 
 # Observations and actions under the keys that TorchRL's GymWrapper gives them.
 
-OBSERVATION, ACTION = ("observation",), ("action",)
+OBSERVATION, ACTION, ACTION_MASK = ("observation",), ("action",), ("action_mask",)
 
 
 def _is_stack(space: spaces.Space) -> bool:
@@ -116,6 +118,11 @@ def _is_stack(space: spaces.Space) -> bool:
 
 def _entries(value: Batch, space: spaces.Space | None, path: Path) -> Leaves:
     if isinstance(value, np.ndarray):
+        if value.dtype.kind in "OSU":
+            raise TypeError(
+                f"{show(path[: len(path) - (not value.ndim)])} holds text or objects, and rollouts "
+                "hold numbers. Drop it with FilterObservation, or encode it in a wrapper."
+            )
         return {path: torch.from_numpy(value)}
     if isinstance(value, Tensor):
         return {path: value}
@@ -148,31 +155,36 @@ class Actions:
     def __init__(self, space: spaces.Space, single_space: spaces.Space, lanes: int) -> None:
         self._space, self._single, self._lanes = space, single_space, lanes
         self._root = () if isinstance(single_space, spaces.Dict) else ACTION
-        self.zeros = self._zeros(single_space, self._root)
-
-    def _zeros(self, space: Any, path: Path) -> Leaves:
-        if _is_stack(space):
-            return {path: torch.stack([self._zeros(part, path)[path] for part in space], 1)}
-        if isinstance(space, (spaces.Dict, spaces.Tuple)):
-            parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-            return {
-                p: x
-                for name, part in parts
-                for p, x in self._zeros(part, (*path, str(name))).items()
-            }
-        return {path: torch.from_numpy(np.zeros((self._lanes, *space.shape), space.dtype))}
+        self._spaces = dict(_spaces_of(single_space, self._root))
+        self.zeros = {path: _zeros(space, lanes) for path, space in self._spaces.items()}
+        # A discrete action is an index from 0, which the environment may count from elsewhere.
+        starts = {path: _start(space) for path, space in self._spaces.items()}
+        self._starts = {path: start for path, start in starts.items() if start.any()}
 
     def seed(self, seed: int) -> None:
         self._space.seed(seed)
 
-    def random(self) -> Leaves:
-        return _entries(self._space.sample(), self._single, self._root)
+    def random(self, mask: Tensor | None) -> Leaves:
+        """Uniform actions, among those that any ``mask`` allows."""
+        if mask is None:
+            drawn = _entries(self._space.sample(), self._single, self._root)
+            return drawn | {path: drawn[path] - start for path, start in self._starts.items()}
+        (path, like), *others = self.zeros.items()
+        if others or like.is_floating_point() or mask.shape[:-1] != like.shape:
+            raise ValueError(
+                f"Random actions cannot keep to an action_mask of shape {list(mask.shape[1:])} in "
+                f"{self._single}. It needs one flag for each choice of a discrete action."
+            )
+        luck = np.where(on_host(mask), self._space.np_random.random(tuple(mask.shape)), -1)
+        return {path: torch.from_numpy(luck.argmax(-1)).to(like.dtype)}
 
-    def log_probs(self, drawn: Leaves, written: Leaves) -> Leaves:
+    def log_probs(self, drawn: Leaves, written: Leaves, mask: Tensor | None) -> Leaves:
         """Those of ``random``'s actions, under the keys and in the shapes that a policy has."""
         by_number = {
             path: _log_densities(space, drawn[path].double())
-            for path, space in _spaces_of(self._single, self._root)
+            if mask is None
+            else -mask.count_nonzero(-1).clamp(min=1).double().log()
+            for path, space in self._spaces.items()
         }
         results = {}
         for key, like in written.items():
@@ -202,16 +214,37 @@ class Actions:
                 f"{', '.join(map(show, entries))}. Change its out_keys."
             )
         action, like = entries[path], self.zeros[path]
-        if action.shape != like.shape or (
-            action.is_floating_point() and not like.is_floating_point()
-        ):
+        if action.is_floating_point() and isinstance(space, spaces.MultiBinary):
+            check_values((action != 0) & (action != 1), partial(_refuse_fractions, path))
+            action = action.to(like.dtype)  # Bernoulli draws floats.
+        rounds = action.is_floating_point() and not like.is_floating_point()
+        if action.shape != like.shape or rounds:
             raise ValueError(
                 f"The policy's {show(path)} is {action.dtype} {list(action.shape)}, but the "
                 f"environment takes {like.dtype} {list(like.shape)}. A discrete action is an "
                 "index, not one-hot."
             )
         action = action.clone()  # The environment may clip it in place.
+        if path in self._starts:
+            action = action + moved(self._starts[path], action.device)
         return action.unbind(1) if _is_stack(space) else action
+
+
+def _refuse_fractions(path: Path, odd: Tensor) -> None:
+    if odd.numpy().any():
+        raise ValueError(f"The policy's {show(path)} must be 0 or 1 in a MultiBinary space.")
+
+
+def _zeros(space: Any, lanes: int) -> Tensor:
+    if isinstance(space, spaces.Tuple):
+        return torch.stack([_zeros(part, lanes) for part in space], 1)
+    return torch.from_numpy(np.zeros((lanes, *space.shape), space.dtype))
+
+
+def _start(space: Any) -> Tensor:
+    if isinstance(space, spaces.Tuple):
+        return torch.stack([_start(part) for part in space])
+    return torch.tensor(getattr(space, "start", 0))
 
 
 def _spaces_of(space: Any, path: Path) -> list[tuple[Path, Any]]:

@@ -1,0 +1,197 @@
+"""Entries of an environment's ``info``, as tensors with a row for each lane."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_traj.gym.spaces import ACTION_MASK, Batch
+from torchrl_traj.kernels.backends import check_values
+from torchrl_traj.kernels.recurrence import with_rank
+from torchrl_traj.keys import Key, Path, as_path, show
+from torchrl_traj.tensors import Leaves, moved
+
+InfoKeys = Iterable[Key] | Mapping[Key, object]
+StandIns = dict[Path, Tensor | None]  # None where an entry has no stand-in
+_GROUPS = (Mapping, TensorDictBase)
+
+
+class Given(NamedTuple):
+    """One entry of an ``info``."""
+
+    values: Tensor
+    lanes: Tensor | None  # those that have it; None for all
+
+
+def stand_ins_of(info_keys: InfoKeys) -> StandIns:
+    if not isinstance(info_keys, Mapping):
+        names = [info_keys] if isinstance(info_keys, str) else info_keys
+        return dict.fromkeys(map(as_path, names))
+    return {
+        as_path(key): None if value is None else _numbers(as_path(key), value)
+        for key, value in info_keys.items()
+    }
+
+
+class InfoEntries:
+    """Reads the same entries at every step. A key that names a group stands for all within it."""
+
+    def __init__(
+        self, stand_ins: StandIns, lanes: int, device: torch.device, only_at_ends: bool = False
+    ) -> None:
+        self._device, self._only_at_ends = device, only_at_ends
+        self._unseen = [path for path, value in stand_ins.items() if value is None]
+        self._stand_ins = {
+            path: moved(value, device).expand(lanes, *value.shape)
+            for path, value in stand_ins.items()
+            if value is not None
+        }
+        self._zeros: Leaves = {}  # of the entries without a stand-in, as they were first seen
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(self._zeros | self._stand_ins)
+
+    def of_step(self, info: Batch, done: Tensor, real: Tensor) -> Leaves:
+        """Zeros on padding. A lane that was reset at once gives its ended episode's."""
+        if self._only_at_ends and not done.any():
+            return {}
+        self._find_unseen(info)
+        finals = {path: self._ended(info, path, done) for path in self.paths}
+        return self._read(info, finals, done if self._only_at_ends else real)
+
+    def of_state(self, info: Batch, wanted: Tensor) -> Leaves:
+        """Those that go with the observation which came with ``info``, in the ``wanted`` lanes."""
+        self._find_unseen(info)
+        return self._read(info, dict.fromkeys(self.paths), wanted)
+
+    def _find_unseen(self, info: Batch) -> None:
+        for path in self._unseen:
+            found = entries_under(info, ("final_info", *path), self._device)
+            found = {p[1:]: x for p, x in found.items()} | entries_under(info, path, self._device)
+            if not found:
+                raise _lacking(path)
+            self._zeros |= {p: torch.zeros_like(x.values) for p, x in found.items()}
+        self._unseen = []
+
+    def _ended(self, info: Batch, path: Path, done: Tensor) -> Given | None:
+        place = ("final_info", *path)
+        final = entries_under(info, place, self._device).get(place)
+        return final and Given(final.values, done if final.lanes is None else done & final.lanes)
+
+    def _read(self, info: Batch, finals: dict[Path, Given | None], wanted: Tensor) -> Leaves:
+        leaves = {}
+        for path, final in finals.items():
+            stand_in = self._stand_ins.get(path)
+            result, missing = self._zeros[path] if stand_in is None else stand_in, wanted
+            for given in filter(None, [entries_under(info, path, self._device).get(path), final]):
+                values = given.values if stand_in is None else _like(path, given.values, stand_in)
+                lanes = wanted if given.lanes is None else given.lanes
+                result = values.where(with_rank(lanes, values.ndim), result)
+                missing = missing & ~lanes
+            if stand_in is None:
+                check_values(missing, partial(_refuse_missing, path))
+            result = result.bool() if path == ACTION_MASK else result
+            leaves[path] = result.masked_fill(with_rank(~wanted, result.ndim), 0)
+        return leaves
+
+
+def entries_under(info: Batch, path: Path, device: torch.device) -> dict[Path, Given]:
+    """The entry at ``path``, or all in the group there. They may share the environment's memory."""
+    lanes = None
+    for name in path:
+        info, has = _child(info, name)
+        if info is None:
+            return {}
+        if has is not None:
+            has = moved(torch.as_tensor(has), device).bool()
+            lanes = has if lanes is None else lanes & has
+    if not (names := _names(info)):
+        return {path: Given(moved(_by_lane(path, info), device), lanes)}
+    found = {}
+    for name in names:
+        for inner, given in entries_under(info, (name,), device).items():
+            both = [x for x in (lanes, given.lanes) if x is not None]
+            found[(*path, *inner)] = Given(given.values, both[0] & both[-1] if both else None)
+    return found
+
+
+def _is_list(value: Batch) -> bool:
+    """Whether it has an object for each lane, or None."""
+    return isinstance(value, (list, tuple)) or getattr(value, "dtype", None) == np.dtype(object)
+
+
+def _child(group: Batch, name: str) -> tuple[Batch, Batch]:
+    """A member of a group, and any mask of the lanes that have it."""
+    if isinstance(group, _GROUPS):
+        member, has = group.get(name, None), group.get(f"_{name}", None)
+    elif _is_list(group):  # as DictInfoToList makes it
+        member, has = [x.get(name) if isinstance(x, Mapping) else None for x in group], None
+    else:
+        return None, None
+    if _is_list(member):
+        has = np.array([x is not None for x in member])
+        return member if has.any() else None, has
+    return member, has
+
+
+def _names(value: Batch) -> list[str]:
+    """Those of a group's members, without Gymnasium's masks. An entry has none."""
+    groups = [x for x in (value if _is_list(value) else [value]) if isinstance(x, _GROUPS)]
+    names = dict.fromkeys(name for group in groups for name, _ in group.items())
+    return [name for name in names if not name.startswith("_")]
+
+
+def _by_lane(path: Path, values: Batch) -> Tensor:
+    if not _is_list(values):
+        return _numbers(path, values)
+    blank = np.zeros_like(next(x for x in values if x is not None))
+    return _numbers(path, np.stack([blank if x is None else x for x in values]))
+
+
+def _numbers(path: Path, value: Batch) -> Tensor:
+    try:
+        return torch.as_tensor(value).detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"info_keys takes numbers and arrays, but {show(path)} is {value!r:.80}. Leave it out, "
+            "or have a wrapper make it a number."
+        ) from error
+
+
+def _like(path: Path, values: Tensor, stand_in: Tensor) -> Tensor:
+    if values.numel() != stand_in.numel():
+        raise ValueError(
+            f"The info's {show(path)} has shape {list(values.shape[1:])} for each lane, but its "
+            f"stand-in has {list(stand_in.shape[1:])}. Give a stand-in of the same shape."
+        )
+    converted = values.to(stand_in.dtype)
+    if not stand_in.is_floating_point():
+        check_values(converted != values, partial(_refuse_rounding, path))
+    return converted.reshape(stand_in.shape)
+
+
+def _refuse_rounding(path: Path, changed: Tensor) -> None:
+    if changed.numpy().any():
+        raise ValueError(
+            f"The info's {show(path)} has a value that its stand-in's dtype cannot hold. Make the "
+            "stand-in a float, such as 0.0."
+        )
+
+
+def _refuse_missing(path: Path, lanes: Tensor) -> None:
+    if lanes.numpy().any():
+        raise _lacking(path)
+
+
+def _lacking(path: Path) -> KeyError:
+    return KeyError(
+        f"info_keys names {show(path)}, but a lane's info has no such entry. Say what stands in "
+        f"for it: info_keys={{{show(path)}: float('nan')}}."
+    )

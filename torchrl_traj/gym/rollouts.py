@@ -1,0 +1,93 @@
+"""Laying steps out as ``[lanes, T]`` rollouts, as TorchRL's ``Collector`` does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_traj.gym.info import InfoEntries
+from torchrl_traj.gym.spaces import Batch
+from torchrl_traj.gym.stepping import (
+    DONE,
+    IS_INIT,
+    REWARD,
+    Outcome,
+    Stepper,
+    Tally,
+    outcome_entries,
+)
+from torchrl_traj.keys import DEFAULT_KEYS, END_FLAGS, path_of
+from torchrl_traj.tensors import assemble, moved
+
+MASK, _IDS = path_of(DEFAULT_KEYS, "mask"), path_of(DEFAULT_KEYS, "traj_ids")
+
+
+class Rollouts:
+    """It works out once for a rollout all that the policy does not read.
+
+    Args:
+        first_id: of an episode; a multiple of the lanes.
+    """
+
+    def __init__(self, stepper: Stepper, track_episodes: bool, first_id: int) -> None:
+        lanes, device = stepper.lanes, stepper.device
+        self._stepper = stepper
+        self._info = InfoEntries(stepper.info_keys, lanes, device) if stepper.info_keys else None
+        self._tally = Tally(lanes, device) if track_episodes else None
+        self._ids = torch.arange(lanes, device=device) + first_id  # of the episodes under way
+
+    def take(self, length: int, random: bool) -> TensorDictBase:
+        """The next ``[lanes, length]`` steps."""
+        stepper, device = self._stepper, self._stepper.device
+        steps, outcomes = zip(*[stepper.step(random, self._info) for _ in range(length)])
+        leaves = {path: _stacked([step[path] for step in steps], device) for path in steps[0]}
+        if stepper.policy is not None:
+            leaves = stepper.policy.with_log_prob(leaves)
+        # As in TorchRL, a key that begins with an underscore is a module's own.
+        leaves = {p: x for p, x in leaves.items() if not any(name.startswith("_") for name in p)}
+
+        by_step = Outcome(*zip(*outcomes))
+        given = by_step.reward, by_step.terminated, by_step.truncated
+        reward, terminated, truncated = [_stacked(x, device) for x in given]
+        leaves |= outcome_entries(reward, terminated, truncated, 2)
+        leaves |= {(field,): torch.zeros_like(leaves[DONE]) for field in END_FLAGS}
+        if self._tally is not None:
+            leaves |= self._tally.advance(leaves[REWARD], _stacked(by_step.fresh, device))
+        leaves[_IDS] = self._numbered(leaves[DONE].squeeze(2))
+        if stepper.pads:
+            real = _stacked(by_step.real, device)
+            leaves |= {MASK: real, _IDS: leaves[_IDS].where(real, -1)}
+            if IS_INIT in leaves:
+                leaves[IS_INIT] &= real.unsqueeze(2)
+        groups, batch = stepper.policy.groups if stepper.policy else {}, (stepper.lanes, length)
+        return assemble(leaves, groups, batch, stepper.envs.tensor_device(), timed=True)
+
+    def _numbered(self, done: Tensor) -> Tensor:
+        """The trajectory ids of ``[lanes, T]`` steps."""
+        lanes = self._stepper.lanes
+        if (
+            self._stepper.pads
+        ):  # The id then tells the lane, even after a Trainer has dropped the padding.
+            ended = done.cumsum(1) * lanes + self._ids.unsqueeze(1)
+            self._ids = ended[:, -1]
+            return ended - done * lanes
+        # As in TorchRL, each new episode takes the next free number.
+        numbers = done.T.reshape(-1).cumsum(0).view(-1, lanes).T + self._ids.max()
+        ids = torch.cat([self._ids.unsqueeze(1), numbers * done], 1).cummax(1).values
+        self._ids = ids[:, -1]
+        return ids[:, :-1].contiguous()
+
+    def ids_used(self) -> int:
+        """A multiple of the lanes that is above every id so far."""
+        lanes = self._stepper.lanes
+        return (int(self._ids.max()) // lanes + 1) * lanes
+
+
+def _stacked(values: Sequence[Batch], device: torch.device) -> Tensor:
+    if isinstance(values[0], Tensor):
+        return moved(torch.stack(list(values), 1), device)
+    return moved(torch.from_numpy(np.array(values).swapaxes(0, 1).copy()), device)

@@ -1,0 +1,306 @@
+"""One step of a policy in a vector environment, and what it hands on to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from gymnasium.vector import AutoresetMode
+from torch import Tensor
+
+from torchrl_traj.gym.envs import Flags, Transition, Transitions
+from torchrl_traj.gym.info import InfoEntries, StandIns, entries_under
+from torchrl_traj.gym.policy import Policy
+from torchrl_traj.gym.spaces import ACTION_MASK, Actions, Batch, copied, observation_entries
+from torchrl_traj.kernels.recurrence import with_rank
+from torchrl_traj.keys import DEFAULT_KEYS, Path, path_of, show
+from torchrl_traj.ring.windows import Stream
+from torchrl_traj.tensors import Leaves, moved, under
+from torchrl_traj.windows.acting import StepWindows
+from torchrl_traj.windows.history import HistoryWindows, streams_of
+
+REWARD, DONE, TERMINATED, TRUNCATED, IS_INIT = [
+    path_of(DEFAULT_KEYS, field)
+    for field in ("reward", "done", "terminated", "truncated", "is_init")
+]
+RETURN, COUNT = ("episode_reward",), ("step_count",)
+
+
+class Outcome(NamedTuple):
+    """What a step brought, by lane, in the environment's own arrays or tensors."""
+
+    reward: Batch
+    terminated: Flags
+    truncated: Flags
+    fresh: Flags  # The lane's next step may begin an episode.
+    real: Flags  # False where the step only reset its lane. A lone True stands for all lanes.
+
+
+def outcome_entries(reward: Tensor, terminated: Tensor, truncated: Tensor, rank: int) -> Leaves:
+    """A float32 reward and bool flags, each with an axis after the ``rank`` of the batch."""
+    terminated, truncated = [with_rank(x.bool(), rank + 1) for x in (terminated, truncated)]
+    return {
+        REWARD: with_rank(reward.float(), rank + 1),
+        DONE: terminated | truncated,
+        TERMINATED: terminated,
+        TRUNCATED: truncated,
+    }
+
+
+class Tally:
+    """The sum of rewards and the count of steps of the episodes under way."""
+
+    def __init__(self, lanes: int, device: torch.device) -> None:
+        self.sum = torch.zeros(lanes, 1, device=device)
+        self.count = self.sum.long()
+
+    def present(self) -> Leaves:
+        return {RETURN: self.sum, COUNT: self.count}
+
+    def advance(self, reward: Tensor, fresh: Tensor) -> Leaves:
+        """The entries of ``[lanes, T]`` steps. Sums add up in ``RewardSum``'s order."""
+        sums = [with_rank(self.sum, reward.ndim - 1).expand_as(reward[:, 0])]
+        for gain, restarts in zip(reward.unbind(1), with_rank(fresh, reward.ndim).unbind(1)):
+            sums.append((sums[-1] + gain).masked_fill_(restarts, 0))
+        self.sum = sums.pop()
+        before = torch.stack(sums, 1)
+
+        times = torch.arange(fresh.shape[1] + 1, device=fresh.device)
+        began = torch.cat([-self.count, times[1:].where(fresh, -self.count)], 1).cummax(1).values
+        counts = (times - began).unsqueeze(2)
+        self.count, counts = counts[:, -1], counts[:, :-1].clone()
+        return {
+            RETURN: before,
+            COUNT: counts,
+            ("next", *RETURN): before + reward,
+            ("next", *COUNT): counts + 1,
+        }
+
+
+class Stepper:
+    """Resets every lane, and keeps all that lasts from one step to the next.
+
+    Args:
+        info_keys: the policy gets those that it reads, and random actions an ``action_mask``.
+        reserved: keys that the caller adds to the steps.
+    """
+
+    def __init__(
+        self,
+        envs: Transitions,
+        actions: Actions,
+        policy: Policy | None,
+        streams: Sequence[Stream],
+        info_keys: StandIns,
+        seed: int | None,
+        reserved: Collection[Path] = (),
+    ) -> None:
+        self.envs, self.policy, self._actions = envs, policy, actions
+        if seed is not None:
+            actions.seed(seed)
+        (_, info), _ = envs.restart(seed, None)
+        self.lanes, self._space = envs.num_envs, envs.single_observation_space
+        self.pads = envs.reset_mode == AutoresetMode.NEXT_STEP
+        self.device = envs.tensor_device() or torch.device("cpu")
+        self._policy_device = policy and policy.device() or self.device
+        self._every_lane = torch.ones(self.lanes, dtype=torch.bool, device=self.device)
+        self._narrows = False  # whether float64 observations become float32
+
+        # What an episode starts with, beside its observation. Each step hands these on.
+        self._first_states = self._primed()
+        if streams or (policy and policy.needs_is_init()):
+            self._first_states[IS_INIT] = self._every_lane.unsqueeze(1)
+        observed = self._observed(envs.present)
+        read = [*(policy.reads if policy else ()), *[_at_root(x.source) for x in streams]]
+        self._tally = None
+        if {RETURN, COUNT} & set(read) & set(reserved):
+            self._tally = Tally(self.lanes, self.device)
+        known = [*observed, *self._first_states, *actions.zeros, *reserved]
+        self.info_keys = info_keys | {
+            path: None
+            for path in (policy.reads if policy else ())
+            if not under([*known, *info_keys], [path]) and self._info_has(info, path)
+        }
+        _check_names(observed, actions.zeros, self.info_keys, [*self._first_states, *reserved])
+
+        for_acting = under(self.info_keys, [*read, ACTION_MASK])
+        stand_ins = {path: self.info_keys[path] for path in for_acting}
+        self._state_info = InfoEntries(stand_ins, self.lanes, self.device) if stand_ins else None
+        self._informed = (
+            self._state_info.of_state(info, self._every_lane) if self._state_info else {}
+        )
+
+        self._blank_outputs: Leaves = {}  # zeros for what the policy writes, in random steps
+        self._reread: Leaves = {}  # zeros for what it may read again a step later
+        self._begin(streams)
+        if policy is not None:
+            self._learn_outputs(policy, streams)
+
+    def _info_has(self, info: Batch, path: Path) -> bool:
+        written = self.policy.writes if self.policy else ()
+        return path not in written and bool(entries_under(info, path, self.device))
+
+    def _primed(self) -> Leaves:
+        states = self.policy.initial_states() if self.policy else {}
+        return {path: moved(x, self._policy_device) for path, x in states.items()}
+
+    def _observed(self, observation: Batch) -> Leaves:
+        entries = observation_entries(observation, self._space)
+        if self._narrows:
+            return {p: x.float() if x.dtype is torch.float64 else x for p, x in entries.items()}
+        return entries
+
+    def _begin(self, streams: Sequence[Stream]) -> None:
+        """Makes the entries of the first step, and the windows over them."""
+        self._present = self._observed(self.envs.present) | self._informed | self._first_states
+        self._present |= self._tally.present() if self._tally else {}
+        self._windows = None
+        if streams:
+            zeros = torch.zeros(self.lanes, device=self.device)
+            example = self._present | {("next", *path): x for path, x in self._present.items()}
+            example |= {path: moved(x, self.device) for path, x in self._actions.zeros.items()}
+            self._windows = StepWindows(streams, example | outcome_entries(zeros, zeros, zeros, 1))
+            self._present |= self._windows.restart(self._every_lane, self._present)
+
+    def _learn_outputs(self, policy: Policy, streams: Sequence[Stream]) -> None:
+        try:
+            step = self._trial(policy)
+        except RuntimeError:  # Perhaps a float32 network has met MuJoCo's float64 observations.
+            if all(x.dtype is not torch.float64 for x in self._present.values()):
+                raise
+            self._narrows = True
+            self._begin(streams)
+            step = self._trial(policy)
+        self._actions.for_env(step)
+        outputs = self._blank_outputs = {
+            path: torch.zeros_like(x)
+            for path, x in step.items()
+            if path not in self._present and (path[0] != "next" or path[1:] not in self._present)
+        }
+        self._first_states |= {p[1:]: x for p, x in outputs.items() if p[0] == "next"}
+        reread = (policy.may_reread - self._actions.zeros.keys()) & outputs.keys()
+        self._reread = {path: outputs[path] for path in reread if path[0] != "next"}
+        self._present = self._first_states | self._reread | self._present
+
+    def _trial(self, policy: Policy) -> Leaves:
+        """A step after the policy. This draws nothing from the generators that later steps use."""
+        on_gpu = [self._policy_device] if self._policy_device.type == "cuda" else []
+        try:
+            with torch.random.fork_rng(on_gpu):
+                return policy.with_log_prob(self._act(policy))
+        except Exception as error:
+            lacking = [path for path in policy.reads if not under(self._present, [path])]
+            if not lacking:
+                raise
+            raise KeyError(
+                f"The policy reads {', '.join(map(show, lacking))}, but the environment gives "
+                f"{', '.join(map(show, self._present))}. Change the policy's in_keys or, for a "
+                "recurrent state, give its module a make_tensordict_primer()."
+            ) from error
+
+    def _act(self, policy: Policy) -> Leaves:
+        return policy({path: moved(x, self._policy_device) for path, x in self._present.items()})
+
+    def _act_at_random(self) -> Leaves:
+        blank, mask = self._blank_outputs, self._present.get(ACTION_MASK)
+        drawn = self._actions.random(mask)
+        step = self._present | blank | drawn | self._actions.log_probs(drawn, blank, mask)
+        return step | {path: step[path].to(x.dtype) for path, x in blank.items()}
+
+    def step(self, random: bool, info: InfoEntries | None = None) -> tuple[Leaves, Outcome]:
+        """A step's entries, with any ``info`` under "next", and what it brought."""
+        step = self._act_at_random() if random or not self.policy else self._act(self.policy)
+        transition = self.envs.advance(self._actions.for_env(step))
+        _, reward, terminated, truncated, given = transition.result
+        fresh = transition.done | ~transition.real if self.pads else transition.done
+        outcome = Outcome(
+            copied(reward), copied(terminated), copied(truncated), fresh, transition.real
+        )
+        # A copy, since the policy may change the next step's observation in place.
+        following = self._observed(copied(transition.next_observation))
+        if info is not None:
+            following |= info.of_step(
+                given, self._flags(transition.done), self._flags(outcome.real)
+            )
+        for path, x in following.items():
+            step[("next", *path)] = x
+        self._move_on(transition)
+        if self._first_states or self._reread or self._tally:
+            self._hand_on(step, outcome)
+        return step, outcome
+
+    def _flags(self, flags: Flags) -> Tensor:
+        return self._every_lane if flags is True else moved(torch.as_tensor(flags), self.device)
+
+    def _move_on(self, transition: Transition) -> None:
+        """Resets lanes if that is left to us, and takes the next step's observation and info."""
+        resets = self.envs.reset_mode == AutoresetMode.DISABLED
+        if self._state_info is not None:
+            done = self._flags(transition.done)
+            # A final state's action mask may be empty, so a lane that awaits its reset keeps its
+            # last.
+            self._inform(transition.result[-1], ~done if resets or self.pads else self._every_lane)
+        reset_info = self.envs.restart_ended() if resets else None
+        if self._state_info is not None and reset_info is not None:
+            self._inform(reset_info, done)
+        self._present = self._observed(self.envs.present) | self._informed
+
+    def _inform(self, info: Batch, lanes: Tensor) -> None:
+        assert self._state_info is not None
+        self._informed = {
+            path: x.where(with_rank(lanes, x.ndim), self._informed[path])
+            for path, x in self._state_info.of_state(info, lanes).items()
+        }
+
+    def _hand_on(self, step: Leaves, outcome: Outcome) -> None:
+        """Completes the step's "next" entries, and starts the next step from them."""
+        fresh = self._flags(outcome.fresh)
+        if self._tally or self._windows:
+            given = outcome.reward, outcome.terminated, outcome.truncated
+            reward, terminated, truncated = [moved(torch.as_tensor(x), self.device) for x in given]
+            results = outcome_entries(reward, terminated, truncated, 1)
+        if self._tally:
+            tallied = self._tally.advance(results[REWARD].unsqueeze(1), fresh.unsqueeze(1))
+            step |= {path: x.squeeze(1) for path, x in tallied.items()}
+            self._present |= self._tally.present()
+        if IS_INIT in self._first_states:
+            step[("next", *IS_INIT)] = ~self._first_states[IS_INIT]
+        if self.policy and self.policy.draws_states and fresh.any():
+            self._first_states |= self._primed()
+        handed_on = {p: step.setdefault(("next", *p), step[p]) for p in self._first_states}
+        for path, first in (self._reread | self._first_states).items():
+            later = moved(handed_on.get(path, step[path]), first.device)
+            restarts = with_rank(moved(fresh, first.device), first.ndim)
+            self._present[path] = first.where(restarts, later)
+        if self._windows is not None:
+            step |= self._windows.push(step | results)
+            self._present |= self._windows.restart(fresh, self._present)
+
+
+def streams_for(history: HistoryWindows | None) -> Sequence[Stream]:
+    if history is not None and not isinstance(history, HistoryWindows):
+        raise TypeError(f"history must be a HistoryWindows, got {type(history).__name__}.")
+    return streams_of(history, DEFAULT_KEYS)
+
+
+def _at_root(path: Path) -> Path:
+    return path[1:] if path[0] == "next" else path
+
+
+def _check_names(observed: Leaves, actions: Leaves, info: StandIns, added: list[Path]) -> None:
+    """Raises if one entry would replace another."""
+    added = [*added, *map(_at_root, (REWARD, DONE, TERMINATED, TRUNCATED))]
+    added += [("next",), ("collector",)]
+    sources: dict[str, Collection[Path]]
+    sources = {"observation": observed, "action": actions, "info": info, "collector": added}
+    owners: dict[Path, str] = {}
+    for source, paths in sources.items():
+        for path in paths:
+            for other in [*under(owners, [path]), *[p for p in owners if under([path], [p])]]:
+                if owners[other] != source:
+                    raise ValueError(
+                        f"{show(path)} names an entry of both the {owners[other]} and the "
+                        f"{source}, so one would replace the other. Rename it in a wrapper."
+                    )
+            owners[path] = source
