@@ -28,6 +28,9 @@ def slices(report: Report, device: str) -> None:
         buffers = {
             "stock": TensorDictReplayBuffer(storage=storage(), sampler=stock),
             "ours": TrajectoryBuffer(storage=storage(), sampler=TrajectorySliceSampler(LENGTH)),
+            "by episode": TrajectoryBuffer(
+                storage=storage(), sampler=TrajectorySliceSampler(LENGTH, uniform_over="episodes")
+            ),
             "inside": TensorDictReplayBuffer(
                 storage=storage(), sampler=TrajectorySliceSampler(LENGTH)
             ),
@@ -57,12 +60,15 @@ def slices(report: Report, device: str) -> None:
                 "steps": f"{size >> 20}M",
                 "stock SliceSampler, ms": times["stock"] * 1e3,
                 "TrajectoryBuffer, ms": times["ours"] * 1e3,
+                'with uniform_over="episodes", ms': times["by episode"] * 1e3,
                 "our sampler in a stock buffer, ms": times["inside"] * 1e3,
                 "bare index_select, ms": times["floor"] * 1e3,
             }
         )
         for where, ratio, target in zip(("TrajectoryBuffer", "a stock buffer"), ratios, targets):
             report.at_least(f"slices speed-up in {where}, {size >> 20}M steps", ratio, target)
+        ratio = times["stock"] / times["by episode"]
+        report.at_least(f"slices by episode, speed-up, {size >> 20}M steps", ratio, 10)
     report.table("A write of 64×4 steps, then a draw of 64 slices of 32", rows)
 
 

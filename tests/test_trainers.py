@@ -1,5 +1,6 @@
 """TorchRL's Trainers, which flatten their batches before they write them."""
 
+import gymnasium
 import pytest
 import torch
 from torch import nn
@@ -32,10 +33,29 @@ def trained(kind, loss, **options):
     before = [x.clone() for x in loss.parameters()]
     options |= {"total_frames": 160, "frame_skip": 1, "optim_steps_per_batch": 1}
     optimizer = torch.optim.Adam(loss.parameters())
-    kind(
-        loss_module=loss, optimizer=optimizer, progress_bar=False, enable_logging=False, **options
-    ).train()
+    # TorchRL's own collector gives no sums of rewards for a Trainer to log.
+    logs = isinstance(options["collector"], VectorCollector)
+    trainer = kind(
+        loss_module=loss, optimizer=optimizer, progress_bar=False, enable_logging=logs, **options
+    )
+    trainer.train()
     assert not all(map(torch.equal, before, loss.parameters()))
+
+
+@pytest.mark.parametrize("track", [False, True])
+def test_a_trainer_logs_and_saves_though_every_lane_resets_at_once(track, tmp_path, monkeypatch):
+    monkeypatch.setenv("CKPT_BACKEND", "torch")
+    envs = gymnasium.make_vec("Acrobot-v1", 2, "sync", max_episode_steps=3)
+    actor = QValueActor(nn.Linear(6, 3), spec=Categorical(3))
+    loss, file = DQNLoss(actor, action_space="categorical"), tmp_path / "trainer.pt"
+    options = {"frames_per_batch": 2, "total_frames": 160, "track_episodes": track}
+    buffer = TrajectoryBuffer(999, num_envs=2, batch_size=8)
+    parts = {"collector": VectorCollector(envs, actor, **options), "replay_buffer": buffer}
+    parts |= {"target_net_updater": SoftUpdate(loss, tau=0.1), "save_trainer_file": file}
+    trained(DQNTrainer, loss, **parts)
+    assert file.exists()
+    sums = [episode["next", "reward_sum"].view(-1).tolist() for episode in episodes(buffer)]
+    assert sums == [[-1, -2, -3]] * 52 + [[-1, -2]] * 2
 
 
 def assert_linked(buffer):

@@ -13,6 +13,7 @@ from torchrl.envs import Compose, GymWrapper, InitTracker, RewardSum, StepCounte
 from torchrl.modules import (
     AdditiveGaussianModule,
     EGreedyModule,
+    IndependentNormal,
     LSTMModule,
     OrnsteinUhlenbeckProcessModule,
     ProbabilisticActor,
@@ -45,6 +46,14 @@ def tanh_actor(**options):
     return ProbabilisticActor(module, ["loc", "scale"], distribution_class=TanhNormal, **options)
 
 
+def normal_actor(law=IndependentNormal, inputs=3, actions=1):
+    network = nn.Sequential(nn.Linear(inputs, 2 * actions), NormalParamExtractor())
+    module = TensorDictModule(network, ["observation"], ["loc", "scale"])
+    return ProbabilisticActor(
+        module, ["loc", "scale"], distribution_class=law, return_log_prob=True
+    )
+
+
 def recurrent():
     lstm = LSTMModule(4, 5, in_key="observation", out_key="features")
     return TensorDictSequential(lstm, discrete_actor(nn.Linear(5, 2), "features"))
@@ -70,6 +79,8 @@ POLICIES = {
         ),
     ),
     "tanh": ("Pendulum-v1", lambda: tanh_actor(return_log_prob=True)),
+    "normal": ("Pendulum-v1", normal_actor),
+    "normal of each number": ("Pendulum-v1", lambda: normal_actor(torch.distributions.Normal)),
     "no log-prob": ("Pendulum-v1", tanh_actor),
     "safe": ("Pendulum-v1", lambda: tanh_actor(spec=Bounded(-0.1, 0.1, (1,)), safe=True)),
     "recurrent": ("CartPole-v1", recurrent),
@@ -84,7 +95,7 @@ def collected(collector):
     return torch.cat([rollout.clone() for rollout in collector], 1)
 
 
-def stock(envs, policy, *transforms):
+def stock(envs, policy, *transforms, **more):
     env = GymWrapper(envs, categorical_action_encoding=True)
     env = env.append_transform(Compose(*transforms))
     recurs = "is_init" in policy.in_keys
@@ -93,7 +104,7 @@ def stock(envs, policy, *transforms):
         "total_frames": 90,
         "auto_register_policy_transforms": recurs,
     }
-    collector = Collector(env, policy, **options)
+    collector = Collector(env, policy, **options, **more)
     envs.reset(seed=7)
     collector.reset()
     found = collected(collector)

@@ -115,6 +115,11 @@ BUFFERS = {
     ),
     "future windows": (lambda: {"future": FutureWindows({"action": 4})}, 3, 3),
     "slices": (lambda: {"sampler": TrajectorySliceSampler(4, burn_in=2, pad=True)}, 3, 6),
+    "slices by episode": (
+        lambda: {"sampler": TrajectorySliceSampler(4, pad=True, uniform_over="episodes")},
+        3,
+        6,
+    ),
     "steps without replacement": (lambda: {"sampler": StepSampler(replacement=False)}, 3, 5),
     "top-K steps": (lambda: {"sampler": TopKAdvantageSampler(16)}, 3, 9),
     "hindsight goals": (lambda: {"goals": hindsight(reward=reward)}, 3, 5),

@@ -108,6 +108,56 @@ def test_small_draws_from_a_larger_ring_match_too(pad, cross, real_device, world
     assert_frequencies(seen, expected)
 
 
+def by_episode(lanes, length, burn_in, pad, reach):
+    """Each window, with its chance times the number of segments that hold one."""
+    segment_of = {
+        step.uid: lane[reference.first_of_segment(lane, t)].uid
+        for lane in lanes
+        for t, step in enumerate(lane)
+    }
+    windows = [w for x in lanes for w in reference.slices(x, length, burn_in, pad, False, reach)]
+    sizes = collections.Counter(segment_of[real[0]] for _, real in windows)
+    chances = collections.Counter()
+    for window in windows:
+        chances[window] += 1 / sizes[segment_of[window[1][0]]]
+    return chances
+
+
+@pytest.mark.parametrize(
+    ("length", "pad", "reach"), [(3, False, 0), (3, True, 1), (1, False, 2), (2, False, 2)]
+)
+def test_uniform_over_episodes_on_a_ring_that_has_wrapped(length, pad, reach, backend_device):
+    world = World(2, ending=0.15, padding=0.1, ids=True, strays=0.05)
+    sampler = TrajectorySliceSampler(length, burn_in=1, pad=pad, uniform_over="episodes")
+    history = HistoryWindows({"observation": reach + 1} if reach else {})
+    options = {"generator": seeded(), "history": history, "device": backend_device}
+    buffer = TrajectoryBuffer(48, sampler=sampler, **options)
+    for _ in range(3):
+        buffer.extend(world.rollout(13))
+    seen = [w for _ in range(2) for w in drawn(buffer.sample(length * 400).cpu())]
+    assert_frequencies(seen, by_episode(world.held(24), length, 1, pad, reach))
+
+
+@pytest.mark.parametrize(("over", "share"), [("episodes", 1 / 2), ("windows", 1 / 39)])
+def test_a_short_episode_beside_a_long_one(over, share):
+    episodes = [{"observation": torch.full([n, 1], float(n))} for n in (4, 41, 3)]
+    sampler = TrajectorySliceSampler(4, uniform_over=over)
+    buffer = TrajectoryBuffer.from_episodes(
+        episodes, next_keys=(), sampler=sampler, generator=seeded()
+    )
+    firsts = buffer.sample(4 * 20_000)["observation"][:, 0]
+    assert (firsts == 4).float().mean() == pytest.approx(share, rel=0.1) and (firsts != 3).all()
+
+
+def test_uniform_over_episodes_names_what_it_cannot_do():
+    with pytest.raises(ValueError, match="cross_episodes"):
+        TrajectorySliceSampler(4, cross_episodes=True, uniform_over="episodes")
+    buffer = TrajectoryBuffer(9, sampler=TrajectorySliceSampler(4, uniform_over="episodes"))
+    buffer.extend(World(1, ending=0).rollout(3))
+    with pytest.raises(RuntimeError, match="longest run of linked steps has 3"):
+        buffer.sample(4)
+
+
 def test_with_pad_every_step_is_equally_likely():
     world = World(2, ending=0.3, padding=0.1)
     buffer = TrajectoryBuffer(60, sampler=TrajectorySliceSampler(6, pad=True), generator=seeded())

@@ -131,6 +131,9 @@ class Slicing(NamedTuple):
     burn_in: int = 0
     pad: bool = False
     cross: bool = False
+    by_segment: bool = (
+        False  # Draw one of the segments that hold a window, and then a window in it.
+    )
 
     @property
     def neighbours_needed(self) -> int:

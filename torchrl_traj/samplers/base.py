@@ -108,7 +108,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
                 f"steps has {found.longest}. Use a shorter slice_len, pad=True or "
                 "cross_episodes=True, or write more steps."
             )
-        return found.draw(slicing.length, count, rng)
+        return found.draw(slicing, ring.lanes, count, rng)
 
     def _scored_steps(self, store: Store, ring: Ring) -> Ring:
         """The ring to draw from."""

@@ -331,6 +331,8 @@ class PrioritizedTrajectorySliceSampler(Prioritized, TrajectorySliceSampler):
         self.eta = eta
 
     def _slicing(self, ring: Ring) -> Slicing:
+        if self.uniform_over != "windows":
+            raise ValueError("Prioritized slices are drawn by priority, and have no uniform_over.")
         return TrajectorySliceSampler._slicing(self, ring)
 
     def _settings(self) -> dict[str, object]:

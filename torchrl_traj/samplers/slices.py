@@ -10,7 +10,7 @@ from torchrl.data import TensorStorage
 from torchrl.envs.transforms import ActionChunkTransform, BurnInTransform
 
 from torchrl_traj import compat
-from torchrl_traj.checks import MOST_BATCH, MOST_STEPS, Checked, truth, whole
+from torchrl_traj.checks import MOST_BATCH, MOST_STEPS, Checked, one_of, truth, whole
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import Slicing
 from torchrl_traj.keys import Keys, require_end_flags
@@ -20,7 +20,7 @@ from torchrl_traj.store.base import Store
 
 
 class TrajectorySliceSampler(RingSampler):
-    """Draws ``[batch_size // slice_len, burn_in + slice_len]`` steps, uniformly over windows.
+    """Draws ``[batch_size // slice_len, burn_in + slice_len]`` consecutive steps.
 
     The last dim is named "time". The mask is True on real learning steps, ``burn_in_mask`` on real
     burn-in steps, ``is_init`` on each slice's first real step and on episode starts inside it, and
@@ -33,6 +33,8 @@ class TrajectorySliceSampler(RingSampler):
         pad: also draw windows that overhang a segment's ends, cropped and left-aligned, so that
             every step is equally likely to be learned from.
         cross_episodes: let windows pass from a done step to the next episode's start.
+        uniform_over: "windows"; or "episodes", which draws one of the segments that hold a window,
+            and then a window in it, as TorchRL's ``SliceSampler`` does.
         unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
         keys: entry names; by default the ``TrajectoryBuffer``'s.
 
@@ -49,6 +51,7 @@ class TrajectorySliceSampler(RingSampler):
     burn_in = Checked(partial(whole, minimum=0, most=MOST_STEPS))
     pad = Checked(truth)
     cross_episodes = Checked(truth)
+    uniform_over = Checked(partial(one_of, choices=("windows", "episodes")), default="windows")
 
     def __init__(
         self,
@@ -57,15 +60,19 @@ class TrajectorySliceSampler(RingSampler):
         burn_in: int = 0,
         pad: bool = False,
         cross_episodes: bool = False,
+        uniform_over: str = "windows",
         unscored: str = "raise",
         keys: Keys | None = None,
     ) -> None:
         super().__init__(keys, unscored)
         self.slice_len, self.burn_in = slice_len, burn_in
         self.pad, self.cross_episodes = pad, cross_episodes
+        self.uniform_over = uniform_over
+        self._wanted_slicing()
 
     def _settings(self) -> dict[str, object]:
-        names = ("slice_len", "burn_in", "pad", "cross_episodes")
+        names = ["slice_len", "burn_in", "pad", "cross_episodes"]
+        names += [] if self.uniform_over == "windows" else ["uniform_over"]
         return {name: getattr(self, name) for name in names}
 
     @property
@@ -97,9 +104,17 @@ class TrajectorySliceSampler(RingSampler):
                     "Use a TrajectoryBuffer, which mends that."
                 )
 
+    def _wanted_slicing(self) -> Slicing:
+        by_segment = self.uniform_over == "episodes"
+        if by_segment and self.cross_episodes:
+            raise ValueError(
+                'uniform_over="episodes" draws a window within one episode. Drop it, or '
+                "cross_episodes."
+            )
+        return Slicing(self.slice_len, self.burn_in, self.pad, self.cross_episodes, by_segment)
+
     def _slicing(self, ring: Ring) -> Slicing:
-        slicing = Slicing(self.slice_len, self.burn_in, self.pad, self.cross_episodes)
-        return checked_slicing(ring, slicing)
+        return checked_slicing(ring, self._wanted_slicing())
 
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
         self._windows(store, ring, self._slicing(ring), 1, torch.Generator())

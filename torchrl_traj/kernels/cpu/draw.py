@@ -10,6 +10,7 @@ from torchrl_traj.kernels.cpu.held import (
     RING,
     CpuRing,
     age,
+    ahead,
     along_chain,
     chain_ahead,
     marked,
@@ -76,6 +77,29 @@ def _draw(ring: CpuRing, slicing: Slicing | None, seed: int, windows: int, count
 
 
 @kernel
+def _draw_by_segment(ring: CpuRing, slicing: Slicing, seed: int, windows: int, count: int) -> int:
+    """As ``_draw``, but it proposes a segment's first step, and then takes a window in it."""
+    length, found = slicing.length, 0
+    fair = _LARGEST // ring.size * ring.size
+    for attempt in range(64 * count + 512 + ring.size // 2):  # A scan costs about as much.
+        request(ring, random_bits(seed, attempt + _AHEAD) % ring.size)
+        bits = random_bits(seed, attempt)
+        first = bits % ring.size
+        if bits >= fair or not opens_chain(ring, first) or not usable(ring, first):
+            continue
+        size = ahead(ring, first, ring.rows) + 1
+        choices = size + length - 1 if slicing.pad else size - length + 1
+        if choices > 0:
+            place = random_bits(seed, -1 - attempt) % choices
+            inside, overhang = (place, 0) if place < size else (0, place - size + 1)
+            write(windows, found, (first + inside * ring.lanes) * length + overhang)
+            found += 1
+            if found == count:
+                break
+    return found
+
+
+@kernel
 def _lay_out(
     ring: CpuRing, slicing: Slicing, windows: int, count: int, steps: int, roles: int
 ) -> int:
@@ -108,7 +132,8 @@ class Drawer:
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ring = rings_of(ages)
         self._ages, self._slicing = ages, as_integers(slicing)
-        self._kernel = compiled(_draw, ring=RING, slicing=self._slicing)
+        draw = _draw_by_segment if slicing.by_segment else _draw
+        self._kernel = compiled(draw, ring=RING, slicing=self._slicing)
 
     def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
         seed = integers(_LARGEST, 1, rng, self._ages.age.device)

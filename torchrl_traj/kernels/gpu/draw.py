@@ -16,6 +16,7 @@ from torchrl_traj.kernels.gpu.held import (
     START,
     GpuRing,
     age,
+    ahead,
     along_chain,
     chain_ahead,
     marked,
@@ -24,7 +25,15 @@ from torchrl_traj.kernels.gpu.held import (
     usable,
     usable_behind,
 )
-from torchrl_traj.kernels.gpu.launch import THREADS, Launch, grid_for, kernel, some, thread_numbers
+from torchrl_traj.kernels.gpu.launch import (
+    THREADS,
+    Launch,
+    grid_for,
+    helper,
+    kernel,
+    some,
+    thread_numbers,
+)
 from torchrl_traj.kernels.operands import Ages, Head, Slicing, integers
 
 # The Triton kernels that draw windows and lay slices out.
@@ -36,21 +45,29 @@ BEGINS = tl.constexpr(operands.BEGINS)
 LARGEST = tl.constexpr((1 << 63) - 1)
 
 
+@helper
+def _joined(high, low):
+    """63 random bits, from two numbers of 32."""
+    return (high.to(tl.uint32).to(tl.int64) >> 1 << 32) | low.to(tl.uint32).to(tl.int64)
+
+
 @kernel
 def draw(
     ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
     horizon: Int, length: Int, seeds, seed: Int, windows, count: Int, most_rounds: Int,
-    SLICES: tl.constexpr, PAD: tl.constexpr, DRAWS: tl.constexpr, TRIES: tl.constexpr,
+    SLICES: tl.constexpr, PAD: tl.constexpr, BY_SEGMENT: tl.constexpr, DRAWS: tl.constexpr,
+    TRIES: tl.constexpr,
 ):  # fmt: skip
     """Each draw proposes TRIES windows a round, and takes the first valid one.
 
     The seed is ``seeds[0] + seed``. ``windows`` is ``[2, count]``: each window, and the rounds that
-    it took. A draw that found nothing in ``most_rounds`` has one round more.
+    it took. A draw that found nothing in ``most_rounds`` has one round more. BY_SEGMENT, it
+    proposes a segment's first step, and then takes a window in that segment.
     """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     seed = tl.load(seeds) + seed
     choices = size.to(tl.int64)
-    if PAD:
+    if PAD and not BY_SEGMENT:
         choices *= length
     fair = LARGEST // choices * choices  # Larger numbers would favour the first windows.
     i = thread_numbers(DRAWS)[:, None]
@@ -58,11 +75,13 @@ def draw(
     window, rounds, searching = tl.zeros_like(i), tl.zeros_like(i), i < count
     while some(searching & (rounds < most_rounds)):
         high, low, _a, _b = tl.randint4x(seed, (rounds * count + i) * TRIES + attempt)
-        bits = (high.to(tl.uint32).to(tl.int64) >> 1 << 32) | low.to(tl.uint32).to(tl.int64)
+        bits = _joined(high, low)
         anchor, overhang = bits % choices, 0
-        if PAD:
+        if PAD and not BY_SEGMENT:
             anchor, overhang = anchor // length, anchor % length
         valid = searching & (bits < fair) & usable(ring, anchor)
+        if BY_SEGMENT:
+            valid = valid & opens_chain(ring, anchor)
         if PAD:
             valid = valid & ((overhang == 0) | opens_chain(ring, anchor))
         elif SLICES:
@@ -72,6 +91,13 @@ def draw(
         window += tl.sum(taken, 1, keep_dims=True)
         rounds += searching.to(tl.int64)
         searching = searching & (first == TRIES)
+    if BY_SEGMENT:
+        _c, _d, upper, lower = tl.randint4x(seed, i)  # The proposals left these two unused.
+        opening = window // length
+        steps = ahead(ring, opening, rows) + 1
+        places = steps + length - 1 if PAD else tl.maximum(steps - length + 1, 1)
+        place = _joined(upper, lower) % places
+        window += tl.where(place < steps, place * lanes * length, place - steps + 1)
     tl.store(windows + i, window, mask=i < count)
     tl.store(windows + count + i, rounds + searching.to(tl.int64), mask=i < count)
 
@@ -105,8 +131,8 @@ _LARGEST = (1 << 63) - 1
 _ROUNDS = 256  # A draw that needs more rounds of proposals is better served by a scan.
 _RENEW_EVERY = 64  # draws
 _TRIAL_DRAWS = 8  # The newest of so many windows is most likely a young witness.
-# Proposals a round. Fewer slices are valid than steps, and with padding only one in their length.
-_TRIES_FOR_A_STEP, _TRIES_FOR_A_SLICE, _TRIES_WITH_PADDING = 4, 32, THREADS
+# Proposals a round. Fewer slices are valid than steps, and fewest with padding or by segment.
+_TRIES_FOR_A_STEP, _TRIES_FOR_A_SLICE, _MOST_TRIES = 4, 32, THREADS
 
 
 class _Witness(NamedTuple):
@@ -136,10 +162,12 @@ class Drawer:
         self._ages, self._length, self._device = ages, slicing.length, ages.age.device
         slices = slicing.length > 1
         pad = slices and slicing.pad
-        tries = _TRIES_WITH_PADDING if pad else _TRIES_FOR_A_SLICE if slices else _TRIES_FOR_A_STEP
+        tries = _TRIES_FOR_A_SLICE if slices else _TRIES_FOR_A_STEP
+        tries = _MOST_TRIES if pad or slicing.by_segment else tries
         self._per_block = THREADS // tries
+        kinds = {"SLICES": slices, "PAD": pad, "BY_SEGMENT": slicing.by_segment}
         self._launch = Launch(
-            draw, self._device, SLICES=slices, PAD=pad, DRAWS=self._per_block, TRIES=tries
+            draw, self._device, aligned=False, DRAWS=self._per_block, TRIES=tries, **kinds
         )
         self._zero = torch.zeros(1, dtype=torch.int64, device=self._device)
         self._witness = _Witness(None, 0)

@@ -76,7 +76,7 @@ def check(
 
 def like(slicing: Slicing) -> Slicing:
     """A short one that the same kernels serve."""
-    return Slicing(min(slicing.length, 3), 1, slicing.pad, slicing.cross)
+    return slicing._replace(length=min(slicing.length, 3), burn_in=1)
 
 
 def _flags(device: torch.device) -> Rule:
@@ -104,9 +104,12 @@ def _numbers(device: torch.device) -> Tensor:
 
 
 def _valid_windows(held: Ages, slicing: Slicing) -> Tensor:
-    anchors, openings, _ = plain.all_windows(held, slicing, _HEAD)
-    cropped = [openings * slicing.length + overhang for overhang in range(1, slicing.length)]
-    return torch.cat([anchors * slicing.length, *cropped])
+    found, length = (
+        plain.all_windows(held, slicing._replace(by_segment=False), _HEAD),
+        slicing.length,
+    )
+    cropped = [found.openings * length + overhang for overhang in range(1, length)]
+    return torch.cat([found.anchors * length, *cropped])
 
 
 def ages(make: Callable[[Rule, Ages], Ager], device: torch.device) -> list[Tensor]:

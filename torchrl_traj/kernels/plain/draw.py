@@ -29,9 +29,18 @@ class Windows(NamedTuple):
     anchors: Tensor  # of those without overhang
     openings: Tensor  # the anchors that may have one
     longest: int  # the most steps that a window could have without padding
+    # In a draw by segment, the anchors are the segments' first steps, and these are their lengths.
+    sizes: Tensor | None = None
 
-    def draw(self, length: int, count: int, rng: torch.Generator | None) -> Tensor:
-        anchors, openings, _ = self
+    def draw(self, slicing: Slicing, lanes: int, count: int, rng: torch.Generator | None) -> Tensor:
+        anchors, openings, length = self.anchors, self.openings, slicing.length
+        if self.sizes is not None:
+            segments = integers(len(anchors), count, rng, anchors.device)
+            sizes = self.sizes[segments]
+            choices = sizes + length - 1 if slicing.pad else sizes - length + 1
+            place = integers(1 << 62, count, rng, anchors.device) % choices
+            inside, overhang = place.where(place < sizes, 0), (place - sizes + 1).clamp(min=0)
+            return (anchors[segments] + inside * lanes) * length + overhang
         if length == 1:
             return anchors.index_select(0, integers(len(anchors), count, rng, anchors.device))
         picks = integers(len(anchors) + len(openings) * (length - 1), count, rng, anchors.device)
@@ -45,12 +54,27 @@ class Windows(NamedTuple):
 
 def all_windows(ages: Ages, slicing: Slicing, head: Head) -> Windows:
     held = Held(ages, head)
+    if slicing.by_segment:
+        return _segments(held, slicing)
     steps = torch.arange(held.size, device=ages.age.device)
     steps = steps[held.usable(steps)]
     if slicing.pad or not len(steps):
         return Windows(steps, steps[held.opens_chain(steps)], min(len(steps), 1))
     room = held.chain_ahead(steps, slicing.length - 1) + 1
     return Windows(steps[room == slicing.length], steps.new_empty(0), int(room.max()))
+
+
+def _segments(held: Held, slicing: Slicing) -> Windows:
+    age, head, lanes = held.ages.age, held.head, held.lanes
+    # A segment's first usable step lies within the reach of its start, or of the oldest row.
+    young = ((age >= 0) & (age <= head.reach)).nonzero().view(-1)
+    young = (young - head.oldest * lanes) % len(age)
+    early = torch.arange(min(head.reach + 1, head.length) * lanes, device=age.device)
+    steps = torch.cat([early, young[(young >= len(early)) & (young < held.size)]])
+    steps = steps[held.usable(steps) & held.opens_chain(steps)]
+    sizes = held.ahead(steps, head.length) + 1
+    fits = sizes > slicing.neighbours_needed
+    return Windows(steps[fits], steps[:0], int(sizes.max()) if len(steps) else 0, sizes[fits])
 
 
 class Drawer:
@@ -60,6 +84,8 @@ class Drawer:
     def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
         """Proposes in three growing rounds, while that costs less than a scan."""
         held, slicing, parts = Held(self._ages, head), self._slicing, []
+        if slicing.by_segment:  # Few steps begin a segment, and a scan for them is cheap.
+            return None
         for proposals in (count + count // 2 + 8, 8 * count + 64, 64 * count + 512):
             if proposals * (slicing.length + head.reach + head.horizon) > held.size:
                 break
