@@ -27,7 +27,7 @@ from torchrl_traj import GAE, StandardizeTransform, TrajectoryBuffer
 from torchrl_traj.gym import VectorCollector, evaluate
 
 ENVS, STEPS, EPOCHS, MINIBATCHES = 8, 256, 10, 8
-GAMMA, LAMBDA, LEARNING_RATE = 0.99, 0.95, 5e-4
+GAMMA, LAMBDA, LEARNING_RATE = 0.99, 0.95, 3e-4
 EVALUATE_EVERY, EVALUATION_EPISODES = 25, 10  # rollouts; episodes
 TRUE_RETURN = ("episode", "r")  # RecordEpisodeStatistics puts it in the info of a last step.
 
@@ -44,7 +44,7 @@ class Gaussian(nn.Module):
 
     def __init__(self, mean: nn.Module, actions: int) -> None:
         super().__init__()
-        self.mean, self.log_scale = mean, nn.Parameter(torch.full([actions], -0.5))
+        self.mean, self.log_scale = mean, nn.Parameter(torch.zeros(actions))
 
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         loc = self.mean(observation)
