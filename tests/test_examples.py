@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from examples import hindsight, offline_to_online, ppo, ppo_reuse, r2d2, recurrent_ppo
+from examples import hindsight, offline_to_online, ppo, ppo_mujoco, ppo_reuse, r2d2, recurrent_ppo
 from tests.conftest import HAS_GPU, ON_GPU
 from torchrl_traj.gym import VectorCollector
 
@@ -113,3 +113,25 @@ def test_exploration_records_the_probability_of_what_it_does():
     expected = torch.tensor([0.74, 0.26])[data["action"]]
     torch.testing.assert_close(data["action_log_prob"].exp(), expected)
     assert data["action"].float().mean() == pytest.approx(0.26, abs=0.03)
+
+
+def test_mujoco_ppo_learns_and_resumes_where_it_was_stopped(tmp_path, monkeypatch):
+    """A random policy lasts about 5 steps."""
+    arguments = ["--env", "InvertedPendulum-v5", "--frames", "24576", "--out", str(tmp_path)]
+    monkeypatch.setattr(ppo_mujoco, "EVALUATE_EVERY", 4)
+    evaluate, calls = ppo_mujoco.evaluate, []
+
+    def stopped_once(*args, **kwargs):
+        calls.append(None)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return evaluate(*args, **kwargs)
+
+    monkeypatch.setattr(ppo_mujoco, "evaluate", stopped_once)
+    with pytest.raises(KeyboardInterrupt):
+        ppo_mujoco.run(arguments)
+    scores = ppo_mujoco.run(arguments)
+    (folder,) = tmp_path.iterdir()
+    curve = torch.load(folder / "checkpoint.pt")["curves"]["evaluation"]
+    assert [frames for frames, _ in curve] == [8192, 16384, 24576] and len(calls) == 4
+    assert scores["last 100 training episodes"] > 30 and (folder / "curve.png").exists()
