@@ -23,10 +23,10 @@ from torchrl.modules import IndependentNormal, ProbabilisticActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from tqdm import tqdm
 
-from torchrl_traj import GAE, StandardizeTransform, TrajectoryBuffer
+from torchrl_traj import GAETransform, StandardizeTransform, TrajectoryBuffer, refresh
 from torchrl_traj.gym import VectorCollector, evaluate
 
-ENVS, STEPS, EPOCHS, MINIBATCHES = 8, 256, 10, 8
+ENVS, STEPS, EPOCHS, MINIBATCHES = 8, 256, 10, 16
 GAMMA, LAMBDA, LEARNING_RATE = 0.99, 0.95, 3e-4
 EVALUATE_EVERY, EVALUATION_EPISODES = 25, 10  # rollouts; episodes
 TRUE_RETURN = ("episode", "r")  # RecordEpisodeStatistics puts it in the info of a last step.
@@ -44,7 +44,7 @@ class Gaussian(nn.Module):
 
     def __init__(self, mean: nn.Module, actions: int) -> None:
         super().__init__()
-        self.mean, self.log_scale = mean, nn.Parameter(torch.zeros(actions))
+        self.mean, self.log_scale = mean, nn.Parameter(torch.full([actions], -0.5))
 
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         loc = self.mean(observation)
@@ -117,7 +117,7 @@ def run(arguments: list[str] | None = None) -> dict[str, float]:
         seed=args.seed * ENVS,
         info_keys={TRUE_RETURN: math.nan},
     )
-    gae = GAE(gamma=GAMMA, lmbda=LAMBDA, value_network=critic)
+    gae = GAETransform(gamma=GAMMA, lmbda=LAMBDA)
     buffer = TrajectoryBuffer(ENVS * STEPS, transform=StandardizeTransform())
     loss = ClipPPOLoss(
         actor,
@@ -144,8 +144,9 @@ def run(arguments: list[str] | None = None) -> dict[str, float]:
     for rollout in (bar := tqdm(collector, initial=schedule.last_epoch, unit="rollout")):
         if args.control:
             rollout["next", "terminated"] = rollout["next", "done"]
-        buffer.extend(gae(rollout))
+        buffer.extend(rollout)
         for _ in range(EPOCHS):
+            refresh(buffer, critic=critic, transform=gae)  # Advantages follow the critic.
             for batch in buffer.loader(num_minibatches=MINIBATCHES):
                 terms = loss(batch)
                 optimizer.zero_grad()
