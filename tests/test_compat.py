@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from tensordict import MemoryMappedTensor, TensorDict
+from tensordict import MemoryMappedTensor, NonTensorData, TensorDict
 from torch.autograd import forward_ad
 from torchrl.data import (
     LazyMemmapStorage,
@@ -36,6 +36,7 @@ STATE = {
     "writer": "_compilable _cursor _cursor_value _generation _write_count _write_count_value",
     "sampler": "_empty _remaining_batches _rng _set_sample_names",
     "tensordict": "_batch_size _new_unsafe _td_dim_names _tensordict",
+    "text": "_is_initialized _non_tensordict _tensordict",
     "compose": "_modules",
     "estimator": """_get_time_dim _group_ids _split_value_net_input
         _validate_recurrent_inputs""",
@@ -73,6 +74,7 @@ def test_private_state_exists(owner):
         "writer": buffer.writer,
         "sampler": buffer.sampler,
         "tensordict": TensorDict(),
+        "text": NonTensorData(""),
         "compose": Compose(),
         "estimator": advantages.GAE(gamma=1.0, lmbda=1.0, value_network=None),
         "advantages": advantages,

@@ -328,3 +328,81 @@ def test_a_function_that_returns_the_wrong_shape():
     buffer = chain(5, goals={"goal": Goal("observation", final=1, reward=lambda a, b: a - b.T)})
     with pytest.raises(ValueError, match=r"reward function must return \[N\].*\[3, 3\]"):
         buffer.sample(3)
+
+
+def counting(**entries):
+    """One truncated episode, through the states 0, 1, 2 and 3."""
+    return [{"observation": [0.0, 1, 2, 3], "action": [0, 0, 0]} | entries]
+
+
+def all_steps(buffer):
+    dataset = buffer.dataset()
+    return dataset[range(len(dataset))].cpu()
+
+
+@pytest.mark.parametrize("actions", [3, 4])
+def test_a_source_gets_a_next_entry_with_the_observation(actions):
+    data = counting(achieved_goal=[0.0, 1, 2, 3], action=[0] * actions)
+    goals = {"goal": Goal("achieved_goal", final=1)}
+    buffer = TrajectoryBuffer.from_episodes(data, next_keys=["observation"], goals=goals)
+    assert all_steps(buffer)["goal"].tolist() == [3, 3, 3]
+
+
+@pytest.mark.parametrize("n_step", [None, NStep(2, 0.5)])
+def test_windows_over_a_goal_show_the_new_one(backend_device, n_step):
+    buffer = TrajectoryBuffer(
+        4,
+        device=backend_device,
+        goals={"goal": Goal("observation", final=1)},
+        history=HistoryWindows({"goal": 3}),
+        offsets={"goal": [-1, 1]},
+        n_step=n_step,
+    )
+    for _ in range(2):
+        buffer.add_episodes(counting(goal=[9.0] * 4, reward=[0, 0, 0]))
+    batch = all_steps(buffer)
+    assert batch["goal_history"].tolist() == [[0, 0, 3], [0, 3, 3], [3, 3, 3]]
+    assert batch["next", "goal_history"][0].tolist() == ([3, 3, 3] if n_step else [0, 3, 3])
+    assert batch["goal_window"].unique().tolist() == [3]
+    assert trajectories(buffer)["goal_history"].max() == 9
+
+
+def test_windows_over_a_kept_goal_stay():
+    options = {"goals": {"goal": Goal("observation", keep=0.5, final=0.5)}}
+    history = HistoryWindows({"goal": 2}, pad="repeat")
+    buffer = TrajectoryBuffer.from_episodes(counting(goal=[9.0] * 4), history=history, **options)
+    batch = buffer.sample(64)
+    assert batch["goal"].unique().tolist() == [3, 9]
+    assert (batch["goal_history"] == batch["goal"].unsqueeze(1)).all()
+
+
+@pytest.mark.parametrize(("n_step", "sums"), [(None, [-2, -1, 0]), (NStep(2, 0.5), [-2.5, -1, 0])])
+@pytest.mark.parametrize("stored", [{}, {"reward": [7, 7, 7]}])
+def test_functions_may_work_in_place_and_need_no_reward(backend_device, n_step, sums, stored):
+    def reward(achieved, goal):
+        distance = achieved.sub_(goal).clone()
+        goal.zero_()
+        return distance
+
+    goal = Goal("observation", final=1, reward=reward, terminated=lambda a, g: reward(a, g) == 0)
+    options = {"goals": {"goal": goal}, "n_step": n_step, "device": backend_device}
+    batch = all_steps(TrajectoryBuffer.from_episodes(counting(**stored), **options))
+    assert batch["next", "reward"].tolist() == [[x] for x in sums]
+    assert batch["next", "observation"].tolist() == ([2, 3, 3] if n_step else [1, 2, 3])
+    assert batch["next", "terminated"].flatten().tolist() == [False, bool(n_step), True]
+    assert batch["goal"].tolist() == batch["next", "goal"].tolist() == [3, 3, 3]
+
+
+@pytest.mark.parametrize("value", [0.3, float("nan")])
+def test_terminated_must_give_flags(value):
+    goal = Goal("observation", final=1, terminated=lambda a, g: torch.full_like(a, value))
+    with pytest.raises(ValueError, match="terminated function must be 0 or 1"):
+        TrajectoryBuffer.from_episodes(counting(), goals={"goal": goal}).sample(2)
+
+
+def test_offset_and_mask_stay_out_of_a_dict_observation():
+    data = [{"observation": {"achieved": [0.0, 1], "desired": [9.0, 9]}, "action": [0]}]
+    goals = {("observation", "desired"): Goal(("observation", "achieved"), final=1)}
+    batch = TrajectoryBuffer.from_episodes(data, goals=goals).sample(1)
+    assert set(batch["observation"].keys()) == {"achieved", "desired"}
+    assert batch["desired_offset"] == 1 and batch["desired_mask"]

@@ -9,7 +9,7 @@ from torchrl_traj.buffer.buffer import TrajectoryBuffer
 from torchrl_traj.buffer.contents import episodes, trajectories
 from torchrl_traj.checkpoint import migrations
 from torchrl_traj.datasets.tables import episode_table, statistics
-from torchrl_traj.goals import Goal
+from torchrl_traj.goals.goal import Goal
 from torchrl_traj.inspection.describe import describe
 from torchrl_traj.inspection.plot import plot
 from torchrl_traj.keys import Keys

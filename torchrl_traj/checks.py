@@ -17,6 +17,7 @@ _SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFIL
 
 # Far above real use. Larger numbers are mistakes, which would exhaust memory or time.
 MOST_STEPS = 1 << 24  # along time: n, burn_in, slice_len, a window
+MOST_LANES = 1 << 22
 MOST_BATCH = 1 << 28  # steps in a batch
 
 

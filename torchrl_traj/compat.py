@@ -57,16 +57,25 @@ def unchecked_tensordict(
 
 def text_stack(texts: list[str], batch: torch.Size, device: torch.device | None) -> TensorDictBase:
     """Each text gets an object of its own, since an edit in place changes the object."""
-    model = NonTensorData("", device=device).__dict__
-    level = []
-    for text in texts:
-        level.append(member := object.__new__(NonTensorData))
-        member.__dict__.update(model, _non_tensordict=model["_non_tensordict"] | {"data": text})
     if not texts:
         return NonTensorData("", batch_size=batch, device=device)
+    model = NonTensorData("", device=device)
+    empty, fields, level = model._tensordict, model._non_tensordict, []
+    for text in texts:
+        level.append(member := object.__new__(NonTensorData))
+        state = member.__dict__
+        state["_tensordict"], state["_is_initialized"] = empty, True
+        state["_non_tensordict"] = {**fields, "data": text}
     for size in reversed(batch):
-        level = [NonTensorStack(*level[at : at + size]) for at in range(0, len(level), size)]
+        level = [_stacked(level[at : at + size]) for at in range(0, len(level), size)]
     return level[0]
+
+
+def _stacked(members: list[TensorDictBase]) -> TensorDictBase:
+    """``NonTensorStack(*members)``, which would check each of them."""
+    stack = NonTensorStack(members[0])
+    stack.tensordicts, stack._batch_size = members, torch.Size([len(members), *stack.shape[1:]])
+    return stack
 
 
 def children(node: TensorDictBase) -> Iterable[tuple[str, Any]]:
@@ -421,8 +430,8 @@ def sampler_attributes(sampler: Sampler) -> dict[str, object]:
     return {name: x for name, x in vars(sampler).items() if name != "_rng"}
 
 
-def generator_of(buffer: ReplayBuffer) -> torch.Generator | None:
-    return buffer._rng
+def generator_of(owner: ReplayBuffer | Sampler) -> torch.Generator | None:
+    return owner._rng
 
 
 def collated(buffer: ReplayBuffer, batch: TensorDictBase) -> TensorDictBase:

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 import tempfile
 from pathlib import Path
 from typing import IO
@@ -15,6 +16,8 @@ import torch
 from torch import Tensor
 
 _MOUNTS = Path("/proc/self/mountinfo")
+# Without MAP_NORESERVE, Linux refuses a private mapping that is larger than its memory.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _FAILED = ctypes.c_void_p(-1).value
 
 
@@ -57,27 +60,30 @@ def reserve(file: IO[bytes], size: int, folder: Path) -> None:
         ) from error
 
 
-def mapped(file: IO[bytes], writable: bool) -> Tensor:
+def mapped(file: IO[bytes], access: int) -> Tensor:
     """The bytes of an open file. They outlast its closing and its removal.
 
-    Unless they are ``writable``, a write to them kills the process, so copy what is to be kept.
+    ``access`` is as for ``mmap``. With ACCESS_READ, a write kills the process, so copy what is to
+    be kept. With ACCESS_COPY, a write stays in this process.
     """
     size = os.fstat(file.fileno()).st_size
     if not size:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     if os.name != "posix":
-        return torch.from_numpy(np.memmap(file, mode="r+" if writable else "c"))  # type: ignore[call-overload]
-    return torch.from_numpy(np.asarray(_Mapping(file.fileno(), size, writable)))
+        mode = "r+" if access == mmap.ACCESS_WRITE else "c"
+        return torch.from_numpy(np.memmap(file, mode=mode))  # type: ignore[call-overload]
+    return torch.from_numpy(np.asarray(_Mapping(file.fileno(), size, access)))
 
 
 class _Mapping:
     """Before Python 3.13, ``mmap.mmap`` keeps a descriptor open for each file. This keeps none."""
 
-    def __init__(self, descriptor: int, size: int, writable: bool) -> None:
+    def __init__(self, descriptor: int, size: int, access: int) -> None:
         libc = _libc()
-        access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        rights = mmap.PROT_READ | (0 if access == mmap.ACCESS_READ else mmap.PROT_WRITE)
+        sharing = mmap.MAP_PRIVATE | _NO_RESERVE if access == mmap.ACCESS_COPY else mmap.MAP_SHARED
         self._unmap, self._size = libc.munmap, size
-        self._address = libc.mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
+        self._address = libc.mmap(None, size, rights, sharing, descriptor, 0)
         if self._address == _FAILED:
             code = ctypes.get_errno()
             raise OSError(code, f"{os.strerror(code)}: a file of {size} bytes could not be mapped.")

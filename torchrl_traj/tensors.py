@@ -222,6 +222,8 @@ def own_copy(x: Tensor) -> Tensor:
 
 # Checks on data that joins earlier data: the same keys, shapes, and no lossy dtype.
 
+_MOST_ROUNDING = 0.01  # that Python floats may suffer, as they become float32
+
 
 def tensors_of(
     values: Mapping[Key, object] | Mapping[str, object] | Mapping[Path, object],
@@ -256,6 +258,9 @@ def _converted(path: Path, value: object, like: Tensor | None) -> Tensor:
         if like is not None and like.is_floating_point():
             return torch.as_tensor(value, dtype=like.dtype)
         tensor = torch.as_tensor(value)
+        if like is None and tensor.dtype is torch.float32:  # Time stamps, say, need all digits.
+            exact = torch.as_tensor(value, dtype=torch.float64)
+            return exact if ((exact - tensor).abs() > _MOST_ROUNDING).any() else tensor
         if like is not None and not tensor.is_floating_point():
             narrowed = tensor.to(like.dtype)
             return narrowed if (narrowed.to(tensor.dtype) == tensor).all() else tensor

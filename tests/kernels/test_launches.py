@@ -114,6 +114,7 @@ BUFFERS = {
         5,
     ),
     "future windows": (lambda: {"future": FutureWindows({"action": 4})}, 3, 3),
+    "windows at offsets": (lambda: {"offsets": {"action": [-5, 0, 3]}}, 3, 3),
     "slices": (lambda: {"sampler": TrajectorySliceSampler(4, burn_in=2, pad=True)}, 3, 6),
     "slices by episode": (
         lambda: {"sampler": TrajectorySliceSampler(4, pad=True, uniform_over="episodes")},
@@ -182,6 +183,13 @@ for title, (options, *counts) in BUFFERS.items():
     methods = {"add": "add", "sample": "sample", "update": "update_tensordict_priority"}
     for (which, method), most in zip(methods.items(), counts):
         case(f"{title}: {which}", f"TrajectoryBuffer.{method}", most)(counted_calls(options, which))
+
+
+@case("a batch of a dataset", "TrajectoryBuffer.dataset", 3)
+def _(device):
+    dataset = Loop(device, offsets={"action": [-1, 2]}).buffer.dataset()
+    while True:
+        yield lambda: dataset.__getitems__([5, 0, 7])
 
 
 @case("extend", "TrajectoryBuffer.extend", 3)
@@ -414,7 +422,7 @@ NOT_REPEATED = """
     TrajectoryBuffer.empty TrajectoryBuffer.copy TrajectoryBuffer.share TrajectoryBuffer.query
     TrajectoryBuffer.export TrajectoryBuffer.as_dataset TrajectoryBuffer.wait_until_sampleable
     TrajectoryBuffer.update_ TrajectoryBuffer.update_if_present
-    TrajectoryBuffer.next Recorder.reset Recorder.to_tensordict
+    TrajectoryBuffer.open TrajectoryBuffer.next Recorder.reset Recorder.to_tensordict
 """
 SETTING_OR_SAVING = ("set_", "register_", "state_dict", "load", "dumps")
 

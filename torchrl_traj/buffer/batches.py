@@ -22,7 +22,7 @@ from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import BURN_IN_MASK, INDEX, WEIGHT, Key, Keys, as_path, lending_keys, path_of
 from torchrl_traj.ring.read import Request, put_mask, replaced_by_draw
 from torchrl_traj.ring.ring import Ring
-from torchrl_traj.samplers.base import is_ours, require_steps
+from torchrl_traj.samplers.base import is_ours, require_steps, reseed_in_worker
 from torchrl_traj.store.base import candidates
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.tensors import moved
@@ -138,6 +138,7 @@ def draw_stock(
     before_call(ring.device, "sample")
     if store.stale and store.unscored(ring) is not None:
         candidates(store, ring, "raise", training=True)
+    reseed_in_worker(options["generator"])
     compat.lend_generator(buffer, ring.device)
     info: Info = {}
     if type(sampler) is RandomSampler and ring.length < min(store.now.written, ring.table.rows):

@@ -32,6 +32,7 @@ from torchrl_traj import compat
 from torchrl_traj.buffer import editing
 from torchrl_traj.buffer.batches import Info, deliver, draw_stock, gather, run_transforms
 from torchrl_traj.buffer.contents import trajectories
+from torchrl_traj.buffer.dataset import StepDataset
 from torchrl_traj.buffer.editing import write_back
 from torchrl_traj.buffer.loader import Loader
 from torchrl_traj.buffer.options import (
@@ -46,12 +47,13 @@ from torchrl_traj.buffer.options import (
 )
 from torchrl_traj.buffer.write import write_episodes, write_steps
 from torchrl_traj.checkpoint import buffer as checkpoint
+from torchrl_traj.checkpoint import opening
 from torchrl_traj.checkpoint.state import State, cloned
 from torchrl_traj.checks import MOST_BATCH, missing_extra, nonnegative, optional, whole
 from torchrl_traj.datasets.forms import Episodes
 from torchrl_traj.datasets.loading import from_episodes, next_paths
 from torchrl_traj.datasets.subset import SubsetBehaviour
-from torchrl_traj.goals import Goal
+from torchrl_traj.goals.goal import Goal
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.keys import CUT_KEY, INDEX, Key, Keys, Path, as_path, path_or_none
 from torchrl_traj.samplers.base import RingSampler, draw_from, is_ours, restart
@@ -65,10 +67,11 @@ from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.stock import store_of
 from torchrl_traj.store.transfer import concatenate, take_over
 from torchrl_traj.tensors import tensors_of, under
-from torchrl_traj.windows.ahead import FutureWindows, NStep, horizon
+from torchrl_traj.windows.ahead import FutureWindows, NStep, checked_offsets, horizon
 from torchrl_traj.windows.history import HistoryWindows
 
 _SAVED = "_torchrl_traj_state"  # the key of the state dict in a pickle
+_ADDED = "_torchrl_traj_additions"  # all that a child process is sent of an opened buffer's state
 _LONGEST_NAP = 0.005  # seconds
 _SEGMENT = ("collector", "segment")  # tells the trajectories of ``query`` apart
 _NO_HOOKS = (
@@ -93,6 +96,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         max_rollouts: hold only the newest so many rollouts.
         history: windows to drop on write and rebuild on every read.
         future: windows over each step and those after it, added on every read.
+        offsets: for each key, steps counted from the one that is read. ``<key>_window`` has the
+            entries there, held to the segment's ends; ``<key>_window_mask`` is False where held.
         goals: by their names, the goals that sampled steps get.
         n_step: turns sampled steps into n-step transitions.
         store_once: keys whose next entry is kept only where it is not the following step's.
@@ -127,14 +132,16 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         keys: Keys | None = None,
         future: FutureWindows | None = None,
         goals: Mapping[Key, Goal] | None = None,
+        offsets: Mapping[Key, Iterable[int]] | None = None,
         **replay_buffer_kwargs: Any,
     ) -> None:
         before, given = set(self.__dict__), replay_buffer_kwargs
         batch_size = optional(partial(whole, most=MOST_BATCH))("batch_size", batch_size)
-        sampler = make_sampler(sampler)
+        sampler, self._offsets = make_sampler(sampler), checked_offsets(offsets)
         settings = make_settings(
-            history=history, n_step=n_step, future=future, goals=goals, sampler=sampler,
-            keys=keys, store_once=store_once, max_rollouts=max_rollouts, num_envs=num_envs,
+            history=history, n_step=n_step, future=future, offsets=self._offsets, goals=goals,
+            sampler=sampler, keys=keys, store_once=store_once, max_rollouts=max_rollouts,
+            num_envs=num_envs,
         )  # fmt: skip
         given.pop("prefetch", None)
         check_arguments(given)
@@ -165,15 +172,20 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
 
     @classmethod
     def _from_blueprint(cls, arguments: dict[str, Any]) -> TrajectoryBuffer:
-        """An empty buffer from what ``blueprint`` gave. A subclass's constructor does not run."""
+        """An empty buffer from what ``blueprint`` gave."""
         arguments = dict(arguments)
         arguments["writer"] = RoundRobinWriter(track_generations=arguments.pop("track_generations"))
         if arguments.pop("on_disk"):
             arguments["storage"] = LazyMemmapStorage(
                 arguments.pop("capacity"), ndim=2, auto_cleanup=False
             )
+        return cls._built(**arguments)
+
+    @classmethod
+    def _built(cls, *args: Any, **arguments: Any) -> TrajectoryBuffer:
+        """A subclass's constructor does not run."""
         buffer = object.__new__(cls)
-        TrajectoryBuffer.__init__(buffer, **arguments)
+        TrajectoryBuffer.__init__(buffer, *args, **arguments)
         return buffer
 
     # What it holds
@@ -187,6 +199,11 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
     def future(self) -> FutureWindows | None:
         """The windows that look ahead."""
         return self._future
+
+    @property
+    def offsets(self) -> Mapping[Key, tuple[int, ...]]:
+        """For each key that has a window at offsets, those offsets."""
+        return MappingProxyType(self._offsets)
 
     @property
     def goals(self) -> Mapping[Key, Goal]:
@@ -432,6 +449,22 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             num_minibatches=num_minibatches,
         )
 
+    def dataset(self) -> StepDataset:
+        """Every usable step, in the order of ``episodes``, for PyTorch's ``DataLoader``.
+
+        An item is a step as ``sample`` gives it: with its windows, n-step return and goals, and
+        through the transforms. A batch is read at once, so pass ``collate_fn=dataset.collate``,
+        which leaves it as it is. It raises once the buffer has been written to.
+
+        Example:
+            >>> buffer = TrajectoryBuffer.from_episodes([{"x": [1, 2, 3]}], offsets={"x": [-1, 1]})
+            >>> dataset = buffer.dataset()
+            >>> (batch,) = torch.utils.data.DataLoader(dataset, 3, collate_fn=dataset.collate)
+            >>> batch["x_window"].tolist()
+            [[1, 2], [1, 3], [2, 3]]
+        """
+        return StepDataset(self)
+
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Whether ``sample`` has a batch to give now."""
         with self._store.locked():
@@ -636,6 +669,21 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         with self._store.locked():
             checkpoint.load(self, self._store, source)
 
+    @classmethod
+    def open(
+        cls, path: str | pathlib.Path, *, verify: bool = True, **options: object
+    ) -> TrajectoryBuffer:
+        """A read-only buffer over what ``dumps`` saved, whose files it maps where they lie.
+
+        It has the saved ``keys`` and ``store_once`` and, unless you give another, ``history``.
+
+        Args:
+            verify: read the files once, to check their checksums.
+            **options: ``sampler``, ``history``, ``future``, ``offsets``, ``n_step``, ``goals``,
+                ``transform``, ``batch_size`` and ``generator``, as for the constructor.
+        """
+        return opening.open_buffer(cls._built, path, verify, options)
+
     def register_save_hook(self, hook: object) -> NoReturn:
         """Not supported: ``dumps`` saves the steps as they are."""
         raise TypeError(_NO_HOOKS)
@@ -692,11 +740,15 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         if get_spawning_popen() is not None:  # A child process gets this very buffer.
+            if self._store.opened is not None:
+                arguments = blueprint(self, self._store.settings)
+                additions = {_ADDED: self._additions()}
+                return *opening.for_child(self._built, self, arguments), additions
             self.share()
             return object.__new__, (type(self),), self.__getstate__()
         with self._store.locked():
-            arguments = type(self), blueprint(self, self._store.settings)
-            return from_blueprint, arguments, self.__getstate__()
+            arguments = blueprint(self, self._store.settings)
+            return from_blueprint, (type(self), arguments), self.__getstate__()
 
     def __getstate__(self) -> State:
         if get_spawning_popen() is not None:
@@ -706,6 +758,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
     def __setstate__(self, state: State) -> None:
         if "_store" not in self.__dict__:
             super().__setstate__(state)
+        elif _ADDED in state:
+            self.__dict__.update(state[_ADDED])
         elif _SAVED in state:
             self.__dict__.update({name: x for name, x in state.items() if name != _SAVED})
             self.load_state_dict(state[_SAVED])
@@ -748,7 +802,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             return super().share(False)
         if self.shared and not shared:
             raise ValueError("A shared buffer stays shared. For a private one, use its copy().")
-        if shared and not self.shared:
+        if shared and self._requires_shared_state:
             if fault := why_not_shareable(self):
                 raise ValueError(f"This buffer cannot be shared between processes: {fault}.")
             with self._store.locked():
@@ -764,7 +818,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
 
     @property
     def _requires_shared_state(self) -> bool:
-        return not self.shared
+        return not self.shared and self._store.opened is None  # Each process maps the files.
 
     @classmethod
     def _ServiceClass(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,8 +21,9 @@ from torchrl.data import (
 from torchrl.data.replay_buffers import Sampler, Transition
 
 from torchrl_traj import compat
-from torchrl_traj.checks import optional, whole
-from torchrl_traj.goals import Goal, relabeller_of, targets_of
+from torchrl_traj.checks import MOST_LANES, optional, whole
+from torchrl_traj.goals.goal import Goal, targets_of
+from torchrl_traj.goals.relabel import Relabeller
 from torchrl_traj.keys import (
     DEFAULT_KEYS,
     Key,
@@ -40,7 +42,7 @@ from torchrl_traj.samplers.slices import TrajectorySliceSampler
 from torchrl_traj.samplers.steps import StepSampler
 from torchrl_traj.store.values import Settings
 from torchrl_traj.store.view import owner_of
-from torchrl_traj.windows.ahead import FutureWindows, NStep, futures_of
+from torchrl_traj.windows.ahead import FutureWindows, NStep, Offsets, spans_of
 from torchrl_traj.windows.history import HistoryWindows, keys_of, streams_of
 
 
@@ -78,6 +80,7 @@ def make_settings(
     history: HistoryWindows | None,
     n_step: NStep | None,
     future: FutureWindows | None,
+    offsets: Offsets,
     goals: Mapping[Key, Goal] | None,
     sampler: Sampler,
     keys: Keys | None,
@@ -90,17 +93,22 @@ def make_settings(
     _check_kind("future", future, FutureWindows, '{"action": 16}')
     keys_of_parts = keys_of(history), *[getattr(part, "keys", None) for part in (n_step, future)]
     keys = _settle_keys(keys, keys_of_parts, sampler)
-    targets = targets_of(goals)
+    targets, streams, spans = (
+        targets_of(goals),
+        streams_of(history, keys),
+        spans_of(future, offsets),
+    )
+    windowed = [x.source for x in streams] + [x.source for x in spans]
     return Settings(
         keys=keys,
-        streams=streams_of(history, keys),
+        streams=streams,
         store_once=_once_keys(store_once),
         max_rollouts=optional(whole)("max_rollouts", max_rollouts),
-        num_envs=optional(whole)("num_envs", num_envs),
+        num_envs=optional(partial(whole, most=MOST_LANES))("num_envs", num_envs),
         looks_ahead=n_step is not None,
-        futures=futures_of(future),
+        spans=spans,
         targets=targets,
-        relabeller=relabeller_of(goals, targets),
+        relabeller=Relabeller(goals or {}, targets, windowed) or None,
     )
 
 
@@ -209,6 +217,7 @@ def blueprint(buffer: ReplayBuffer, settings: Settings) -> dict[str, Any]:
         "max_rollouts": settings.max_rollouts,
         "history": buffer.history,
         "future": buffer.future,
+        "offsets": dict(buffer.offsets),
         "goals": dict(buffer.goals),
         "n_step": copy.copy(buffer.n_step),
         "store_once": settings.store_once,

@@ -153,3 +153,9 @@ class RayTrajectoryBuffer(_OurCalls, RayReplayBuffer):
             "A subset shares its parent's memory, which a Ray client lacks. Choose among "
             "episodes(buffer), and pass those to from_episodes."
         )
+
+    def dataset(self) -> NoReturn:
+        raise TypeError(
+            "A dataset reads its buffer's memory, which a Ray client lacks. Save the buffer with "
+            "dumps, and use TrajectoryBuffer.open."
+        )

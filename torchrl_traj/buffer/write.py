@@ -12,7 +12,8 @@ from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
 from torchrl_traj.buffer.flat import is_plainly_in_order, unflattened
-from torchrl_traj.datasets.conform import Conformer, reconciled
+from torchrl_traj.datasets.conform import Conformer
+from torchrl_traj.datasets.flags import reconciled
 from torchrl_traj.datasets.forms import Episodes
 from torchrl_traj.datasets.packing import pack
 from torchrl_traj.keys import Path, as_path, lending_keys
@@ -60,7 +61,7 @@ def write_steps(
     converted = checked and _through_transforms(buffer, store.settings, checked)
     if converted is None:
         return torch.zeros(0, 2, dtype=torch.long)
-    _check_process(store)
+    _check_may_write(store)
     with store.locked():
         write = reconciled(store, converted) if store.now.has_episodes else converted
         index = append(store, write, None, continues, new_rollout)
@@ -104,7 +105,7 @@ def write_episodes(
     buffer: ReplayBuffer, episodes: Episodes, next_keys: list[Path] | None, cleans: bool
 ) -> None:
     store = own_store(buffer)
-    _check_process(store)
+    _check_may_write(store)
     with store.locked():
         transformed = partial(_through_transforms, buffer, store.settings)
         conformer = Conformer(store, next_keys, cleans)
@@ -117,8 +118,9 @@ def write_episodes(
         )
 
 
-def _check_process(store: OwnStore) -> None:
-    """Refuses a write from a forked process that the others would never see."""
+def _check_may_write(store: OwnStore) -> None:
+    """It also refuses a write from a forked process that the others would never see."""
+    store.require_writable()
     if os.getpid() == store.pid:
         return
     if not store.is_shared:

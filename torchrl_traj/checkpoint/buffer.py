@@ -68,6 +68,8 @@ def save(buffer: ReplayBuffer, store: OwnStore, path: str | pathlib.Path) -> Non
     def save_stock_sampler(folder: pathlib.Path) -> None:
         buffer.sampler.dumps(folder / _SAMPLER_FOLDER)
 
+    if store.opened is not None and pathlib.Path(path).resolve() == store.opened.parent:
+        store.require_writable()
     state = capture(buffer, store, stock_sampler=False)
     files.save(path, state, extra=None if is_ours(buffer.sampler) else save_stock_sampler)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import json
 import math
+import mmap
 import os
 import re
 import shutil
@@ -210,7 +211,7 @@ def _manifest_crc(manifest: State) -> int:
 
 
 class Checkpoint(NamedTuple):
-    """A verified checkpoint. Its tensors map its files, read-only, even after they are removed."""
+    """Its tensors map its files, even after those are removed, and can never change them."""
 
     path: Path
     data_folder: Path
@@ -246,19 +247,21 @@ class Checkpoint(NamedTuple):
             yield Path(copy, folder)
 
 
-def load(path: str | Path, kind: Format) -> Checkpoint:
-    """Maps and verifies every file of a checkpoint. It keeps none of them open."""
+def load(
+    path: str | Path, kind: Format, verify: bool = True, access: int = mmap.ACCESS_READ
+) -> Checkpoint:
+    """Maps every file of a checkpoint, and keeps none open. To ``verify`` is to read them all."""
     root = Path(path)
     while True:
         named = _named_folder(root)
         try:
-            return _load(root, kind)
+            return _load(root, kind, verify, access)
         except ValueError:
             if _named_folder(root) == named:  # Otherwise a save has just replaced it.
                 raise
 
 
-def _load(root: Path, kind: Format) -> Checkpoint:
+def _load(root: Path, kind: Format, verify: bool, access: int) -> Checkpoint:
     file, stock = root / MANIFEST, root / STOCK_METADATA
     if not file.is_file():
         raise FileNotFoundError(f"{root} is not a checkpoint: it has no {MANIFEST}.")
@@ -273,7 +276,7 @@ def _load(root: Path, kind: Format) -> Checkpoint:
         for name in manifest["files"]:
             try:
                 with _inside(root, f"{manifest['folder']}/{name}").open("rb") as stream:
-                    files[name] = mapped(stream, writable=False)
+                    files[name] = mapped(stream, access)
             except FileNotFoundError:
                 raise _damaged(root, f"{name} is missing") from None
         for name, (size, crc) in manifest["files"].items():
@@ -281,7 +284,7 @@ def _load(root: Path, kind: Format) -> Checkpoint:
                 raise _damaged(
                     root, f"{name} is truncated, with {len(files[name])} of {size} bytes"
                 )
-            if zlib.crc32(files[name].numpy().data) != crc:
+            if verify and zlib.crc32(files[name].numpy().data) != crc:
                 raise _damaged(root, f"{name} fails its checksum")
         return _checkpoint(root, manifest, files)
 

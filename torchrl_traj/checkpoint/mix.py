@@ -24,6 +24,7 @@ class Loaded(NamedTuple):
     """A member, as a load sees it."""
 
     name: str
+    position: int
     buffer: ReplayBuffer
     store: OwnStore | None  # None if it has to be loaded through its own methods
 
@@ -39,13 +40,15 @@ def load_members(members: Sequence[Loaded], source: State | Checkpoint, also: Ch
         for store in sorted(stores, key=lambda store: store.now.identity):  # as ``sample`` does
             stack.enter_context(store.locked())
         changes, outright = [], []
-        for position, member in enumerate(members):
-            part = _own_part(source, position, member)
+        for member in members:
+            part = _own_part(source, member)
             if member.store is not None and part is not None:
                 change = stack.enter_context(own.preparing(member.buffer, member.store, part))
                 changes.append((member.store, change))
             else:
-                outright.append((member.buffer, _loader(source, position, member.buffer, stack)))
+                outright.append(
+                    (member.buffer, _loader(source, member.position, member.buffer, stack))
+                )
         with ExitStack() as undoing:
             for buffer, load in outright:
                 undoing.enter_context(_taken_back_on_error(buffer))
@@ -65,8 +68,9 @@ def _commit(changes: list[tuple[OwnStore, Change]], also: Change) -> None:
         store.finish()
 
 
-def _own_part(source: State | Checkpoint, position: int, member: Loaded) -> own.Source | None:
+def _own_part(source: State | Checkpoint, member: Loaded) -> own.Source | None:
     """The member's state, unless it lies in files that only TorchRL reads."""
+    position = member.position
     with well_formed():
         if not isinstance(source, Checkpoint):
             if position < len(source["members"]) and source["members"][position]:

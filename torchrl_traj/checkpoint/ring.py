@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchrl_traj.checkpoint.state import Derived, State, mismatch, pieces
 from torchrl_traj.kernels.operands import CUT_AFTER, CUT_BEFORE, START
-from torchrl_traj.keys import Path, path_of, paths_of, show
+from torchrl_traj.keys import Keys, Path, path_of, paths_of, show
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.store.columns import Columns, score_column
 from torchrl_traj.store.once import loaded_pool
@@ -21,7 +21,8 @@ from torchrl_traj.store.own import OwnStore, make_ages
 from torchrl_traj.store.priorities import Change
 from torchrl_traj.store.strings import loaded_strings, saved_strings
 from torchrl_traj.store.values import Counters, Layout, Settings, head_of
-from torchrl_traj.tensors import TEXT, check_keys
+from torchrl_traj.tensors import TEXT, Groups, check_keys
+from torchrl_traj.windows.history import HistoryWindows, Window
 
 # Saving
 
@@ -39,6 +40,24 @@ def saved_settings(settings: Settings) -> State:
             and [list(path) for path in paths_of(settings.keys, field.name)]
             for field in dataclasses.fields(settings.keys)
         },
+    }
+
+
+def arguments_for(saved: State) -> State:
+    """The constructor's arguments whose ``saved_settings`` are these."""
+    names: dict[str, object] = {}
+    for field, paths in saved["keys"].items():
+        paths = paths and [tuple(path) for path in paths]
+        if paths != list(paths_of(Keys(**names), field)):  # type: ignore[arg-type]
+            names[field] = paths[0] if paths and len(paths) == 1 else paths
+    windows, pad = {}, "zeros"
+    for source, out, length, offset, squeeze, repeat in saved["history"]:
+        windows[tuple(source)] = Window(length, offset, out_key=tuple(out), squeeze=squeeze)
+        pad = "repeat" if repeat else pad
+    return {
+        "keys": Keys(**names),  # type: ignore[arg-type]
+        "history": HistoryWindows(windows, pad) if windows else None,  # type: ignore[arg-type]
+        "store_once": list(map(tuple, saved["store_once"])),
     }
 
 
@@ -134,7 +153,7 @@ def check_settings(store: OwnStore, settings: State) -> None:
             raise mismatch(name, saved, live)
 
 
-def _check_consistent(ring: State) -> None:
+def check_consistent(ring: State) -> None:
     """Whatever a load copies must fit, and whatever a kernel takes as an index be in range."""
     rows, lanes, written, first = (ring[name] for name in ("rows", "lanes", "written", "first"))
     filled = min(written, rows)
@@ -189,6 +208,11 @@ def _texts(ring: State) -> list[Path]:
     return list(map(tuple, ring["text"]["keys"])) if "text" in ring else []
 
 
+def groups_of(ring: State) -> Groups:
+    groups = {tuple(path): tuple(extra) for path, extra in ring["groups"]}
+    return groups | dict.fromkeys(_texts(ring), TEXT)
+
+
 # Loading
 
 
@@ -199,7 +223,7 @@ def prepare_ring(store: OwnStore, ring: State | None, writer: State) -> Change:
     """
     if ring is None:
         return store.clearing()
-    _check_consistent(ring)
+    check_consistent(ring)
     _check_fits(store, ring)
     counters = Counters(
         rollouts=len(ring["rollouts"]),
@@ -229,9 +253,7 @@ def _layout_for(store: OwnStore, ring: State, counters: Counters) -> Layout:
     columns = store.current()
     if columns is None or store.columns_may_change:
         likes = {path: c["data"] for path, c in saved.items() if c["stale"] is None}
-        groups = {tuple(path): tuple(extra) for path, extra in ring["groups"]}
-        groups |= dict.fromkeys(_texts(ring), TEXT)
-        columns = store.prepare_columns(store.first_layout(likes, groups, scores={}))
+        columns = store.prepare_columns(store.first_layout(likes, groups_of(ring), scores={}))
     layout, table, kinds = columns.layout, columns.table, {}
     for path, column in saved.items():
         x, kind = column["data"], layout.columns.get(path)
@@ -272,7 +294,8 @@ def _fill(
     ring = Ring(table, head_of(counters, table))
     for column in saved["columns"]:
         path = tuple(column["key"])
-        table.leaves[path][: len(column["data"])].copy_(column["data"])
+        if table.leaves[path].data_ptr() != column["data"].data_ptr():  # ``open`` copies nothing.
+            table.leaves[path][: len(column["data"])].copy_(column["data"])
         if path in columns.stale and column["stale"] is None:
             columns.stale[path].zero_()
         elif path in columns.stale:

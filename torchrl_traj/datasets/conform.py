@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_traj.datasets.forms import (
-    Episodes,
-    episode_write,
-    flat_write,
-    is_flat,
-    renamed,
-    segments_of,
-    with_next_groups,
-    with_outcomes_next,
-)
+from torchrl_traj.datasets.conventions import with_next_groups
+from torchrl_traj.datasets.flags import end_flags, implied_end_flags
+from torchrl_traj.datasets.forms import EpisodeReader
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import (
@@ -32,67 +24,11 @@ from torchrl_traj.keys import (
     require_end_flags,
     show,
 )
-from torchrl_traj.ring.ring import Ring, rollout_ring
+from torchrl_traj.ring.ring import rollout_ring
 from torchrl_traj.ring.table import Table
-from torchrl_traj.store.checks import Write, check_first, check_size, check_texts
+from torchrl_traj.store.checks import Write, check_first, check_texts
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.tensors import Groups, Leaves, check_fits, check_keys, moved, texts_of, under
-
-# A collector's steps after a dataset's: either may lack flags that the other has.
-
-
-def end_flags(done: Tensor, terminated: Tensor, keys: Keys, beside: Leaves) -> Leaves:
-    """All three, under the keys that they have or would have among ``beside``."""
-    found = flag_paths(keys, beside.__contains__)
-    group = found.get("done", path_of(keys, "done"))[:-1]
-    paths = [
-        found.get(field) or (path if (path := path_of(keys, field)) in beside else (*group, field))
-        for field in END_FLAGS
-    ]
-    return dict(zip(paths, (done, terminated, done & ~terminated)))
-
-
-def implied_end_flags(leaves: Leaves, keys: Keys) -> Leaves:
-    """The end flags that ``leaves`` lack, from those that they have."""
-    found = flag_paths(keys, leaves.__contains__)
-    ends = {field: leaves[found[field]].bool() for field in END_FLAGS if field in found}
-    implied = end_flags(*plain.endings(ends), keys, leaves) if ends else {}
-    return {path: x for path, x in implied.items() if path not in leaves}
-
-
-def reconciled(store: OwnStore, write: Write) -> Write:
-    """Gives the stored steps the flags that only the write has, and the write its end flags."""
-    ring = store.ring()
-    table = ring.table
-    check_size(write, store.settings, table.rows * table.lanes, table.lanes, has_episodes=True)
-    if ring.size and not all(map(table.has, write.leaves)):
-        for path, x in _flags_of_stored_steps(ring, write).items():
-            like = write.grid(path)
-            shape = ring.length, ring.lanes, *like.shape[2:]
-            x = x if x.shape == shape else with_rank(x, len(shape)).expand(shape)
-            store.put({path: x.to(like.dtype).contiguous()})
-    if store.stale.keys() - write.leaves.keys():  # End flags may be among those that it may omit.
-        implied = implied_end_flags(write.leaves, ring.keys)
-        lacking = {path: x for path, x in implied.items() if path in store.stale}
-        return write._replace(leaves=write.leaves | lacking)
-    return write
-
-
-def _flags_of_stored_steps(ring: Ring, write: Write) -> Leaves:
-    """``[length, lanes, ...]`` values for the flags that the write has and the ring lacks."""
-    keys, table = ring.keys, ring.table
-    never = torch.zeros((), dtype=torch.bool, device=ring.device).expand(ring.length, ring.lanes)
-    flags: Leaves = {(field,): never for field in END_FLAGS}  # TorchRL's, at the root
-    flags[("next", *path_of(keys, "is_init"))] = never
-    flags[path_of(keys, "traj_ids")] = torch.tensor(-1, device=ring.device).expand(never.shape)
-    flags[path_of(keys, "mask")] = ~never
-    flags[path_of(keys, "is_init")] = ring.links().start
-    stored = flag_paths(keys, table.has).values()
-    flags |= implied_end_flags({p: ring.in_order(table.leaves[p]) for p in stored}, keys)
-    return {p: x for p, x in flags.items() if p in write.leaves and not table.has(p)}
-
-
-# Episodes from a dataset, made to fit a store's columns.
 
 
 class Conformer:
@@ -107,8 +43,8 @@ class Conformer:
     def __init__(self, store: OwnStore, next_keys: Sequence[Path] | None, cleans: bool) -> None:
         columns, self._settings = store.current(), store.settings
         self._keys, self._next_keys = store.settings.keys, next_keys
-        self._cleans = cleans or next_keys is not None
-        self._knows_ends = True  # Each episode's last step is known, even if it has no flags.
+        streams = {stream.out: stream.source for stream in store.settings.streams}
+        self._goal_sources = [streams.get(x.source, x.source) for x in store.settings.targets]
         self._optional: set[Path] = set()
         self._texts: list[Path] = []
         self._takes_next_from_steps: list[Path] = []
@@ -117,45 +53,34 @@ class Conformer:
         if columns is not None and not store.columns_may_change:
             self.likes = {path: columns.table.like(path)[0, :0] for path in columns.table.stored}
             self._optional, self._texts = set(columns.stale), columns.table.texts
-
-    def each(self, episodes: Episodes) -> Iterator[object]:
-        """The given episodes, or the segments of flat data."""
-        if not is_flat(episodes):
-            yield from episodes
-        elif whole := flat_write(episodes, self._keys, self._leading):
-            whole = self._with_usual_names(episodes, whole)
-            flags = flag_paths(self._keys, whole.leaves.__contains__)
-            self._knows_ends = bool(flags.keys() & {"traj_ids", "is_init"})
-            yield from segments_of(whole, self._keys)
-
-    def read(self, episode: object) -> Write | None:
-        write = episode_write(episode, self._keys, self._leading)
-        return write and self._with_usual_names(episode, write)
+        cleans = cleans or next_keys is not None
+        self.reader = EpisodeReader(self._keys, self._leading(), self.likes, cleans)
 
     @property
+    def _cleans(self) -> bool:
+        return self.reader.cleans
+
     def _leading(self) -> Sequence[Path] | None:
         """The entries that get a next one, where an episode gives one more than it has steps."""
         if self._next_keys is None and self.likes:
-            return [path[1:] for path in self.likes if path[0] == "next"]
-        return self._next_keys
-
-    def _with_usual_names(self, given: object, write: Write) -> Write:
-        self._cleans = self._cleans or not isinstance(given, (TensorDictBase, Write))
-        if not (self._cleans or self.likes) or write.leaves.keys() == self.likes.keys():
-            return write
-        write = renamed(write, self._keys, kept={path[0] for path in self.likes})
-        return with_outcomes_next(write, self._keys, lambda p: p in self.likes or not self.likes)
+            outcomes = self._outcomes(self.likes)
+            return [path[1:] for path in self.likes if path[0] == "next" and path not in outcomes]
+        return self._next_keys and [*self._next_keys, *self._goal_sources]
 
     def __call__(self, write: Write, lengths: Tensor) -> tuple[Write, Tensor]:
         """The steps to store, and how many of them each episode has. Raises if they do not fit."""
         settings, keys, leaves, groups = self._settings, self._keys, write.leaves, write.groups
         rebuilt = [path for stream in settings.streams for path in (stream.out, stream.next_out)]
-        rebuilt = under(leaves, rebuilt + [p for x in settings.futures for p in (x.out, x.mask)])
+        rebuilt = under(leaves, rebuilt + [p for x in settings.spans for p in (x.out, x.mask)])
         leaves = {path: x for path, x in leaves.items() if path not in rebuilt}
         if self._cleans or self.likes:
             leaves |= self._clean_outcomes(leaves)
         leaves |= self._missing_ends(leaves, lengths)
-        self._takes_next_from_steps = lacking = self._lacking_next(leaves)
+        lacking = self._lacking_next(leaves)
+        if lacking:  # Otherwise a final goal would be the state before the last.
+            sources = [p for p in self._goal_sources if p in leaves and ("next", *p) not in leaves]
+            lacking += [p for p in sources if not self.likes or ("next", *p) in self.likes]
+        self._takes_next_from_steps = lacking = list(dict.fromkeys(lacking))
         if lacking:
             may_drop = self._next_keys is not None
             leaves, lengths = _with_next(leaves, groups, keys, lacking, lengths, may_drop)
@@ -164,10 +89,11 @@ class Conformer:
             leaves = self._fitted(self._with_stored_flags(leaves, lengths), groups)
         else:
             grids = {path: x[None] for path, x in leaves.items()}
-            table = Table(grids, groups, keys, settings.streams, futures=settings.futures)
+            table = Table(grids, groups, keys, settings.streams, spans=settings.spans)
             check_first(table, settings)
             self.likes = {path: x[:0].clone() for path, x in leaves.items() if path != CUT_KEY}
             self._texts = texts_of(groups)
+            self.reader.likes, self.reader.next_keys = self.likes, self._leading()
         batch = torch.Size([int(lengths.sum())])
         return write._replace(leaves=leaves, groups=groups, batch=batch), lengths
 
@@ -209,13 +135,13 @@ class Conformer:
         if flag_paths(keys, leaves.__contains__).keys() & END_FLAGS:
             return implied_end_flags(leaves, keys) if self._cleans and not likes else {}
         has_own = any((field,) in leaves for field in END_FLAGS)  # at the root, and left there
-        stored = flag_paths(keys, likes.__contains__).keys() & END_FLAGS
-        if has_own or not self._knows_ends or (likes and not stored):
+        lacks_columns = likes and not flag_paths(keys, likes.__contains__).keys() & END_FLAGS
+        if has_own or lacks_columns or not self.reader.knows_ends:
             return {}
         device = next(iter(leaves.values())).device
         done = torch.zeros(int(lengths.sum()), 1, dtype=torch.bool, device=device)
         done.index_fill_(0, moved(lengths.cumsum(0) - 1, device), True)
-        ends = end_flags(done, torch.zeros_like(done), keys, likes)
+        ends = end_flags(done, torch.zeros_like(done), keys, likes or leaves)
         if not likes and not self._cleans:
             self.added = list(ends)
         return ends

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import ReplayBuffer
 
-from torchrl_traj.checks import optional, whole
-from torchrl_traj.datasets.forms import (
-    Episodes,
-    episode_write,
-    flat_write,
-    is_flat,
-    naming_the_episode,
-    renamed,
-    segments_of,
-    with_outcomes_next,
-)
+from torchrl_traj.checks import MOST_LANES, optional, whole
+from torchrl_traj.datasets.forms import EpisodeReader, Episodes, is_flat, naming_the_episode
 from torchrl_traj.keys import DEFAULT_KEYS, Key, Keys, Path, as_path, checked_keys, show
 from torchrl_traj.store.view import call_with_buffer, own_store
 from torchrl_traj.windows.history import HistoryWindows, streams_of
@@ -90,7 +82,7 @@ def _fill(
 
 def _capacity(episodes: Episodes, next_keys: list[Path] | None, options: dict[str, Any]) -> int:
     keys = checked_keys(options.get("keys")) or DEFAULT_KEYS
-    lanes = optional(whole)("num_envs", options.get("num_envs")) or 1
+    lanes = optional(partial(whole, most=MOST_LANES))("num_envs", options.get("num_envs")) or 1
     lengths = _lengths(episodes, keys, next_keys, splits=lanes > 1)
     if not any(lengths):
         raise ValueError("from_episodes needs at least one step, but got none.")
@@ -105,18 +97,17 @@ def _capacity(episodes: Episodes, next_keys: list[Path] | None, options: dict[st
 def _lengths(
     episodes: Episodes, keys: Keys, next_keys: list[Path] | None, splits: bool
 ) -> list[int]:
-    """Unless it ``splits``, flat data counts as one episode."""
-    if is_flat(episodes):
-        if (flat := flat_write(episodes, keys, next_keys)) is None or not splits:
-            return [flat.batch.numel() if flat else 0]
-        flat = with_outcomes_next(renamed(flat, keys), keys, lambda _: True)
-        return [segment.steps for segment in segments_of(flat, keys)]
+    """At least each episode's steps. Unless it ``splits``, flat data counts as one episode."""
+    reader = EpisodeReader(keys, next_keys, likes={}, cleans=True)
+    if is_flat(episodes) and not splits:
+        flat = reader.flat(episodes)
+        return [flat.batch.numel() if flat else 0]
     lengths = []
-    for position, episode in enumerate(episodes):
+    for position, episode in enumerate(reader.each(episodes)):
         if isinstance(episode, TensorDictBase):
             lengths.append(episode.batch_size.numel())
             continue
         with naming_the_episode(position, ""):
-            write = episode_write(episode, keys, next_keys)
+            write = reader.rows(episode)
         lengths.append(write.steps if write else 0)
     return lengths

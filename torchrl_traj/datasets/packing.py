@@ -13,15 +13,18 @@ from torchrl_traj.datasets.conform import Conformer
 from torchrl_traj.datasets.forms import Episodes, is_flat, naming_the_episode
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import hard_flag
+from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import CUT_KEY, END_FLAGS, Path, flag_paths, path_of, show
+from torchrl_traj.ring.windows import Stream
 from torchrl_traj.store.base import blank
 from torchrl_traj.store.checks import Write
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.write import append, too_small
-from torchrl_traj.tensors import Groups, Leaves, moved, texts_of
+from torchrl_traj.tensors import Groups, Leaves, group_shape, moved, texts_of, under
 from torchrl_traj.text import collision
 
 _BYTES_AT_ONCE = 1 << 22
+_MIDWAY: Path = ("", "midway")  # marks the first step of a segment that began no episode
 
 
 def pack(
@@ -36,9 +39,9 @@ def pack(
     copies = not (isinstance(episodes, Sequence) or is_flat(episodes))
     packer = _Packer(store, conformer, on_write, copies)
     try:
-        for position, episode in enumerate(conformer.each(episodes)):
+        for position, episode in enumerate(conformer.reader.each(episodes)):
             with naming_the_episode(position, ", and only those before it are stored"):
-                if (write := conformer.read(episode)) is None:
+                if (write := conformer.reader.read(episode)) is None:
                     raise ValueError("It has no step. Leave it out.")
                 if found := transformed(write):
                     packer.take(write.leaves if found is write else _one_lane(found), found)
@@ -46,11 +49,26 @@ def pack(
                 break
     finally:
         packer.finish()
+    if conformer.reader.jumps and (columns := store.current()) is not None:
+        columns.seams.note_cuts(conformer.reader.jumps, store.now.written * columns.layout.lanes)
     packer.check_room()
 
 
 def _one_lane(write: Write) -> Leaves:
     return {path: write.grid(path)[:, 0] for path in write.leaves}
+
+
+def _begins_midway(leaves: Leaves, groups: Groups, streams: Sequence[Stream]) -> bool:
+    """Whether the first step comes with a history window that shows steps before it."""
+    for stream in streams:
+        for path in under(leaves, [stream.out]) if stream.reach else ():
+            window = plain.indexable(leaves[path][0])
+            if not stream.offset:  # Its newest entry is the step's own, which may be the padding.
+                window = window.movedim(len(group_shape(groups, path[:-1])), 0)
+                window = window[:-1] * (window[:-1] != window[-1]).any()
+            if window.any():
+                return True
+    return False
 
 
 class _Packer:
@@ -81,6 +99,7 @@ class _Packer:
         # Episodes of one kind, as they came.
         self._kind: object = None
         self._taken: list[Leaves] = []
+        self._midway: list[bool] = []  # for each of them, whether it lacks its episode's start
         self._bytes = self._step_bytes = 0
         self._given_groups: Groups = {}
         self._float_flags: list[Path] = []
@@ -128,6 +147,7 @@ class _Packer:
         self._taken.append(
             {path: x.clone() for path, x in leaves.items()} if self._copies else leaves
         )
+        self._midway.append(_begins_midway(leaves, groups, self._store.settings.streams))
         self._bytes += length * self._step_bytes
         if self._bytes > _BYTES_AT_ONCE + len(self._places) * self._step_bytes:
             self._place()
@@ -151,6 +171,7 @@ class _Packer:
         joined = Write(leaves, self._given_groups, torch.Size([sum(lengths)]), 0)
         joined, sizes = self._conform(joined, torch.tensor(lengths, device="cpu"))
         leaves, self._groups = joined.leaves, joined.groups
+        midway, self._midway = torch.tensor(self._midway, device="cpu")[sizes > 0], []
         if not len(sizes := sizes[sizes > 0]):
             return
         origins, stops = [], sizes.cumsum(0)
@@ -166,6 +187,7 @@ class _Packer:
         places = torch.tensor(origins, device="cpu").repeat_interleave(sizes) + steps * self._lanes
         cut = leaves[CUT_KEY].reshape(-1).bool().cpu() if CUT_KEY in leaves else steps < 0
         leaves[CUT_KEY] = cut.index_fill(0, stops - 1, True)
+        leaves[_MIDWAY] = (steps < 0).index_put_((stops - sizes,), midway)
         if len(self._places):
             leaves, places = self._joined(self._waiting, leaves), torch.cat([self._places, places])
         self._waiting, self._places = leaves, places
@@ -214,7 +236,15 @@ class _Packer:
                 if (ring := store.ring()).table.leaves and not ring.table.has(mask):
                     store.put({mask: real.new_ones(ring.length, ring.lanes)})
         leaves = {path: x.unflatten(0, real.shape) for path, x in leaves.items()}
+        midway = leaves.pop(_MIDWAY, real & False)
         starts = self._starts(Write(leaves, self._groups, real.shape, 0), real)
+        if starts is not None:
+            starts &= ~midway
+        elif midway.any():
+            is_init = leaves[path := path_of(self._keys, "is_init")]
+            leaves[path] = is_init.masked_fill(
+                with_rank(moved(midway, is_init.device), is_init.ndim), 0
+            )
         for row in range(0, len(real), self._rows):
             rows = slice(row, row + self._rows)
             part = {path: x[rows] for path, x in leaves.items()}

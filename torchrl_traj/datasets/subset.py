@@ -50,11 +50,15 @@ class SubsetStore(OwnStore):
         self.tracks_generations = False
         self.pid, self._parent, self._count = parent.pid, parent, int(length.sum())
         ring = parent.ring()
-        self._made_for = _steps_stamp(parent)
+        self._made_for = parent.steps_stamp()
         self._age = _ages_of(ring, first, length)
         self._priorities = Priorities(Arrays(), ring.table.rows, ring.lanes, ring.device)
         self._priorities.load(ring, parent.priorities(ring).saved(ring))
         self._last: tuple[Ring, Ring] | None = None  # the parent's ring, and this store's
+
+    @property
+    def is_read_only(self) -> bool:
+        return True
 
     def locked(self) -> AbstractContextManager[object]:
         return self._parent.locked()
@@ -67,7 +71,7 @@ class SubsetStore(OwnStore):
         parent = self._parent
         whole = parent.ring(one_step=one_step)
         if self._last is None or self._last[0] is not whole:
-            if _steps_stamp(parent) != self._made_for:
+            if parent.steps_stamp() != self._made_for:
                 raise RuntimeError(
                     "The steps of this subset's parent have changed. Take the subset again."
                 )
@@ -84,6 +88,9 @@ class SubsetStore(OwnStore):
 
     def stamp(self, paths: Iterable[Path] = ()) -> Hashable:
         return id(self), self._parent.stamp(paths)
+
+    def steps_stamp(self) -> Hashable:
+        return self._made_for
 
     def priorities(self, ring: Ring) -> Priorities:
         return self._priorities
@@ -104,10 +111,6 @@ class SubsetStore(OwnStore):
 
     def put(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("A subset is read-only. Change its parent, whose values it shares.")
-
-
-def _steps_stamp(store: OwnStore) -> Hashable:
-    return store.now.total, store.now.first, store.now.edits
 
 
 @torch.inference_mode(False)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from torchrl_traj.checks import unit
 from torchrl_traj.inspection.subject import Subject, examine, is_empty
+from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.operands import DONE, START, TERMINATED
 from torchrl_traj.keys import Key, Keys, Path, as_path, locate, show
 from torchrl_traj.ring.ring import Ring
@@ -126,7 +129,9 @@ class _Moments(NamedTuple):
     greatest: Tensor
 
 
-def statistics(data: Subject, *entries: Key, keys: Keys | None = None) -> TensorDictBase:
+def statistics(
+    data: Subject, *entries: Key, keys: Keys | None = None, quantiles: Iterable[float] = ()
+) -> TensorDictBase:
     """``stats[entry]`` has ``mean``, ``std``, ``min`` and ``max`` over the unmasked steps.
 
     Each is shaped like one step's entry. They are worked out in float64, a few megabytes at a
@@ -137,6 +142,8 @@ def statistics(data: Subject, *entries: Key, keys: Keys | None = None) -> Tensor
         data: a ``[B, T]`` rollout, a replay buffer over a tensor storage, or a ``Recorder``.
         *entries: keys of tensors, or of groups; by default, all that are floating-point.
         keys: entry names; by default the ``TrajectoryBuffer``'s.
+        quantiles: shares from 0 to 1. They add ``quantiles``, shaped ``[len(quantiles), *entry]``
+            and equal to NumPy's. For these, each entry in turn is held in memory.
 
     Example:
         >>> stats = statistics(rollout(lanes=1, steps=3), "observation")  # observations 1, 2, 3
@@ -145,10 +152,13 @@ def statistics(data: Subject, *entries: Key, keys: Keys | None = None) -> Tensor
     """
     if is_empty(data):
         raise ValueError(f"statistics got an empty {type(data).__name__}. Write to it first.")
-    return examine(data, keys, partial(_statistics, list(map(as_path, entries))))
+    if not isinstance(quantiles, Iterable):
+        raise TypeError(f"quantiles must list its shares, such as (0.01, 0.99), got {quantiles!r}.")
+    shares = [unit("Each of quantiles", share) for share in quantiles]
+    return examine(data, keys, partial(_statistics, list(map(as_path, entries)), shares))
 
 
-def _statistics(entries: Sequence[Path], view: View) -> TensorDictBase:
+def _statistics(entries: Sequence[Path], shares: list[float], view: View) -> TensorDictBase:
     ring, table = view.ring, view.ring.table
     numeric = [path for path in table.stored if path not in table.texts]
     for entry in entries:
@@ -166,6 +176,12 @@ def _statistics(entries: Sequence[Path], view: View) -> TensorDictBase:
         found = _scanned(ring, path, real)
         std = (found.squares / max(found.steps - 1, 1)).sqrt()
         figures = {"mean": found.mean, "std": std, "min": found.least, "max": found.greatest}
+        if shares:
+            numbers = (
+                plain.rows_of(ring.column(path), real.nonzero().view(-1)).cpu().double().numpy()
+            )
+            quantiles = np.quantile(numbers, shares, axis=0, overwrite_input=True)
+            figures["quantiles"] = torch.from_numpy(quantiles).to(ring.device)
         dtype = torch.float64 if table.like(path).dtype is torch.float64 else torch.float32
         result.set(path, TensorDict({name: x.to(dtype) for name, x in figures.items()}))
     return result

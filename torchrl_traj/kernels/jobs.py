@@ -82,7 +82,7 @@ class Share(NamedTuple):
 
 
 class Route(NamedTuple):
-    """Some consecutive ``times`` around each step."""
+    """Some ``times`` around each step: consecutive ones, or those at its ``offsets``."""
 
     first: int = 0  # the first time, relative to the step
     times: int = 1
@@ -90,6 +90,8 @@ class Route(NamedTuple):
     repeat: bool = False  # Times outside its segment read the nearest entry inside, not zeros.
     serves: int = ALL_STEPS
     goal: int = 0  # a position in ``Reading.aims``
+    # If given, ``first`` is the least. Unlike a history, they never look back over a lost life.
+    offsets: Sequence[int] = ()
 
 
 class Take(NamedTuple):
@@ -98,9 +100,16 @@ class Take(NamedTuple):
     shape: tuple[int, ...]  # of the result, for each step
     column: Tensor  # [cells, ...]; contiguous, or one entry that is expanded to all cells
     route: Route = Route()
-    # If given, each time k > 0 reads the next entry of time k - 1, which is kept here.
+    # If given, each time k > 0 reads the next entry of time k - 1, which is kept here. On a
+    # route with ``offsets``, each time reads its own next entry.
     following: Tensor | Pool | None = None
     kept: Take | None = None  # for NEW_GOALS: fills the same result at the KEPT_GOALS
+
+    @property
+    def sight(self) -> int:
+        route = self.route
+        last = route.first + route.times - 1 - (self.following is not None)
+        return max(route.offsets, default=last)
 
 
 class Notes(NamedTuple):
@@ -127,6 +136,7 @@ class RouteRecord(NamedTuple):
     repeat: int
     serves: int
     goal: int
+    offsets: int  # their address, or 0
     follows: int  # Its takes have a ``following``.
     slots: int  # the address of ``Pool.slots``, or 0
     capacity: int  # of the pool
@@ -168,8 +178,12 @@ class Reading(NamedTuple):
     @property
     def sight(self) -> int:
         """The most steps after its own that a take looks at."""
-        lasts = [x.route.first + x.route.times - 1 - (x.following is not None) for x in self.takes]
-        return max([*lasts, 0])
+        return max([0, *(take.sight for take in self.takes)])
+
+    @property
+    def offsets(self) -> list[Sequence[int]]:
+        """The distinct ``Route.offsets``."""
+        return list(dict.fromkeys(take.route.offsets for take in self.takes))
 
     @property
     def needs_ages(self) -> bool:
@@ -186,10 +200,18 @@ class Reading(NamedTuple):
         notes = [(shape, dtypes.get(name, torch.bool)) for name, shape in self.notes.items()]
         return [(take.shape, take.column.dtype) for take in self.takes] + notes
 
-    def records(self) -> tuple[list[RouteRecord], list[TakeRecord]]:
-        """Takes that have a route in common share what is found for it. ``kept`` ones come last."""
+    def records(self, offsets_at: int) -> tuple[list[RouteRecord], list[TakeRecord]]:
+        """Takes that have a route in common share what is found for it. ``kept`` ones come last.
+
+        Args:
+            offsets_at: the address at which the ``offsets`` lie end to end, as int64.
+        """
+        addresses = {}
+        for offsets in self.offsets:
+            addresses[offsets] = offsets_at if offsets else 0
+            offsets_at += 8 * len(offsets)
         kept = [take.kept for take in self.takes]
-        routes: dict[tuple[int, ...], RouteRecord] = {}
+        routes: dict[tuple[object, ...], RouteRecord] = {}
         takes = []
         for _, column, route, following, _ in [*self.takes, *filter(None, kept)]:
             aside = slots = capacity = 0
@@ -198,7 +220,8 @@ class Reading(NamedTuple):
                 capacity = following.capacity
             elif following is not None:
                 aside = following.data_ptr()
-            kind = *route, following is not None, slots, capacity
+            numbers = route._replace(offsets=addresses.get(route.offsets, 0))  # type: ignore[arg-type]
+            kind = *numbers, following is not None, slots, capacity
             start = sum(known.times for known in routes.values())
             size, element = column[0].nbytes, column.element_size()
             unit = math.gcd(16, size, column.data_ptr(), aside)

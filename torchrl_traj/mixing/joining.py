@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -11,12 +12,37 @@ from tensordict import TensorDictBase
 from torchrl_traj import compat
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.jobs import Allocator, Draw, Lookahead, Outputs, Share
-from torchrl_traj.keys import INDEX, STEPS_TO_NEXT, WEIGHT, Keys, Path, path_of, show
+from torchrl_traj.keys import (
+    BURN_IN_MASK,
+    ENDPOINT,
+    INDEX,
+    STEPS_TO_NEXT,
+    WEIGHT,
+    Keys,
+    Path,
+    is_named_observation,
+    path_of,
+    paths_of,
+    show,
+)
 from torchrl_traj.ring.read import Constant, Plan, Request
 from torchrl_traj.ring.ring import Ring
-from torchrl_traj.tensors import Assembly, Groups, Leaves, assemble, moved, take_apart_with_text
+from torchrl_traj.tensors import (
+    Assembly,
+    Groups,
+    Leaves,
+    assemble,
+    moved,
+    take_apart_with_text,
+    texts_of,
+    under,
+)
 
 SOURCE = ("source",)
+_NO_OBSERVATIONS = (
+    "next", "collector", "done", "terminated", "truncated", "step_count", "episode_reward",
+    *INDEX, *WEIGHT, *STEPS_TO_NEXT, *ENDPOINT, *BURN_IN_MASK,
+)  # fmt: skip
 Kinds = dict[Path, tuple[tuple[int, ...], torch.dtype]]  # each entry's shape a step, and dtype
 
 
@@ -193,6 +219,7 @@ def _common_entries(forms: list[Form]) -> tuple[Kinds, list[list[Constant]]]:
         holders = [form for form in forms if path in form.kinds]
         if len(holders) == len(forms) or path in stand_ins:
             kinds[path] = _agreed_kind(path, holders, converts=path in stand_ins)
+    _check_observations(forms, kinds)
     kinds[SOURCE] = (), torch.int64
     constants = []
     for form in forms:
@@ -200,6 +227,30 @@ def _common_entries(forms: list[Form]) -> tuple[Kinds, list[list[Constant]]]:
         absent = [path for path in kinds if path not in form.kinds]
         constants.append([Constant(path, *kinds[path], values[path]) for path in absent])
     return kinds, constants
+
+
+def _observations(form: Form) -> list[Path]:
+    """By their names; failing that, all entries that are not known to be something else."""
+    keys = form.origin.keys
+    known = [p for field in dataclasses.fields(keys) for p in paths_of(keys, field.name)]
+    known += [(name,) for name in _NO_OBSERVATIONS]
+    paths = [path for path in form.kinds if path[0] and not under([path], known)]
+    paths = [path for path in paths if path not in texts_of(form.groups)]
+    return list(filter(is_named_observation, paths)) or paths
+
+
+def _check_observations(forms: list[Form], common: Kinds) -> None:
+    seen = {form.origin.name: _observations(form) for form in forms}
+    if any(seen.values()) and common.keys().isdisjoint(sum(seen.values(), [])):
+        found = "; ".join(
+            f"{name!r} has {', '.join(map(show, x)) or 'none'}" for name, x in seen.items()
+        )
+        raise ValueError(
+            f"The batch would have no observations, since the members share none: {found}. Give "
+            "them the same names. To bring the entries of Minari's Dict observations to the root, "
+            "load each episode e as {**e.observations, 'action': e.actions, 'reward': e.rewards, "
+            "'terminated': e.terminations, 'truncated': e.truncations}."
+        )
 
 
 def _agreed_kind(

@@ -1,149 +1,28 @@
-"""``MixedBuffer``, and its members, whether they are our buffers or TorchRL's."""
+"""``MixedBuffer``: batches from several buffers."""
 
 from __future__ import annotations
 
 import math
 import pathlib
-import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack
 from types import MappingProxyType
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
+from torchrl.data import ReplayBuffer
 
-from torchrl_traj import compat
-from torchrl_traj.buffer.batches import only_reads, prepare_read
-from torchrl_traj.buffer.buffer import TrajectoryBuffer
-from torchrl_traj.buffer.editing import write_back
 from torchrl_traj.checkpoint import files
-from torchrl_traj.checkpoint.mix import Loaded, load_members
+from torchrl_traj.checkpoint.mix import load_members
 from torchrl_traj.checkpoint.state import Format, State, well_formed
 from torchrl_traj.checks import MOST_BATCH, optional, unit, whole
-from torchrl_traj.keys import DEFAULT_KEYS, INDEX, WEIGHT, Key, Keys, as_path, path_of
-from torchrl_traj.mixing.joining import SOURCE, Finished, Joint, Origin, Part, Unread
-from torchrl_traj.samplers.base import draw_from
-from torchrl_traj.samplers.prioritized import has_own_priorities, is_prioritized
-from torchrl_traj.samplers.slices import TrajectorySliceSampler
+from torchrl_traj.keys import Key
+from torchrl_traj.mixing.joining import Joint, Part
+from torchrl_traj.mixing.member import Member
 from torchrl_traj.store.base import NothingToDraw, Unscored
 from torchrl_traj.store.own import OwnStore
-from torchrl_traj.store.view import call_with_buffer, is_buffer, own_store, viewing
-from torchrl_traj.tensors import moved
-
-# One buffer of a MixedBuffer, whether it is ours or TorchRL's.
-
-
-def _keys_of(buffer: ReplayBuffer) -> Keys:
-    return own_store(buffer).settings.keys if isinstance(buffer, TrajectoryBuffer) else DEFAULT_KEYS
-
-
-class Member:
-    def __init__(self, name: str, position: int, buffer: ReplayBuffer) -> None:
-        self.name, self.position, self.buffer = name, position, buffer
-        self._hosted = compat.ray_actor(buffer) is not None
-        # A Ray client passes for an instance of its actor's class, but has none of its parts.
-        self._own = isinstance(buffer, TrajectoryBuffer) and not self._hosted
-        self.keys = call_with_buffer(buffer, _keys_of)
-
-    @property
-    def slice_len(self) -> int:
-        """The steps that each row of its batches counts for."""
-        sampler = None if self._hosted else compat.sampler_of(self.buffer)
-        return sampler.slice_len if TrajectorySliceSampler in type(sampler).__mro__ else 1  # type: ignore[union-attr]
-
-    @property
-    def straight_store(self) -> OwnStore | None:
-        """Its store, if its ``sample`` does nothing but draw and read."""
-        buffer = self.buffer
-        if not self._own or type(buffer).sample is not TrajectoryBuffer.sample:
-            return None
-        store = own_store(buffer)
-        return store if only_reads(buffer, store) else None
-
-    def as_loaded(self) -> Loaded:
-        """A subclass's own ways of loading must be called, as a stock buffer's are."""
-        kind = type(self.buffer)
-        inherits = self._own and all(
-            getattr(kind, name) is getattr(TrajectoryBuffer, name)
-            for name in ("loads", "load_state_dict")
-        )
-        return Loaded(self.name, self.buffer, own_store(self.buffer) if inherits else None)
-
-    def draw_steps(self, store: OwnStore, size: int, strings: dict[int, str]) -> Part:
-        """For a member whose ``straight_store`` is locked."""
-        buffer, origin = self.buffer, Origin(self.name, self.position, self.keys)
-        ring, draw = draw_from(compat.sampler_of(buffer), store, size)
-        compat.count_sample(buffer, draw.steps.numel())
-        request, draw, ahead = prepare_read(buffer, store, ring, draw)
-        plan = ring.plan(request)
-        if plan.needs_finishing:
-            return Finished(origin, plan.batch(ring.head, draw, ahead, False), strings)
-        return Unread(origin, ring, request, plan, draw, ahead)
-
-    def draw_batch(self, size: int, strings: dict[int, str]) -> Part:
-        origin = Origin(self.name, self.position, self.keys)
-        if self._hosted or self.buffer.batch_size not in (None, size):
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Got conflicting batch_sizes")
-                return Finished(origin, self._draw(size), strings)
-        return Finished(origin, self._draw(size), strings)
-
-    def _draw(self, size: int) -> TensorDictBase:
-        if self._own or self._hosted or isinstance(self.buffer, TensorDictReplayBuffer):
-            return self.buffer.sample(size)
-        batch, info = self.buffer.sample(size, return_info=True)
-        if not isinstance(batch, TensorDictBase):
-            raise TypeError(f"The member {self.name!r} must hold TensorDicts.")
-        index = info["index"]
-        batch.set(INDEX, torch.stack(index, -1) if isinstance(index, tuple) else index)
-        return batch.set(WEIGHT, info[WEIGHT[0]]) if WEIGHT[0] in info else batch
-
-    def _own_rows(self, batch: TensorDictBase) -> TensorDictBase:
-        if SOURCE not in batch:
-            raise KeyError("A batch's steps find their buffers by its 'source'. Keep that entry.")
-        return batch[batch[SOURCE].reshape(len(batch), -1)[:, 0] == self.position]
-
-    def _stock_index(self, rows: TensorDictBase) -> Tensor:
-        index = rows[INDEX]
-        paired = index.ndim > rows.ndim
-        return index[..., 0] if paired and self.buffer.storage.ndim == 1 else index
-
-    def update_priorities(self, batch: TensorDictBase) -> None:
-        buffer = self.buffer
-        if self._own and is_prioritized(buffer.sampler):
-            return buffer.update_tensordict_priority(batch)  # It skips the others' steps itself.
-        if not (
-            self._hosted or is_prioritized(buffer.sampler) or has_own_priorities(buffer.sampler)
-        ):
-            return
-        if not len(rows := self._own_rows(batch)):
-            return
-        if not self._hosted:
-            rows.set(INDEX, self._stock_index(rows))
-        if hasattr(buffer, "update_tensordict_priority"):
-            buffer.update_tensordict_priority(rows)
-        else:
-            buffer.update_priority(rows[INDEX], rows["td_error"].reshape(*rows.shape, -1).amax(-1))
-
-    def write_back(self, batch: TensorDictBase, keys: Sequence[Key]) -> None:
-        if self._own:
-            return self.buffer.write_back(batch, *keys)  # It skips the others' steps itself.
-        if not len(rows := self._own_rows(batch)):
-            return
-        if hasattr(self.buffer, "write_back"):
-            return self.buffer.write_back(rows, *keys)
-        # A stock buffer's batch has no serials, so its steps are whichever lie at its index now.
-        with viewing(self.buffer, None, "write_back", attach=True) as view:
-            ring, store = view.ring, view.store
-            assert store is not None
-            index = moved(self._stock_index(rows), ring.device)
-            row, lane = (index, index * 0) if store.storage.ndim == 1 else index.unbind(-1)
-            serials = ring.checked_steps(row, lane) + ring.first_serial
-            rows.set(path_of(ring.keys, "index_serial"), serials)
-            write_back(store, rows, list(map(as_path, keys)), n_step=False)
-
+from torchrl_traj.store.view import is_buffer
 
 _FORMAT = Format("torchrl_traj.MixedBuffer", version=1)
 _MOST_JOINTS = 16  # Each keeps the columns that it reads alive.
@@ -190,6 +69,9 @@ class MixedBuffer:
         self._writes_to, self._generator, self.shares = writes_to, generator, shares
         self._batch_size = optional(whole)("batch_size", batch_size)
         self._joints: dict[Hashable, Joint] = {}
+        # By position, the rows that rounding has so far withheld; negative if it has added some.
+        self._owed = [0.0] * len(self._members)
+        _check_gammas(self._members)
 
     @property
     def buffers(self) -> Mapping[str, ReplayBuffer]:
@@ -247,13 +129,14 @@ class MixedBuffer:
     # Drawing
 
     def sample(self, batch_size: int | None = None) -> TensorDictBase:
-        """A batch of so many steps. Shares are rounded by largest remainder, to whole slices."""
+        """A batch of so many steps. What rounding takes from a share, later batches give back."""
         if batch_size is None and self._batch_size is None:
             raise ValueError("Pass a batch_size, to sample or to the MixedBuffer.")
         size = whole(
             "batch_size", self._batch_size if batch_size is None else batch_size, most=MOST_BATCH
         )
         members = [m for m in self._members if self._shares[m.name] and len(m.buffer)]
+        _check_gammas([member for member in members if not member.is_hosted])
         stores = {member: store for member in members if (store := member.straight_store)}
         with ExitStack() as locks:
             # Every thread and process takes the locks in one order, so none waits in a circle.
@@ -280,19 +163,20 @@ class MixedBuffer:
             row = max([member.slice_len for member in members])
             if size % row:
                 raise ValueError(f"batch_size must be a multiple of slice_len={row}, got {size}.")
-            counts = _apportioned([self._shares[member.name] for member in members], size // row)
+            total = sum([self._shares[member.name] for member in members])
+            exact = [self._shares[member.name] / total * (size // row) for member in members]
+            counts = _rounded(exact, [self._owed[member.position] for member in members])
             parts = []
             try:
                 for member, count in zip(members, counts):
-                    if count and member in straight:
-                        parts.append(member.draw_steps(straight[member], count * row, strings))
-                    elif count:
-                        parts.append(member.draw_batch(count * row, strings))
+                    parts += member.draw(straight.get(member), count, row, strings)
             except NothingToDraw as error:
                 if len(members) == 1 or isinstance(error, Unscored):
                     raise
                 members.remove(member)
             else:
+                for member, share, count in zip(members, exact, counts):
+                    self._owed[member.position] += share - count
                 return parts
         raise NothingToDraw("Cannot sample: every member that has a share is empty. Write first.")
 
@@ -306,22 +190,25 @@ class MixedBuffer:
             member.update_priorities(data)
 
     def write_back(self, batch: TensorDictBase, *keys: Key) -> None:
-        """Stores entries of a sampled batch at its steps, each in its own buffer."""
-        for member in self._members:
+        """Stores entries of a sampled batch at its steps, each in its own buffer, if writable."""
+        for member in self._changing():
             member.write_back(batch, keys)
+
+    def _changing(self) -> list[Member]:
+        return [member for member in self._members if not member.is_read_only]
 
     # Checkpoints
 
     def _own_state(self) -> State:
         generator = None if self._generator is None else self._generator.get_state()
         state = {"names": list(self._shares), "shares": list(self._shares.values())}
-        return _FORMAT.header() | {"generator": generator} | state
+        return _FORMAT.header() | {"generator": generator, "owed": list(self._owed)} | state
 
     def __getstate__(self) -> dict[str, object]:
         return {name: x for name, x in vars(self).items() if name != "_joints"}
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, _joints={})
+    def __setstate__(self, state: State) -> None:
+        vars(self).update({"_owed": [0.0] * len(state["_members"])} | state, _joints={})
 
     def _load(self, source: State | files.Checkpoint) -> None:
         state = source.state if isinstance(source, files.Checkpoint) else source
@@ -333,6 +220,10 @@ class MixedBuffer:
                     f"{list(self._shares)}. Build it as the saved one was built."
                 )
             shares = self._checked(dict(zip(state["names"], state["shares"])))
+            owed = [
+                float(rows)
+                for _, rows in zip(shares, state.get("owed", [0] * len(shares)), strict=True)
+            ]
             generator, generator_state = self._generator, state["generator"]
             if generator_state is not None:
                 generator, generator_state = (
@@ -344,25 +235,26 @@ class MixedBuffer:
                 )  # Raises if it is unfit.
 
         def restore() -> None:
-            self._shares, self._generator = shares, generator
+            self._shares, self._owed, self._generator = shares, owed, generator
             if generator is not None and generator_state is not None:
                 generator.set_state(generator_state)
 
-        load_members([member.as_loaded() for member in self._members], source, also=restore)
+        load_members([member.as_loaded() for member in self._changing()], source, also=restore)
 
     def state_dict(self) -> State:
-        """The shares, the generator, and each member's ``state_dict``."""
-        return self._own_state() | {"members": [m.buffer.state_dict() for m in self._members]}
+        """The shares, the generator, and the ``state_dict`` of each member that can change."""
+        members = [None if x.is_read_only else x.buffer.state_dict() for x in self._members]
+        return self._own_state() | {"members": members}
 
     def load_state_dict(self, state_dict: State) -> None:
         """Restores a ``state_dict``: all members, or none."""
         self._load(state_dict)
 
     def dumps(self, path: str | pathlib.Path) -> None:
-        """Saves all members into a folder, atomically."""
+        """Saves all members that can change into a folder, atomically."""
 
         def members(folder: pathlib.Path) -> None:
-            for member in self._members:
+            for member in self._changing():
                 member.buffer.dumps(folder / str(member.position))
 
         files.save(path, self._own_state(), members)
@@ -372,12 +264,20 @@ class MixedBuffer:
         self._load(files.load(path, _FORMAT))
 
 
-def _apportioned(shares: list[float], count: int) -> list[int]:
-    """Whole parts of ``count``, by largest remainder. Ties go to the earlier member."""
-    total = sum(shares)
-    exact = [round(share / total * count, 9) for share in shares]
-    counts = [int(part) for part in exact]
-    by_remainder = sorted(range(len(shares)), key=lambda at: round(counts[at] - exact[at], 9))
-    for at in by_remainder[: count - sum(counts)]:
+def _rounded(exact: list[float], owed: list[float]) -> list[int]:
+    """Whole numbers with the same sum. Those ``owed`` most round up; of equals, the first."""
+    counts = [int(part + 1e-9) for part in exact]
+    fractional = [at for at, part in enumerate(exact) if part - counts[at] > 1e-9]
+    fractional.sort(key=lambda at: round(counts[at] - exact[at] - owed[at], 9))
+    for at in fractional[: round(sum(exact)) - sum(counts)]:
         counts[at] += 1
     return counts
+
+
+def _check_gammas(members: list[Member]) -> None:
+    gammas = {member.name: gamma for member in members if (gamma := member.gamma) is not None}
+    if len(set(gammas.values())) > 1:
+        raise ValueError(
+            f"The members' n-step returns have different gammas, {gammas}, but a loss bootstraps "
+            "with one. Give them all the same NStep."
+        )

@@ -41,16 +41,16 @@ from torchrl_traj.keys import (
     Path,
     path_of,
     path_or_none,
-    require,
     show,
 )
 from torchrl_traj.ring.nstep import RestOfNStep, check_n_step
 from torchrl_traj.ring.table import Table
-from torchrl_traj.ring.targets import Target, check_target, entry_shape
-from torchrl_traj.ring.windows import Future, Stream
+from torchrl_traj.ring.targets import Target, check_target, entry_shape, reward_path
+from torchrl_traj.ring.windows import Span, Stream
 from torchrl_traj.tensors import Assembly, Leaves, assemble, group_shape
 
 _VALID: Path = ("", "valid")  # Results that only serve to finish others have keys like this.
+_SUMMED_BY_KERNELS = torch.float32, torch.float64
 
 
 class Constant(NamedTuple):
@@ -142,13 +142,14 @@ class Plan:
         """Plans the sum, and returns the entries that come from the endpoint."""
         table = self._table
         check_n_step(table)
-        reward = require(table.keys, "reward", table.has)
-        shape = self._shape(reward) or ()
+        reward = reward_path(table, self._request.targets)
+        is_stored = table.has(reward)
+        shape = (self._shape(reward) or ()) if is_stored else (1,)
         self._note(STEPS_TO_NEXT, "taken", shape)
         self._notes[ENDPOINT] = "end_place", (2,)
-        if table.like(reward).dtype in (torch.float32, torch.float64):  # Kernels sum these.
+        if is_stored and table.like(reward).dtype in _SUMMED_BY_KERNELS:
             self._reward, self._notes[reward] = reward, ("total", shape)
-        rest = RestOfNStep(table, reward, summed=self._reward is not None)
+        rest = RestOfNStep(table, reward, summed=self._reward is not None or not is_stored)
         self._rest_of_n_step = rest if rest.has_work else None
         flags = {table.flag_paths[field] for field in END_FLAGS if field in table.flag_paths}
         return flags | {path for path in table.paths if path[0] == "next"}
@@ -157,8 +158,8 @@ class Plan:
         table, shape = self._table, self._shape(path) or ()
         if path in table.windows:
             self._plan_window(path, table.windows[path], at_end)
-        elif path in table.futures:
-            self._plan_future(path, table.futures[path])
+        elif path in table.spans:
+            self._plan_span(path, table.spans[path])
         elif path in table.pools:
             route = Route(first=1, at_end=at_end)
             self._takes[path] = Take(shape, table.flat(path[1:]), route, table.pools[path])
@@ -208,22 +209,28 @@ class Plan:
             kept = self._takes.get(path, own) if target.aim.keep else None
             kept = kept and kept._replace(route=kept.route._replace(serves=KEPT_GOALS, goal=number))
             self._takes[path] = new._replace(kept=kept)
+        for function, is_given in (("reward", target.rewards), ("terminated", target.ends)):
+            if is_given and not self._request.n_step:
+                achieved, goal = target.arguments(function)
+                self._takes[goal] = self._takes[target.name]
+                if has_next:
+                    self._takes[achieved] = self._takes[("next", *source)]
         return target.aim._replace(has_next=has_next, needs_history=stream is not None)
 
-    def _plan_future(self, path: Path, future: Future) -> None:
-        table, source, length = self._table, future.source, future.length
+    def _plan_span(self, path: Path, span: Span) -> None:
+        table, source, length = self._table, span.source, len(span.offsets)
         group = group_shape(table.groups, path[:-1])
-        if path == future.mask:
+        route = Route(first=min(span.offsets), times=length, offsets=span.offsets)
+        if path == span.mask:
             true = torch.ones(1, dtype=torch.bool, device=table.device)
-            route = Route(times=length, serves=UNMASKED_STEPS)
+            route = route._replace(serves=UNMASKED_STEPS)
             self._takes[path] = Take((length,), true.expand(table.rows * table.lanes), route)
             if group:
                 self._finishers.append(partial(_spread, path, group))
             return
         shape, pool = (length, *table.like(source).shape[2:]), table.pools.get(source)
         column = table.flat(source if pool is None else source[1:])
-        route = Route(first=int(pool is not None), times=length, repeat=True)
-        self._takes[path] = Take(shape, column, route, pool)
+        self._takes[path] = Take(shape, column, route._replace(repeat=True), pool)
         if group:
             self._finishers.append(partial(_put_group_first, path, len(shape), len(group)))
 
@@ -356,7 +363,7 @@ def _put_group_first(path: Path, rank: int, group: int, leaves: Leaves, _: Head)
 
 
 def _spread(path: Path, group: tuple[int, ...], leaves: Leaves, _: Head) -> None:
-    """Gives each member of a group the mask of a future window."""
+    """Gives each member of a group the mask of a span."""
     *batch, length = leaves[path].shape
     mask = leaves[path].view(*batch, *[1] * len(group), length)
     leaves[path] = mask.expand(*batch, *group, length).contiguous()

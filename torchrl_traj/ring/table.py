@@ -37,7 +37,7 @@ from torchrl_traj.keys import (
     renumbering,
     show,
 )
-from torchrl_traj.ring.windows import Future, Stream, futures_per_tensor, per_tensor
+from torchrl_traj.ring.windows import Span, Stream, per_tensor, spans_per_tensor
 from torchrl_traj.tensors import Groups, Leaves, group_shape, own_copy, texts_of, under
 from torchrl_traj.text import Lookup
 
@@ -133,7 +133,7 @@ class Table:
         streams: history windows. They are rebuilt, whether or not ``leaves`` has them.
         pools: by its key under "next", what stands in for each ``store_once`` column.
         side_array: given by a store that makes ages as it writes. Others' are made on demand.
-        futures: future windows, which are rebuilt too.
+        spans: future windows and those at offsets, which are rebuilt too.
         lookup: gives the text that numbers stand for, if ``groups`` marks any as text.
     """
 
@@ -145,7 +145,7 @@ class Table:
         streams: Sequence[Stream] = (),
         pools: Mapping[Path, Pool] | None = None,
         side_array: Allocator | None = None,
-        futures: Sequence[Future] = (),
+        spans: Sequence[Span] = (),
         lookup: Lookup | None = None,
     ) -> None:
         self.leaves, self.groups, self.keys = leaves, dict(groups), keys
@@ -166,20 +166,20 @@ class Table:
                 extra = group_shape(groups, stream.source[:-1])
                 self.groups.setdefault(stream.out[:-1], extra)
                 self.groups.setdefault(stream.next_out[:-1], extra)
-        self._futures = futures
-        self.futures: dict[Path, Future] = {}  # by the key of the window, and of its mask
-        for future in futures_per_tensor(futures, [*leaves, *self.pools]):
-            self.futures[future.out] = self.futures[future.mask] = future
-            for path in (future.out, future.mask):
+        self._spans = spans
+        self.spans: dict[Path, Span] = {}  # by the key of the window, and of its mask
+        for span in spans_per_tensor(spans, [*leaves, *self.pools]):
+            self.spans[span.out] = self.spans[span.mask] = span
+            for path in (span.out, span.mask):
                 if len(path) > 1:
-                    self.groups.setdefault(path[:-1], group_shape(groups, future.source[:-1]))
+                    self.groups.setdefault(path[:-1], group_shape(groups, span.source[:-1]))
         self.texts = texts_of(groups)
         self.lookup = lookup if self.texts else None
         if self.texts:
-            sources = [x.source for x in self.streams] + [x.source for x in self.futures.values()]
+            sources = [x.source for x in self.streams] + [x.source for x in self.spans.values()]
             for path in under(self.texts, sources):
                 raise TypeError(f"{show(path)} is text, which has no windows. Leave it out.")
-        self.rebuilt = [*self.windows, *self.futures]
+        self.rebuilt = [*self.windows, *self.spans]
         self.stored = [path for path in (*leaves, *self.pools) if path not in self.rebuilt]
         self.paths = self.stored + self.rebuilt
         self._flat: Leaves = {}
@@ -223,7 +223,7 @@ class Table:
             keys,
             self.streams,
             self.pools,
-            futures=self._futures,
+            spans=self._spans,
             lookup=self.lookup,
         )
         table._origin = self._origin or self

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from torchrl_traj.keys import (
     STEPS_TO_NEXT,
     WEIGHT,
     Path,
+    locate,
+    path_of,
     path_or_none,
     require,
     require_end_flags,
@@ -34,16 +37,20 @@ class Target(NamedTuple):
 
     @property
     def offset(self) -> Path:
-        return (*self.name[:-1], f"{self.name[-1]}_offset")
+        return (f"{self.name[-1]}_offset",)
 
     @property
     def mask(self) -> Path:
-        return (*self.name[:-1], f"{self.name[-1]}_mask")
+        return (f"{self.name[-1]}_mask",)
 
     @property
     def kept_key(self) -> Path:
         """Where a read notes which steps kept their goal. It reaches no batch."""
         return ("", "kept", *self.name)
+
+    def arguments(self, function: str) -> tuple[Path, Path]:
+        """Where a read puts a next state and a goal for one of the user's functions to keep."""
+        return ("", function, "achieved"), ("", function, "goal")
 
     @property
     def paths(self) -> list[Path]:
@@ -57,6 +64,13 @@ def entry_shape(table: Table, path: Path) -> tuple[int, ...]:
         return tuple(table.like(path).shape[2:])
     length = () if stream.squeeze and stream.length == 1 else (stream.length,)
     return (*length, *table.like(stream.source).shape[2:])
+
+
+def reward_path(table: Table, targets: Iterable[Target]) -> Path:
+    """Where a batch has its reward. None needs to be stored if a goal's function gives it."""
+    if any(target.rewards for target in targets):
+        return locate(table.keys, "reward", table.has) or path_of(table.keys, "reward")
+    return require(table.keys, "reward", table.has)
 
 
 def _kind(table: Table, path: Path) -> tuple[torch.dtype, list[int]]:
@@ -104,10 +118,8 @@ def check_target(table: Table, target: Target, n_step: bool) -> None:
         raise ValueError(f"{who} would replace {show(taken[0])}. Rename one of them.")
     if not table.flag_paths.keys() & {"is_init", "traj_ids"}:
         require_end_flags(table.flag_paths, table.keys, who)
-    if target.rewards:
-        require(table.keys, "reward", table.has)
     if n_step and (target.rewards or target.ends):
-        rest = RestOfNStep(table, require(table.keys, "reward", table.has), summed=True)
+        rest = RestOfNStep(table, reward_path(table, [target]), summed=True)
         if rest.has_work:
             raise ValueError(
                 f"{who} cannot relabel the n-step sums of several rewards, or of agents that have "

@@ -59,24 +59,24 @@ def per_tensor(streams: Sequence[Stream], paths: Collection[Path], where: str) -
     return result
 
 
-class Future(NamedTuple):
-    """A window over an entry at a step and the steps after it."""
+class Span(NamedTuple):
+    """A window over an entry at some offsets from a step, held to that step's segment."""
 
     source: Path
     out: Path
     mask: Path
-    length: int
+    offsets: Sequence[int]
 
 
-def futures_per_tensor(futures: Sequence[Future], paths: Collection[Path]) -> list[Future]:
+def spans_per_tensor(spans: Sequence[Span], paths: Collection[Path]) -> list[Span]:
     """As ``per_tensor``. The tensors of a group share one mask."""
     result = []
-    for future in futures:
-        if not (found := under(paths, [future.source])):
+    for span in spans:
+        if not (found := under(paths, [span.source])):
             raise KeyError(
-                f"The future stream {show(future.source)} is not in the data, which has "
-                f"{', '.join(sorted(map(show, paths)))}."
+                f"The window {show(span.out)} needs {show(span.source)}, which is not in the data. "
+                f"That has {', '.join(sorted(map(show, paths)))}."
             )
-        depth = len(future.source)
-        result += [future._replace(source=path, out=future.out + path[depth:]) for path in found]
+        depth = len(span.source)
+        result += [span._replace(source=path, out=span.out + path[depth:]) for path in found]
     return result

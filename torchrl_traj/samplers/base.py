@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.utils.data import get_worker_info
 from torchrl.data import TensorStorage
 from torchrl.data.replay_buffers import Sampler
 
@@ -48,6 +49,7 @@ class _Unfinished(NamedTuple):
 # A stock buffer calls ``sample``, gathers, and calls ``_set_sample_names`` with nothing but the
 # batch. Its prefetching threads do that side by side, so each has its own ``_Unfinished``.
 _this_thread = threading.local()
+_reseeded: set[torch.Generator] = set()  # in this process, if it is a DataLoader's worker
 
 
 class _OwnArguments(type(Sampler)):  # type: ignore[misc]
@@ -216,6 +218,14 @@ def is_ours(sampler: Sampler) -> bool:
     return RingSampler in type(sampler).__mro__
 
 
+def reseed_in_worker(generator: torch.Generator | None) -> None:
+    """Each ``DataLoader`` worker starts with a copy of a generator. This sets the copies apart."""
+    if generator is not None and (worker := get_worker_info()) and generator not in _reseeded:
+        _reseeded.add(generator)
+        seed = torch.randint(1 << 62, (), generator=generator, device=generator.device)
+        generator.manual_seed(int(seed) ^ worker.seed)
+
+
 def draw_from(sampler: RingSampler, store: Store, batch_size: int) -> tuple[Ring, Draw]:
     """One batch's steps from a locked store, and the ring that they are steps of."""
     ring = store.ring(sampler.keys)
@@ -223,6 +233,7 @@ def draw_from(sampler: RingSampler, store: Store, batch_size: int) -> tuple[Ring
         batch_size = whole("batch_size", batch_size, most=MOST_BATCH)
         require_steps(ring)
     before_call(ring.device, "sample")
+    reseed_in_worker(compat.generator_of(sampler))
     try:
         return ring, sampler._draw(store, sampler._scored_steps(store, ring), batch_size)
     except NothingToDraw as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 import multiprocessing.util
 import pathlib
 import shutil
@@ -67,7 +68,7 @@ class Arrays:
         self.disk.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=self.disk) as nameless:
             reserve(nameless, size, self.disk)
-            return mapped(nameless, writable=True).view(dtype).view(shape)
+            return mapped(nameless, mmap.ACCESS_WRITE).view(dtype).view(shape)
 
     def check_folder(self) -> None:
         """Call it before a shared file is opened: one that was deleted would come back as zeros."""

@@ -232,8 +232,8 @@ def fitted(values: Leaves, ring: Ring, cells: Tensor | None) -> Leaves:
     for path, x in values.items():
         if path in table.rebuilt or path in table.pools or ("next", *path) in table.pools:
             raise ValueError(
-                f"{show(path)} is rebuilt by history, future or store_once, so it cannot be "
-                "edited in place. Leave it out, or write it under another key."
+                f"{show(path)} is rebuilt on each read, as a window or by store_once, so it "
+                "cannot be edited in place. Leave it out, or write it under another key."
             )
         if path in table.texts:
             raise text_edit(path)

@@ -76,7 +76,7 @@ class Write(NamedTuple):
 
     def ring(self, settings: Settings) -> Ring:
         leaves = {path: self.grid(path) for path in self.leaves}
-        return rollout_ring(leaves, self.groups, settings.keys, settings.streams, settings.futures)
+        return rollout_ring(leaves, self.groups, settings.keys, settings.streams, settings.spans)
 
 
 def time_of_write(data: TensorDictBase, num_envs: int | None) -> int:
@@ -182,8 +182,8 @@ def check_first(table: Table, settings: Settings) -> None:
     locate(keys, "reward", table.has)
     if settings.streams and "is_init" not in flags:
         require_end_flags(flags, keys, "history")
-    if settings.futures and "is_init" not in flags:
-        require_end_flags(flags, keys, "future")
+    if settings.spans and "is_init" not in flags:
+        require_end_flags(flags, keys, f"The window {show(settings.spans[0].out)}")
     if settings.looks_ahead:
         check_n_step(table)
     for target in settings.targets:

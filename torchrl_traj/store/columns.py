@@ -97,7 +97,7 @@ class Columns:
             settings.streams,
             pools,
             side_array,
-            settings.futures,
+            settings.spans,
             arrays.strings.read,
         )
         flags = [leaves[path] for path in self.table.rule_paths if path in leaves]

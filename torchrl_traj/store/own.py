@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pathlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -71,6 +72,7 @@ class OwnStore(Store):
     _known: tuple[Counters, Ring] | None = None
     # A memmap's ``first`` and ``changes``, which tell a fork that it has fallen behind.
     _on_disk: np.ndarray | None = None
+    opened: pathlib.Path | None = None  # the data folder of a checkpoint, if its columns lie there
 
     def __init__(
         self,
@@ -203,6 +205,10 @@ class OwnStore(Store):
         foreign = compat.revision(self.storage) - now.changes  # Edits that went past the buffer.
         return id(self), now.total, now.first, now.edits, now.refreshes, foreign, *(versions or ())
 
+    def steps_stamp(self) -> Hashable:
+        """Changes with the steps held and their links. Processes that share them agree on it."""
+        return self.now.total, self.now.first, self.now.edits
+
     def priorities(self, ring: Ring) -> Priorities:
         assert self.columns is not None
         return self.columns.priorities
@@ -279,6 +285,7 @@ class OwnStore(Store):
     @contextmanager
     def preparing(self) -> Iterator[None]:
         """Surrounds a change of layout. If that fails before it starts, its arrays are freed."""
+        self.require_writable()
         storage, columns, size = self.storage, self.current(), self.storage.max_size
         layout, was_allocated = self.now.layout, compat.contents(storage) is not None
         try:
@@ -315,6 +322,17 @@ class OwnStore(Store):
 
     # Changes
 
+    @property
+    def is_read_only(self) -> bool:
+        return self.opened is not None
+
+    def require_writable(self) -> None:
+        if self.opened is not None:
+            raise TypeError(
+                f"This buffer is read-only: it was opened from {self.opened.parent}. To change it, "
+                "take its copy(), or use loads."
+            )
+
     def first_layout(self, likes: Leaves, groups: Groups, scores: Mapping[Path, bool]) -> Layout:
         """For an empty store: columns like these ``[T, lanes, ...]`` tensors."""
         layout = first_layout(self.storage, self.arrays, self.settings, likes, groups, scores)
@@ -334,6 +352,7 @@ class OwnStore(Store):
         refreshing: bool = False,
         unscored: Tensor | None = None,
     ) -> None:
+        self.require_writable()
         ring, columns, now = self.ring(), self.columns, self.now
         assert columns is not None
         values, layout = fitted(values, ring, cells), columns.layout
@@ -396,6 +415,7 @@ class OwnStore(Store):
 
     def clearing(self, keep_write_count: bool = False) -> Change:
         """A change that forgets every step."""
+        self.require_writable()
         columns, now = self.current(), self.now
         after = self._emptied()._replace(write_count=now.write_count * keep_write_count)
         if now.primed or (now.writes == 1 and not now.generation):

@@ -22,7 +22,8 @@ _FEWEST_STRAYS = 3
 CUT_CURE = (
     "A write's first observation was not the last next observation of the write before, so the "
     "link between them was cut. If the writes do go on from each other, as when a loop normalizes "
-    "observations anew, pass continues=True to add or extend. If not, pass continues=False."
+    "observations anew, pass continues=True to add or extend. If not, pass continues=False. For a "
+    "flat dataset whose steps are in order, add an 'episode_index', or pass a list of episodes."
 )
 STRAY_CURE = (
     "Several environments seem to share a lane. For flattened batches, build the buffer with "
@@ -63,6 +64,11 @@ class Seams:
             if self._asked is None:
                 self._asked = steps, Later(self.tally)
                 self._take_answer()
+
+    def note_cuts(self, count: int, steps: int) -> None:
+        """Counts links that were cut inside a dataset, among all ``steps`` written."""
+        self.tally[0] += count
+        self.restart(self.tally, steps)
 
     def _take_answer(self) -> None:
         if self._asked is not None and self._asked[1].ready():

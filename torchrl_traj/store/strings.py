@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import json
 import multiprocessing.util
 import os
 import pathlib
@@ -27,6 +28,7 @@ _INSERT = """
     INSERT INTO strings VALUES (:number, :last, :text)
     ON CONFLICT (number) DO UPDATE SET last = max(last, :last)
 """
+_SELECT = "SELECT number, text FROM strings WHERE number IN (SELECT value FROM json_each(?))"
 
 
 class Entry(NamedTuple):
@@ -58,7 +60,9 @@ class StringTable:
 
     def read(self, numbers: Iterable[int]) -> Strings:
         """A number that no held step has reads "": only masked steps can ask for one."""
-        return {number: self._find(number) or "" for number in numbers}
+        strings = dict.fromkeys(numbers, "")
+        found = self._database.execute(_SELECT, (json.dumps(list(strings)),))
+        return strings | {number: from_bytes(text) for number, text in found}
 
     def _find(self, number: int) -> str | None:
         found = self._database.execute("SELECT text FROM strings WHERE number = ?", (number,))

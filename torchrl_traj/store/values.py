@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_traj.goals import Relabeller
+from torchrl_traj.goals.relabel import Relabeller
 from torchrl_traj.kernels.operands import Head
 from torchrl_traj.keys import Keys, Path
 from torchrl_traj.ring.table import Table
 from torchrl_traj.ring.targets import Target
-from torchrl_traj.ring.windows import Future, Stream
+from torchrl_traj.ring.windows import Span, Stream
 from torchrl_traj.tensors import Groups, Leaves, under
 
 # The values that make up the state of a TrajectoryBuffer, beside its arrays.
@@ -29,7 +29,7 @@ class Settings(NamedTuple):
     max_rollouts: int | None
     num_envs: int | None
     looks_ahead: bool  # Draws are n-step transitions.
-    futures: Sequence[Future] = ()
+    spans: Sequence[Span] = ()
     targets: tuple[Target, ...] = ()
     relabeller: Relabeller | None = None
 

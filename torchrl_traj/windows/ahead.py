@@ -1,20 +1,23 @@
-"""``FutureWindows`` and ``NStep``: a step and those after it."""
+"""``FutureWindows``, ``offsets`` and ``NStep``: what a step takes from its segment."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from itertools import islice
 
 from tensordict import TensorDictBase
 
 from torchrl_traj.checks import MOST_STEPS, Checked, one_of, unit, whole
 from torchrl_traj.kernels.jobs import ONE_STEP, Lookahead
 from torchrl_traj.keys import DEFAULT_KEYS, Key, Keys, as_path, checked_keys, keys_attribute, show
-from torchrl_traj.ring.windows import Future
+from torchrl_traj.ring.windows import Span
 from torchrl_traj.tensors import under
 from torchrl_traj.windows.build import build
 
-# The description of windows that look ahead.
+_MOST_OFFSETS = 1 << 16
+
+# The description of windows that look ahead, or lie at offsets.
 
 
 class FutureWindows:
@@ -41,32 +44,56 @@ class FutureWindows:
         self._given = {
             key: whole(f"The length of {key!r}", n, most=MOST_STEPS) for key, n in streams.items()
         }
-        taken = [as_path(key) for key in streams]
-        for future in futures_of(self):
-            if clash := under(taken, [future.out, future.mask]):
-                raise ValueError(
-                    f"Two entries would be named {show(clash[0])}. Leave one stream out."
-                )
-            taken += future.out, future.mask
+        spans_of(self)
 
     def build(self, data: TensorDictBase, index: object = None) -> TensorDictBase:
         """A ``[B, T]`` rollout, or ``data[index]``, with windows. ``data`` is left as it is."""
         keys = self.keys or DEFAULT_KEYS
-        return build(data, index, keys, "FutureWindows.build", (), futures=futures_of(self))
+        return build(data, index, keys, "FutureWindows.build", (), spans=spans_of(self))
 
     def __repr__(self) -> str:
         return f"FutureWindows({self._given!r})"
 
 
-def futures_of(windows: FutureWindows | None) -> list[Future]:
-    result = []
-    for key, length in windows._given.items() if windows else ():
-        source = as_path(key)
-        *group, name = source[1:] if source[0] == "next" and len(source) > 1 else source
-        result.append(
-            Future(source, (*group, f"{name}_future"), (*group, f"{name}_future_mask"), length)
-        )
-    return result
+Offsets = dict[Key, tuple[int, ...]]
+
+
+def checked_offsets(offsets: Mapping[Key, Iterable[int]] | None) -> Offsets:
+    if offsets is None:
+        return {}
+    if not isinstance(offsets, Mapping):
+        raise TypeError(f"offsets must map keys to lists of steps, got {type(offsets).__name__}.")
+    return {key: _steps(key, given) for key, given in offsets.items()}
+
+
+def _steps(key: Key, given: Iterable[int]) -> tuple[int, ...]:
+    name = f"offsets[{key!r}]"
+    if not isinstance(given, Iterable):
+        raise TypeError(f"{name} must list its steps, such as range(16), got {given!r}.")
+    if not 0 < len(steps := list(islice(given, _MOST_OFFSETS + 1))) <= _MOST_OFFSETS:
+        raise ValueError(f"{name} must have from 1 to {_MOST_OFFSETS} steps.")
+    if any(isinstance(x, float) for x in steps):
+        raise TypeError(f"{name} counts steps. For t seconds, give round(t * fps).")
+    return tuple(whole(f"Each of {name}", x, -MOST_STEPS, MOST_STEPS) for x in steps)
+
+
+def spans_of(future: FutureWindows | None, offsets: Offsets | None = None) -> list[Span]:
+    """A future window of n steps is the one at the offsets ``range(n)``."""
+    lengths = future._given if future else {}
+    spans = [_span(key, "future", range(n)) for key, n in lengths.items()]
+    spans += [_span(key, "window", steps) for key, steps in (offsets or {}).items()]
+    taken = [span.source for span in spans]
+    for span in spans:
+        if clash := under(taken, [span.out, span.mask]):
+            raise ValueError(f"Two entries would be named {show(clash[0])}. Leave one stream out.")
+        taken += span.out, span.mask
+    return spans
+
+
+def _span(key: Key, suffix: str, offsets: Sequence[int]) -> Span:
+    source = as_path(key)
+    *group, name = source[1:] if source[0] == "next" and len(source) > 1 else source
+    return Span(source, (*group, f"{name}_{suffix}"), (*group, f"{name}_{suffix}_mask"), offsets)
 
 
 # The description of n-step transitions.

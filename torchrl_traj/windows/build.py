@@ -12,7 +12,7 @@ from torchrl_traj.kernels.jobs import ONE_STEP, Draw, Lookahead
 from torchrl_traj.keys import ENDPOINT, Keys, path_of, require_end_flags
 from torchrl_traj.ring.read import Request
 from torchrl_traj.ring.ring import ring_of
-from torchrl_traj.ring.windows import Future, Stream
+from torchrl_traj.ring.windows import Span, Stream
 from torchrl_traj.store.seams import check_strays
 from torchrl_traj.tensors import index_on, require_time_dim
 
@@ -25,10 +25,10 @@ def build(
     who: str,
     streams: Sequence[Stream],
     ahead: Lookahead | None = None,
-    futures: Sequence[Future] = (),
+    spans: Sequence[Span] = (),
 ) -> TensorDictBase:
     """A rollout, or its steps at ``index``, with what a buffer would add to them."""
-    ring, steps = ring_of(data, require_time_dim(data, who), keys, streams, futures)
+    ring, steps = ring_of(data, require_time_dim(data, who), keys, streams, spans)
     table, result = ring.table, data.copy()
     if "is_init" not in table.flag_paths:
         require_end_flags(table.flag_paths, keys, who)

@@ -286,6 +286,8 @@ def _find(
     """Writes what a route finds at each of its times around a step, from the time ``first`` on."""
     origin = step.end if route.at_end else step.own
     depth = max(behind(ring, origin), 0) if first < 0 else 0
+    if route.offsets and first < 0:
+        depth = max(min(age(ring, origin), origin // ring.lanes), 0)
     served = step.valid or route.serves != VALID_STEPS
     if route.serves == UNMASKED_STEPS:
         served = step.present and age(ring, step.own) >= 0
@@ -293,6 +295,8 @@ def _find(
         time = first + slot
         follows = route.follows != 0 and time > 0
         offset = time - follows
+        if route.offsets:
+            offset, follows = read(route.offsets, slot, INT64), route.follows != 0
         nearest = max(min(offset, step.seen), -depth)
         at = origin + nearest * ring.lanes
         entry = _next_entry(ring, route, parity, at) if follows else 4 * cell_of(ring, at)
@@ -416,7 +420,8 @@ class Reader:
         self._ring = rings_of(ages)
         self._held = ages, reading  # The kernel has only the addresses of their tensors.
         self._results = Results(reading, ages.age.device)
-        routes, takes = reading.records()
+        self._offsets = table(reading.offsets)
+        routes, takes = reading.records(address(self._offsets))
         self._routes, self._takes, reward = table(routes), table(takes), reading.reward
         self._bytes = max(sum(take.size * take.times for take in takes), 1)
         entries = sum(route.times for route in routes)

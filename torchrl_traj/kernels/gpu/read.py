@@ -265,13 +265,17 @@ def find(
         depth = tl.zeros_like(own)
         if route.first < 0:
             depth = tl.maximum(behind(ring, origin), 0)
+            if route.offsets != 0:
+                depth = tl.maximum(tl.minimum(age(ring, origin), origin // lanes), 0)
         served = is_valid | truth(route.serves != VALID_STEPS)
         if route.serves == UNMASKED_STEPS:
             served = present & (age(ring, own) >= 0)
         for slot in range(route.times):
             time = route.first + slot + shift
-            follows = truth(route.follows != 0) & (time > 0)
+            follows = truth(route.follows != 0) & ((time > 0) | truth(route.offsets != 0))
             offset = time - tl.where(follows, 1, 0)
+            if route.offsets != 0:
+                offset = tl.zeros_like(offset) + tl.load(pointer(route.offsets, tl.int64) + slot)
             nearest = tl.maximum(tl.minimum(offset, sees), -depth)
             entry = 4 * cell_of(ring, origin + nearest * lanes)
             if route.follows != 0:
@@ -290,7 +294,8 @@ class Reader:
     def __init__(self, ages: Ages, reading: Reading) -> None:
         device, reward = ages.age.device, reading.reward
         self._ages, self._reading, self._results = ages, reading, Results(reading, device)
-        routes, takes = reading.records()
+        self._offsets = table(reading.offsets, device)
+        routes, takes = reading.records(self._offsets.data_ptr())
         self._entries = sum(route.times for route in routes)  # that are found for each step
         self._tables = CopyTables(takes, [take.times * take.units for take in takes], device)
         self._fixed = (

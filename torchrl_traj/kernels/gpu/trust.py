@@ -176,6 +176,7 @@ def reads(
     takes = [
         Take((2, 4), x, Route(first=-1, times=2)),
         Take((2, 4), x, Route(times=2, at_end=True), following=-x),
+        Take((2, 4), x, Route(first=-2, times=2, repeat=True, offsets=(1, -2))),
         Take((), x[:, 0].to(torch.uint8), Route(serves=VALID_STEPS)),
     ]
     notes = {"place": (2,), "taken": (), "valid": (), "total": (4,), "weight": ()}

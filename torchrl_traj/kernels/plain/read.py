@@ -257,11 +257,15 @@ def _take(held: Held, take: Take, found: _Found) -> Tensor:
     route, column = take.route, indexable(take.column)
     steps, wanted = found.ends if route.at_end else found.steps, None
     if (route.first, route.times) != (0, 1):
-        times = torch.arange(route.first, route.first + route.times, device=steps.device)
-        offsets = times if take.following is None else times - (times > 0).long()
+        if route.offsets:
+            offsets, behind = torch.tensor(route.offsets, device=steps.device), held.linked_behind
+        else:
+            times = torch.arange(route.first, route.first + route.times, device=steps.device)
+            offsets = times if take.following is None else times - (times > 0).long()
+            behind = held.behind
         nearest = offsets.minimum(found.seen)
         if route.first < 0:
-            nearest = nearest.maximum(-held.behind(steps).clamp(min=0))
+            nearest = nearest.maximum(-behind(steps).clamp(min=0))
         steps, wanted = steps + nearest * held.lanes, None if route.repeat else nearest == offsets
     if route.serves == VALID_STEPS:
         wanted = found.valid if wanted is None else wanted & found.valid
@@ -271,7 +275,7 @@ def _take(held: Held, take: Take, found: _Found) -> Tensor:
 
     x = column.index_select(0, held.cells(steps).view(-1)).view(steps.shape + column.shape[1:])
     if take.following is not None:
-        later = slice(max(1 - route.first, 0), None)
+        later = slice(0 if route.offsets else max(1 - route.first, 0), None)
         x[:, later] = _next_entries(held, column, take.following, steps[:, later])
     if wanted is not None:
         x.masked_fill_(with_rank(~wanted, x.ndim), 0)

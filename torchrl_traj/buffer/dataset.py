@@ -1,0 +1,103 @@
+"""A buffer's steps as one of PyTorch's map-style datasets."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from multiprocessing.context import get_spawning_popen
+from typing import SupportsIndex
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch.utils.data import Dataset
+from torchrl.data import ReplayBuffer
+
+from torchrl_traj import compat
+from torchrl_traj.buffer.batches import deliver, gather
+from torchrl_traj.kernels.backends import before_call
+from torchrl_traj.kernels.jobs import Draw
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.samplers.base import no_usable_step, require_steps, reseed_in_worker
+from torchrl_traj.store.view import own_store
+from torchrl_traj.tensors import moved
+
+
+class StepDataset(Dataset[TensorDictBase]):
+    """What ``TrajectoryBuffer.dataset`` gives. Its index has two numbers for each segment."""
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self._buffer, self._store = buffer, own_store(buffer)
+        store = self._store
+        with store.locked():
+            ring = store.ring()
+            require_steps(ring)
+            self._made_for = self._stamp(ring)
+            scored = store.scored_steps(ring, getattr(buffer.sampler, "unscored", "raise"))
+            first, length = [x.cpu().numpy() for x in scored.segments()]
+        if not len(first):
+            raise no_usable_step(ring)
+        self._stops = length.cumsum()
+        # Item i of a segment is the step ``origin + i * lanes``.
+        self._origins = first - (self._stops - length) * ring.lanes
+
+    def _stamp(self, ring: Ring) -> Hashable:
+        return self._store.steps_stamp(), ring.head.horizon
+
+    def _ring(self) -> Ring:
+        ring = self._store.ring()
+        if self._stamp(ring) != self._made_for:
+            raise RuntimeError(
+                "The buffer's steps have changed, so this dataset's numbers would name others. "
+                "Call dataset() again, and make a new DataLoader."
+            )
+        return ring
+
+    def __len__(self) -> int:
+        with self._store.locked():
+            self._ring()
+        return int(self._stops[-1])
+
+    def __getitem__(self, item: int) -> TensorDictBase:
+        batch = self.__getitems__(np.reshape(item, -1))
+        return batch if np.ndim(item) else batch[0]
+
+    @torch.compiler.disable
+    def __getitems__(self, items: Sequence[int] | np.ndarray) -> TensorDictBase:
+        """One batch, in one read."""
+        buffer, store, numbers = self._buffer, self._store, self._checked(items)
+        reseed_in_worker(compat.generator_of(buffer))
+        origins = self._origins[self._stops.searchsorted(numbers, side="right")]
+        with store.locked():
+            ring = self._ring()
+            before_call(ring.device, "dataset")
+            steps = moved(torch.from_numpy(origins + numbers * ring.lanes), ring.device)
+            batch = gather(buffer, store, ring, Draw(steps))
+        return deliver(buffer, store.settings.keys, batch)
+
+    def _checked(self, items: Sequence[int] | np.ndarray) -> np.ndarray:
+        """As int64, with negative ones counted from the end."""
+        numbers, count = np.asarray(items), self._stops[-1]
+        if numbers.dtype.kind not in "iu" or numbers.ndim != 1:
+            raise TypeError(f"A dataset's items go by integers, got {items!r}.")
+        wrapped = numbers.astype(np.int64, copy=False) % count
+        if (wrapped != numbers).any():
+            for outside in numbers[(numbers < -count) | (numbers >= count)]:
+                raise IndexError(f"There is no item {outside} among {count}.")
+        return wrapped
+
+    @staticmethod
+    def collate(batch: TensorDictBase | list[TensorDictBase]) -> TensorDictBase:
+        """For ``collate_fn``. A batch is whole already, unless a wrapper read it item by item."""
+        return torch.stack(batch) if isinstance(batch, list) else batch
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        len(self)  # Raises if the steps have changed.
+        if get_spawning_popen() is None:  # The buffer is copied, so its steps are counted anew.
+            return StepDataset, (self._buffer,)
+        return super().__reduce_ex__(protocol)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: x for name, x in vars(self).items() if name != "_store"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _store=own_store(state["_buffer"]))

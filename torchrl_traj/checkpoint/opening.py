@@ -1,0 +1,95 @@
+"""``TrajectoryBuffer.open``: a buffer whose columns are a checkpoint's own files."""
+
+from __future__ import annotations
+
+import mmap
+import pathlib
+import pickle
+import tempfile
+from collections.abc import Callable
+
+import torch
+from torchrl.data import ReplayBuffer
+
+from torchrl_traj import compat
+from torchrl_traj.checkpoint import files
+from torchrl_traj.checkpoint.buffer import FORMAT
+from torchrl_traj.checkpoint.ring import arguments_for, check_consistent, groups_of, prepare_ring
+from torchrl_traj.checkpoint.state import State, well_formed
+from torchrl_traj.disk import scratch_folder
+from torchrl_traj.samplers.base import restart
+from torchrl_traj.store.checks import check_first
+from torchrl_traj.store.own import OwnStore
+from torchrl_traj.store.view import own_store
+from torchrl_traj.tensors import assemble
+
+Build = Callable[..., ReplayBuffer]
+_OPTIONS = (
+    "sampler", "history", "future", "offsets", "n_step", "goals", "transform", "batch_size",
+    "generator",
+)  # fmt: skip
+
+
+def open_buffer(
+    build: Build, path: str | pathlib.Path, verify: bool, options: State
+) -> ReplayBuffer:
+    for name in options.keys() - set(_OPTIONS):
+        raise TypeError(
+            f"open takes no {name}=, but only what affects reads: {', '.join(_OPTIONS)}."
+        )
+    # A user can reach the columns through ``storage``, so a write to them must do no harm.
+    checkpoint = files.load(pathlib.Path(path).resolve(), FORMAT, verify, mmap.ACCESS_COPY)
+    with well_formed():
+        ring, writer = checkpoint.state["ring"], checkpoint.state["writer"]
+        if ring is None or ring["written"] == ring["first"]:
+            raise ValueError(
+                f"The checkpoint at {path} holds no steps, so there is nothing to open."
+            )
+        check_consistent(ring)
+        ring["rows"] = min(ring["rows"], ring["written"])  # Only those were saved.
+        saved = arguments_for(checkpoint.state["settings"])
+    buffer = build(ring["rows"] * ring["lanes"], **saved | options)
+    store = own_store(buffer)
+    store.arrays.disk = scratch_folder(tempfile.gettempdir())
+    with store.locked():
+        _hold_columns(store, ring)
+        with well_formed():
+            store.run(prepare_ring(store, ring, writer))
+        check_first(store.ring().table, store.settings)
+        restart(buffer.sampler, store)
+        store.opened = checkpoint.data_folder
+    return buffer
+
+
+def _hold_columns(store: OwnStore, ring: State) -> None:
+    columns = {tuple(column["key"]): column for column in ring["columns"]}
+    leaves, groups = {path: column["data"] for path, column in columns.items()}, groups_of(ring)
+    shape = ring["rows"], ring["lanes"]
+    compat.hold(store.storage, assemble(leaves, groups, shape, torch.device("cpu")))
+    scores = {path: x.get("note", False) for path, x in columns.items() if x["stale"] is not None}
+    store.allocate(leaves, groups, scores)
+
+
+def for_child(build: Build, buffer: ReplayBuffer, arguments: State) -> tuple[object, ...]:
+    """How a spawned process opens the same files, with the reading options among ``arguments``."""
+    store = own_store(buffer)
+    options = {name: x for name, x in arguments.items() if name in _OPTIONS}
+    generator = pickle.dumps(compat.generator_of(buffer))  # by value, not through shared memory
+    return _open_again, (build, store.opened, store.now.identity, options, generator)
+
+
+def _open_again(
+    build: Build, data_folder: pathlib.Path, identity: int, options: State, generator: bytes
+) -> ReplayBuffer:
+    options = options | {"generator": pickle.loads(generator)}
+    buffer = open_buffer(build, data_folder.parent, False, options)
+    store = own_store(buffer)
+    if store.opened != data_folder:
+        raise RuntimeError(
+            f"Another checkpoint has replaced the one that was opened from {data_folder.parent}. "
+            "Open it again."
+        )
+    store.publish(
+        store.now._replace(identity=identity)
+    )  # Its batches then name the parent's steps.
+    return buffer

@@ -1,0 +1,203 @@
+"""One buffer of a ``MixedBuffer``, whether it is ours or TorchRL's."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import ReplayBuffer, SliceSampler, TensorDictReplayBuffer
+from torchrl.data.replay_buffers import Transition
+
+from torchrl_traj import compat
+from torchrl_traj.buffer.batches import only_reads, prepare_read
+from torchrl_traj.buffer.buffer import TrajectoryBuffer
+from torchrl_traj.buffer.editing import write_back
+from torchrl_traj.checkpoint.mix import Loaded
+from torchrl_traj.keys import DEFAULT_KEYS, INDEX, WEIGHT, Key, Keys, as_path, path_of
+from torchrl_traj.mixing.joining import SOURCE, Finished, Origin, Part, Unread
+from torchrl_traj.samplers.base import draw_from
+from torchrl_traj.samplers.prioritized import has_own_priorities, is_prioritized
+from torchrl_traj.samplers.slices import TrajectorySliceSampler
+from torchrl_traj.store.own import OwnStore
+from torchrl_traj.store.view import call_with_buffer, own_store, viewing
+from torchrl_traj.tensors import moved
+from torchrl_traj.windows.ahead import NStep
+
+
+def _keys_of(buffer: ReplayBuffer) -> Keys:
+    return own_store(buffer).settings.keys if isinstance(buffer, TrajectoryBuffer) else DEFAULT_KEYS
+
+
+def _gamma_of(buffer: ReplayBuffer) -> float | None:
+    n_step = getattr(buffer, "n_step", None)
+    return n_step.gamma if isinstance(n_step, NStep) else None
+
+
+def _check_sampler(buffer: ReplayBuffer, name: str) -> None:
+    unit = compat.options(buffer)["sample_unit"]
+    if isinstance(buffer.sampler, SliceSampler) or not isinstance(unit, Transition | None):
+        raise ValueError(
+            f"The member {name!r} lays its slices end to end, so the mix would shuffle them step "
+            "by step. Give it a TrajectorySliceSampler, whose slices stay whole."
+        )
+
+
+class Member:
+    def __init__(self, name: str, position: int, buffer: ReplayBuffer) -> None:
+        self.name, self.position, self.buffer = name, position, buffer
+        self._hosted = compat.ray_actor(buffer) is not None
+        # A Ray client passes for an instance of its actor's class, but has none of its parts.
+        self._own = isinstance(buffer, TrajectoryBuffer) and not self._hosted
+        self.keys = call_with_buffer(buffer, _keys_of)
+        call_with_buffer(buffer, _check_sampler, name)
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether it lives in a Ray actor."""
+        return self._hosted
+
+    @property
+    def is_read_only(self) -> bool:
+        """A subset or an opened checkpoint, which needs no saving and takes no ``write_back``."""
+        return self._own and own_store(self.buffer).is_read_only
+
+    @property
+    def gamma(self) -> float | None:
+        """That of its n-step returns."""
+        return call_with_buffer(self.buffer, _gamma_of)
+
+    @property
+    def slice_len(self) -> int:
+        """The steps that each row of its batches counts for."""
+        sampler = None if self._hosted else compat.sampler_of(self.buffer)
+        return sampler.slice_len if TrajectorySliceSampler in type(sampler).__mro__ else 1  # type: ignore[union-attr]
+
+    @property
+    def straight_store(self) -> OwnStore | None:
+        """Its store, if its ``sample`` does nothing but draw and read."""
+        buffer = self.buffer
+        if not self._own or type(buffer).sample is not TrajectoryBuffer.sample:
+            return None
+        store = own_store(buffer)
+        return store if only_reads(buffer, store) else None
+
+    def as_loaded(self) -> Loaded:
+        """A subclass's own ways of loading must be called, as a stock buffer's are."""
+        kind = type(self.buffer)
+        inherits = self._own and all(
+            getattr(kind, name) is getattr(TrajectoryBuffer, name)
+            for name in ("loads", "load_state_dict")
+        )
+        store = own_store(self.buffer) if inherits else None
+        return Loaded(self.name, self.position, self.buffer, store)
+
+    def draw(
+        self, store: OwnStore | None, rows: int, slice_len: int, strings: dict[int, str]
+    ) -> list[Part]:
+        """So many rows. A sampler at its epoch's end gives fewer, and is then asked again."""
+        parts: list[Part] = []
+        while rows > 0:
+            size = rows * slice_len
+            part = (
+                self._draw_steps(store, size, strings) if store else self._draw_batch(size, strings)
+            )
+            parts.append(part)
+            # The length of a Ray member's slices is not known here, so its rows are not counted.
+            if not part.rows or (self._hosted and part.form().row_shape):
+                break
+            rows -= part.rows
+        return parts
+
+    def _draw_steps(self, store: OwnStore, size: int, strings: dict[int, str]) -> Part:
+        """For a member whose ``straight_store`` is locked."""
+        buffer, origin = self.buffer, Origin(self.name, self.position, self.keys)
+        ring, draw = draw_from(compat.sampler_of(buffer), store, size)
+        compat.count_sample(buffer, draw.steps.numel())
+        request, draw, ahead = prepare_read(buffer, store, ring, draw)
+        plan = ring.plan(request)
+        if plan.needs_finishing:
+            return Finished(origin, plan.batch(ring.head, draw, ahead, False), strings)
+        return Unread(origin, ring, request, plan, draw, ahead)
+
+    def _draw_batch(self, size: int, strings: dict[int, str]) -> Part:
+        origin = Origin(self.name, self.position, self.keys)
+        if self._hosted or self.buffer.batch_size not in (None, size):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Got conflicting batch_sizes")
+                return Finished(origin, self._draw(size), strings)
+        return Finished(origin, self._draw(size), strings)
+
+    def _draw(self, size: int) -> TensorDictBase:
+        buffer = self.buffer
+        if self._own or self._hosted:
+            return buffer.sample(size)
+        _check_sampler(buffer, self.name)
+        written = buffer.write_count
+        if isinstance(buffer, TensorDictReplayBuffer):
+            batch = buffer.sample(size)
+        else:
+            batch, info = buffer.sample(size, return_info=True)
+            if not isinstance(batch, TensorDictBase):
+                raise TypeError(f"The member {self.name!r} must hold TensorDicts.")
+            index = info["index"]
+            batch.set(INDEX, torch.stack(index, -1) if isinstance(index, tuple) else index)
+            if WEIGHT[0] in info:
+                batch.set(WEIGHT, info[WEIGHT[0]])
+        if not is_prioritized(buffer.sampler):
+            # A stock buffer's steps have no serials. Its count of writes tells ``write_back``
+            # which of them are still there.
+            counts = torch.full(batch.shape, written, device=batch.device)
+            compat.set_entries(batch, [(path_of(self.keys, "index_serial"), counts)])
+        return batch
+
+    def _own_rows(self, batch: TensorDictBase) -> TensorDictBase:
+        if SOURCE not in batch:
+            raise KeyError("A batch's steps find their buffers by its 'source'. Keep that entry.")
+        return batch[batch[SOURCE].reshape(len(batch), -1)[:, 0] == self.position]
+
+    def _stock_index(self, rows: TensorDictBase) -> Tensor:
+        index = rows[INDEX]
+        paired = index.ndim > rows.ndim
+        return index[..., 0] if paired and self.buffer.storage.ndim == 1 else index
+
+    def update_priorities(self, batch: TensorDictBase) -> None:
+        buffer = self.buffer
+        if self._own and is_prioritized(buffer.sampler):
+            return buffer.update_tensordict_priority(batch)  # It skips the others' steps itself.
+        if not (
+            self._hosted or is_prioritized(buffer.sampler) or has_own_priorities(buffer.sampler)
+        ):
+            return
+        if not len(rows := self._own_rows(batch)):
+            return
+        if not self._hosted:
+            rows.set(INDEX, self._stock_index(rows))
+        if hasattr(buffer, "update_tensordict_priority"):
+            buffer.update_tensordict_priority(rows)
+        else:
+            buffer.update_priority(rows[INDEX], rows["td_error"].reshape(*rows.shape, -1).amax(-1))
+
+    def write_back(self, batch: TensorDictBase, keys: Sequence[Key]) -> None:
+        if self._own:
+            return self.buffer.write_back(batch, *keys)  # It skips the others' steps itself.
+        if not len(rows := self._own_rows(batch)):
+            return
+        if hasattr(self.buffer, "write_back"):
+            return self.buffer.write_back(rows, *keys)
+        with viewing(self.buffer, None, "write_back", attach=True) as view:
+            ring, store = view.ring, view.store
+            assert store is not None
+            if not is_prioritized(self.buffer.sampler):
+                index = moved(self._stock_index(rows), ring.device)
+                row, lane = (index, index * 0) if store.storage.ndim == 1 else index.unbind(-1)
+                steps = ring.checked_steps(row, lane)
+                written = moved(rows[path_of(self.keys, "index_serial")], ring.device)
+                since = self.buffer.write_count - written
+                is_same = (since >= 0) & (steps // ring.lanes < ring.length - since)
+                rows.set(
+                    path_of(ring.keys, "index_serial"), steps.where(is_same, -1) + ring.first_serial
+                )
+            write_back(store, rows, list(map(as_path, keys)), n_step=False)
