@@ -87,6 +87,7 @@ def text(report: Report, device: str) -> None:
     assert all(task.startswith("task ") for task in worded.sample()["task"])
     times = race({"with text": worded.sample, "without": plain.sample})
     report.table("sample(256), µs", [{name: t * 1e6 for name, t in times.items()}])
+    report.at_most("a draw with text / without", times["with text"] / times["without"], 3)
 
     ring, used = TrajectoryBuffer(10_000, device=device), []
     for first in range(0, 1_000_000, 1000):

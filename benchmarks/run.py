@@ -16,7 +16,8 @@ from matplotlib.figure import Figure
 
 NAMES = ["estimators", "buffer", "training", "sampling", "windows"]
 NAMES += ["sequences", "priorities", "intake", "scaling", "gpu_work", "cold_start"]
-NAMES += ["whole_runs", "online", "advantages", "goals", "demonstrations", "checkpoints"]
+NAMES += ["whole_runs", "online", "advantages", "goals", "demonstrations", "offline"]
+NAMES += ["checkpoints"]
 
 
 def hardware(device: str) -> str:

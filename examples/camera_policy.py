@@ -149,8 +149,8 @@ def loader(buffer: TrajectoryBuffer, **options: object) -> DataLoader:
 def run(arguments: list[str] | None = None) -> tuple[float, float]:
     """Returns the validation loss, and the share of targets reached."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--episodes", type=int, default=400)
-    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--episodes", type=int, default=300)
+    parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--blind", action="store_true")
     parser.add_argument("--seed", type=int, default=0)

@@ -7,7 +7,16 @@ import sys
 import pytest
 import torch
 
-from examples import hindsight, offline_to_online, ppo, ppo_mujoco, ppo_reuse, r2d2, recurrent_ppo
+from examples import (
+    camera_policy,
+    hindsight,
+    offline_to_online,
+    ppo,
+    ppo_mujoco,
+    ppo_reuse,
+    r2d2,
+    recurrent_ppo,
+)
 from tests.conftest import HAS_GPU, ON_GPU
 from torchrl_traj.gym import VectorCollector
 
@@ -85,6 +94,11 @@ def test_action_chunks_are_learned_from_a_minari_dataset(monkeypatch):
     validation_loss, mean_return = action_chunks.run(["--epochs", "8"])
     assert mean_return > 400
     assert validation_loss < 0.9 * action_chunks.run(["--epochs", "8", "--deaf"])[0]
+
+
+def test_the_camera_policy_learns_only_with_images():
+    assert camera_policy.run([])[1] > 0.9
+    assert camera_policy.run(["--blind"])[1] < 0.4
 
 
 def test_multi_agent_ppo_learns_only_with_sight():

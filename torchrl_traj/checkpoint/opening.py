@@ -74,15 +74,15 @@ def for_child(build: Build, buffer: ReplayBuffer, arguments: State) -> tuple[obj
     """How a spawned process opens the same files, with the reading options among ``arguments``."""
     store = own_store(buffer)
     options = {name: x for name, x in arguments.items() if name in _OPTIONS}
-    generator = pickle.dumps(compat.generator_of(buffer))  # by value, not through shared memory
-    return _open_again, (build, store.opened, store.now.identity, options, generator)
+    options["generator"] = compat.generator_of(buffer)
+    # By value: the shared memory of these copies' tensors would be freed before the child maps it.
+    return _open_again, (build, store.opened, store.now.identity, pickle.dumps(options))
 
 
 def _open_again(
-    build: Build, data_folder: pathlib.Path, identity: int, options: State, generator: bytes
+    build: Build, data_folder: pathlib.Path, identity: int, options: bytes
 ) -> ReplayBuffer:
-    options = options | {"generator": pickle.loads(generator)}
-    buffer = open_buffer(build, data_folder.parent, False, options)
+    buffer = open_buffer(build, data_folder.parent, False, pickle.loads(options))
     store = own_store(buffer)
     if store.opened != data_folder:
         raise RuntimeError(

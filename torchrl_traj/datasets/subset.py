@@ -201,7 +201,8 @@ class SubsetBehaviour(ReplayBuffer):
     def _options(self) -> State:
         """What may have been set since the subset was taken."""
         generator = compat.options(self)["generator"]
-        state = generator and (str(generator.device), generator.get_state())
+        # An array goes by value. A tensor's shared memory would be freed before a child maps it.
+        state = generator and (str(generator.device), generator.get_state().numpy())
         return {"transform": self.transform, "batch_size": self.batch_size, "generator": state}
 
 
@@ -215,7 +216,7 @@ def taken_again(
     """Pickles name this function, so it keeps its name, its place and its arguments."""
     if options["generator"] is not None:
         device, state = options["generator"]
-        options = options | {"generator": torch.Generator(device).set_state(state)}
+        options = options | {"generator": torch.Generator(device).set_state(torch.as_tensor(state))}
     return kind.of(parent, rows, sampler, **options)
 
 
