@@ -406,3 +406,12 @@ def test_offset_and_mask_stay_out_of_a_dict_observation():
     batch = TrajectoryBuffer.from_episodes(data, goals=goals).sample(1)
     assert set(batch["observation"].keys()) == {"achieved", "desired"}
     assert batch["desired_offset"] == 1 and batch["desired_mask"]
+
+
+def test_a_window_over_a_replaced_reward_is_refused():
+    goals, offsets = (
+        {"goal": Goal("observation", final=1, reward=torch.eq)},
+        {("next", "reward"): [0]},
+    )
+    with pytest.raises(ValueError, match="would show the stored one"):
+        TrajectoryBuffer.from_episodes(counting(reward=[7, 7, 7]), goals=goals, offsets=offsets)

@@ -222,7 +222,7 @@ def own_copy(x: Tensor) -> Tensor:
 
 # Checks on data that joins earlier data: the same keys, shapes, and no lossy dtype.
 
-_MOST_ROUNDING = 0.01  # that Python floats may suffer, as they become float32
+_COARSE_FROM = 1 << 20  # From here on, float32 numbers lie an eighth or more apart.
 
 
 def tensors_of(
@@ -259,8 +259,8 @@ def _converted(path: Path, value: object, like: Tensor | None) -> Tensor:
             return torch.as_tensor(value, dtype=like.dtype)
         tensor = torch.as_tensor(value)
         if like is None and tensor.dtype is torch.float32:  # Time stamps, say, need all digits.
-            exact = torch.as_tensor(value, dtype=torch.float64)
-            return exact if ((exact - tensor).abs() > _MOST_ROUNDING).any() else tensor
+            is_large = (tensor.nan_to_num(0, 0, 0).abs() >= _COARSE_FROM).any()
+            return torch.as_tensor(value, dtype=torch.float64) if is_large else tensor
         if like is not None and not tensor.is_floating_point():
             narrowed = tensor.to(like.dtype)
             return narrowed if (narrowed.to(tensor.dtype) == tensor).all() else tensor

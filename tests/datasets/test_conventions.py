@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from tests.datasets import lerobot
 from tests.world import assert_same
 from torchrl_traj import (
+    Goal,
     HistoryWindows,
     Keys,
     NStep,
@@ -287,3 +288,30 @@ def test_quantiles_equal_numpy_s(device):
     assert np.array_equal(found.cpu(), expected)
     with pytest.raises(ValueError, match="quantiles must lie in"):
         statistics(buffer, quantiles=(1, 99))
+
+
+@pytest.mark.parametrize("layout", [rlds, td_mpc2])
+def test_a_goal_s_source_gets_its_final_state(layout):
+    parts = [layout(*episode) | {"achieved": floats(episode[0])} for episode in EPISODES]
+    buffer = TrajectoryBuffer.from_episodes(parts, goals={"goal": Goal("achieved", final=1)})
+    assert buffer.dataset()[range(7)]["goal"].tolist() == [3, 3, 3, 12, 12, 22, 22]
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [{"episode_index": [0, 0, 1]}, {"episode_starts": [1, 0, 1]}, {"action": [NAN, 1, NAN]}],
+)
+def test_a_listed_item_must_be_one_episode(marks):
+    with pytest.raises(ValueError, match="another episode begins at its row 2"):
+        TrajectoryBuffer.from_episodes([{"action": [1, 2, 3]} | marks])
+
+
+def test_lerobot_s_unterminated_episodes_are_truncated():
+    data = {"episode_index": [0, 0, 1], "action": [1, 2, 3], "terminated": [0, 0, 1]}
+    assert TrajectoryBuffer.from_episodes(data)["next", "truncated"].flatten().tolist() == [0, 1, 0]
+
+
+def test_lists_of_round_numbers_fit_the_other_episodes():
+    first, second = {"action": [0.5], "time": [1.7e9]}, {"action": [1], "time": [1.7e9 + 1.5]}
+    buffer = TrajectoryBuffer.from_episodes([first, second])
+    assert buffer["action"].tolist() == [[0.5, 1]] and buffer["time"].diff() == 1.5

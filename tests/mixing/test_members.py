@@ -63,7 +63,8 @@ def test_remainders_are_saved(tmp_path):
 
 def test_members_must_share_an_observation():
     def holding(**entries):
-        return TrajectoryBuffer.from_episodes([{"action": [0, 1], "reward": [0, 1]} | entries])
+        episode = {"action": [0, 1], "reward": [0, 1], "timestamp": [0, 0.1]} | entries
+        return TrajectoryBuffer.from_episodes([episode], offsets={"action": [0, 1]})
 
     with pytest.raises(ValueError, match="'a' has 'qpos'; 'b' has 'state'"):
         mixed(holding(qpos=[1.0, 2]), holding(state=[1.0, 2])).sample(2)
@@ -122,3 +123,8 @@ def test_members_must_discount_alike():
     mix.buffers["b"].n_step.gamma = 0.5
     with pytest.raises(ValueError, match="different gammas"):
         mix.sample(2)
+
+
+def test_members_must_have_their_windows_at_the_same_offsets():
+    with pytest.raises(ValueError, match="same offsets"):
+        mixed(ours(offsets={"action": [0, 1]}), ours(offsets={"action": [-1, 0]}))

@@ -72,7 +72,7 @@ def test_windows_equal_those_that_lerobot_read(backend_device, lanes):
 
 def test_copies_and_subsets_keep_the_offsets():
     episodes = [{"x": [1, 2, 3]}, {"x": [7, 8]}]
-    buffer = TrajectoryBuffer.from_episodes(episodes, offsets={"x": torch.tensor([-1, 1]).numpy()})
+    buffer = TrajectoryBuffer.from_episodes(episodes, offsets={"x": torch.tensor([-1, 1])})
     for twin in (buffer, copy.deepcopy(buffer), pickle.loads(pickle.dumps(buffer))):
         assert twin.offsets == {"x": (-1, 1)}
         assert trajectories(twin.subset([1]))["x_window"][0, 3:].tolist() == [[7, 8], [7, 8]]

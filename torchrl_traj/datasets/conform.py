@@ -54,7 +54,9 @@ class Conformer:
             self.likes = {path: columns.table.like(path)[0, :0] for path in columns.table.stored}
             self._optional, self._texts = set(columns.stale), columns.table.texts
         cleans = cleans or next_keys is not None
-        self.reader = EpisodeReader(self._keys, self._leading(), self.likes, cleans)
+        self.reader = EpisodeReader(
+            self._keys, self._leading(), self.likes, cleans, self._goal_sources
+        )
 
     @property
     def _cleans(self) -> bool:
@@ -62,10 +64,11 @@ class Conformer:
 
     def _leading(self) -> Sequence[Path] | None:
         """The entries that get a next one, where an episode gives one more than it has steps."""
-        if self._next_keys is None and self.likes:
-            outcomes = self._outcomes(self.likes)
-            return [path[1:] for path in self.likes if path[0] == "next" and path not in outcomes]
-        return self._next_keys and [*self._next_keys, *self._goal_sources]
+        if not self.likes or self._next_keys == []:
+            return self._next_keys
+        outcomes = self._outcomes(self.likes)
+        stored = [path[1:] for path in self.likes if path[0] == "next" and path not in outcomes]
+        return [*stored, *(self._next_keys or ())]
 
     def __call__(self, write: Write, lengths: Tensor) -> tuple[Write, Tensor]:
         """The steps to store, and how many of them each episode has. Raises if they do not fit."""

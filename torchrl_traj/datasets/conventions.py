@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels.backends import hard_flag
-from torchrl_traj.keys import Path, is_named_observation, show
+from torchrl_traj.keys import Path, show
 from torchrl_traj.store.checks import Write
 from torchrl_traj.tensors import Groups, Leaves, under
 
-NextKeys = Sequence[Path] | None
+NextKeys = Sequence[Path]  # the entries, or groups, that are to get a next one
 _ACTION, _REWARD = ("action",), ("reward",)
 _DONE, _TERMINATED, _TRUNCATED = ("done",), ("terminated",), ("truncated",)
 
@@ -55,7 +55,7 @@ def _ending(write: Write, terminated: Tensor) -> Write:
 def _from_states(write: Write, next_keys: NextKeys, late: Collection[Path] = ()) -> Write:
     """Steps from rows that are states, and so one more. The ``late`` entries lie a row late."""
     leaves = {path: x[1:] if path in late else x[:-1] for path, x in write.leaves.items()}
-    named = filter(is_named_observation, leaves) if next_keys is None else under(leaves, next_keys)
+    named = under(leaves, next_keys)
     leaves |= {("next", *path): write.leaves[path][1:] for path in named if path[0] != "next"}
     groups = with_next_groups(write.groups, leaves)
     return write._replace(leaves=leaves, groups=groups, batch=torch.Size([write.steps - 1]))
@@ -80,14 +80,13 @@ def _lerobot(write: Write, next_keys: NextKeys) -> Write:
     moves |= {("next." + path[0],): path for path in (_REWARD, _TERMINATED, _TRUNCATED)}
     moves.pop(("next.done",), None)
     write = moved_entries(write, moves)
-    if done is None or _TERMINATED in write.leaves:
-        return write
     if _TRUNCATED in write.leaves:
-        return moved_entries(write, {("next.done",): _DONE})
-    needs_final_states = (
-        any(map(is_named_observation, write.leaves)) if next_keys is None else next_keys
-    )
-    if needs_final_states and done.any():
+        return (
+            write if _TERMINATED in write.leaves else moved_entries(write, {("next.done",): _DONE})
+        )
+    if (terminated := _flag(write, "terminated")) is not None:
+        return _ending(write, terminated) if ("episode_index",) in write.leaves else write
+    if next_keys and done is not None and done.any():
         raise ValueError(
             "Its 'next.done' does not tell a termination from a time limit. Add an entry "
             "'terminated' that does. Or keep every step, with no next entries: next_keys=()."
@@ -130,7 +129,7 @@ def _rlds(write: Write, next_keys: NextKeys) -> Write:
         return write._replace(leaves=write.leaves | {_DONE: is_last, _TERMINATED: is_terminal})
     if _REWARD not in write.leaves or not write.leaves[_REWARD][-1].nan_to_num().any():
         return _ending(_from_states(write, next_keys), is_terminal[1:])
-    if next_keys is None or next_keys:
+    if next_keys:
         raise ValueError(
             "By RLDS's rules its last row holds only the final observation, yet that row has a "
             "reward. If it is a step, as in many robot datasets, keep it with next_keys=(). If its "
@@ -184,8 +183,8 @@ class Convention(NamedTuple):
 
 
 _PLURALS = {"observations": "observation", "actions": "action", "rewards": "reward"}
+# Layouts apply in this order. LeRobot's reads the end flags, so it follows those that shift them.
 CONVENTIONS = {
-    "LeRobot": Convention({"index": "dataset_index"}, starts=_lerobot_starts, layout=_lerobot),
     "Minari": Convention(_PLURALS | {"terminations": "terminated", "truncations": "truncated"}),
     "D4RL": Convention(
         _PLURALS | {"terminals": "terminated", "timeouts": "truncated"}, not_of_steps=("metadata",)
@@ -194,6 +193,7 @@ CONVENTIONS = {
     "RLPD": Convention(_PLURALS | {"dones": "done", "dones_float": "done"}, layout=_rlpd),
     "RLDS": Convention(starts=_rlds_starts, layout=_rlds),
     "TD-MPC2": Convention(starts=_holds_no_step, layout=_td_mpc2),
+    "LeRobot": Convention({"index": "dataset_index"}, starts=_lerobot_starts, layout=_lerobot),
     "Stable-Baselines": Convention(
         _PLURALS,
         not_of_steps=("episode_returns",),

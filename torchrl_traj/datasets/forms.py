@@ -4,25 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import NoneType
 from typing import TypeAlias
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
 
 from torchrl_traj.datasets.conventions import (
     NAMES,
-    NextKeys,
     episode_starts,
     is_of_steps,
     laid_out,
     moved_entries,
     renamed,
-    with_next_groups,
 )
 from torchrl_traj.datasets.flags import truncated_at_jumps
+from torchrl_traj.datasets.mappings import as_floats, gather, tuples_as_groups, with_equal_lengths
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import hard_flag
 from torchrl_traj.keys import (
@@ -30,8 +26,8 @@ from torchrl_traj.keys import (
     INDEX,
     Keys,
     Path,
-    as_path,
     flag_paths,
+    is_named_observation,
     named,
     path_of,
     paths_of,
@@ -40,15 +36,10 @@ from torchrl_traj.keys import (
 from torchrl_traj.ring.ring import rollout_ring, runs_of
 from torchrl_traj.store.checks import Write, checked_write, write_of
 from torchrl_traj.tensors import (
-    TEXT,
     Leaves,
-    take_apart_with_text,
-    tensors_of,
     texts_of,
     time_dim_of,
-    under,
 )
-from torchrl_traj.text import numbered
 
 Episodes: TypeAlias = Iterable[object] | TensorDictBase | Mapping[str, object]
 
@@ -77,10 +68,15 @@ class EpisodeReader:
         next_keys: the entries that get a next one, where an episode has one more than its steps.
         likes: the columns of the store that they are for, if it has any.
         cleans: even TensorDicts in TorchRL's form get the usual names.
+        goal_sources: entries that get a next one if any other does.
     """
 
-    def __init__(self, keys: Keys, next_keys: NextKeys, likes: Leaves, cleans: bool) -> None:
+    def __init__(
+        self, keys: Keys, next_keys: Sequence[Path] | None, likes: Leaves, cleans: bool,
+        goal_sources: Sequence[Path] = (),
+    ) -> None:  # fmt: skip
         self._keys, self.next_keys, self.likes, self.cleans = keys, next_keys, likes, cleans
+        self._goal_sources = goal_sources
         self._named = {path[0] for field in named(keys) for path in paths_of(keys, field)}
         self._ends = [path_of(keys, field) for field in END_FLAGS]
         self.knows_ends = True  # Each episode's last step is known, even if it has no flags.
@@ -132,7 +128,7 @@ class EpisodeReader:
                 raise ValueError(f"An episode has one batch dim, got {list(episode.shape)}.")
             return self._of_tensordict(episode, 0)
         if all(hasattr(episode, name) for name in _MINARI_FIELDS):
-            episode = {name: _tuples_as_groups(getattr(episode, name)) for name in _MINARI_FIELDS}
+            episode = {name: tuples_as_groups(getattr(episode, name)) for name in _MINARI_FIELDS}
         if not isinstance(episode, Mapping):
             raise TypeError(
                 f"An episode is a TensorDict or a dict of arrays, got {type(episode).__name__}."
@@ -146,6 +142,12 @@ class EpisodeReader:
             return None
         if not self._is_foreign(write):
             return self._with_outcomes_next(write) if self.cleans or self.likes else write
+        if (starts := episode_starts(write)) is not None and starts[1:].any():
+            row = int(starts[1:].flatten().nonzero()[0]) + 1
+            raise ValueError(
+                f"By its own marks, another episode begins at its row {row}. Pass episodes that "
+                "lie end to end as one dict, not in a list."
+            )
         write = self._in_usual_layout(write)
         if write.steps:
             _check_single(write, self._keys)
@@ -167,10 +169,13 @@ class EpisodeReader:
         self.cleans, kept = True, self._kept()
         strings: dict[int, str] = {}
         found = Write({}, {}, torch.Size(), 0, strings)
-        _gather({k: data[k] for k in data if is_of_steps(k) or k in kept}, (), found, strings)
+        gather({k: data[k] for k in data if is_of_steps(k) or k in kept}, (), found, strings)
         found = renamed(found, kept | {"index"} if "index_serial" in data else kept)
         _check_outcomes_are_numbers(found)
-        write = _with_equal_lengths(found, self._keys, self.next_keys)
+        for path in found.leaves.keys() & self.likes.keys():
+            found.leaves[path] = as_floats(found.leaves[path], self.likes[path].dtype)
+        next_keys = None if self.next_keys is None else self._next_keys_or([])
+        write = with_equal_lengths(found, self._keys, next_keys)
         return checked_write(write, self._keys) if write.steps else None
 
     def _kept(self) -> set[str]:
@@ -182,8 +187,13 @@ class EpisodeReader:
         return not has_ends and write.leaves.keys() != self.likes.keys()
 
     def _in_usual_layout(self, write: Write) -> Write:
-        result = laid_out(write, self.next_keys, self._kept())
+        next_keys = self._next_keys_or(list(filter(is_named_observation, write.leaves)))
+        result = laid_out(write, next_keys, self._kept())
         return self._noting_change(write, self._with_outcomes_next(result))
+
+    def _next_keys_or(self, default: list[Path]) -> list[Path]:
+        chosen = default if self.next_keys is None else self.next_keys
+        return [*chosen, *self._goal_sources] if chosen and not self.likes else [*chosen]
 
     def _noting_change(self, given: Write, result: Write) -> Write:
         self.cleans = self.cleans or given.leaves.keys() != result.leaves.keys()
@@ -229,90 +239,3 @@ def _check_single(write: Write, keys: Keys) -> None:
             "If the flag marks success, as robomimic's 'dones' does, rename it, or cut the episode "
             "there. If these are several episodes end to end, pass them as one dict, not in a list."
         )
-
-
-def _tuples_as_groups(value: object) -> object:
-    """Minari gives a Tuple space as a tuple of arrays, whose parts are no steps."""
-    if isinstance(value, tuple):
-        value = {str(place): x for place, x in enumerate(value)}
-    if isinstance(value, dict):
-        return {name: _tuples_as_groups(x) for name, x in value.items()}
-    return value
-
-
-def _gather(values: Mapping, prefix: Path, into: Write, strings: dict[int, str]) -> None:
-    """Adds nested arrays and text to the leaves and groups of a write."""
-    for key, value in values.items():
-        path = prefix + as_path(key)
-        if hasattr(value, "__array__") and not isinstance(value, (Tensor, Mapping)):
-            value = np.asarray(value)  # as from HDF5 or pandas
-        value = _decoded(path, value)
-        if isinstance(value, TensorDictBase):
-            leaves, groups, others = take_apart_with_text(value, strings)
-            for other in others:
-                raise TypeError(f"{show(path + other)} is neither a tensor nor text. Leave it out.")
-            into.leaves.update({path + inner: x for inner, x in leaves.items()})
-            into.groups.update({path + p: TEXT for p, extra in groups.items() if extra == TEXT})
-            into.groups[path] = tuple(value.batch_size[1:])
-        elif isinstance(value, Mapping):
-            _gather(value, path, into, strings)
-        elif (numbers := numbered(path, value, strings)) is not None:
-            into.leaves[path], into.groups[path] = numbers, TEXT
-        else:
-            into.leaves.update(tensors_of({path: value}, {}))
-
-
-def _decoded(path: Path, value: object) -> object:
-    """HDF5 and TensorFlow give text as bytes."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "SO":
-        value = value.tolist()
-    if isinstance(value, (list, tuple)) and value and isinstance(value[0], (bytes, str, NoneType)):
-        value = [_decoded(path, x) for x in value]
-        if len({isinstance(x, str) for x in value}) > 1:
-            raise TypeError(f'{show(path)} is text at only some steps. Give the others "".')
-    if not isinstance(value, bytes):
-        return value
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        raise TypeError(
-            f"{show(path)} is bytes that are not UTF-8 text. Decode it, or leave it out. For "
-            "encoded images, store their numbers, and decode them in a transform."
-        ) from None
-
-
-def _with_equal_lengths(found: Write, keys: Keys, next_keys: Sequence[Path] | None) -> Write:
-    """An entry with one more gives next entries too.
-
-    A single value serves all steps, but a single reward or end flag is the last step's.
-    """
-    lengths = {path: len(x) for path, x in found.leaves.items() if x.ndim}
-    if not lengths:
-        raise ValueError("It has no array with an entry for each step.")
-    fields = [path_of(keys, field) for field in ("reward", *END_FLAGS)]
-    outcomes = [name for field in fields for name in (field, field[1:] or field)]
-    names = [path_of(keys, "action"), *outcomes, ("next",)]
-    exact = [path for name in names for path in under(lengths, [name])]
-    measure = exact[0] if exact else min(lengths, key=lengths.__getitem__)
-    steps, leaves, groups = lengths[measure], {}, dict(found.groups)
-    if next_keys is None:  # With its whole group, so that a constant in it gets a next entry.
-        next_keys = [path[:1] for path, length in lengths.items() if length == steps + 1]
-    for path, x in found.leaves.items():
-        may_lead = path not in exact and ("next", *path) not in found.leaves
-        if not x.ndim and path in outcomes:
-            leaves[path] = x * (torch.arange(steps, device=x.device) == steps - 1)
-        elif x.ndim and len(x) == steps:
-            leaves[path] = x
-        elif not x.ndim or (len(x) == steps + 1 and may_lead):
-            x = x if x.ndim else x.expand(steps + 1)
-            leaves[path] = x[:-1]
-            if may_lead and under([path], next_keys):
-                leaves[("next", *path)] = x[1:]
-        else:
-            raise ValueError(
-                f"{show(path)} has {len(x)} entries, but {show(measure)} has {steps}. Give one for "
-                "each step; only an observation may have one more."
-            )
-    return found._replace(
-        leaves=leaves, groups=with_next_groups(groups, leaves), batch=torch.Size([steps])
-    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ _NO_OBSERVATIONS = (
     "next", "collector", "done", "terminated", "truncated", "step_count", "episode_reward",
     *INDEX, *WEIGHT, *STEPS_TO_NEXT, *ENDPOINT, *BURN_IN_MASK,
 )  # fmt: skip
+_BOOKKEEPING = re.compile("(action|reward|timestamp).*|.*_(index|mask|offset)")
 Kinds = dict[Path, tuple[tuple[int, ...], torch.dtype]]  # each entry's shape a step, and dtype
 
 
@@ -236,6 +238,7 @@ def _observations(form: Form) -> list[Path]:
     known += [(name,) for name in _NO_OBSERVATIONS]
     paths = [path for path in form.kinds if path[0] and not under([path], known)]
     paths = [path for path in paths if path not in texts_of(form.groups)]
+    paths = [path for path in paths if not _BOOKKEEPING.fullmatch(path[-1])]
     return list(filter(is_named_observation, paths)) or paths
 
 

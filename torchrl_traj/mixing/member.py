@@ -16,7 +16,7 @@ from torchrl_traj.buffer.batches import only_reads, prepare_read
 from torchrl_traj.buffer.buffer import TrajectoryBuffer
 from torchrl_traj.buffer.editing import write_back
 from torchrl_traj.checkpoint.mix import Loaded
-from torchrl_traj.keys import DEFAULT_KEYS, INDEX, WEIGHT, Key, Keys, as_path, path_of
+from torchrl_traj.keys import DEFAULT_KEYS, INDEX, WEIGHT, Key, Keys, Path, as_path, path_of
 from torchrl_traj.mixing.joining import SOURCE, Finished, Origin, Part, Unread
 from torchrl_traj.samplers.base import draw_from
 from torchrl_traj.samplers.prioritized import has_own_priorities, is_prioritized
@@ -34,6 +34,11 @@ def _keys_of(buffer: ReplayBuffer) -> Keys:
 def _gamma_of(buffer: ReplayBuffer) -> float | None:
     n_step = getattr(buffer, "n_step", None)
     return n_step.gamma if isinstance(n_step, NStep) else None
+
+
+def _offsets_of(buffer: ReplayBuffer) -> dict[Path, tuple[int, ...]]:
+    offsets = buffer.offsets if isinstance(buffer, TrajectoryBuffer) else {}
+    return {as_path(key): steps for key, steps in offsets.items()}
 
 
 def _check_sampler(buffer: ReplayBuffer, name: str) -> None:
@@ -68,6 +73,10 @@ class Member:
     def gamma(self) -> float | None:
         """That of its n-step returns."""
         return call_with_buffer(self.buffer, _gamma_of)
+
+    @property
+    def offsets(self) -> dict[Path, tuple[int, ...]]:
+        return call_with_buffer(self.buffer, _offsets_of)
 
     @property
     def slice_len(self) -> int:

@@ -17,7 +17,7 @@ from torchrl_traj.checkpoint import files
 from torchrl_traj.checkpoint.mix import load_members
 from torchrl_traj.checkpoint.state import Format, State, well_formed
 from torchrl_traj.checks import MOST_BATCH, optional, unit, whole
-from torchrl_traj.keys import Key
+from torchrl_traj.keys import Key, Path, show
 from torchrl_traj.mixing.joining import Joint, Part
 from torchrl_traj.mixing.member import Member
 from torchrl_traj.store.base import NothingToDraw, Unscored
@@ -72,6 +72,7 @@ class MixedBuffer:
         # By position, the rows that rounding has so far withheld; negative if it has added some.
         self._owed = [0.0] * len(self._members)
         _check_gammas(self._members)
+        _check_offsets(self._members)
 
     @property
     def buffers(self) -> Mapping[str, ReplayBuffer]:
@@ -281,3 +282,14 @@ def _check_gammas(members: list[Member]) -> None:
             f"The members' n-step returns have different gammas, {gammas}, but a loss bootstraps "
             "with one. Give them all the same NStep."
         )
+
+
+def _check_offsets(members: list[Member]) -> None:
+    seen: dict[Path, tuple[int, ...]] = {}
+    for member in members:
+        for path, steps in member.offsets.items():
+            if seen.setdefault(path, steps) != steps:
+                raise ValueError(
+                    f"The window of {show(path)} lies at {steps} in {member.name!r}, but at "
+                    f"{seen[path]} in another member. Give them the same offsets."
+                )

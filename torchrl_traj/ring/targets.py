@@ -10,6 +10,7 @@ import torch
 from torchrl_traj.kernels.operands import Aim
 from torchrl_traj.keys import (
     BURN_IN_MASK,
+    END_FLAGS,
     ENDPOINT,
     FLAG_FIELDS,
     INDEX,
@@ -118,6 +119,14 @@ def check_target(table: Table, target: Target, n_step: bool) -> None:
         raise ValueError(f"{who} would replace {show(taken[0])}. Rename one of them.")
     if not table.flag_paths.keys() & {"is_init", "traj_ids"}:
         require_end_flags(table.flag_paths, table.keys, who)
+    replaced = [reward_path(table, [target])] if target.rewards else []
+    replaced += [("next", field) for field in END_FLAGS] if target.ends else []
+    sources = [x.source for x in table.streams] + [x.source for x in table.spans.values()]
+    for path in under(sources, replaced):
+        raise ValueError(
+            f"{who} replaces {show(path)}, but a window over that would show the stored one. Leave "
+            "out the window, or work it out in a transform."
+        )
     if n_step and (target.rewards or target.ends):
         rest = RestOfNStep(table, reward_path(table, [target]), summed=True)
         if rest.has_work:

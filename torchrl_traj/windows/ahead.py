@@ -7,6 +7,7 @@ from functools import partial
 from itertools import islice
 
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from torchrl_traj.checks import MOST_STEPS, Checked, one_of, unit, whole
 from torchrl_traj.kernels.jobs import ONE_STEP, Lookahead
@@ -68,6 +69,7 @@ def checked_offsets(offsets: Mapping[Key, Iterable[int]] | None) -> Offsets:
 
 def _steps(key: Key, given: Iterable[int]) -> tuple[int, ...]:
     name = f"offsets[{key!r}]"
+    given = given.tolist() if isinstance(given, Tensor) else given
     if not isinstance(given, Iterable):
         raise TypeError(f"{name} must list its steps, such as range(16), got {given!r}.")
     if not 0 < len(steps := list(islice(given, _MOST_OFFSETS + 1))) <= _MOST_OFFSETS:

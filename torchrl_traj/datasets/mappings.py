@@ -1,0 +1,124 @@
+"""Nested dicts of arrays, lists and text, as tensors with one entry for each step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from types import NoneType
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_traj.datasets.conventions import (
+    with_next_groups,
+)
+from torchrl_traj.keys import (
+    END_FLAGS,
+    Keys,
+    Path,
+    as_path,
+    path_of,
+    show,
+)
+from torchrl_traj.store.checks import Write
+from torchrl_traj.tensors import (
+    TEXT,
+    take_apart_with_text,
+    tensors_of,
+    under,
+)
+from torchrl_traj.text import numbered
+
+
+def tuples_as_groups(value: object) -> object:
+    """Minari gives a Tuple space as a tuple of arrays, whose parts are no steps."""
+    if isinstance(value, tuple):
+        value = {str(place): x for place, x in enumerate(value)}
+    if isinstance(value, dict):
+        return {name: tuples_as_groups(x) for name, x in value.items()}
+    return value
+
+
+def gather(values: Mapping, prefix: Path, into: Write, strings: dict[int, str]) -> None:
+    """Adds nested arrays and text to the leaves and groups of a write."""
+    for key, value in values.items():
+        path = prefix + as_path(key)
+        if hasattr(value, "__array__") and not isinstance(value, (Tensor, Mapping)):
+            value = np.asarray(value)  # as from HDF5 or pandas
+        value = _decoded(path, value)
+        if isinstance(value, TensorDictBase):
+            leaves, groups, others = take_apart_with_text(value, strings)
+            for other in others:
+                raise TypeError(f"{show(path + other)} is neither a tensor nor text. Leave it out.")
+            into.leaves.update({path + inner: x for inner, x in leaves.items()})
+            into.groups.update({path + p: TEXT for p, extra in groups.items() if extra == TEXT})
+            into.groups[path] = tuple(value.batch_size[1:])
+        elif isinstance(value, Mapping):
+            gather(value, path, into, strings)
+        elif (numbers := numbered(path, value, strings)) is not None:
+            into.leaves[path], into.groups[path] = numbers, TEXT
+        else:
+            into.leaves.update(tensors_of({path: value}, {}))
+
+
+def _decoded(path: Path, value: object) -> object:
+    """HDF5 and TensorFlow give text as bytes."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SO":
+        value = value.tolist()
+    if isinstance(value, (list, tuple)) and value and isinstance(value[0], (bytes, str, NoneType)):
+        value = [_decoded(path, x) for x in value]
+        if len({isinstance(x, str) for x in value}) > 1:
+            raise TypeError(f'{show(path)} is text at only some steps. Give the others "".')
+    if not isinstance(value, bytes):
+        return value
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        raise TypeError(
+            f"{show(path)} is bytes that are not UTF-8 text. Decode it, or leave it out. For "
+            "encoded images, store their numbers, and decode them in a transform."
+        ) from None
+
+
+def as_floats(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A list that happens to hold only whole numbers fits a column of floats."""
+    fits = x.dtype is torch.int64 and dtype.is_floating_point and x.to(dtype).long().equal(x)
+    return x.to(dtype) if fits else x
+
+
+def with_equal_lengths(found: Write, keys: Keys, next_keys: Sequence[Path] | None) -> Write:
+    """An entry with one more gives next entries too.
+
+    A single value serves all steps, but a single reward or end flag is the last step's.
+    """
+    lengths = {path: len(x) for path, x in found.leaves.items() if x.ndim}
+    if not lengths:
+        raise ValueError("It has no array with an entry for each step.")
+    fields = [path_of(keys, field) for field in ("reward", *END_FLAGS)]
+    outcomes = [name for field in fields for name in (field, field[1:] or field)]
+    names = [path_of(keys, "action"), *outcomes, ("next",)]
+    exact = [path for name in names for path in under(lengths, [name])]
+    measure = exact[0] if exact else min(lengths, key=lengths.__getitem__)
+    steps, leaves, groups = lengths[measure], {}, dict(found.groups)
+    if next_keys is None:  # With its whole group, so that a constant in it gets a next entry.
+        next_keys = [path[:1] for path, length in lengths.items() if length == steps + 1]
+    for path, x in found.leaves.items():
+        may_lead = path not in exact and ("next", *path) not in found.leaves
+        if not x.ndim and path in outcomes:
+            leaves[path] = x * (torch.arange(steps, device=x.device) == steps - 1)
+        elif x.ndim and len(x) == steps:
+            leaves[path] = x
+        elif not x.ndim or (len(x) == steps + 1 and may_lead):
+            x = x if x.ndim else x.expand(steps + 1)
+            leaves[path] = x[:-1]
+            if may_lead and under([path], next_keys):
+                leaves[("next", *path)] = x[1:]
+        else:
+            raise ValueError(
+                f"{show(path)} has {len(x)} entries, but {show(measure)} has {steps}. Give one for "
+                "each step; only an observation may have one more."
+            )
+    return found._replace(
+        leaves=leaves, groups=with_next_groups(groups, leaves), batch=torch.Size([steps])
+    )
