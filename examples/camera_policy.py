@@ -171,7 +171,8 @@ def run(arguments: list[str] | None = None) -> tuple[float, float]:
         stats = statistics(training, "position", "action", quantiles=(0.01, 0.99))
         policy = Policy(stats, args.blind)
         optimizer = torch.optim.Adam(policy.parameters(), 2e-3)
-        batches = loader(training, batch_size=64, shuffle=True, num_workers=args.workers)
+        workers = {"num_workers": args.workers, "persistent_workers": args.workers > 0}
+        batches = loader(training, batch_size=64, shuffle=True, **workers)
         for _ in range(args.epochs):
             for batch in batches:
                 optimizer.zero_grad()

@@ -57,7 +57,7 @@ def naming_the_episode(position: int, outcome: str) -> Iterator[None]:
 
 
 def is_flat(episodes: Episodes) -> bool:
-    """Whether the episodes lie end to end, for the boundary rule to split."""
+    """Whether the episodes lie end to end, to be split."""
     return isinstance(episodes, (TensorDictBase, Mapping))
 
 
@@ -230,9 +230,8 @@ def _check_single(write: Write, keys: Keys) -> None:
     flags = {field: x.reshape(write.steps, -1).bool() for field, x in ends.items()}
     done = plain.endings(flags)[0].all(1)[:-1]
     if "mask" in paths:  # Padding may follow its end.
-        done = done & write.leaves[paths["mask"]].reshape(write.steps, -1).bool().any(1)[1:].to(
-            done
-        )
+        is_real = write.leaves[paths["mask"]].reshape(write.steps, -1).bool().any(1)
+        done = done & is_real[1:].to(done.device)
     if done.any():
         raise ValueError(
             f"It ends at step {int(done.nonzero()[0])}, before its last step, {write.steps - 1}. "
