@@ -5,10 +5,13 @@ import pickle
 import pytest
 import torch
 from torchrl.data import (
+    ImmutableDatasetWriter,
     LazyTensorStorage,
     SamplerWithoutReplacement,
     SliceSampler,
     TensorDictReplayBuffer,
+    TensorDictRoundRobinWriter,
+    TensorStorage,
 )
 
 from tests.world import World, seeded
@@ -128,3 +131,10 @@ def test_members_must_discount_alike():
 def test_members_must_have_their_windows_at_the_same_offsets():
     with pytest.raises(ValueError, match="same offsets"):
         mixed(ours(offsets={"action": [0, 1]}), ours(offsets={"action": [-1, 0]}))
+
+
+@pytest.mark.parametrize("writer", [ImmutableDatasetWriter, TensorDictRoundRobinWriter])
+def test_a_dataset_of_torchrl_s_as_a_member(writer):
+    data = World(1).rollout(10)[0].rename(None)
+    dataset = TensorDictReplayBuffer(storage=TensorStorage(data), writer=writer())
+    assert counts(mixed(dataset, ours()), 1, 8) == [4, 4, 0]

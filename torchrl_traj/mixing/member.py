@@ -18,6 +18,7 @@ from torchrl_traj.buffer.editing import write_back
 from torchrl_traj.checkpoint.mix import Loaded
 from torchrl_traj.keys import DEFAULT_KEYS, INDEX, WEIGHT, Key, Keys, Path, as_path, path_of
 from torchrl_traj.mixing.joining import SOURCE, Finished, Origin, Part, Unread
+from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import draw_from
 from torchrl_traj.samplers.prioritized import has_own_priorities, is_prioritized
 from torchrl_traj.samplers.slices import TrajectorySliceSampler
@@ -34,6 +35,10 @@ def _keys_of(buffer: ReplayBuffer) -> Keys:
 def _gamma_of(buffer: ReplayBuffer) -> float | None:
     n_step = getattr(buffer, "n_step", None)
     return n_step.gamma if isinstance(n_step, NStep) else None
+
+
+def _write_count(buffer: ReplayBuffer) -> int:
+    return getattr(buffer, "write_count", 0)  # TorchRL's datasets have none, and take no writes.
 
 
 def _offsets_of(buffer: ReplayBuffer) -> dict[Path, tuple[int, ...]]:
@@ -141,10 +146,11 @@ class Member:
 
     def _draw(self, size: int) -> TensorDictBase:
         buffer = self.buffer
+        if not self._hosted:
+            _check_sampler(buffer, self.name)
         if self._own or self._hosted:
             return buffer.sample(size)
-        _check_sampler(buffer, self.name)
-        written = buffer.write_count
+        written = _write_count(buffer)
         if isinstance(buffer, TensorDictReplayBuffer):
             batch = buffer.sample(size)
         else:
@@ -200,13 +206,16 @@ class Member:
             ring, store = view.ring, view.store
             assert store is not None
             if not is_prioritized(self.buffer.sampler):
-                index = moved(self._stock_index(rows), ring.device)
-                row, lane = (index, index * 0) if store.storage.ndim == 1 else index.unbind(-1)
-                steps = ring.checked_steps(row, lane)
-                written = moved(rows[path_of(self.keys, "index_serial")], ring.device)
-                since = self.buffer.write_count - written
-                is_same = (since >= 0) & (steps // ring.lanes < ring.length - since)
-                rows.set(
-                    path_of(ring.keys, "index_serial"), steps.where(is_same, -1) + ring.first_serial
-                )
+                serials = self._serials(rows, ring)
+                rows.set(path_of(ring.keys, "index_serial"), serials)
             write_back(store, rows, list(map(as_path, keys)), n_step=False)
+
+    def _serials(self, rows: TensorDictBase, ring: Ring) -> Tensor:
+        """For a stock buffer's rows. A step that is overwritten gets one that is not held."""
+        index = moved(self._stock_index(rows), ring.device)
+        row, lane = (index, index * 0) if self.buffer.storage.ndim == 1 else index.unbind(-1)
+        steps = ring.checked_steps(row, lane)
+        written = moved(rows[path_of(self.keys, "index_serial")], ring.device)
+        since = _write_count(self.buffer) - written
+        is_same = (since >= 0) & (steps // ring.lanes < ring.length - since)
+        return steps.where(is_same, -1) + ring.first_serial

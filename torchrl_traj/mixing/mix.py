@@ -20,6 +20,7 @@ from torchrl_traj.checks import MOST_BATCH, optional, unit, whole
 from torchrl_traj.keys import Key, Path, show
 from torchrl_traj.mixing.joining import Joint, Part
 from torchrl_traj.mixing.member import Member
+from torchrl_traj.samplers.base import reseed_in_worker
 from torchrl_traj.store.base import NothingToDraw, Unscored
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.view import is_buffer
@@ -137,6 +138,7 @@ class MixedBuffer:
             "batch_size", self._batch_size if batch_size is None else batch_size, most=MOST_BATCH
         )
         members = [m for m in self._members if self._shares[m.name] and len(m.buffer)]
+        reseed_in_worker(self._generator)
         _check_gammas([member for member in members if not member.is_hosted])
         stores = {member: store for member in members if (store := member.straight_store)}
         with ExitStack() as locks:
