@@ -81,13 +81,11 @@ def test_reading_options(saved, tmp_path, sampler):
     assert_same(*[x.sample().exclude("index_serial") for x in (opened, loaded)])
 
 
-def test_the_columns_are_the_files(saved, tmp_path):
-    column = TrajectoryBuffer.open(tmp_path).storage[:]["observation"]
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        start, stop = (int(x, 16) for x in line.split()[0].split("-"))
-        if start <= column.data_ptr() < stop:
-            break
-    assert str(tmp_path) in line
+def test_the_columns_are_the_files_and_are_not_read(saved, tmp_path):
+    column = TrajectoryBuffer.open(tmp_path, verify=False).storage[:]["action"]
+    mappings = re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text())
+    (mapping,) = [x for x in mappings if int(x.partition("-")[0], 16) == column.data_ptr()]
+    assert str(tmp_path) in mapping and re.search(r"Rss: +0 kB", mapping)
 
 
 def test_every_write_is_an_error_and_the_folder_stays(saved, tmp_path):

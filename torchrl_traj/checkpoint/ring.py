@@ -294,8 +294,8 @@ def _fill(
     ring = Ring(table, head_of(counters, table))
     for column in saved["columns"]:
         path = tuple(column["key"])
-        if table.leaves[path].data_ptr() != column["data"].data_ptr():  # ``open`` copies nothing.
-            table.leaves[path][: len(column["data"])].copy_(column["data"])
+        # For ``open`` the two are one tensor, which PyTorch neither reads nor writes.
+        table.leaves[path][: len(column["data"])].copy_(column["data"])
         if path in columns.stale and column["stale"] is None:
             columns.stale[path].zero_()
         elif path in columns.stale:
