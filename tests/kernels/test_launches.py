@@ -127,7 +127,7 @@ BUFFERS = {
     "hindsight goals with ends": (
         lambda: {"goals": hindsight(reward=reward, terminated=terminated)},
         3,
-        8,
+        9,
     ),
     "3-step hindsight goals": (
         lambda: {"goals": hindsight(reward=reward), "n_step": NStep(3, 0.9)},
