@@ -315,3 +315,10 @@ def test_lists_of_round_numbers_fit_the_other_episodes():
     first, second = {"action": [0.5], "time": [1.7e9]}, {"action": [1], "time": [1.7e9 + 1.5]}
     buffer = TrajectoryBuffer.from_episodes([first, second])
     assert buffer["action"].tolist() == [[0.5, 1]] and buffer["time"].diff() == 1.5
+
+
+def test_one_s_own_entries_stay_though_another_project_s_would_be_left_out():
+    episode = {"action": [1, 2], "metadata": {"robot": [7, 7]}, "episode_returns": [0, 1]}
+    buffer = TrajectoryBuffer.from_episodes([episode])
+    assert buffer["metadata", "robot"].tolist() == [[7, 7]]
+    assert buffer["episode_returns"].tolist() == [[0, 1]]

@@ -1,6 +1,6 @@
 """Other projects' names and layouts for episodes: the one table that every way in reads.
 
-Each row follows that project's own source or documentation. An entry is left as it is where the
+Each row follows that project's own source or documentation. An entry keeps its name where the
 buffer's ``Keys`` name it, or the buffer has a column of that name.
 """
 
@@ -174,7 +174,8 @@ def _stable_baselines_starts(write: Write) -> Tensor | None:
 
 class Convention(NamedTuple):
     names: Mapping[str, str] = {}  # TorchRL's, by the project's own
-    not_of_steps: tuple[str, ...] = ()  # entries and groups that are left out
+    # Entries and groups that are left out, each with the entry that shows it to be the project's.
+    not_of_steps: Mapping[str, str] = {}
     marks: tuple[str, ...] = ()  # entries that only ``starts`` reads, and that are then left out
     # For episodes that lie end to end: by time and lane, where one begins; None if it cannot tell.
     starts: Callable[[Write], Tensor | None] = lambda _: None
@@ -187,7 +188,8 @@ _PLURALS = {"observations": "observation", "actions": "action", "rewards": "rewa
 CONVENTIONS = {
     "Minari": Convention(_PLURALS | {"terminations": "terminated", "truncations": "truncated"}),
     "D4RL": Convention(
-        _PLURALS | {"terminals": "terminated", "timeouts": "truncated"}, not_of_steps=("metadata",)
+        _PLURALS | {"terminals": "terminated", "timeouts": "truncated"},
+        not_of_steps={"metadata": "terminals"},
     ),
     "robomimic": Convention(_PLURALS | {"dones": "done"}),
     "RLPD": Convention(_PLURALS | {"dones": "done", "dones_float": "done"}, layout=_rlpd),
@@ -196,19 +198,20 @@ CONVENTIONS = {
     "LeRobot": Convention({"index": "dataset_index"}, starts=_lerobot_starts, layout=_lerobot),
     "Stable-Baselines": Convention(
         _PLURALS,
-        not_of_steps=("episode_returns",),
+        not_of_steps={"episode_returns": "episode_starts"},
         marks=("episode_starts",),
         starts=_stable_baselines_starts,
     ),
 }
 NAMES = {own: ours for row in CONVENTIONS.values() for own, ours in row.names.items()}
 _MARKS = {name for row in CONVENTIONS.values() for name in row.marks}
-_NOT_OF_STEPS = {name for row in CONVENTIONS.values() for name in row.not_of_steps}
+_NOT_OF_STEPS = dict(item for row in CONVENTIONS.values() for item in row.not_of_steps.items())
 
 
-def is_of_steps(name: object) -> bool:
+def is_of_steps(name: object, beside: Collection[object]) -> bool:
     """D4RL's reader joins the names of a group and its entries with slashes."""
-    return not isinstance(name, str) or name.partition("/")[0] not in _NOT_OF_STEPS
+    sign = _NOT_OF_STEPS.get(name.partition("/")[0]) if isinstance(name, str) else None
+    return sign is None or sign not in beside
 
 
 def moved_entries(write: Write, moves: Mapping[Path, Path]) -> Write:

@@ -169,7 +169,8 @@ class EpisodeReader:
         self.cleans, kept = True, self._kept()
         strings: dict[int, str] = {}
         found = Write({}, {}, torch.Size(), 0, strings)
-        gather({k: data[k] for k in data if is_of_steps(k) or k in kept}, (), found, strings)
+        names = [name for name in data if is_of_steps(name, data) or name in kept]
+        gather({name: data[name] for name in names}, (), found, strings)
         found = renamed(found, kept | {"index"} if "index_serial" in data else kept)
         _check_outcomes_are_numbers(found)
         for path in found.leaves.keys() & self.likes.keys():
