@@ -93,11 +93,8 @@ def make_settings(
     _check_kind("future", future, FutureWindows, '{"action": 16}')
     keys_of_parts = keys_of(history), *[getattr(part, "keys", None) for part in (n_step, future)]
     keys = _settle_keys(keys, keys_of_parts, sampler)
-    targets, streams, spans = (
-        targets_of(goals),
-        streams_of(history, keys),
-        spans_of(future, offsets),
-    )
+    targets = targets_of(goals)
+    streams, spans = streams_of(history, keys), spans_of(future, offsets)
     windowed = [x.source for x in streams] + [x.source for x in spans]
     return Settings(
         keys=keys,

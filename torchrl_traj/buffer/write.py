@@ -119,7 +119,7 @@ def write_episodes(
 
 
 def _check_may_write(store: OwnStore) -> None:
-    """It also refuses a write from a forked process that the others would never see."""
+    """Refuses a write to an opened buffer, or from a fork that the others would never see."""
     store.require_writable()
     if os.getpid() == store.pid:
         return

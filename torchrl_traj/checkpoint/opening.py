@@ -89,7 +89,6 @@ def _open_again(
             f"Another checkpoint has replaced the one that was opened from {data_folder.parent}. "
             "Open it again."
         )
-    store.publish(
-        store.now._replace(identity=identity)
-    )  # Its batches then name the parent's steps.
+    # With the parent's identity, the serials in its batches name the parent's steps.
+    store.publish(store.now._replace(identity=identity))
     return buffer

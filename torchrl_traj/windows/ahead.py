@@ -45,7 +45,7 @@ class FutureWindows:
         self._given = {
             key: whole(f"The length of {key!r}", n, most=MOST_STEPS) for key, n in streams.items()
         }
-        spans_of(self)
+        spans_of(self)  # Raises if two windows would have one name.
 
     def build(self, data: TensorDictBase, index: object = None) -> TensorDictBase:
         """A ``[B, T]`` rollout, or ``data[index]``, with windows. ``data`` is left as it is."""
