@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 
-def estimate(kind, r, v, nv, done, terminated, rho, mask, gamma, lmbda, rho_max=1.0, c_max=1.0):
-    """The results of one estimator on one lane; every argument but the caps is a list."""
+def estimate(
+    kind, r, v, nv, done, terminated, rho, mask, gamma, lmbda, rho_max=1.0, c_max=1.0, least=min
+):
+    """The results of one estimator on one lane; every argument up to ``lmbda`` is a list."""
     count = len(r)
     first, second, carried = [0.0] * count, [0.0] * count, [0.0] * count
     for t in reversed(range(count)):
@@ -18,18 +20,18 @@ def estimate(kind, r, v, nv, done, terminated, rho, mask, gamma, lmbda, rho_max=
             first[t] = carried[t] = r[t] + gamma[t] * (later if linked else bootstrap)
         elif kind == "weighted_returns":
             target = r[t] + gamma[t] * (later if linked else bootstrap)
-            first[t] = carried[t] = v[t] + min(rho[t], 1.0) * (target - v[t])
+            first[t] = carried[t] = v[t] + least(rho[t], 1.0) * (target - v[t])
         elif kind == "gae":
             first[t] = carried[t] = delta + gamma[t] * lmbda[t] * later
             second[t] = first[t] + v[t]
         elif kind.endswith("vtrace"):
-            weight, trace = min(rho[t], rho_max), min(rho[t], c_max)
+            weight, trace = least(rho[t], rho_max), least(rho[t], c_max)
             carried[t] = weight * delta + gamma[t] * lmbda[t] * trace * later
             weight = weight if kind == "vtrace" else 1.0
             first[t], second[t] = weight * (delta + gamma[t] * lmbda[t] * later), v[t] + carried[t]
         else:
             first[t] = r[t] + gamma[t] * bootstrap + gamma[t] * lmbda[t] * later
-            carried[t] = min(rho[t], 1.0) * (first[t] - v[t])
+            carried[t] = least(rho[t], 1.0) * (first[t] - v[t])
     return (first, second) if kind.endswith(("gae", "vtrace")) else (first,)
 
 

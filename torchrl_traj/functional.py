@@ -7,6 +7,8 @@ They share these conventions.
   where terminated. Masked steps yield 0.
 * Inputs of lower rank gain trailing axes, then axes of size 1 broadcast. Flags may be bool,
   integer or float. ``gamma`` and ``lmbda`` are numbers in [0, 1], or tensors that broadcast.
+* They give what the same loop in PyTorch would under ``torch.compile``, ``grad``, ``jvp`` and
+  ``vmap``, in any nesting.
 * Results are float64 if the reward or a value is, and float32 otherwise.
 """
 
@@ -15,7 +17,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchrl_traj.checks import nonnegative
 from torchrl_traj.kernels.backends import hard_flag
 from torchrl_traj.kernels.recurrence import (
     GAE,
@@ -27,7 +28,15 @@ from torchrl_traj.kernels.recurrence import (
     Operand,
     with_rank,
 )
-from torchrl_traj.kernels.solve import broadcast, checked_factor, pose, ratio, solve
+from torchrl_traj.kernels.solve import (
+    as_traced,
+    broadcast,
+    checked_cap,
+    checked_factor,
+    pose,
+    ratio,
+    solve,
+)
 
 __all__ = ["gae", "retrace", "returns", "rho", "vtrace"]
 
@@ -35,7 +44,9 @@ __all__ = ["gae", "retrace", "returns", "rho", "vtrace"]
 # The public estimators: each names its operands and hands them to the one scan.
 
 
-def rho(log_prob: Tensor, behavior_log_prob: Tensor, *, max_log_ratio: float = 80.0) -> Tensor:
+def rho(
+    log_prob: Tensor, behavior_log_prob: Tensor, *, max_log_ratio: float | Tensor = 80.0
+) -> Tensor:
     """Importance ratio ``exp(clamp(log_prob - behavior_log_prob, ±max_log_ratio))``.
 
     Args:
@@ -47,7 +58,7 @@ def rho(log_prob: Tensor, behavior_log_prob: Tensor, *, max_log_ratio: float = 8
         >>> rho(torch.tensor([0.5]).log(), torch.tensor([0.25]).log())
         tensor([2.])
     """
-    return ratio(log_prob, behavior_log_prob, nonnegative("max_log_ratio", max_log_ratio))
+    return ratio(log_prob, behavior_log_prob, checked_cap("max_log_ratio", max_log_ratio))
 
 
 def returns(
@@ -141,8 +152,8 @@ def vtrace(
     gamma: float | Tensor,
     time_dim: int,
     lmbda: float | Tensor = 1.0,
-    rho_max: float = 1.0,
-    c_max: float = 1.0,
+    rho_max: float | Tensor = 1.0,
+    c_max: float | Tensor = 1.0,
     mask: Tensor | None = None,
     weighted: bool = True,
 ) -> tuple[Tensor, Tensor]:
@@ -165,7 +176,7 @@ def vtrace(
         (tensor([1.2500, 1.0000]), tensor([1.2500, 1.0000]))
     """
     operands: list[Operand] = [reward, value, next_value, done, terminated, rho, mask, gamma, lmbda]
-    caps = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
+    caps = checked_cap("rho_max", rho_max), checked_cap("c_max", c_max)
     advantage, value_target = solve(VTRACE if weighted else UNWEIGHTED, operands, time_dim, *caps)
     return advantage, value_target
 
@@ -235,7 +246,8 @@ def gae_with_gaps(operands: list[Operand], skip: Tensor, time_dim: int) -> tuple
         given[name] = x.masked_fill(skip, 0)
     for name in factors:
         factor = checked_factor(name, full.get(name, given[name]))
-        given[name] = torch.ones(shape, dtype=problem.dtype, device=skip.device).where(skip, factor)
+        ones = torch.ones(shape, dtype=problem.dtype, device=skip.device)
+        given[name] = ones.where(skip, as_traced(factor, ones))
     advantage, value_target = solve(GAE, list(given.values()), dim)
     return advantage.masked_fill(skip, 0), value_target.masked_fill(skip, 0)
 

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torchrl_traj.checks import is_shortage, one_of
 
@@ -90,6 +91,21 @@ def is_bare_memory(x: object) -> bool:
     )
 
 
+def is_transformed() -> bool:
+    """Whether the caller runs under ``vmap``, ``grad``, ``jvp`` or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_differentiated(x: Tensor) -> bool:
+    """Whether PyTorch may have to follow each operation on ``x``, for a derivative or ``vmap``."""
+    return is_transformed() or (x.requires_grad and torch.is_grad_enabled())
+
+
+def bare_values(x: Tensor) -> Tensor:
+    """The numbers of ``x``, for a check. Under ``vmap``, they are those of the whole batch."""
+    return torch.func.debug_unwrap(x).detach()
+
+
 # Looking at a GPU's numbers without waiting for them, and refusing bad ones at a later call.
 
 Check = Callable[[Tensor], None]  # raises if the numbers, which are on the CPU, show a fault
@@ -127,6 +143,7 @@ _lock = threading.RLock()
 
 def check_values(numbers: Tensor, check: Check) -> None:
     """Runs ``check`` now if that takes no wait, and otherwise once the numbers have arrived."""
+    numbers = torch.func.debug_unwrap(numbers)  # Under ``grad``, a result has no memory of its own.
     if not runs_ahead(numbers.device):
         check(numbers)
     elif not capturing(numbers.device):
@@ -162,7 +179,7 @@ def before_call(device: torch.device, who: str) -> None:
 def hard_flag(name: str, flag: object) -> None:
     """Refuses a probability, or NaN, given as a flag."""
     if isinstance(flag, Tensor) and flag.is_floating_point() and flag.numel():
-        greatest_fraction = torch.linalg.vector_norm(flag.detach().frac(), torch.inf)
+        greatest_fraction = torch.linalg.vector_norm(bare_values(flag).frac(), torch.inf)
         check_values(greatest_fraction, partial(_refuse_fraction, name))
 
 

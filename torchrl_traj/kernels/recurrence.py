@@ -28,11 +28,11 @@ NAMES = ("reward", "value", "next_value", "done", "terminated", "rho", "mask", "
 FLAGS = (3, 4, 6)  # The positions of done, terminated and mask.
 
 Operand = Tensor | float | None
+Cap = Tensor | float  # a limit on rho. Only plain PyTorch takes a tensor, which has the shape [].
 # Takes operands in the order of NAMES, then rho_max and c_max.
 Solver = Callable[[Sequence[Operand], float, float], Sequence[Tensor]]
 
 
-# Takes the two log-probabilities, and the limit on their difference.
 class Problem(NamedTuple):
     """What an estimator is asked, apart from its operands, which broadcast to ``shape``."""
 

@@ -5,20 +5,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from types import ModuleType
+from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from torchrl_traj import compat
-from torchrl_traj.checks import unit
+from torchrl_traj.checks import nonnegative, unit
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.backends import backend_setting, check_values, hard_flag, on_backend
+from torchrl_traj.kernels.backends import (
+    backend_setting,
+    bare_values,
+    check_values,
+    hard_flag,
+    is_differentiated,
+    is_transformed,
+    on_backend,
+)
 from torchrl_traj.kernels.recurrence import (
     FLAGS,
     NAMES,
     RESULTS,
     RETURNS,
+    Cap,
     Operand,
     Problem,
     Solver,
@@ -59,10 +69,25 @@ def checked_factor(name: str, factor: Operand) -> float | Tensor:
         return unit(name, factor)
     if not factor.numel() or torch.compiler.is_compiling():  # Looking would break the graph.
         return factor
-    if factor.is_cpu and factor.ndim == 0 and not factor.requires_grad:
+    if factor.is_cpu and factor.ndim == 0 and not is_differentiated(factor):
         return unit(name, factor)
-    check_values(torch.stack(torch.aminmax(factor.detach())), partial(_check_extremes, name))
+    check_values(torch.stack(torch.aminmax(bare_values(factor))), partial(_check_extremes, name))
     return factor
+
+
+def checked_cap(name: str, cap: Cap) -> Cap:
+    """A limit of 0 or more on a ratio. A tensor stays one where a float would lose its history."""
+    if not isinstance(cap, Tensor) or cap.numel() != 1:
+        return nonnegative(name, cap)
+    if not torch.compiler.is_compiling():
+        if not is_differentiated(cap):
+            return nonnegative(name, cap)
+        check_values(bare_values(cap).min(), partial(_check_cap, name))
+    return cap.reshape(())
+
+
+def _check_cap(name: str, least: Tensor) -> None:
+    nonnegative(name, least.tolist())
 
 
 def _check_extremes(name: str, extremes: Tensor) -> None:
@@ -104,14 +129,14 @@ def broadcast(
 # Checks and plans once for each signature of a call, and hides the kernels from torch.compile.
 
 Signature = tuple[object, ...]
+Given = TypeVar("Given")
 
-_transformed = torch._C._are_functorch_transforms_active  # as under vmap
 _MOST_PLANS = 512  # Episodes of ever new lengths must not fill the memory with plans.
 _solvers: dict[Signature, Solver] = {}
 
 
 def solve(
-    kind: int, operands: list[Operand], time_dim: int, rho_max: float = 1.0, c_max: float = 1.0
+    kind: int, operands: list[Operand], time_dim: int, rho_max: Cap = 1.0, c_max: Cap = 1.0
 ) -> Sequence[Tensor]:
     """The results of an estimator. ``operands`` are in the order of ``NAMES``."""
     gamma, lmbda = operands[7], operands[8]
@@ -121,11 +146,13 @@ def solve(
         operands[8] = checked_factor("lmbda", lmbda)
     if torch.compiler.is_compiling():
         return _traced(kind, operands, time_dim, rho_max, c_max)
-    signature = _signature(operands, kind, time_dim, type(time_dim))
     needed = _needed(kind, operands)
     for at in FLAGS:
-        if getattr(operands[at], "dtype", torch.bool) is not torch.bool and not _transformed():
+        if getattr(operands[at], "dtype", torch.bool) is not torch.bool:
             hard_flag(NAMES[at], operands[at])
+    if not (isinstance(rho_max, float) and isinstance(c_max, float)):
+        return plain.solve(pose(kind, operands, time_dim), needed, rho_max, c_max)
+    signature = _signature(operands, kind, time_dim, type(time_dim))
     if (solver := _solvers.get(signature)) is not None:
         return solver(needed, rho_max, c_max)
     problem = pose(kind, operands, time_dim)
@@ -145,12 +172,13 @@ def solve(
     return on_backend(operands[0].device, "scan", first_call)
 
 
-def ratio(target: Tensor, behavior: Tensor, limit: float) -> Tensor:
+def ratio(target: Tensor, behavior: Tensor, limit: Cap) -> Tensor:
     """``exp(clamp(target - behavior, ±limit))``."""
     operands = [target, behavior]
     shape, _ = broadcast(("log_prob", "behavior_log_prob"), operands, required=(0, 1))
     target, behavior = [with_rank(x, len(shape)).to(result_dtype(operands)) for x in operands]
-    return (target - behavior).clamp(-limit, limit).exp_()
+    limit = as_traced(limit, target)
+    return (target - behavior).clamp(-limit, limit).exp_()  # type: ignore[arg-type]
 
 
 def _needed(kind: int, operands: list[Operand]) -> list[Operand]:
@@ -162,7 +190,7 @@ def _needed(kind: int, operands: list[Operand]) -> list[Operand]:
 
 def _signature(operands: Sequence[Operand], *settings: object) -> Signature:
     """All that checks and plans depend on. Empty if PyTorch must see each operation."""
-    if forward_ad._current_level >= 0 or _transformed():
+    if is_transformed():
         return ()
     parts = [backend_setting(), *settings]
     for x in operands:
@@ -181,14 +209,34 @@ def _is_subclass(operands: Sequence[Operand]) -> bool:
 
 
 def _traced(
-    kind: int, operands: list[Operand], time_dim: int, rho_max: float, c_max: float
+    kind: int, operands: list[Operand], time_dim: int, rho_max: Cap, c_max: Cap
 ) -> Sequence[Tensor]:
-    problem = pose(kind, operands, time_dim)
+    """Under ``torch.compile``: one opaque operation, unless PyTorch must see inside it.
+
+    That operation has no rules for derivatives or ``vmap``, so plain PyTorch serves those.
+    """
+    problem, reward = pose(kind, operands, time_dim), operands[0]
+    assert isinstance(reward, Tensor)
+    like = reward.new_ones((), dtype=problem.dtype)
+    operands = [as_traced(x, like) for x in operands]
+    rho_max, c_max = as_traced(rho_max, like), as_traced(c_max, like)
     tensors = [x if isinstance(x, Tensor) else None for x in operands]
-    if torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors]):
+    is_followed = any([x is not None and is_differentiated(x) for x in tensors])
+    if is_followed or isinstance(rho_max, Tensor) or isinstance(c_max, Tensor):
         return plain.solve(problem, _needed(kind, operands), rho_max, c_max)
     gamma, lmbda = [x if isinstance(x, float) else None for x in operands[7:]]
     return _scan(tensors, gamma, lmbda, kind, rho_max, c_max, *problem[1:])
+
+
+def as_traced(x: Given, like: Tensor) -> Given | Tensor:
+    """Turns a float that varies between compiled calls into a tensor of the kind of ``like``.
+
+    The compiler takes such a float as an input of a product. Given to most other operations, each
+    of its values would be compiled anew.
+    """
+    if torch.compiler.is_compiling() and isinstance(x, float) and not has_static_value(x):
+        return torch.ones((), dtype=like.dtype, device=like.device) * x
+    return x
 
 
 @torch.library.custom_op("torchrl_traj::scan", mutates_args=())

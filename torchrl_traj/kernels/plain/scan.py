@@ -13,6 +13,7 @@ from torchrl_traj.kernels.recurrence import (
     RETRACE,
     RETURNS,
     VTRACE,
+    Cap,
     Operand,
     Problem,
     Solver,
@@ -24,9 +25,7 @@ def solver(problem: Problem, operands: Sequence[Operand]) -> Solver:
     return partial(solve, problem)
 
 
-def solve(
-    problem: Problem, operands: Sequence[Operand], rho_max: float, c_max: float
-) -> list[Tensor]:
+def solve(problem: Problem, operands: Sequence[Operand], rho_max: Cap, c_max: Cap) -> list[Tensor]:
     kind, time_dim, shape, dtype = problem
 
     def laid_out(x: Operand, wanted: torch.dtype) -> Tensor:
