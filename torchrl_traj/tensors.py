@@ -272,6 +272,16 @@ def _converted(path: Path, value: object, like: Tensor | None) -> Tensor:
         ) from error
 
 
+def is_half(dtype: torch.dtype) -> bool:
+    """Whether it is a float of less precision than float32, as autocast gives."""
+    return dtype.is_floating_point and dtype.itemsize < 4
+
+
+def outgrows(new: torch.dtype, stored: torch.dtype) -> bool:
+    """Whether these are float32 values for a column of half precision."""
+    return new is torch.float32 and is_half(stored)
+
+
 def _lossless(source: torch.dtype, target: torch.dtype) -> bool:
     if source is torch.bool:
         return True

@@ -200,6 +200,51 @@ def test_columns_are_at_least_float32_and_lose_nothing(home):
     assert_same(trajectories(buffer), before)
 
 
+def collected_under_autocast(world, steps):
+    data = world.rollout(steps)
+    return data.set("state_value", data["observation"].bfloat16())
+
+
+def thirds():
+    return TensorDictModule(lambda x: x / 3, ["observation"], ["state_value"])
+
+
+@pytest.mark.parametrize("options", [{}, {"memmap": True}, {"shared": True}], ids=str)
+def test_values_collected_in_half_precision_are_stored_as_float32(options, backend_device):
+    buffer = make_buffer("ours", 12, "cpu" if options else backend_device, **options)
+    world = World(2)
+    for _ in range(3):  # The later writes come after the column has been widened, and wrap.
+        buffer.extend(collected_under_autocast(world, 4))
+        newest = trajectories(buffer)[:, -4:]
+        assert torch.equal(newest["state_value"].float(), newest["observation"])
+        held = trajectories(refresh(buffer, critic=thirds(), transform=GAETransform(1, 1)))
+        assert held["state_value"].dtype is torch.float32
+        assert torch.equal(held["state_value"], held["observation"] / 3)
+
+
+def test_checkpoints_from_before_and_after_a_widening_load_into_either_buffer():
+    def collecting():
+        buffer = TrajectoryBuffer(12)
+        buffer.extend(collected_under_autocast(World(2), 4))
+        return buffer
+
+    narrow, wide = collecting(), refresh(collecting(), critic=thirds())
+    resumed = collecting()
+    resumed.load_state_dict(wide.state_dict())
+    assert_same(trajectories(resumed), trajectories(wide))
+    resumed.load_state_dict(narrow.state_dict())
+    assert torch.equal(resumed["state_value"], narrow["state_value"].float())
+
+
+def test_a_stock_buffer_cannot_be_widened_and_keeps_its_values():
+    buffer = make_buffer("tensordict", 12)
+    buffer.extend(collected_under_autocast(World(2), 4))
+    before = trajectories(buffer)
+    with pytest.raises(ValueError, match="store torch.float32 from the start"):
+        refresh(buffer, critic=thirds())
+    assert_same(trajectories(buffer), before)
+
+
 def test_describe_warns_of_random_frames_without_log_probabilities():
     env = GymEnv("CartPole-v1", categorical_action_encoding=True)
     actor = discrete_actor(nn.Linear(4, 2))

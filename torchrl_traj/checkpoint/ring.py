@@ -15,13 +15,13 @@ from torchrl_traj.checkpoint.state import Derived, State, mismatch, pieces
 from torchrl_traj.kernels.operands import CUT_AFTER, CUT_BEFORE, START
 from torchrl_traj.keys import Keys, Path, path_of, paths_of, show
 from torchrl_traj.ring.ring import Ring
-from torchrl_traj.store.columns import Columns, score_column
+from torchrl_traj.store.columns import Columns, score_column, widened_column
 from torchrl_traj.store.once import loaded_pool
 from torchrl_traj.store.own import OwnStore, make_ages
 from torchrl_traj.store.priorities import Change
 from torchrl_traj.store.strings import loaded_strings, saved_strings
 from torchrl_traj.store.values import Counters, Layout, Settings, head_of
-from torchrl_traj.tensors import TEXT, Groups, check_keys
+from torchrl_traj.tensors import TEXT, Groups, check_keys, outgrows
 from torchrl_traj.windows.history import HistoryWindows, Window
 
 # Saving
@@ -198,7 +198,10 @@ def _check_fits(store: OwnStore, ring: State) -> None:
         raise ValueError(f"The checkpoint does not match this buffer. {error}") from None
     for path in saved.keys() & live.keys():
         found, own = [(x.dtype, list(x.shape[2:])) for x in (saved[path], live[path])]
-        if found != own:
+        # A refresh widens columns of half precision, so one side may be from before that.
+        dtypes = saved[path].dtype, live[path].dtype
+        is_widened = outgrows(*dtypes) or outgrows(*reversed(dtypes))
+        if saved[path].shape[2:] != live[path].shape[2:] or (found != own and not is_widened):
             raise mismatch(show(path), found, own)
     if set(_texts(ring)) != set(columns.table.texts):
         raise mismatch("text", _texts(ring), columns.table.texts)
@@ -258,6 +261,7 @@ def _layout_for(store: OwnStore, ring: State, counters: Counters) -> Layout:
     for path, column in saved.items():
         x, kind = column["data"], layout.columns.get(path)
         kind = kind or score_column(store.arrays, layout, x.shape[2:], x.dtype, table.device)
+        kind = widened_column(kind) if outgrows(x.dtype, kind.dtype) else kind
         kinds[path] = kind._replace(
             score=kind.score or column["stale"] is not None, optional=column.get("note", False)
         )

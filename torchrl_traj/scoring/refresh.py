@@ -39,6 +39,7 @@ from torchrl_traj.tensors import (
     Leaves,
     assemble,
     check_dtype,
+    is_half,
     moved,
     require_time_dim,
     take_apart,
@@ -256,7 +257,8 @@ def _refresh_buffer(buffer: ReplayBuffer, job: _Job) -> None:
         ring, table = view.ring, view.ring.table
         assert view.store is not None
         view.store.check_links()
-        source = Source(ring, read_transforms(buffer, ring.keys) if job.buffer_transforms else ())
+        parts = read_transforms(buffer, ring.keys) if job.buffer_transforms else ()
+        source = Source(ring, parts, is_buffer=True)
         scores = job.scores(source, _order_of(ring))
         grid = (ring.length, ring.lanes)
         written = {path: x.unflatten(0, grid) for path, x in scores.leaves.items()}
@@ -290,11 +292,12 @@ def _fitting(written: Leaves, view: View, job: _Job, unscored: Tensor | None) ->
     table, keys, result = view.ring.table, view.ring.keys, {}
     heads = value_heads(job.critic, job.transform, keys)
     scores = {*heads, *heads.values(), *view.store.stale, *score_outputs(job.transform, keys)}
+    widened = view.store.columns_to_widen(table, written)
     for path, x in written.items():
-        if table.has(path):
-            check_dtype(path, x, table.like(path))
-        else:
+        if not table.has(path):
             x = _widened(x)
+        elif path not in widened:
+            check_dtype(path, x, table.like(path))
         if (
             unscored is not None
             and x.is_floating_point()
@@ -307,7 +310,7 @@ def _fitting(written: Leaves, view: View, job: _Job, unscored: Tensor | None) ->
 
 def _widened(x: Tensor) -> Tensor:
     """Half precision, as under autocast, would lose most of an advantage's digits."""
-    return x.float() if x.is_floating_point() and x.element_size() < 4 else x
+    return x.float() if is_half(x.dtype) else x
 
 
 def _order_of(ring: Ring) -> Order:

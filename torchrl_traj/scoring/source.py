@@ -29,6 +29,7 @@ from torchrl_traj.transforms import ScoreTransform, parts_of
 Inputs = dict[Path, Path | None]  # for each tensor that a module reads, the entry that feeds it
 
 _AT_ONCE = 8192  # steps
+_SHORTEST_ROLLOUT = 16  # steps a lane. With fewer in a buffer, a module gets more padding.
 # These only lay slices out, and change no step.
 _FOR_SLICES = (
     transforms.ActionChunkTransform, transforms.BurnInTransform, transforms.RandomCropTensorDict,
@@ -40,8 +41,17 @@ _ALONG_TIME = (
 
 
 class Source:
-    def __init__(self, ring: Ring, parts: Sequence[Transform] = ()) -> None:
+    """The steps of a ``ring``, through the transforms in ``parts``.
+
+    Args:
+        is_buffer: the ring holds more steps from call to call, where a rollout has one size.
+    """
+
+    def __init__(
+        self, ring: Ring, parts: Sequence[Transform] = (), is_buffer: bool = False
+    ) -> None:
         self.ring = ring
+        self.fewest_steps = _SHORTEST_ROLLOUT * ring.lanes if is_buffer else ring.size
         self._parts = [part for part in parts if not isinstance(part, _FOR_SLICES + _ALONG_TIME)]
         self.paths, self.groups = ring.table.paths, ring.table.groups
         self.changed: set[Path] = set()  # what the transforms rewrite or add

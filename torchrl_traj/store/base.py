@@ -71,8 +71,16 @@ class Store(ABC):
         """Overwrites entries at 1-D ``cells``, or as ``[length, lanes, ...]`` at all steps.
 
         An entry that is not stored yet becomes a score column. ``values`` share no memory with
-        the store. Rows with ``[length, lanes]`` steps that are ``unscored`` stay stale.
+        the store. Rows with ``[length, lanes]`` steps that are ``unscored`` stay stale. When
+        ``refreshing``, the ``columns_to_widen`` are replaced by float32 ones.
         """
+
+    def columns_to_widen(self, table: Table, values: Leaves) -> list[Path]:
+        """The columns of half precision that a refresh replaces, to hold float32 ``values``.
+
+        A stock buffer has none, since its next write of half precision would then fail.
+        """
+        return []
 
     @abstractmethod
     def stamp(self, paths: Iterable[Path] = ()) -> Hashable:
@@ -225,8 +233,13 @@ def blank(dtype: torch.dtype) -> float:
     return float("nan") if dtype.is_floating_point else 0
 
 
-def fitted(values: Leaves, ring: Ring, cells: Tensor | None) -> Leaves:
-    """The values of a ``put`` on the store's device, in their columns' dtypes and shapes."""
+def fitted(
+    values: Leaves, ring: Ring, cells: Tensor | None, widened: Collection[Path] = ()
+) -> Leaves:
+    """The values of a ``put`` on the store's device, in their columns' dtypes and shapes.
+
+    Those whose columns are to be ``widened`` keep their own dtype.
+    """
     table, result = ring.table, {}
     batch = (ring.length, ring.lanes) if cells is None else cells.shape
     for path, x in values.items():
@@ -247,7 +260,8 @@ def fitted(values: Leaves, ring: Ring, cells: Tensor | None) -> Leaves:
                     f"The new {show(path)} has shape {list(x.shape[len(batch) :])} a step, but the "
                     f"stored one has {list(like.shape[2:])}. Name another key for it."
                 )
-            x = x.to(like.dtype).reshape(*batch, *like.shape[2:])
+            x = x if path in widened else x.to(like.dtype)
+            x = x.reshape(*batch, *like.shape[2:])
         elif clash := under(table.paths, [path]) + [p for p in table.paths if under([path], [p])]:
             raise ValueError(f"{show(path)} clashes with the stored {show(clash[0])}. Rename it.")
         result[path] = x

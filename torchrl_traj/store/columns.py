@@ -253,3 +253,8 @@ def score_column(
         )
     arrays.bare(f"{column.name}.stale", [layout.rows], torch.bool).fill_(True)
     return column
+
+
+def widened_column(column: Column) -> Column:
+    """A float32 column to replace one of half precision. It has none of that one's values."""
+    return column._replace(name=new_name(), dtype=torch.float32, borrowed=False)

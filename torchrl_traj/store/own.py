@@ -26,13 +26,13 @@ from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.store.arrays import Arrays
 from torchrl_traj.store.base import Store, fill, fitted, stale_rows
-from torchrl_traj.store.columns import Columns, first_layout, score_column
+from torchrl_traj.store.columns import Columns, first_layout, score_column, widened_column
 from torchrl_traj.store.priorities import Change, Priorities
 from torchrl_traj.store.seams import CUT_CURE
 from torchrl_traj.store.sharing import Sharing
 from torchrl_traj.store.stock import StockStore
 from torchrl_traj.store.values import Counters, Layout, Put, Settings, head_of, unused_number
-from torchrl_traj.tensors import Groups, Leaves
+from torchrl_traj.tensors import Groups, Leaves, outgrows
 
 _JOURNAL = "ring.journal"
 FORKED_UNSHARED = (
@@ -345,6 +345,10 @@ class OwnStore(Store):
         with self.preparing():
             return self.adopt(self.first_layout(likes, groups, scores))
 
+    def columns_to_widen(self, table: Table, values: Leaves) -> list[Path]:
+        stored = values.keys() & table.leaves.keys()
+        return [path for path in stored if outgrows(values[path].dtype, table.like(path).dtype)]
+
     def put(
         self,
         values: Leaves,
@@ -355,7 +359,8 @@ class OwnStore(Store):
         self.require_writable()
         ring, columns, now = self.ring(), self.columns, self.now
         assert columns is not None
-        values, layout = fitted(values, ring, cells), columns.layout
+        widened = self.columns_to_widen(ring.table, values) if refreshing else []
+        values, layout = fitted(values, ring, cells, widened), columns.layout
         rank = 2 if cells is None else 1
         new = {
             path: score_column(self.arrays, layout, x.shape[rank:], x.dtype, ring.device)
@@ -363,6 +368,7 @@ class OwnStore(Store):
             if path not in layout.columns
         }
         new = {path: column._replace(optional=not refreshing) for path, column in new.items()}
+        new |= {path: widened_column(layout.columns[path]) for path in widened}
         layout = layout.successor(columns=layout.columns | new) if new else layout
         flags = flag_paths(ring.keys, layout.columns.__contains__) | ring.table.flag_paths
         edited = any(path in values for path in (*flags.values(), *ring.table.rule_paths))
