@@ -73,6 +73,26 @@ def sampling(report: Report, device: str) -> None:
     report.table(f"Draws from {size >> 20}M steps in {lanes} lanes", rows)
 
 
+def into_fixed_memory(report: Report, device: str) -> None:
+    """A CUDA graph's inputs stay where they are, so without ``out=`` each batch is copied there."""
+    buffer = full(1 << 20, steps(64, 4096, device), batch_size=256)
+    out = buffer.sample()
+    check(buffer, buffer.sample(out=out))
+    inputs = list(out.values(True, True))
+    runners = {
+        "sample(out=)": partial(buffer.sample, out=out),
+        "sample": buffer.sample,
+        "sample and update_": lambda: out.update_(buffer.sample()),
+        "sample and _foreach_copy_": lambda: torch._foreach_copy_(
+            inputs, list(buffer.sample().values(True, True))
+        ),
+    }
+    times = race(runners, rounds=31)
+    report.table("256 steps into fixed memory, µs", [{name: t * 1e6 for name, t in times.items()}])
+    copying = min(times["sample and update_"], times["sample and _foreach_copy_"])
+    report.at_most("sample(out=) / sample and a copy", times["sample(out=)"] / copying, 0.7)
+
+
 def long_sums(report: Report, device: str) -> None:
     """Rewards of no numbers leave the sum out, and so show the cost of finding the endpoint."""
     data, runners = steps(64, 4096, device, done=0.001), {}
@@ -182,4 +202,4 @@ def against_stable_baselines(report: Report, device: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sampling, long_sums, adding, flattened, against_stable_baselines)
+    main(sampling, into_fixed_memory, long_sums, adding, flattened, against_stable_baselines)

@@ -123,6 +123,7 @@ def against_a_copy(report: Report, device: str) -> None:
     report.table("gae against a copy of the bytes it must move", rows)
     worst = max(row["time-major / copy"] for row in rows)
     report.at_most("time-major gae / copy, worst shape", worst, 2.5)
+    report.at_most("batch-major gae / copy at 4096×128", rows[0]["batch-major / copy"], 2.5)
 
 
 def threaded(runner: Any, threads: int) -> None:

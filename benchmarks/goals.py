@@ -72,11 +72,12 @@ def sb3_hindsight(her: Any, data: TensorDict) -> Callable:
 
 def compare(
     report: Report, title: str, runners: dict[str, Callable], base: str = "bare", target: float = 2
-) -> None:
+) -> dict[str, float]:
     times = race(runners, rounds=31)
     rows = [{"": name, "µs": t * 1e6, f"/ {base}": t / times[base]} for name, t in times.items()]
     report.table(title, rows)
     report.at_most(f"{title} / {base}", times["ours"] / times[base], target)
+    return times
 
 
 def hindsight(report: Report, device: str) -> None:
@@ -117,7 +118,7 @@ def offline_goals(report: Report, device: str) -> None:
         "subgoal": Goal("observation", steps=25, before="actor_goal"),
     }
     buffer = ours(data, goals=goals, batch_size=BATCH)
-    batch = buffer.sample()
+    batch = buffer.sample(out=buffer.sample())
     assert torch.equal(batch["subgoal_offset"], batch["actor_goal_offset"].clamp(max=25))
     columns = {key: x.cpu().numpy() for key, x in data.items(True, True)}
     ends, random = np.flatnonzero(columns["next", "done"]), np.random.default_rng(0)
@@ -138,16 +139,18 @@ def offline_goals(report: Report, device: str) -> None:
 
     triplets = stock(TensorDictReplayBuffer, data, batch_size=BATCH, sample_unit=SubgoalTriplet())
     runners = {"ours": buffer.sample, "bare": bare_gather(buffer, BATCH), "NumPy by hand": by_hand}
-    compare(
-        report, "Two goals and a subgoal", runners | {"TorchRL's SubgoalTriplet": triplets.sample}
-    )
+    out = batch.select(*columns, *goals)  # the entries that ``by_hand`` gives
+    runners |= {"with out=": partial(buffer.sample, out=out)}
+    runners |= {"TorchRL's SubgoalTriplet": triplets.sample}
+    times = compare(report, "Two goals and a subgoal", runners)
+    report.at_most("the same with out= / by hand", times["with out="] / times["NumPy by hand"], 1)
 
 
 def mixing(report: Report, device: str) -> None:
     data = dataset(1000, device)
     members = {"offline": ours(data), "online": ours(data)}
     mix = MixedBuffer(members, {"offline": 0.5, "online": 0.5}, batch_size=BATCH)
-    batch = mix.sample()
+    batch = mix.sample(out=mix.sample())
     assert batch["source"].sum() == BATCH // 2
     assert torch.equal(batch["observation"], data["observation"][batch["index"][:, 0]])
     theirs = OfflineToOnlineReplayBuffer(
@@ -161,7 +164,9 @@ def mixing(report: Report, device: str) -> None:
 
     runners = {"ours": mix.sample, "one draw": partial(members["online"].sample, BATCH)}
     runners |= {"by hand": by_hand, "TorchRL's OfflineToOnlineReplayBuffer": theirs.sample}
-    compare(report, "A mix of two buffers", runners, "one draw", target=2.5)
+    runners |= {"with out=": partial(mix.sample, out=batch)}
+    times = compare(report, "A mix of two buffers", runners, "one draw", target=2.5)
+    report.at_most("the same with out= / one draw", times["with out="] / times["one draw"], 2)
 
 
 if __name__ == "__main__":

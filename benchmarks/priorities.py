@@ -18,13 +18,14 @@ from torchrl_traj import (
 )
 
 
-def one_round(buffer: TrajectoryBuffer) -> Callable[[], None]:
-    batch = buffer.sample()
+def one_round(buffer: TrajectoryBuffer, fixed: bool = False) -> Callable[[], None]:
+    batch = buffer.sample(out=buffer.sample())
     check(buffer, batch)
     errors = torch.rand(batch.shape, device=batch.device) * 2
+    out = batch if fixed else None
 
     def once() -> None:
-        buffer.update_tensordict_priority(buffer.sample().set("td_error", errors))
+        buffer.update_tensordict_priority(buffer.sample(out=out).set("td_error", errors))
 
     return once
 
@@ -63,14 +64,17 @@ def rounds(report: Report, device: str) -> None:
                 f"ours, {size}M": one_round(buffer),
                 f"bare, {size}M": bare_gather(buffer, *shape),
             }
+            if size == 1:
+                runners["with out=, 1M"] = one_round(buffer, fixed=True)
             if (size, shape[1], device) == (1, 1, "cpu"):
                 runners |= cpprb(report, buffer)
         times = race(runners, rounds=21)
-        names = ("ours, 1M", "bare, 1M", "cpprb", "ours, 8M", "bare, 8M")
+        names = ("ours, 1M", "with out=, 1M", "bare, 1M", "cpprb", "ours, 8M", "bare, 8M")
         rows.append({"": name} | {key: times[key] * 1e6 if key in times else "" for key in names})
         report.at_most(
             f"{name}, drawn and updated / bare", times["ours, 1M"] / times["bare, 1M"], target
         )
+        report.at_most("the same with out=", times["with out=, 1M"] / times["bare, 1M"], 2.5)
         grown = times["ours, 8M"] - max(times["bare, 8M"] - times["bare, 1M"], 0)
         report.at_most(
             "the same at 8M, less what bare loses / at 1M", grown / times["ours, 1M"], 1.5

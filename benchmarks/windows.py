@@ -130,13 +130,18 @@ def stacks(report: Report, device: str) -> None:
         cells = torch.randint(STEPS - 7 * LANES, (count, 1), device=device)
         return [stored.index_select(0, (cells + part).view(-1)) for part in lags]
 
-    def sample(count: int, n: int) -> Any:
+    def sample(count: int, n: int, out: TensorDict | None = None) -> Any:
         buffer.n_step.n = n
-        return buffer.sample(count)
+        return buffer.sample(count, out=out)
+
+    # cpprb gives the two stacks without the single frames.
+    out = sample(BATCH, 1).exclude("pixels", ("next", "pixels"))
+    check(sample(BATCH, 1, out)["next", "pixels_history"])
 
     runners = {
         "ours, n = 3": partial(sample, BATCH, 3),
         "ours, n = 1": partial(sample, BATCH, 1),
+        "ours with out=, stacks alone, n = 1": partial(sample, BATCH, 1, out),
         "bare gather of the same bytes": partial(bare, BATCH),
     }
     peers = cat_frames(report) | tianshou(report) | cpprb(report) if device == "cpu" else {}
@@ -150,11 +155,9 @@ def stacks(report: Report, device: str) -> None:
     ratio = small["ours"] / small["bare"]
     report.at_most("32 stacks / bare gather", ratio, 1.5 if device == "cpu" else 3)
     for name in peers:
-        speed_up = times[name] / times[f"ours{name[-7:]}"]
-        if name.startswith("cpprb"):  # It writes the 8 frames of the stacks, where we write 10.
-            report.at_least(f"frames a second, speed-up over {name}", speed_up * 10 / 8, 1)
-        else:
-            report.at_least(f"stacks, speed-up over {name}", speed_up, 1)
+        rival = "ours with out=, stacks alone" if name.startswith("cpprb") else "ours"
+        speed_up = times[name] / times[f"{rival}{name[-7:]}"]
+        report.at_least(f"stacks, speed-up over {name}", speed_up, 1)
     if device == "cpu":
         report.at_most("resident frames a step", frames, 1.05)
 

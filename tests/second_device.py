@@ -89,7 +89,8 @@ def register():
     torch.serialization.add_safe_globals([Elsewhere])
     module = getattr(torch, NAME)
     module.synchronize = lambda device=None: None  # TensorDict calls it.
-    module.get_rng_state, module.set_rng_state = torch.get_rng_state, torch.set_rng_state
+    module.get_rng_state = lambda device=None: torch.get_rng_state()
+    module.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     library = torch.library.Library("aten", "IMPL")
     library.impl("_copy_from", copy_from, "PrivateUse1")
     for factory in FACTORIES:

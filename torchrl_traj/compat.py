@@ -96,7 +96,7 @@ def tensors_and_kind(data: TensorDictBase) -> tuple[list[Tensor], list[object] |
                 return [], None
             kind += (
                 node._batch_size,
-                node._td_dim_names and [*node._td_dim_names],
+                node._td_dim_names and (*node._td_dim_names,),
                 *node._tensordict,
             )
             for x in node._tensordict.values():
@@ -147,6 +147,10 @@ def tensor_version(tensor: Tensor) -> int:
 version_of = attrgetter("_version")
 
 
+# Copies each tensor of one list into its twin in another. For one dtype, a GPU needs one launch.
+copy_all = torch._foreach_copy_
+
+
 # Whether a tensor is zeros with no memory behind it, as autograd makes for a vanishing gradient.
 is_zero_tensor = Tensor._is_zerotensor
 
@@ -174,6 +178,11 @@ def contents(storage: TensorStorage) -> Any:
             f"got {found}. For [B, T] rollouts, use LazyTensorStorage(capacity, ndim=2)."
         )
     return data
+
+
+def stored(storage: object) -> object:
+    """Whatever any kind of storage keeps its steps in, if anything."""
+    return getattr(storage, "_storage", None)
 
 
 def allocates_anywhere(storage: TensorStorage) -> bool:
@@ -362,18 +371,45 @@ def wake_waiters(buffer: ReplayBuffer) -> None:
     buffer._notify_replay_state_change()
 
 
-def direct_batch_size(buffer: ReplayBuffer, given: int | None) -> int | None:
-    """The size to draw, or None if TorchRL's ``sample`` has more to do than to draw it."""
-    if buffer._service_shutdown or buffer._sample_dependency is not None:
-        return None
+def may_draw_at_once(buffer: ReplayBuffer) -> bool:
+    """False if the buffer is shut down, or has updates that a draw must wait for."""
+    return not buffer._service_shutdown and buffer._sample_dependency is None
+
+
+def agreed_batch_size(buffer: ReplayBuffer, given: int | None) -> int | None:
+    """The size to draw, or None if there is none, or if TorchRL would warn that there are two."""
     default = buffer._batch_size
     return default if given is None else given if default is None or default == given else None
 
 
-def is_bare(buffer: ReplayBuffer) -> bool:
-    """Whether a buffer hands its batches out as they were read."""
-    changes = buffer._pin_memory or buffer._collate_fn is not _collate_id
-    return not (changes or has_transforms(buffer))
+class _WithOwnDraw:
+    """Stands in for a buffer, with another ``_sample`` and no default batch size."""
+
+    _batch_size = None
+
+    def __init__(self, buffer: ReplayBuffer, draw: Callable[[int], object]) -> None:
+        self._buffer, self._sample = buffer, draw
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._buffer, name)
+
+
+def sample_by(
+    buffer: ReplayBuffer, draw: Callable[[int], object], batch_size: int, **waiting: object
+) -> Any:
+    """TorchRL's ``sample``, which waits and counts, around a ``draw`` of a batch and its info."""
+    return ReplayBuffer.sample(_WithOwnDraw(buffer, draw), batch_size, True, **waiting)
+
+
+def changes_batches(buffer: ReplayBuffer) -> bool:
+    """Whether a buffer has a ``collate_fn`` or transforms."""
+    return buffer._collate_fn is not _collate_id or has_transforms(buffer)
+
+
+def sample_counts(buffer: ReplayBuffer) -> tuple[int, int]:
+    """The calls and the steps that ``stats`` reports."""
+    calls, steps = buffer._sample_call_count_value, buffer._sampled_item_count_value
+    return (calls.value, steps.value) if buffer.shared else (calls, steps)
 
 
 def count_sample(buffer: ReplayBuffer, steps: int) -> None:

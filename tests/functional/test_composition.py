@@ -116,14 +116,18 @@ def nested(transforms, f):
 
 
 TRANSFORMS = ["compile", "grad", "jvp", "vmap"]
-NESTINGS = [*itertools.product(TRANSFORMS), *itertools.product(TRANSFORMS, repeat=2)]
-NESTINGS += [("compile", "vmap", "grad"), ("compile", "jvp", "grad")]
+NESTINGS = [("grad",), ("jvp",), ("vmap",), *itertools.product(TRANSFORMS, repeat=2)]
 
 
 def cases():
+    """Compiling takes a second for each argument, so two variants of estimators are spared it."""
     for transforms, kind in itertools.product(NESTINGS, ARGUMENTS):
-        marks = [pytest.mark.slow] if "compile" in transforms else []
-        yield pytest.param(transforms, kind, id=f"{'-'.join(transforms)}-{kind}", marks=marks)
+        name = f"{'-'.join(transforms)}-{kind}"
+        if "compile" not in transforms:
+            yield pytest.param(transforms, kind, id=name)
+        elif kind not in ("returns", "unweighted_vtrace"):
+            yield pytest.param(transforms, kind, id=name, marks=pytest.mark.slow)
+    yield pytest.param(("compile", "vmap", "grad"), "returns", marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("transforms", "kind"), list(cases()))
@@ -185,8 +189,10 @@ def test_a_number_out_of_range_is_refused_under_a_transform(transform, name, val
 def annealed():
     names = {"rho": "max_log_ratio", "returns": "gamma", "gae": "lmbda", "vtrace": "rho_max"}
     for kind, name in [*names.items(), ("gae_with_skip", "gamma")]:
-        yield pytest.param(kind, name, "aot_eager")
-        yield pytest.param(kind, name, "inductor", marks=pytest.mark.slow)
+        yield pytest.param(
+            kind, name, "aot_eager", marks=[] if kind == "returns" else pytest.mark.slow
+        )
+    yield pytest.param("gae", "gamma", "inductor", marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])

@@ -14,6 +14,7 @@ from torchrl.envs import Transform
 from torchrl.envs.transforms import ActionChunkTransform, BurnInTransform
 
 from torchrl_traj import compat
+from torchrl_traj.buffer.out import Out
 from torchrl_traj.checks import MOST_BATCH, whole
 from torchrl_traj.kernels.backends import before_call
 from torchrl_traj.kernels.jobs import Draw, Lookahead
@@ -61,16 +62,28 @@ _CPU = torch.device("cpu")
 
 
 def gather(
-    buffer: ReplayBuffer, store: OwnStore, ring: Ring, draw: Draw, sampled: bool = True
+    buffer: ReplayBuffer,
+    store: OwnStore,
+    ring: Ring,
+    draw: Draw,
+    sampled: bool = True,
+    out: Out | None = None,
 ) -> TensorDictBase:
-    """The batch at ``draw``, under the lock. A ``sampled`` one has n-step, goals and index."""
+    """The batch at ``draw``, under the lock. A ``sampled`` one has n-step, goals and index.
+
+    With an ``out``, it is either that TensorDict, filled, or a batch for ``deliver`` to copy.
+    """
     request, draw, ahead = prepare_read(buffer, store, ring, draw, sampled)
     change = None
     if request.targets and store.settings.relabeller is not None:
         change = partial(
             store.settings.relabeller, ring, draw.steps, ahead if request.n_step else None
         )
-    pin = compat.pins_memory(buffer) and ring.device == _CPU
+    elif out is not None and not compat.changes_batches(buffer):
+        if out.read_straight(ring, request, draw, ahead):
+            return out.data
+        request = request._replace(only=out.form.wanted)
+    pin = out is None and compat.pins_memory(buffer) and ring.device == _CPU
     return ring.plan(request).batch(ring.head, draw, ahead, pin, change)
 
 
@@ -99,17 +112,26 @@ def prepare_read(
 
 def only_reads(buffer: ReplayBuffer, store: OwnStore) -> bool:
     """Whether a buffer's batch is just what a read gives at the steps that our sampler draws."""
-    changes_batches = store.settings.relabeller is not None or store.tracks_generations
-    return is_ours(compat.sampler_of(buffer)) and not changes_batches and compat.is_bare(buffer)
+    adds_entries = store.settings.relabeller is not None or store.tracks_generations
+    is_changed = adds_entries or compat.changes_batches(buffer) or compat.pins_memory(buffer)
+    return is_ours(compat.sampler_of(buffer)) and not is_changed
 
 
 def deliver(
-    buffer: ReplayBuffer, keys: Keys, batch: TensorDictBase, along_time: bool = True
+    buffer: ReplayBuffer,
+    keys: Keys,
+    batch: TensorDictBase,
+    along_time: bool = True,
+    out: Out | None = None,
 ) -> TensorDictBase:
-    """Collates, transforms and pins a batch, outside the lock."""
+    """Collates and transforms a batch, outside the lock. Then pins it, or copies it to ``out``."""
+    if out is not None and batch is out.data:
+        return batch
     batch = compat.collated(buffer, batch)
     if compat.has_transforms(buffer):
         batch = run_transforms(buffer, keys, batch, along_time)
+    if out is not None:
+        return out.copy_from(batch)
     pin = compat.pins_memory(buffer) and getattr(batch, "device", _CPU) == _CPU
     return batch.pin_memory() if pin else batch
 
@@ -129,7 +151,7 @@ def run_transforms(
 
 
 def draw_stock(
-    buffer: ReplayBuffer, store: OwnStore, batch_size: int
+    buffer: ReplayBuffer, store: OwnStore, batch_size: int, out: Out | None = None
 ) -> tuple[TensorDictBase, Info]:
     """A batch from a locked buffer, with what should not have been drawn masked; and its info."""
     sampler, options = buffer.sampler, compat.options(buffer)
@@ -157,7 +179,7 @@ def draw_stock(
     # Without max_rollouts, rows that are not held remain only after an interrupted write.
     dropped = store.settings.max_rollouts or ring.length < min(store.now.written, ring.table.rows)
     checks = bool(dropped or not ring.all_usable or buffer.n_step or ring.table.windows)
-    data = gather(buffer, store, ring, Draw(steps, unchecked=checks))
+    data = gather(buffer, store, ring, Draw(steps, unchecked=checks), out=out and out.by_copy())
     data.set(INDEX, torch.stack([row, lane], -1))
     for key, value in info.items():
         value = torch.as_tensor(value, device=ring.device)

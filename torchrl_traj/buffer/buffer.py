@@ -30,7 +30,7 @@ from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
 from torchrl_traj.buffer import editing
-from torchrl_traj.buffer.batches import Info, deliver, draw_stock, gather, run_transforms
+from torchrl_traj.buffer.batches import Info, deliver, gather, run_transforms
 from torchrl_traj.buffer.contents import trajectories
 from torchrl_traj.buffer.dataset import StepDataset
 from torchrl_traj.buffer.editing import write_back
@@ -45,6 +45,8 @@ from torchrl_traj.buffer.options import (
     make_storage,
     why_not_shareable,
 )
+from torchrl_traj.buffer.out import batch_size_of
+from torchrl_traj.buffer.sampling import draw_batch
 from torchrl_traj.buffer.write import write_episodes, write_steps
 from torchrl_traj.checkpoint import buffer as checkpoint
 from torchrl_traj.checkpoint import opening
@@ -55,14 +57,15 @@ from torchrl_traj.datasets.loading import from_episodes, next_paths
 from torchrl_traj.datasets.subset import SubsetBehaviour
 from torchrl_traj.goals.goal import Goal
 from torchrl_traj.kernels.jobs import Draw
-from torchrl_traj.keys import CUT_KEY, INDEX, Key, Keys, Path, as_path, path_or_none
-from torchrl_traj.samplers.base import RingSampler, draw_from, is_ours, restart
+from torchrl_traj.keys import CUT_KEY, Key, Keys, Path, as_path, path_or_none
+from torchrl_traj.samplers.base import is_ours, restart
 from torchrl_traj.samplers.prioritized import (
     has_own_priorities,
     is_prioritized,
     update_at,
     update_from_batch,
 )
+from torchrl_traj.samplers.slices import steps_a_row
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.stock import store_of
 from torchrl_traj.store.transfer import concatenate, take_over
@@ -362,41 +365,50 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         batch_size: int | None = None,
         return_info: bool = False,
         include_info: bool | None = None,
+        *,
+        out: TensorDictBase | None = None,
         **waiting: Any,
     ) -> Any:
-        """A batch from the sampler, with its ``[..., 2]`` (row, lane) ``index``."""
+        """A batch from the sampler, with its ``[..., 2]`` (row, lane) ``index``.
+
+        Args:
+            out: a batch to fill in place and return, which also gives the batch size. Only the
+                entries that it has are read. If it does not fit, the error changes nothing.
+
+        Example:
+            >>> buffer = TrajectoryBuffer(100)
+            >>> _ = buffer.extend(rollout(lanes=2, steps=5))
+            >>> batch = buffer.sample(4).select("observation")
+            >>> buffer.sample(out=batch) is batch
+            True
+        """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.sample)(
-                batch_size, return_info, include_info, **waiting
+                batch_size, return_info, include_info, out=out, **waiting
             )
         store, sampler = self._store, compat.sampler_of(self)
-        size = compat.direct_batch_size(self, batch_size)
+        if out is None:
+            size = compat.agreed_batch_size(self, batch_size)
+        else:
+            size = batch_size_of(out, batch_size, steps_a_row(sampler))
         simple = not (waiting or return_info or include_info is False or store.tracks_generations)
-        if size is not None and simple and is_ours(sampler):
-            with store.locked():
-                ring, draw = draw_from(sampler, store, size)
-                batch = gather(self, self._store, ring, draw)
-                compat.count_sample(self, draw.steps.numel())
-            return deliver(self, self._store.settings.keys, batch)
+        if size is not None and simple and is_ours(sampler) and compat.may_draw_at_once(self):
+            return draw_batch(self, store, size, out)
         # The batch has its info already, which is all that the direct base class would add.
-        batch, info = ReplayBuffer.sample(self, batch_size, True, **waiting)
-        if include_info is False:
+        if out is not None and size is not None:
+            batch, info = compat.sample_by(self, partial(self._sample, out=out), size, **waiting)
+        else:
+            batch, info = ReplayBuffer.sample(self, batch_size, True, **waiting)
+        if include_info is False and out is None:
             serial = path_or_none(store.settings.keys, "index_serial")
             batch = batch.exclude(*info, *filter(None, [serial]))
         return (batch, info) if return_info else batch
 
-    def _sample(self, batch_size: int) -> tuple[TensorDictBase, Info]:
-        store, sampler = self._store, self.sampler
-        with store.locked():
-            if isinstance(sampler, RingSampler):
-                batch = gather(self, store, *draw_from(sampler, store, batch_size))
-                info: Info = {"index": batch.get(INDEX).unbind(-1)}
-            else:
-                batch, info = draw_stock(self, store, batch_size)
-            if store.tracks_generations:
-                generation = self.writer.generations_of(info["index"])
-                batch["index_generation"] = info["index_generation"] = generation
-        return deliver(self, self._store.settings.keys, batch), info
+    def _sample(
+        self, batch_size: int, out: TensorDictBase | None = None
+    ) -> tuple[TensorDictBase, Info]:
+        info: Info = {}
+        return draw_batch(self, self._store, batch_size, out, info), info
 
     def loader(
         self,
@@ -410,6 +422,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         burn_in: int = 0,
         cross_episodes: bool = False,
         num_minibatches: int | None = None,
+        out: TensorDictBase | None = None,
     ) -> Loader:
         """A re-iterable of ``[batch_size]`` minibatches with a ``len``; each pass is a new epoch.
 
@@ -429,6 +442,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             cross_episodes: let pieces run on over episode ends.
             num_minibatches: in place of ``batch_size``, serve the whole epoch in exactly so many
                 batches, whose sizes differ by at most one step or slice.
+            out: a batch to fill in place and yield each time, as for ``sample``.
 
         Example:
             >>> buffer = TrajectoryBuffer(1000)
@@ -447,6 +461,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             burn_in=burn_in,
             cross_episodes=cross_episodes,
             num_minibatches=num_minibatches,
+            out=out,
         )
 
     def dataset(self) -> StepDataset:
@@ -509,11 +524,14 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         With our samplers, it skips masked steps, those overwritten since the draw, and errors
         that are not finite. A step that occurs twice gets the greater priority.
         """
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.update_tensordict_priority)(data)
         if not is_prioritized(sampler := compat.sampler_of(self)):
             return super().update_tensordict_priority(data)
         with self._store.locked():
             update_from_batch(sampler, self._store, data, self.priority_key)
 
+    @torch.compiler.disable
     def update_priority(self, index: Tensor | tuple[Tensor, ...], priority: Tensor) -> None:
         """Sets the priorities at ``[..., 2]`` (row, lane) places, whichever steps lie there now."""
         with self._store.locked():

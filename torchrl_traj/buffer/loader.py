@@ -12,11 +12,15 @@ from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
 from torchrl_traj.buffer.batches import deliver, gather
+from torchrl_traj.buffer.out import batch_size_of, copy_back, out_for
+from torchrl_traj.buffer.out_memory import Misfit
+from torchrl_traj.buffer.sampling import RandomState
 from torchrl_traj.checks import MOST_BATCH, one_of, optional, whole
 from torchrl_traj.kernels.backends import before_call
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import Slicing
 from torchrl_traj.keys import Keys, path_of, paths_of
+from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import check_batch_size, explained, require_steps
 from torchrl_traj.samplers.epochs import (
     Selection,
@@ -30,6 +34,7 @@ from torchrl_traj.samplers.pieces import cut, enough
 from torchrl_traj.samplers.slices import TrajectorySliceSampler, checked_slicing
 from torchrl_traj.samplers.topk import top_steps
 from torchrl_traj.store.base import UNSCORED_POLICIES, NothingToDraw, candidates
+from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.view import call_with_buffer, own_store
 from torchrl_traj.tensors import take_apart
 
@@ -51,6 +56,7 @@ class Loader:
     """Made by :meth:`TrajectoryBuffer.loader`. The buffer keeps no state for it."""
 
     _num_minibatches: int | None = None
+    _out: TensorDictBase | None = None
     _epoch: _Epoch | None = None
     # Random slices differ in number, so an epoch of them is drawn as soon as its length is asked.
     _drawn: tuple[_Epoch, Tensor] | None = None
@@ -69,11 +75,20 @@ class Loader:
         burn_in: int = 0,
         cross_episodes: bool = False,
         num_minibatches: int | None = None,
+        out: TensorDictBase | None = None,
     ) -> None:
+        if out is not None:
+            steps_a_row = 1 if slice_len is None else whole("slice_len", slice_len)
+            batch_size = batch_size_of(out, batch_size, steps_a_row)
+            if num_minibatches is not None or not drop_last:
+                raise ValueError(
+                    "out has one size, but num_minibatches and drop_last=False serve batches of "
+                    "several. Leave them out."
+                )
         if batch_size is not None and num_minibatches is not None:
             raise ValueError("Give either batch_size or num_minibatches, not both.")
         self._num_minibatches = optional(whole)("num_minibatches", num_minibatches)
-        self._buffer, self._drop_last = buffer, drop_last
+        self._buffer, self._drop_last, self._out = buffer, drop_last, out
         self._batch_size = (
             None if batch_size is None else whole("batch_size", batch_size, most=MOST_BATCH)
         )
@@ -145,17 +160,50 @@ class Loader:
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         epoch, slicing = self._planned(), self._request.slicing
+        before = None if self._out is None else call_with_buffer(self._buffer, _random_state)
         order, self._drawn = self._order(epoch), None
-        batches = self._split(order)
+        count = self._batches(len(order))
         moment = epoch._replace(selection=epoch.selection._replace(steps=torch.empty(0)))
         try:
-            self._under_way = len(batches) if slicing and self._request.reuse == "random" else None
-            for number, chosen in enumerate(batches):
-                batch = call_with_buffer(self._buffer, _serve, chosen, moment, slicing, number == 0)
-                if batch is not None:
-                    yield batch
+            self._under_way = count if slicing and self._request.reuse == "random" else None
+            if self._out is None:
+                yield from self._new_batches(order, moment)
+            else:
+                yield from self._filled_batches(order, moment, before)
         finally:
             self._under_way = None
+
+    def _new_batches(self, order: Tensor, epoch: _Epoch) -> Iterator[TensorDictBase]:
+        slicing = self._request.slicing
+        for number, chosen in enumerate(self._split(order)):
+            batch = call_with_buffer(self._buffer, _serve, chosen, epoch, slicing, number == 0)
+            if batch is not None:
+                yield batch
+
+    def _filled_batches(
+        self, order: Tensor, epoch: _Epoch, before: RandomState | None
+    ) -> Iterator[TensorDictBase]:
+        """``out``, again and again. Later steps move up for those that a write displaces.
+
+        Args:
+            before: the generator before the shuffle, for an ``out`` that takes no first batch.
+        """
+        buffer, slicing, rows, out = self._buffer, self._request.slicing, self._rows, self._out
+        is_first = True
+        while len(order) >= rows:
+            try:
+                batch = call_with_buffer(
+                    buffer, _serve, order[:rows], epoch, slicing, is_first, out
+                )
+            except Misfit:
+                if is_first:
+                    call_with_buffer(buffer, _restore, before)
+                raise
+            if batch is None:
+                order, epoch = call_with_buffer(buffer, _still_held, order, epoch, slicing)
+                continue
+            order, is_first = order[rows:], False
+            yield batch if batch is out else copy_back(out, batch)
 
     def __getstate__(self) -> dict[str, object]:
         return {
@@ -164,6 +212,7 @@ class Loader:
             "_num_minibatches": self._num_minibatches,
             "_drop_last": self._drop_last,
             "_request": self._request,
+            "_out": self._out,
         }
 
 
@@ -217,8 +266,9 @@ def _check_scored(batch: TensorDictBase, keys: Keys) -> None:
     ):
         raise ValueError(
             "These steps have a log-probability but no advantage, so a TorchRL loss would estimate "
-            "one along the shuffled batch. Call refresh(buffer, critic=..., transform=...) first. "
-            "For epochs that need no advantage, use StepSampler(replacement=False)."
+            "one along the shuffled batch. Call refresh(buffer, critic=..., transform=...) first, "
+            "and keep the advantage in any out=. For epochs that need no advantage, use "
+            "StepSampler(replacement=False)."
         )
 
 
@@ -230,24 +280,59 @@ def _shuffle(buffer: ReplayBuffer, epoch: _Epoch, wanted: _Wanted) -> Tensor:
     return enough(order, epoch.steps, wanted.slicing.length) if wanted.reuse == "random" else order
 
 
+def _random_state(buffer: ReplayBuffer) -> RandomState:
+    return RandomState(compat.generator_of(buffer), own_store(buffer).device)
+
+
+def _restore(buffer: ReplayBuffer, state: RandomState) -> None:
+    state.restore(compat.generator_of(buffer))
+
+
+def _survivors(
+    store: OwnStore, ring: Ring, chosen: Tensor, epoch: _Epoch, slicing: Slicing | None
+) -> Tensor:
+    """Those steps or windows that no write has displaced since the epoch's plan."""
+    if store.now.generation != epoch.generation:
+        return chosen[:0]
+    return surviving(epoch.selection, chosen, ring, slicing.length if slicing else 1)
+
+
+def _still_held(
+    buffer: ReplayBuffer, order: Tensor, epoch: _Epoch, slicing: Slicing | None
+) -> tuple[Tensor, _Epoch]:
+    """What is left of an epoch's order, and the epoch as if it had been planned now."""
+    store = own_store(buffer)
+    with store.locked():
+        ring = store.ring(one_step=slicing is not None)
+        renewed = epoch._replace(selection=epoch.selection._replace(head=ring.head))
+        return _survivors(store, ring, order, epoch, slicing), renewed
+
+
 def _serve(
-    buffer: ReplayBuffer, chosen: Tensor, epoch: _Epoch, slicing: Slicing | None, is_first: bool
+    buffer: ReplayBuffer,
+    chosen: Tensor,
+    epoch: _Epoch,
+    slicing: Slicing | None,
+    is_first: bool,
+    data: TensorDictBase | None = None,
 ) -> TensorDictBase | None:
-    """The batch of those steps or windows that no write has displaced since the epoch's plan."""
+    """The batch of those ``chosen`` that are still held; None if none is.
+
+    If ``data`` is given, the batch is that, filled; and None unless all are still held.
+    """
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(_serve)(buffer, chosen, epoch, slicing, is_first)
+        return torch.compiler.disable(_serve)(buffer, chosen, epoch, slicing, is_first, data)
     store = own_store(buffer)
     with store.locked():
         ring = store.ring(one_step=slicing is not None)
         before_call(ring.device, "A loader")
-        if store.now.generation != epoch.generation:
+        held = _survivors(store, ring, chosen, epoch, slicing)
+        if held.numel() < (1 if data is None else chosen.numel()):
             return None
-        chosen = surviving(epoch.selection, chosen, ring, slicing.length if slicing else 1)
-        if not chosen.numel():
-            return None
-        draw = ring.slices(slicing, chosen) if slicing else Draw(chosen)
-        batch = gather(buffer, store, ring, draw)
-    batch = deliver(buffer, ring.keys, batch)
+        out = out_for(data, ring.table, buffer.priority_key)
+        draw = ring.slices(slicing, held) if slicing else Draw(held)
+        batch = gather(buffer, store, ring, draw, out=out)
+    batch = deliver(buffer, ring.keys, batch, out=out)
     if is_first and slicing is None and isinstance(batch, TensorDictBase):
         _check_scored(batch, ring.keys)
     return batch

@@ -22,6 +22,7 @@ from torch import Tensor
 from torchrl.data import RayReplayBuffer, ReplayBuffer
 
 from torchrl_traj.buffer.loader import Loader
+from torchrl_traj.buffer.out import copy_back
 from torchrl_traj.datasets.forms import Episodes, is_flat
 from torchrl_traj.datasets.loading import listed
 from torchrl_traj.keys import Key
@@ -79,6 +80,16 @@ class _Client(_OurCalls):
 
     def add(self, data: TensorDictBase, **options: object) -> Tensor:
         return call_with_buffer(self, _write_as, self._name, "add", self._sent(data), options)
+
+    def sample(self, *args: Any, out: TensorDictBase | None = None, **kwargs: Any) -> Any:
+        """The actor fills a copy of ``out``, which is then copied back."""
+        if out is None:
+            return self._stock.sample(*args, **kwargs)
+        result = self._stock.sample(*args, out=out, **kwargs)
+        if isinstance(result, tuple):
+            filled, info = result
+            return copy_back(out, filled), info
+        return copy_back(out, result)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -68,17 +68,21 @@ class Outputs(NamedTuple):
     results: list[Tensor]  # in the order of a ``Reading``
     goal_numbers: Tensor | None = None  # [2 * goals, *batch]: each one's state, and its offset
     goal_flags: Tensor | None = None  # likewise, its two flags
+    # int64 [goals, 2]: for each offset and mask among the ``results`` that is no view of those two
+    # tensors, its address; and otherwise 0.
+    goal_addresses: Tensor | None = None
 
 
 class Share(NamedTuple):
-    """The part of a larger batch that one read fills.
+    """A batch that exists already, and the part of it that one read fills.
 
-    Row i of the batch is row ``order[i] - start`` of the draw, if the draw has such a row.
+    Row i of the batch is row ``order[i] - start`` of the draw, if the draw has such a row. Without
+    an ``order``, the draw fills all of it.
     """
 
     outputs: Outputs
-    order: Tensor
-    start: int
+    order: Tensor | None = None
+    start: int = 0
 
 
 class Route(NamedTuple):

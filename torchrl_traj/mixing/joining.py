@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from tensordict import TensorDictBase
 
 from torchrl_traj import compat
+from torchrl_traj.buffer.out import Out, OutForm, Placement, with_batch
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.jobs import Allocator, Draw, Lookahead, Outputs, Share
 from torchrl_traj.keys import (
@@ -86,10 +88,7 @@ class Unread(NamedTuple):
         return self.origin.position, self.plan, self.draw.steps.shape[1:]
 
     def form(self) -> Form:
-        kinds = dict(self.plan.kinds)
-        for target in self.request.targets:
-            kinds |= {target.offset: ((), torch.int64), target.mask: ((), torch.bool)}
-        shape, table = self.draw.steps.shape[1:], self.ring.table
+        shape, table, kinds = self.draw.steps.shape[1:], self.ring.table, self.plan.kinds
         return Form(self.origin, shape, self.request.sliced, table.device, kinds, table.groups)
 
 
@@ -120,9 +119,9 @@ Part = Unread | Finished
 
 
 class Joint:
-    """Made once for each combination of the members' forms."""
+    """Made once for each combination of the members' forms, and of the form of any ``out``."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], out: Out | None) -> None:
         forms = [part.form() for part in parts]
         self._row_shape, self._timed = forms[0].row_shape, forms[0].timed
         self._device = next((x.device for x in forms if x.device.type != "cpu"), forms[0].device)
@@ -132,6 +131,9 @@ class Joint:
             for path, extra in forms[0].groups.items()
             if all(form.groups.get(path) == extra for form in forms)
         }
+        shape = torch.Size([sum(part.rows for part in parts), *self._row_shape])
+        if out is not None:
+            self._select(out.form, shape)
         # The kernels put the offsets and masks of goals into tensors of their own.
         targets = next((x.request.targets for x in parts if isinstance(x, Unread)), ())
         goal_paths = [path for x in targets for path in (x.offset, x.mask, x.kept_key)]
@@ -139,6 +141,9 @@ class Joint:
         self._paths = plain_paths + goal_paths
         kinds = [self._kinds[path] for path in plain_paths]
         self._allocate = Allocator(kinds, len(targets), self._device)
+        self._placement = None
+        if out is not None and out.form.suits_kernels(self._kinds):
+            self._placement = Placement(self._kinds, self._paths, len(targets), shape, self._device)
         kept_paths = [path if path in self._kinds else None for path in self._paths]
         self._assembly = Assembly(kept_paths, self._groups)
         self._straight = [
@@ -146,43 +151,73 @@ class Joint:
             for part, constants in zip(parts, self._constants)
         ]
 
+    def _select(self, form: OutForm, shape: torch.Size) -> None:
+        """Keeps the entries that an ``out`` has. Raises if it does not fit."""
+        given = with_batch(self._kinds, shape, self._device) | dict.fromkeys(texts_of(self._groups))
+        self._kinds = {path: self._kinds[path] for path in form.fitted(given, shape)}
+        self._constants = [[x for x in own if x.path in self._kinds] for own in self._constants]
+
     def _straight_read(
         self, part: Unread, constants: list[Constant], goal_paths: list[Path]
     ) -> tuple[Plan, list[int]] | None:
         """A plan that gives just the batch's entries, and their positions there; if one can."""
-        kinds = part.plan.kinds
-        has_same_goals = part.plan.paths[len(kinds) :] == goal_paths or not part.request.targets
-        is_alike = all(self._kinds.get(path, kind) == kind for path, kind in kinds.items())
+        own_goal_paths = [p for x in part.request.targets for p in (x.offset, x.mask, x.kept_key)]
+        has_same_goals = own_goal_paths in (goal_paths, [])
+        is_alike = all(self._kinds.get(path, x) == x for path, x in part.plan.kinds.items())
         lacks_goals = not part.request.targets and not self._kinds.keys().isdisjoint(goal_paths)
         if part.ring.device != self._device or lacks_goals or not (has_same_goals and is_alike):
             return None
-        left_out = frozenset(kinds.keys() - self._kinds.keys())
-        plan = part.ring.plan(part.request._replace(left_out=left_out, constants=tuple(constants)))
+        request = part.request._replace(only=frozenset(self._kinds), constants=tuple(constants))
+        plan = part.ring.plan(request)
         return plan, [self._paths.index(path) for path in plan.paths]
 
     def __call__(
-        self, parts: Sequence[Part], generator: torch.Generator | None, strings: dict[int, str]
+        self,
+        parts: Sequence[Part],
+        generator: torch.Generator | None,
+        strings: dict[int, str],
+        out: Out | None,
     ) -> TensorDictBase:
-        """The rows of all parts, shuffled."""
+        """The rows of all parts, shuffled; in ``out``, if there is one."""
+        shape, device = torch.Size([sum([x.rows for x in parts]), *self._row_shape]), self._device
+        if out is not None and self._placement is not None:
+            self._fill(self._placement.outputs(out), parts, generator, is_users=True)
+            return out.data
+        if out is not None:  # It must be known to fit before the shuffle moves the generator.
+            out.writable([path for path in self._kinds if path in out.form.positions])
+        outputs = self._allocate(shape, False)
+        self._fill(outputs, parts, generator, is_users=False)
+        if strings:
+            leaves = {p: x for p, x in zip(self._paths, outputs.results) if p in self._kinds}
+            batch = assemble(leaves, self._groups, shape, device, self._timed, lambda _: strings)
+        else:
+            batch = self._assembly(outputs.results, shape, device, self._timed)
+        return batch if out is None else out.copy_from(batch)
+
+    def _fill(
+        self,
+        outputs: Outputs,
+        parts: Sequence[Part],
+        generator: torch.Generator | None,
+        is_users: bool,
+    ) -> None:
+        """``is_users`` if the tensors are those of an ``out``, which take no gradient."""
         count, device = sum([part.rows for part in parts]), self._device
         source = device if generator is None else generator.device
         order = moved(torch.randperm(count, generator=generator, device=source), device)
-        shape = torch.Size([count, *self._row_shape])
-        outputs, start, places = self._allocate(shape, False), 0, None
+        results, *for_goals = outputs
+        start, places = 0, None
         for part, straight, constants in zip(parts, self._straight, self._constants):
             if isinstance(part, Unread) and straight is not None:
                 plan, positions = straight
-                own = [outputs.results[position] for position in positions]
-                share = Share(Outputs(own, outputs.goal_numbers, outputs.goal_flags), order, start)
-                plan.results(part.ring.head, part.draw, part.ahead, False, share)
+                own = Outputs([results[position] for position in positions], *for_goals)
+                plan.results(part.ring.head, part.draw, part.ahead, False, Share(own, order, start))
             else:
                 places = order.argsort() if places is None else places
-                self._copy(_leaves_of(part), constants, outputs, places[start : start + part.rows])
+                leaves = _leaves_of(part)
+                with torch.inference_mode() if is_users else nullcontext():
+                    self._copy(leaves, constants, outputs, places[start : start + part.rows])
             start += part.rows
-        if not strings:
-            return self._assembly(outputs.results, shape, device, self._timed)
-        leaves = {p: x for p, x in zip(self._paths, outputs.results) if p in self._kinds}
-        return assemble(leaves, self._groups, shape, device, self._timed, lambda _: strings)
 
     def _copy(
         self, leaves: Leaves, constants: list[Constant], outputs: Outputs, rows: torch.Tensor

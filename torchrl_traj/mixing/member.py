@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 from torchrl.data import ReplayBuffer, SliceSampler, TensorDictReplayBuffer
 from torchrl.data.replay_buffers import Transition
@@ -15,17 +15,20 @@ from torchrl_traj import compat
 from torchrl_traj.buffer.batches import only_reads, prepare_read
 from torchrl_traj.buffer.buffer import TrajectoryBuffer
 from torchrl_traj.buffer.editing import write_back
+from torchrl_traj.buffer.sampling import BeforeDraw
 from torchrl_traj.checkpoint.mix import Loaded
 from torchrl_traj.keys import DEFAULT_KEYS, INDEX, WEIGHT, Key, Keys, Path, as_path, path_of
 from torchrl_traj.mixing.joining import SOURCE, Finished, Origin, Part, Unread
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import draw_from
 from torchrl_traj.samplers.prioritized import has_own_priorities, is_prioritized
-from torchrl_traj.samplers.slices import TrajectorySliceSampler
+from torchrl_traj.samplers.slices import steps_a_row
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.view import call_with_buffer, own_store, viewing
-from torchrl_traj.tensors import moved
+from torchrl_traj.tensors import moved, take_apart
 from torchrl_traj.windows.ahead import NStep
+
+_CPU = torch.device("cpu")
 
 
 def _keys_of(buffer: ReplayBuffer) -> Keys:
@@ -80,14 +83,33 @@ class Member:
         return call_with_buffer(self.buffer, _gamma_of)
 
     @property
+    def priority_key(self) -> Key:
+        return call_with_buffer(self.buffer, getattr, "priority_key", "td_error")
+
+    @property
     def offsets(self) -> dict[Path, tuple[int, ...]]:
         return call_with_buffer(self.buffer, _offsets_of)
 
     @property
     def slice_len(self) -> int:
         """The steps that each row of its batches counts for."""
-        sampler = None if self._hosted else compat.sampler_of(self.buffer)
-        return sampler.slice_len if TrajectorySliceSampler in type(sampler).__mro__ else 1  # type: ignore[union-attr]
+        return 1 if self._hosted else steps_a_row(compat.sampler_of(self.buffer))
+
+    def columns(self) -> list[Tensor]:
+        """The tensors that hold its steps, if they are in this process."""
+        if self._own:
+            return list(own_store(self.buffer).ring().table.leaves.values())
+        contents = None if self._hosted else compat.stored(self.buffer.storage)
+        return list(take_apart(contents)[0].values()) if is_tensor_collection(contents) else []
+
+    def before_draw(self) -> BeforeDraw | None:
+        """What undoes its next draw; None in a Ray actor."""
+        if self._hosted:
+            return None
+        device = getattr(
+            own_store(self.buffer) if self._own else self.buffer.storage, "device", None
+        )
+        return BeforeDraw(self.buffer, device if isinstance(device, torch.device) else _CPU)
 
     @property
     def straight_store(self) -> OwnStore | None:

@@ -13,11 +13,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import ReplayBuffer
 
+from torchrl_traj.buffer.out import Out, OutRules, batch_size_of
+from torchrl_traj.buffer.out_memory import Misfit
 from torchrl_traj.checkpoint import files
 from torchrl_traj.checkpoint.mix import load_members
 from torchrl_traj.checkpoint.state import Format, State, well_formed
 from torchrl_traj.checks import MOST_BATCH, optional, unit, whole
-from torchrl_traj.keys import Key, Path, show
+from torchrl_traj.keys import Key, Path, path_of, show
 from torchrl_traj.mixing.joining import Joint, Part
 from torchrl_traj.mixing.member import Member
 from torchrl_traj.samplers.base import reseed_in_worker
@@ -70,6 +72,7 @@ class MixedBuffer:
         self._writes_to, self._generator, self.shares = writes_to, generator, shares
         self._batch_size = optional(whole)("batch_size", batch_size)
         self._joints: dict[Hashable, Joint] = {}
+        self._rules: OutRules | None = None
         # By position, the rows that rounding has so far withheld; negative if it has added some.
         self._owed = [0.0] * len(self._members)
         _check_gammas(self._members)
@@ -130,14 +133,25 @@ class MixedBuffer:
 
     # Drawing
 
-    def sample(self, batch_size: int | None = None) -> TensorDictBase:
-        """A batch of so many steps. What rounding takes from a share, later batches give back."""
+    def sample(
+        self, batch_size: int | None = None, *, out: TensorDictBase | None = None
+    ) -> TensorDictBase:
+        """A batch of so many steps. What rounding takes from a share, later batches give back.
+
+        Args:
+            out: a batch to fill in place and return, as for ``TrajectoryBuffer.sample``.
+        """
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.sample)(batch_size, out=out)
+        members = [m for m in self._members if self._shares[m.name] and len(m.buffer)]
+        if out is not None:
+            steps_a_row = max([member.slice_len for member in members], default=1)
+            batch_size = batch_size_of(out, batch_size, steps_a_row)
         if batch_size is None and self._batch_size is None:
             raise ValueError("Pass a batch_size, to sample or to the MixedBuffer.")
         size = whole(
             "batch_size", self._batch_size if batch_size is None else batch_size, most=MOST_BATCH
         )
-        members = [m for m in self._members if self._shares[m.name] and len(m.buffer)]
         reseed_in_worker(self._generator)
         _check_gammas([member for member in members if not member.is_hosted])
         stores = {member: store for member in members if (store := member.straight_store)}
@@ -145,14 +159,40 @@ class MixedBuffer:
             # Every thread and process takes the locks in one order, so none waits in a circle.
             for store in sorted(stores.values(), key=lambda store: store.now.identity):
                 locks.enter_context(store.locked())
-            strings: dict[int, str] = {}
-            parts = self._draw(members, stores, size, strings)
-            signature = tuple([part.signature for part in parts])
-            if (joint := self._joints.get(signature)) is None:
-                if len(self._joints) >= _MOST_JOINTS:
-                    self._joints.clear()
-                joint = self._joints[signature] = Joint(parts)
-            return joint(parts, self._generator, strings)
+            if out is None:
+                return self._batch(members, stores, size, None)
+            target, owed = self._out_rules().out(out), list(self._owed)
+            draws = [member.before_draw() for member in members]
+            try:
+                return self._batch(members, stores, size, target)
+            except Misfit:
+                self._owed = owed
+                for before in filter(None, draws):
+                    before.restore()
+                raise
+
+    def _out_rules(self) -> OutRules:
+        if self._rules is None:
+            members = self._members
+            self._rules = OutRules(
+                columns=lambda: [x for member in members for x in member.columns()],
+                priority_keys=[member.priority_key for member in members],
+                masks=[path_of(member.keys, "mask") for member in members],
+            )
+        return self._rules
+
+    def _batch(
+        self, members: list[Member], straight: Mapping[Member, OwnStore], size: int, out: Out | None
+    ) -> TensorDictBase:
+        strings: dict[int, str] = {}
+        parts = self._draw(members, straight, size, strings)
+        filled = None if out is None else (out.form, sum([part.rows for part in parts]))
+        signature = filled, *[part.signature for part in parts]
+        if (joint := self._joints.get(signature)) is None:
+            if len(self._joints) >= _MOST_JOINTS:
+                self._joints.clear()
+            joint = self._joints[signature] = Joint(parts, out)
+        return joint(parts, self._generator, strings, out)
 
     def _draw(
         self,
@@ -189,9 +229,12 @@ class MixedBuffer:
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """Hands each step's ``td_error`` to its own buffer, if that has priorities."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.update_tensordict_priority)(data)
         for member in self._members:
             member.update_priorities(data)
 
+    @torch.compiler.disable
     def write_back(self, batch: TensorDictBase, *keys: Key) -> None:
         """Stores entries of a sampled batch at its steps, each in its own buffer, if writable."""
         for member in self._changing():
@@ -208,10 +251,11 @@ class MixedBuffer:
         return _FORMAT.header() | {"generator": generator, "owed": list(self._owed)} | state
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: x for name, x in vars(self).items() if name != "_joints"}
+        return {name: x for name, x in vars(self).items() if name not in ("_joints", "_rules")}
 
     def __setstate__(self, state: State) -> None:
-        vars(self).update({"_owed": [0.0] * len(state["_members"])} | state, _joints={})
+        vars(self).update({"_owed": [0.0] * len(state["_members"])} | state)
+        self._joints, self._rules = {}, None
 
     def _load(self, source: State | files.Checkpoint) -> None:
         state = source.state if isinstance(source, files.Checkpoint) else source

@@ -152,6 +152,6 @@ class RestOfNStep:
                 'entries and flags in one group, such as "agents".'
             )
         ends = steps[row] + (own[where] - 1) * self._table.lanes
-        for path, x in read(head, ends, team.entries).items():
+        for path, x in read(head, ends, [path for path in team.entries if path in leaves]).items():
             target = plain.indexable(leaves[path]).view(len(steps), *x.shape[1:])
             target[where] = plain.indexable(x)[(torch.arange(len(row), device=row.device), *agent)]

@@ -49,7 +49,6 @@ from torchrl_traj.ring.targets import Target, check_target, entry_shape, reward_
 from torchrl_traj.ring.windows import Span, Stream
 from torchrl_traj.tensors import Assembly, Leaves, assemble, group_shape
 
-_VALID: Path = ("", "valid")  # Results that only serve to finish others have keys like this.
 _SUMMED_BY_KERNELS = torch.float32, torch.float64
 
 
@@ -73,7 +72,8 @@ class Request(NamedTuple):
     indexed: bool = False  # Adds ``index`` and ``index_serial``.
     targets: tuple[Target, ...] = ()  # Adds these goals, and ``kept_key`` for each.
     weighted: bool = False  # Adds ``priority_weight``.
-    left_out: frozenset[Path] = frozenset()
+    # Reads no other entry. The goals' offsets and masks come all the same, as may agents' sums.
+    only: frozenset[Path] | None = None
     constants: tuple[Constant, ...] = ()
 
 
@@ -86,8 +86,8 @@ class Plan:
         self._table, self._request = table, request
         self._takes: dict[Path, Take] = {}
         self._notes: dict[Path, tuple[str, tuple[int, ...]]] = {}  # a field of Notes, and a shape
-        # These complete the rare results that kernels cannot give whole.
-        self._finishers: list[Callable[[Leaves, Head], None]] = []
+        # These complete the rare results that kernels cannot give whole. Each has its result's key.
+        self._finishers: list[tuple[Path, Callable[[Leaves, Head], None]]] = []
         self._reward: Path | None = None
         self._rest_of_n_step: RestOfNStep | None = None
         ending = self._plan_n_step() if request.n_step else ()
@@ -113,20 +113,32 @@ class Plan:
             entry = torch.full(shape, value, dtype=dtype, device=table.device)
             self._takes[path] = Take(shape, entry.expand(table.rows * table.lanes, *shape))
         self._takes = {path: x for path, x in self._takes.items() if path not in self._notes}
-        for path in request.left_out:
-            self._takes.pop(path, None)
-            self._notes.pop(path, None)
+        if request.only is not None:
+            self._keep(request.only)
         self.paths = [*self._takes, *self._notes]
         self.paths += [path for x in request.targets for path in (x.offset, x.mask, x.kept_key)]
         self._assembly = Assembly([None if p[0] == "" else p for p in self.paths], table.groups)
         reward = table.flat(self._reward) if self._reward and self._reward in self._notes else None
         takes, notes = list(self._takes.values()), dict(self._notes.values())
         reading = Reading(takes, notes, reward, request.checks, request.sliced, aims)
-        # The shape for each step, and the dtype, of all but the goals' offsets and masks.
-        self.kinds = dict(zip(self.paths, reading.results()))
-        self.needs_finishing = bool(self._finishers or self._rest_of_n_step or table.texts)
+        self.kinds = dict(zip(self.paths, reading.results()))  # each shape for a step, and dtype
+        for target in request.targets:
+            self.kinds |= {target.offset: ((), torch.int64), target.mask: ((), torch.bool)}
+        has_text = not self.kinds.keys().isdisjoint(table.texts)
+        self.needs_finishing = bool(self._finishers or self._rest_of_n_step or has_text)
         self._needs_ages = reading.needs_ages
         self._reader = _reader(table.age_keeper.ages, reading)
+
+    def _keep(self, paths: frozenset[Path]) -> None:
+        """Drops every other result. What serves to finish ``path`` has the key ``("", *path)``."""
+        kept = paths | {("", *path) for path in paths}
+        self._takes = {path: take for path, take in self._takes.items() if path in kept}
+        self._notes = {path: note for path, note in self._notes.items() if path in kept}
+        self._finishers = [(path, finish) for path, finish in self._finishers if path in kept]
+
+    def _finish(self, path: Path, finish: Callable[..., None], *details: object) -> None:
+        """Plans the call ``finish(path, *details, leaves, head)``, after the kernels."""
+        self._finishers.append((path, partial(finish, path, *details)))
 
     def _shape(self, path: Path) -> tuple[int, ...] | None:
         return tuple(self._table.like(path).shape[2:]) if self._table.has(path) else None
@@ -134,7 +146,7 @@ class Plan:
     def _note(self, path: Path, name: str, shape: tuple[int, ...] = ()) -> None:
         """Plans a note of one number a step, which is repeated to fill ``shape``."""
         if math.prod(shape) != 1:
-            self._finishers.append(partial(_repeat, path, shape))
+            self._finish(path, _repeat, shape)
             shape = ()
         self._notes[path] = name, shape
 
@@ -176,19 +188,19 @@ class Plan:
             following = table.pools.get(stream.next_source) or table.flat(stream.next_source)
         if source in table.pools:  # A window of cell numbers, which a second read then fills.
             column = torch.arange(1, table.rows * table.lanes + 1, device=table.device)
-            self._finishers.append(partial(_fill_from_pool, Plan(table, Request((source,))), path))
+            self._finish(path, _fill_from_pool, Plan(table, Request((source,))))
             shape: tuple[int, ...] = (length,)
         else:
             column, shape = table.flat(source), (length, *entry)
         if isinstance(following, Tensor) and _kind(following) != _kind(column):
             newest = Take(tuple(following.shape[1:]), following, Route(at_end=at_end))
             self._takes[("", *path)] = newest
-            self._finishers.append(partial(_set_newest, path, len(shape)))
+            self._finish(path, _set_newest, len(shape))
             following = column
         elif squeezed and source not in table.pools:
             shape, squeezed, group = shape[1:], False, 0
         if group or squeezed:
-            self._finishers.append(partial(_lay_window_out, path, stream, 1 + len(entry), group))
+            self._finish(path, _lay_window_out, stream, 1 + len(entry), group)
         route = Route(first, length, at_end, stream.repeat)
         self._takes[path] = Take(shape, column, route, following)
 
@@ -226,13 +238,13 @@ class Plan:
             route = route._replace(serves=UNMASKED_STEPS)
             self._takes[path] = Take((length,), true.expand(table.rows * table.lanes), route)
             if group:
-                self._finishers.append(partial(_spread, path, group))
+                self._finish(path, _spread, group)
             return
         shape, pool = (length, *table.like(source).shape[2:]), table.pools.get(source)
         column = table.flat(source if pool is None else source[1:])
         self._takes[path] = Take(shape, column, route._replace(repeat=True), pool)
         if group:
-            self._finishers.append(partial(_put_group_first, path, len(shape), len(group)))
+            self._finish(path, _put_group_first, len(shape), len(group))
 
     def _plan_mask(self) -> None:
         table, path = self._table, self._table.mask_path
@@ -243,14 +255,14 @@ class Plan:
             route = Route(serves=VALID_STEPS) if gated else Route()
             self._takes[path] = Take(self._shape(path) or (), table.flat(path), route)
             if not gated:
-                self._note(_VALID, "valid")
-                self._finishers.append(lambda leaves, _: put_mask(leaves, path, leaves.pop(_VALID)))
+                self._note(("", *path), "valid")
+                self._finish(path, _clear_invalid)
 
     def leaves(
         self, head: Head, draw: Draw, ahead: Lookahead = ONE_STEP, pin: bool = False
     ) -> Leaves:
         leaves = dict(zip(self.paths, self.results(head, draw, ahead, pin)))
-        for finish in self._finishers:
+        for _, finish in self._finishers:
             finish(leaves, head)
         if self._rest_of_n_step is not None:
             self._rest_of_n_step(leaves, head, draw.steps, ahead.n, ahead.gamma, self._read)
@@ -337,13 +349,17 @@ def _repeat(path: Path, shape: tuple[int, ...], leaves: Leaves, _: Head) -> None
     leaves[path] = with_rank(x, x.ndim + len(shape)).expand(*x.shape, *shape).contiguous()
 
 
+def _clear_invalid(path: Path, leaves: Leaves, _: Head) -> None:
+    put_mask(leaves, path, leaves.pop(("", *path)))
+
+
 def _set_newest(path: Path, rank: int, leaves: Leaves, _: Head) -> None:
     """Ends a window with a next entry that is stored in another dtype or shape."""
     newest = leaves[path].select(-rank, -1)
     newest.copy_(leaves.pop(("", *path)).reshape(newest.shape))
 
 
-def _fill_from_pool(plan: Plan, path: Path, leaves: Leaves, head: Head) -> None:
+def _fill_from_pool(path: Path, plan: Plan, leaves: Leaves, head: Head) -> None:
     """Replaces 1 + a cell's number by its entry, and 0 by zeros."""
     table, numbers = plan._table, leaves[path]
     steps = (numbers - 1 - head.oldest * table.lanes) % (table.rows * table.lanes)

@@ -112,9 +112,12 @@ class EpochSampler(RingSampler):
             self._rest = self._rest.to(ring.device) if goes_on and self._rest is not None else None
             self._selected, (self._written, self._refreshes) = selection.steps, counts
             self._selection = selection
-        if self.drop_last and len(selection.steps) < batch_size:
+        self._require_a_batch(len(selection.steps), batch_size)
+
+    def _require_a_batch(self, selected: int, batch_size: int) -> None:
+        if self.drop_last and selected < batch_size:
             raise NothingToDraw(
-                f"{len(selection.steps)} steps are selected, too few for a batch of {batch_size} "
+                f"{selected} steps are selected, too few for a batch of {batch_size} "
                 "with drop_last=True. Use a smaller batch, select more, or pass drop_last=False."
             )
 

@@ -126,6 +126,12 @@ class TrajectorySliceSampler(RingSampler):
         return ring.slices(slicing, windows)
 
 
+def steps_a_row(sampler: object) -> int:
+    """How many steps of a ``batch_size`` each row of the sampler's batches counts for."""
+    # ``isinstance`` of an abstract class is too slow to ask on every call.
+    return sampler.slice_len if TrajectorySliceSampler in type(sampler).__mro__ else 1  # type: ignore[attr-defined]
+
+
 def checked_slicing(ring: Ring, slicing: Slicing) -> Slicing:
     """``slicing``, if the data tells where its episodes end."""
     flags = ring.table.flag_paths

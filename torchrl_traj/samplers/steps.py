@@ -30,6 +30,7 @@ class StepSampler(EpochSampler):
 
     Args:
         replacement: if False, serve each step once an epoch; a write or a refresh starts a new one.
+        drop_last: without replacement, leave out an epoch's last batch if it is short.
         unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
         keys: entry names; by default the ``TrajectoryBuffer``'s.
 
@@ -46,10 +47,15 @@ class StepSampler(EpochSampler):
     _drawn_for: Hashable = None  # what the usable steps then depended on; None after a load
 
     def __init__(
-        self, replacement: bool = True, *, unscored: str = "raise", keys: Keys | None = None
+        self,
+        replacement: bool = True,
+        *,
+        drop_last: bool = False,
+        unscored: str = "raise",
+        keys: Keys | None = None,
     ) -> None:
         super().__init__(keys, unscored)
-        self.replacement = replacement
+        self.replacement, self.drop_last = replacement, drop_last
 
     @property
     def requires_shared_state(self) -> bool:
@@ -57,7 +63,7 @@ class StepSampler(EpochSampler):
         return not self.replacement
 
     def _settings(self) -> dict[str, object]:
-        return {"replacement": self.replacement}
+        return {"replacement": self.replacement} | ({"drop_last": True} if self.drop_last else {})
 
     def _select(self, store: Store, ring: Ring) -> Tensor:
         return steps_among(ring, None if ring.all_usable else ring.usable())
@@ -65,6 +71,10 @@ class StepSampler(EpochSampler):
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
         if not ring.all_usable:
             self._windows(store, ring, _STEPS, 1, torch.Generator())
+        if self.drop_last and not self.replacement:
+            self._require_a_batch(
+                ring.size if ring.all_usable else int(ring.usable().sum()), batch_size
+            )
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
         if self.replacement:
@@ -78,7 +88,8 @@ class StepSampler(EpochSampler):
                 self._written, self._refreshes = counts
         self._drawn_for = subject
         while self._drawn is not None and self._rest is not None:
-            if len(self._rest) > batch_size:
+            # What is left after this batch must show whether the epoch has another.
+            if len(self._rest) >= batch_size + (batch_size if self.drop_last else 1):
                 return self._next_batch(moved(self._rest, ring.device), batch_size)
             self._draw_more(store, ring, moved(self._drawn, ring.device), batch_size)
         return super()._draw(store, ring, batch_size)

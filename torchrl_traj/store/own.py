@@ -35,6 +35,7 @@ from torchrl_traj.store.values import Counters, Layout, Put, Settings, head_of, 
 from torchrl_traj.tensors import Groups, Leaves, outgrows
 
 _JOURNAL = "ring.journal"
+_CPU = torch.device("cpu")
 FORKED_UNSHARED = (
     "This buffer was forked without being shared, so it does not follow the other process. Pass "
     "shared=True, or call share() before starting the process; or use a copy()."
@@ -246,6 +247,11 @@ class OwnStore(Store):
     def columns_may_change(self) -> bool:
         """A collector primes a shared buffer with a dummy, whose keys may not be its workers'."""
         return bool(self.now.primed) and self._sharing is not None
+
+    @property
+    def device(self) -> torch.device:
+        """That of the columns; the CPU while there are none."""
+        return _CPU if self.columns is None else self.columns.table.device
 
     @property
     def size(self) -> int:

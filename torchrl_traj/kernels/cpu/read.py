@@ -176,8 +176,9 @@ class _Goals(NamedTuple):
     aims: int  # the address of their records
     aim_count: int
     seed: int
-    numbers: int  # an address, as is the next: see ``Outputs``
+    numbers: int  # an address, as are the next two: see ``Outputs``
     flags: int
+    addresses: int  # or 0
     steps: int  # of the batch
 
 
@@ -260,10 +261,18 @@ def _aim(ring: CpuRing, goals: _Goals, call: _Call, step: _Step, drawn: int, i: 
             bound = read(goals.numbers, (2 * goal.before + 1) * goals.steps + i, INT64) - lag
         key, at = random_bits(stream, number), 2 * number * goals.steps + i
         state, distance, near = choose(ring, goal, key, owner, later - lag, bound)
+        offset, in_segment = distance + lag if real and near else 0, np.uint8(real and near)
         write(goals.numbers, at, state)
-        write(goals.numbers, at + goals.steps, distance + lag if real and near else 0)
-        write(goals.flags, at, np.uint8(real and near))
+        write(goals.numbers, at + goals.steps, offset)
+        write(goals.flags, at, in_segment)
         write(goals.flags, at + goals.steps, np.uint8(state == KEPT))
+        if goals.addresses:
+            offsets = read(goals.addresses, 2 * number, INT64)
+            masks = read(goals.addresses, 2 * number + 1, INT64)
+            if offsets:
+                write(offsets, i, offset)
+            if masks:
+                write(masks, i, in_segment)
 
 
 @inline
@@ -450,24 +459,26 @@ class Reader:
         steps, roles, odds, _, seed = draw
         width = 1 if roles is None else steps.shape[-1]
         rows = steps.numel() // width
-        count = width * (rows if share is None else share.order.numel())
+        outputs, order, start = share or Share(self._results.allocate(steps.shape, pin))
+        count = width * (rows if order is None else order.numel())
         size = count * self._bytes
         if size >> 20:
             _keep_mapped(size >> 20)
-        outputs = self._results.allocate(steps.shape, pin) if share is None else share.outputs
-        results, goal_numbers, goal_flags = outputs
+        results, goal_numbers, goal_flags, goal_addresses = outputs
         addresses, notes = self._results.addresses(results)
         targets = array("q", addresses)
         call = (  # a plain tuple, which is made sooner than a ``_Call``
             steps.data_ptr(), 0 if roles is None else roles.data_ptr(), address(targets), ahead.n,
             head.parity, head.first_serial(self._lanes), rows, width,
-            *((0, 0) if share is None else (share.order.data_ptr(), share.start)),
+            0 if order is None else order.data_ptr(), start,
             0 if odds is None else odds.chances.data_ptr(),
         )  # fmt: skip
         goals = None
         if seed is not None and goal_numbers is not None and goal_flags is not None:
             aims = address(self._aims), len(self._reading.aims)
-            goals = *aims, seed.item(), goal_numbers.data_ptr(), goal_flags.data_ptr(), count
+            scratch = goal_numbers.data_ptr(), goal_flags.data_ptr()
+            elsewhere = 0 if goal_addresses is None else goal_addresses.data_ptr()
+            goals = *aims, seed.item(), *scratch, elsewhere, count
         beta = 0.0 if odds is None else odds.beta
         arguments = self._ring(head), self._job, call, notes, goals, ahead.gamma, beta
         threads = size // _BYTES_PER_THREAD

@@ -51,6 +51,11 @@ AIM_FIELDS = tl.constexpr(len(Aim._fields))
 
 
 @helper
+def _note(address, index, value, inside, DTYPE: tl.constexpr):
+    tl.store(pointer(address, DTYPE) + index, value.to(DTYPE), mask=inside & truth(address != 0))
+
+
+@helper
 def _random(seed, counter):
     """63 random bits for each of a vector of seeds."""
     z = seed.to(tl.uint64) + (tl.zeros_like(seed) + counter).to(tl.uint64) * INCREMENT
@@ -83,9 +88,9 @@ def _any_step(ring, goal, key, owner, wanted):
 def aim(ring, aims, aim_count, seed, results, row, own, newest, present):
     """Writes each goal's state and offset in ``numbers``, and its two ``flags``.
 
-    ``newest`` is the last step of the slice ``row``.
+    ``newest`` is the last step of the slice ``row``. ``Outputs`` explains the ``addresses``.
     """
-    numbers, flags, count, i, inside = results
+    numbers, flags, addresses, count, i, inside = results
     lanes = ring.lanes
     later, real = ahead(ring, own, ring.rows), present & (age(ring, own) >= 0)
     lag = tl.maximum(tl.minimum(later, (newest - own) // lanes), 0)
@@ -125,6 +130,10 @@ def aim(ring, aims, aim_count, seed, results, row, own, newest, present):
         tl.store(numbers + (2 * number + 1) * count + i, offset, mask=inside)
         tl.store(flags + 2 * number * count + i, in_segment.to(tl.uint8), mask=inside)
         tl.store(flags + (2 * number + 1) * count + i, kept.to(tl.uint8), mask=inside)
+        if addresses != 0:
+            pair = pointer(addresses, tl.int64) + 2 * number
+            _note(tl.load(pair), i, offset, inside, tl.int64)
+            _note(tl.load(pair + 1), i, in_segment, inside, tl.uint8)
 
 
 # The Triton kernel that finds the entries of a read, and writes its notes.
@@ -141,11 +150,6 @@ KEPT_GOALS = tl.constexpr(jobs.KEPT_GOALS)
 VALID_STEPS = tl.constexpr(jobs.VALID_STEPS)
 UNMASKED_STEPS = tl.constexpr(jobs.UNMASKED_STEPS)
 ROUTE_FIELDS = tl.constexpr(len(RouteRecord._fields))
-
-
-@helper
-def _note(address, index, value, inside, DTYPE: tl.constexpr):
-    tl.store(pointer(address, DTYPE) + index, value.to(DTYPE), mask=inside & truth(address != 0))
 
 
 @helper
@@ -202,7 +206,8 @@ def find(
     beta: tl.float64, count: Int, n: Int, gamma: tl.float64, found, place: Int, end_place: Int,
     taken: Int, serial: Int, valid: Int, burn_in: Int, opens: Int, begins: Int, total: Int,
     weight: Int, routes, route_count: Int, sight: Int, checks: Int, reward: Int, width: Int,
-    wide: Int, aims, aim_count: Int, seed, goal_numbers, goal_flags, BLOCK: tl.constexpr,
+    wide: Int, aims, aim_count: Int, seed, goal_numbers, goal_flags, goal_addresses: Int,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each thread takes a step of the batch.
 
@@ -247,7 +252,7 @@ def find(
     if aims is not None:
         newest = tl.load(steps + (row + 1) * slice_width - 1, mask=inside, other=0)
         newest = tl.where(truth(slice_width > 1), newest, own)
-        results = goal_numbers, goal_flags, count, i, inside
+        results = goal_numbers, goal_flags, goal_addresses, count, i, inside
         aim(ring, aims, aim_count, seed, results, row, own, newest, present)
     for index in range(route_count):
         route = RouteRecord(*fields(routes, index, ROUTE_FIELDS))
@@ -318,13 +323,13 @@ class Reader:
         steps, roles, odds, _, seed = draw
         width = 1 if roles is None else steps.shape[-1]
         rows = steps.numel() // width
-        count = width * (rows if share is None else share.order.numel())
-        outputs = self._results.allocate(steps.shape, False) if share is None else share.outputs
-        results, goal_numbers, goal_flags = outputs
+        outputs, order, start = share or Share(self._results.allocate(steps.shape, False))
+        count = width * (rows if order is None else order.numel())
+        results, goal_numbers, goal_flags, goal_addresses = outputs
         if not count:
             return results
         addresses, notes = self._results.addresses(results)
-        order = (0, 0) if share is None else (share.order.data_ptr(), share.start)
+        part = 0 if order is None else order.data_ptr(), start
         chances = 0, 0, 0, 0.0
         if odds is not None:
             chances = odds.chances.data_ptr(), odds.least.data_ptr(), odds.least.numel(), odds.beta
@@ -332,8 +337,9 @@ class Reader:
         self._find(
             grid_for(count), *ring_of(self._ages, head), head.parity,
             head.first_serial(self._ages.lanes), steps, 0 if roles is None else roles.data_ptr(),
-            rows, width, *order, *chances, count, ahead.n, ahead.gamma, found, *notes, *self._fixed,
+            rows, width, *part, *chances, count, ahead.n, ahead.gamma, found, *notes, *self._fixed,
             seed, goal_numbers, None if goal_flags is None else goal_flags.view(torch.uint8),
+            0 if goal_addresses is None else goal_addresses.data_ptr(),
         )  # fmt: skip
         for blocks, tables, targets in self._tables.launches(count, addresses):
             if blocks:

@@ -26,7 +26,9 @@ from torchrl_traj.kernels.jobs import (
     PoolWriter,
     Reader,
     Reading,
+    Results,
     Route,
+    Share,
     Slicer,
     Take,
     Writer,
@@ -187,12 +189,20 @@ def reads(
         aims += [Aim(final=WHOLE, episode=WHOLE, steps=2, before=0)]
         kept, seed = Take((4,), x + 0.5, Route(serves=KEPT_GOALS)), torch.tensor([7], device=device)
         takes.append(Take((4,), x, Route(serves=NEW_GOALS), following=-x, kept=kept))
-    reader, results = make(_ages(device), Reading(takes, notes, x, not sliced, sliced, aims)), []
+    reading = Reading(takes, notes, x, not sliced, sliced, aims)
+    reader, results = make(_ages(device), reading), []
     for steps in torch.arange(12, device=device).view(2, -1, _LANES).mT.contiguous():
         roles = (steps // 2 % 2).to(torch.uint8) * LEARNING if sliced else None
         chances = steps.double().sum(-1) + 1 if sliced else steps.double().view(-1) + 1
         draw = Draw(steps, roles, Odds(chances, chances, 0.5), seed=seed)
-        results += reader(_HEAD, draw, Lookahead(3, 0.5), False)
+        outputs = Results(reading, device).allocate(steps.shape, False)
+        if goals:  # The last goal's offset and mask go to tensors of their own, as under ``out=``.
+            *others, offset, mask, is_kept = outputs.results
+            offset, mask = torch.zeros_like(offset), torch.zeros_like(mask)
+            addresses = torch.tensor([0, 0, offset.data_ptr(), mask.data_ptr()], device=device)
+            moved = [*others, offset, mask, is_kept]
+            outputs = outputs._replace(results=moved, goal_addresses=addresses)
+        results += reader(_HEAD, draw, Lookahead(3, 0.5), False, Share(outputs))
     return results
 
 

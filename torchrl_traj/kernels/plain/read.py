@@ -188,9 +188,12 @@ class Reader:
         results = self._read(head, draw, ahead.n, ahead.gamma)
         if share is None:
             return [x.pin_memory() for x in results] if pin else results
-        rows = share.order.argsort()[share.start : share.start + len(draw.steps)]
-        for whole, part in zip(share.outputs.results, results):
-            indexable(whole)[rows] = indexable(part)
+        rows: Tensor | slice = slice(None)
+        if share.order is not None:
+            rows = share.order.argsort()[share.start : share.start + len(draw.steps)]
+        with torch.inference_mode():  # Then any tensor may be overwritten, as by the other kernels.
+            for whole, part in zip(share.outputs.results, results):
+                indexable(whole)[rows] = indexable(part)
         return share.outputs.results
 
     def _read(self, head: Head, draw: Draw, n: int, gamma: float) -> list[Tensor]:

@@ -1,0 +1,107 @@
+"""One call of ``sample``: the draw, its batch, and undoing a draw that ``out`` cannot take."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import ReplayBuffer
+
+from torchrl_traj import compat
+from torchrl_traj.buffer.batches import Info, deliver, draw_stock, gather
+from torchrl_traj.buffer.out import Out, out_for
+from torchrl_traj.buffer.out_memory import Misfit
+from torchrl_traj.kernels.backends import before_call
+from torchrl_traj.keys import INDEX
+from torchrl_traj.samplers.base import draw_from, is_ours, reseed_in_worker
+from torchrl_traj.store.own import OwnStore
+
+
+class RandomState:
+    """The state of a generator or, without one, of PyTorch's own for the CPU and a device."""
+
+    def __init__(self, generator: torch.Generator | None, device: torch.device) -> None:
+        reseed_in_worker(generator)  # That happens once, so it must not be undone.
+        self._state, self._on_device = (generator or torch.default_generator).get_state(), None
+        if generator is None and device.type != "cpu":
+            before_call(device, "sample")  # PyTorch's error for a captured call names no cure.
+            self._on_device = torch.get_device_module(device).get_rng_state(device), device
+
+    def restore(self, generator: torch.Generator | None) -> None:
+        (generator or torch.default_generator).set_state(self._state)
+        if self._on_device is not None:
+            state, device = self._on_device
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+class BeforeDraw:
+    """All that a draw changes in a buffer on ``device``.
+
+    Only a finished batch shows whether ``out`` fits, so a draw for one that does not is undone.
+    """
+
+    def __init__(self, buffer: ReplayBuffer, device: torch.device) -> None:
+        self._buffer, self._counts = buffer, compat.sample_counts(buffer)
+        self._random = RandomState(compat.generator_of(buffer), device)
+        self._progress = vars(compat.sampler_of(buffer)).copy()
+
+    def restore(self) -> None:
+        self._random.restore(compat.generator_of(self._buffer))
+        compat.set_sample_counts(self._buffer, *self._counts)
+        attributes = vars(compat.sampler_of(self._buffer))
+        for name in attributes.keys() - self._progress.keys():
+            del attributes[name]
+        attributes.update(self._progress)
+
+
+def draw_batch(
+    buffer: ReplayBuffer,
+    store: OwnStore,
+    batch_size: int,
+    data: TensorDictBase | None,
+    info: Info | None = None,
+) -> TensorDictBase:
+    """A batch from the buffer's sampler.
+
+    Args:
+        data: if given, the batch is this TensorDict, filled.
+        info: receives what TorchRL's ``sample`` returns beside a batch. Its samplers, and a writer
+            that tracks generations, need it.
+    """
+    sampler, before, out = compat.sampler_of(buffer), None, None
+    try:
+        with store.locked():
+            if data is not None:
+                before = BeforeDraw(buffer, store.device)
+            if info is None:
+                ring, draw = draw_from(sampler, store, batch_size)
+                out = out_for(data, ring.table, buffer.priority_key)
+                batch = gather(buffer, store, ring, draw, out=out)
+                compat.count_sample(buffer, draw.steps.numel())
+            else:
+                out = out_for(data, store.ring().table, buffer.priority_key)
+                batch = _draw_with_info(buffer, store, batch_size, out, info)
+        return deliver(buffer, store.settings.keys, batch, out=out)
+    except Misfit:
+        if before is not None:
+            with store.locked():
+                before.restore()
+        raise
+
+
+def _draw_with_info(
+    buffer: ReplayBuffer, store: OwnStore, batch_size: int, out: Out | None, info: Info
+) -> TensorDictBase:
+    if out is not None and store.tracks_generations:
+        out = out.by_copy()
+    if is_ours(sampler := compat.sampler_of(buffer)):
+        ring, draw = draw_from(sampler, store, batch_size)
+        batch = gather(buffer, store, ring, draw, out=out)
+        index = batch.get(INDEX) if INDEX in batch else ring.index(draw.steps)
+        info["index"] = index.unbind(-1)
+    else:
+        batch, told = draw_stock(buffer, store, batch_size, out)
+        info |= told
+    if store.tracks_generations:
+        generation = buffer.writer.generations_of(info["index"])
+        batch["index_generation"] = info["index_generation"] = generation
+    return batch
