@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager, nullcontext
 from multiprocessing.sharedctypes import Synchronized
@@ -96,7 +96,7 @@ def tensors_and_kind(data: TensorDictBase) -> tuple[list[Tensor], list[object] |
                 return [], None
             kind += (
                 node._batch_size,
-                node._td_dim_names and (*node._td_dim_names,),
+                node._td_dim_names and [*node._td_dim_names],
                 *node._tensordict,
             )
             for x in node._tensordict.values():
@@ -109,6 +109,37 @@ def tensors_and_kind(data: TensorDictBase) -> tuple[list[Tensor], list[object] |
     except RuntimeError:  # A nested or a sparse tensor has no strides.
         return [], None
     return tensors, kind
+
+
+def tensors_and_memory(
+    data: TensorDictBase, movable: Container[str]
+) -> tuple[list[Tensor], list[object] | None]:
+    """The tensors of a TensorDict; and its keys and shapes, with the memory that each tensor has.
+
+    The second is None unless there are only plain TensorDicts and plain tensors with strides. It
+    leaves out where the entries lie whose names are ``movable``.
+    """
+    tensors, nodes = [], [data]
+    memory: list[object] = []
+    try:
+        for node in nodes:
+            if type(node) is not TensorDict:
+                return [], None
+            memory.append(node._batch_size)
+            for name, x in node._tensordict.items():
+                if type(x) is not Tensor:
+                    nodes.append(x)
+                    memory.append(name)
+                    continue
+                tensors.append(x)
+                memory += name, x.shape, x.stride(), x.dtype
+                if name in movable:
+                    memory.append(x.device)
+                else:
+                    memory += x.data_ptr(), x.untyped_storage().nbytes()
+    except RuntimeError:  # A nested or a sparse tensor has no strides.
+        return [], None
+    return tensors, memory
 
 
 def entry_at(data: TensorDictBase, path: tuple[str, ...]) -> Any:

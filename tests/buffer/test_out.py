@@ -186,6 +186,16 @@ def test_a_mix(features, backend_device):
     check_beside_a_twin(lambda: mix_of(features, backend_device))
 
 
+def test_a_member_that_has_no_row_in_a_batch_leaves_its_entries_at_1(backend_device):
+    mix = mix_of(["steps", "prioritized"], backend_device)
+    out = scrambled(mix.sample(8).exclude("endpoint_index"))
+    mix.shares = dict(zip(mix.shares, (1, 0)))
+    assert not mix.sample(out=out)["source"].any()
+    assert (out["priority_weight"] == 1).all() and (out["steps_to_next_obs"] == 1).all()
+    with pytest.raises(ValueError, match="which no draw gives"):
+        mix_of(["steps", "steps"], backend_device).sample(out=out)
+
+
 @pytest.mark.parametrize("feature", STRAIGHT)
 def test_the_kernels_write_into_it_and_read_no_other_column(feature, monkeypatch):
     buffer, results, filled = wrapped(**FEATURES[feature]()), Plan.results, []
@@ -362,6 +372,28 @@ def test_an_entry_that_was_changed_in_place_is_checked_again():
     kept, out["goal"], out["observation"] = old.clone(), torch.zeros(8, 1), torch.zeros(8, 1)
     assert torch.equal(buffer.sample(out=out)["goal"], out["observation"] + 0.5)
     assert torch.equal(old, kept)
+
+
+@pytest.mark.parametrize("change", ["burn_in", "sampler", "transform", "column"])
+def test_a_change_to_the_buffer_is_seen_and_leaves_the_generator_alone(change):
+    def make():
+        buffer = wrapped(sampler=TrajectorySliceSampler(2))
+        out = buffer.sample(out=buffer.sample(out=buffer.sample(8)))
+        if change == "burn_in":
+            buffer.sampler.burn_in = 1
+        elif change == "sampler":
+            buffer.set_sampler(PrioritizedTrajectorySliceSampler(2))
+        elif change == "transform":
+            buffer.append_transform(lambda batch: batch.exclude("goal"))
+        else:
+            buffer.write_back(out.copy().set("latent", out["goal"]), "latent")
+            out["latent"] = out["action"].clone()
+        return buffer, out
+
+    buffer, out = make()
+    with pytest.raises(ValueError, match="out"):
+        buffer.sample(out=out)
+    assert_same(buffer.sample(8), make()[0].sample(8))
 
 
 def test_a_short_batch_at_the_end_of_an_epoch_is_refused_and_kept():

@@ -21,7 +21,7 @@ from torchrl_traj.kernels.jobs import Draw, Lookahead
 from torchrl_traj.kernels.operands import DONE, integers
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import BURN_IN_MASK, INDEX, WEIGHT, Key, Keys, as_path, lending_keys, path_of
-from torchrl_traj.ring.read import Request, put_mask, replaced_by_draw
+from torchrl_traj.ring.read import Plan, Request, put_mask, replaced_by_draw
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import is_ours, require_steps, reseed_in_worker
 from torchrl_traj.store.base import candidates
@@ -73,41 +73,49 @@ def gather(
 
     With an ``out``, it is either that TensorDict, filled, or a batch for ``deliver`` to copy.
     """
-    request, draw, ahead = prepare_read(buffer, store, ring, draw, sampled)
-    change = None
+    plan, draw, ahead = prepare_read(buffer, store, ring, draw, sampled)
+    request, change = plan.request, None
     if request.targets and store.settings.relabeller is not None:
         change = partial(
             store.settings.relabeller, ring, draw.steps, ahead if request.n_step else None
         )
     elif out is not None and not compat.changes_batches(buffer):
-        if out.read_straight(ring, request, draw, ahead):
+        if out.read_straight(ring, plan, draw, ahead):
             return out.data
-        request = request._replace(only=out.form.wanted)
+        plan = ring.plan(request._replace(only=out.form.wanted))
     pin = out is None and compat.pins_memory(buffer) and ring.device == _CPU
-    return ring.plan(request).batch(ring.head, draw, ahead, pin, change)
+    return plan.batch(ring.head, draw, ahead, pin, change)
 
 
 def prepare_read(
     buffer: ReplayBuffer, store: OwnStore, ring: Ring, draw: Draw, sampled: bool = True
-) -> tuple[Request, Draw, Lookahead]:
-    """What a buffer's batch has; the draw, with a seed for any goals; and how far it looks."""
-    sliced = draw.roles is not None
+) -> tuple[Plan, Draw, Lookahead]:
+    """The plan of a buffer's batch; the draw, with a seed for any goals; and how far it looks."""
+    table, sliced, weighted = ring.table, draw.roles is not None, draw.odds is not None
     n_step = buffer.n_step if sampled and not sliced else None
-    request = Request(
-        n_step=n_step is not None,
-        masks=n_step is not None or bool(ring.table.windows),
-        checks=draw.unchecked,
-        sliced=sliced,
-        indexed=sampled,
-        targets=store.settings.targets if sampled else (),
-        weighted=draw.odds is not None,
-    )
-    table = ring.table
-    if sampled and (sliced or table.rebuilt or request.targets or (n_step and n_step.n > 1)):
+    targets = store.settings.targets if sampled else ()
+    if sampled and (sliced or table.rebuilt or targets or (n_step and n_step.n > 1)):
         store.check_links()
-    if request.targets:
+
+    def make_plan() -> Plan:
+        request = Request(
+            n_step=n_step is not None,
+            masks=n_step is not None or bool(table.windows),
+            checks=draw.unchecked,
+            sliced=sliced,
+            indexed=sampled,
+            targets=targets,
+            weighted=weighted,
+        )
+        return ring.plan(request)
+
+    # These decide the request, which would take longer to make and to look up.
+    plan = table.derived(
+        (Plan, n_step is None, draw.unchecked, sliced, sampled, weighted), make_plan
+    )
+    if targets:
         draw = draw._replace(seed=integers(_LARGEST, 1, compat.generator_of(buffer), ring.device))
-    return request, draw, lookahead(n_step)
+    return plan, draw, lookahead(n_step)
 
 
 def only_reads(buffer: ReplayBuffer, store: OwnStore) -> bool:
@@ -179,7 +187,9 @@ def draw_stock(
     # Without max_rollouts, rows that are not held remain only after an interrupted write.
     dropped = store.settings.max_rollouts or ring.length < min(store.now.written, ring.table.rows)
     checks = bool(dropped or not ring.all_usable or buffer.n_step or ring.table.windows)
-    data = gather(buffer, store, ring, Draw(steps, unchecked=checks), out=out and out.by_copy())
+    data = gather(
+        buffer, store, ring, Draw(steps, unchecked=checks), out=out and out._replace(by_copy=True)
+    )
     data.set(INDEX, torch.stack([row, lane], -1))
     for key, value in info.items():
         value = torch.as_tensor(value, device=ring.device)

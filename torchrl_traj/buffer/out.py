@@ -12,6 +12,7 @@ from torch.autograd.graph import increment_version
 
 from torchrl_traj import compat
 from torchrl_traj.buffer.out_memory import Misfit, check_memory
+from torchrl_traj.checks import MOST_BATCH, whole
 from torchrl_traj.kernels.jobs import Allocator, Draw, Lookahead, Outputs, Share
 from torchrl_traj.keys import STEPS_TO_NEXT, WEIGHT, Key, Path, as_path, show
 from torchrl_traj.ring.read import Plan, Request
@@ -19,7 +20,7 @@ from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.tensors import take_apart
 
-_MOST_KEPT = 32  # forms, and addresses of one. Batches of ever new sizes must not fill the memory.
+_MOST_FORMS = 8  # They hold scratch memory, so an ever new ``out`` must not leave one behind.
 
 
 class Kind(NamedTuple):
@@ -60,11 +61,13 @@ def batch_size_of(data: object, given: int | None, steps_a_row: int) -> int:
     if not isinstance(data, TensorDict) or not data.batch_size:
         found = "one with no batch dim" if isinstance(data, TensorDict) else type(data).__name__
         raise TypeError(f"out must be a TensorDict like those that sample gives, got {found}.")
-    return data.batch_size[0] * steps_a_row if given is None else given
+    if given is None:
+        return data.batch_size[0] * steps_a_row
+    return whole("batch_size", given, most=MOST_BATCH)
 
 
 class OutForm:
-    """All of an ``out`` but its addresses and values, and what was worked out for it.
+    """All of an ``out`` but its values, and what has been worked out for it.
 
     Args:
         is_plain: it consists of ordinary tensors, whose memory a kernel may write.
@@ -82,17 +85,19 @@ class OutForm:
         self.positions = {path: position for position, path in enumerate(leaves)}
         self._priority_paths, self._needed = rules.priority_paths, rules.needed
         self.wanted = frozenset({*self.kinds, *rules.needed})  # what a read must give
-        self._dense = {
-            path
+        # The entries that lie as a kernel's results do, and at addresses that are known.
+        self.addresses = {
+            path: x.data_ptr()
             for path, x in leaves.items()
-            if is_plain and x.is_contiguous() and not (x.is_neg() or x.is_complex())
+            if is_plain and path[-1] not in rules.movable
+            if x.is_contiguous() and not (x.is_neg() or x.is_complex())
         }
+        self.checked: list[Path] | None = None  # the entries whose memory is known to be fit
         self.reads: dict[Hashable, tuple[Plan, Placement] | None] = {}
-        self.checked_memory: set[Hashable] = set()
+        self.fitting_draws: set[Hashable] = set()  # see ``sampling._kind_of_draw``
 
     def suits_kernels(self, paths: Iterable[Path]) -> bool:
-        """Whether these entries lie in memory as a kernel's results do."""
-        return self._dense.issuperset(paths)
+        return all(path in self.addresses for path in paths)
 
     def fitted(self, given: Kinds, shape: torch.Size) -> list[Path]:
         """The entries to fill from a batch that has the ``given`` ones. Raises if one misfits."""
@@ -138,30 +143,33 @@ class OutRules:
 
     Args:
         columns: gives the stored tensors, with which ``out`` may share no memory.
-        priority_keys: losses write these into their input, so a draw need not give them.
+        priority_paths: losses write these into their input, so a draw need not give them.
         masks: the keys of the mask.
+        stores_priorities: a draw does give those, so their addresses must be known.
     """
 
     def __init__(
         self,
         columns: Callable[[], Iterable[Tensor]],
-        priority_keys: Iterable[Key],
+        priority_paths: Collection[Path],
         masks: Iterable[Path],
+        stores_priorities: bool = False,
     ) -> None:
-        self.columns, self.priority_paths = columns, set(map(as_path, priority_keys))
+        self.columns, self.priority_paths = columns, priority_paths
+        # A loss gives these new memory at each call, which must not make ``out`` a new form.
+        self.movable = set() if stores_priorities else {path[-1] for path in priority_paths}
         self.needed = {STEPS_TO_NEXT, WEIGHT, *masks}
-        self._forms: dict[Hashable, OutForm] = {}
+        self._forms: list[tuple[list[object], OutForm]] = []
 
     def out(self, data: TensorDictBase) -> Out:
-        tensors, kind = compat.tensors_and_kind(data)
-        if kind is None:
-            form = OutForm(data, is_plain=False, rules=self)
-            return Out(data, list(take_apart(data)[0].values()), form, self, is_straight=False)
-        if (known := self._forms.get(signature := tuple(kind))) is None:
-            if len(self._forms) >= _MOST_KEPT:
-                self._forms.clear()
-            known = self._forms[signature] = OutForm(data, is_plain=True, rules=self)
-        return Out(data, tensors, known, self, is_straight=True)
+        tensors, memory = compat.tensors_and_memory(data, self.movable)
+        for known, form in self._forms:  # Comparing with a few is quicker than hashing.
+            if known == memory:
+                return Out(data, tensors, form, self)
+        form = OutForm(data, is_plain=memory is not None, rules=self)
+        if memory is not None:
+            self._forms = [(memory, form), *self._forms[: _MOST_FORMS - 1]]
+        return Out(data, list(take_apart(data)[0].values()), form, self)
 
 
 def out_for(data: TensorDictBase | None, table: Table, priority_key: Key) -> Out | None:
@@ -170,7 +178,8 @@ def out_for(data: TensorDictBase | None, table: Table, priority_key: Key) -> Out
         return None
 
     def rules() -> OutRules:
-        return OutRules(table.leaves.values, [priority_key], [table.mask_path])
+        path = as_path(priority_key)
+        return OutRules(table.leaves.values, [path], [table.mask_path], table.has(path))
 
     return table.derived((OutRules, priority_key), rules).out(data)
 
@@ -182,45 +191,50 @@ class Out(NamedTuple):
     tensors: list[Tensor]  # in the order of ``form.positions``
     form: OutForm
     rules: OutRules
-    is_straight: bool  # Kernels may write into it, if its entries suit them.
+    by_copy: bool = False  # The batch gets more entries after it is read, so it is made first.
 
-    def by_copy(self) -> Out:
-        """For a batch that gets more entries after it is read."""
-        return self._replace(is_straight=False)
+    def fitted(self, given: Kinds, shape: torch.Size) -> list[Path]:
+        """``OutForm.fitted``. It also raises unless the memory of those entries can be written."""
+        form = self.form
+        if (paths := form.fitted(given, shape)) != form.checked:
+            entries = {p: self.tensors[form.positions[p]] for p in paths if p in form.positions}
+            check_memory(entries, self.rules.columns())
+            form.checked = paths
+        return paths
 
-    def read_straight(self, ring: Ring, request: Request, draw: Draw, ahead: Lookahead) -> bool:
-        """Has the kernels fill it. Returns False, and does nothing, if they cannot do it alone."""
-        if not self.is_straight:
+    def read_straight(self, ring: Ring, whole: Plan, draw: Draw, ahead: Lookahead) -> bool:
+        """Has the kernels fill it with its part of the ``whole`` batch, if they can do that alone.
+
+        Returns whether they did.
+        """
+        if self.by_copy:
             return False
-        reads, shape = self.form.reads, draw.steps.shape
-        if (request, shape) not in reads:
-            reads[request, shape] = _straight_read(self.form, ring, request, shape)
-        if (found := reads[request, shape]) is None:
+        reads, key = self.form.reads, (whole, draw.steps.shape)
+        if key not in reads:
+            reads[key] = self._straight_read(ring, whole.request, draw.steps.shape)
+        if (found := reads[key]) is None:
             return False
         plan, placement = found
-        plan.results(ring.head, draw, ahead, False, Share(placement.outputs(self)))
+        plan.results(ring.head, draw, ahead, False, Share(placement.outputs(self.tensors)))
         return True
 
-    def writable(self, paths: Sequence[Path]) -> list[Tensor]:
-        """The tensors at ``paths``, once their memory is known to be fit for a write."""
-        form = self.form
-        tensors = [self.tensors[form.positions[path]] for path in paths]
-        plain = [x for x in tensors if type(x) is Tensor]
-        memory = *map(Tensor.data_ptr, plain), *[x.untyped_storage().nbytes() for x in plain]
-        if memory not in form.checked_memory:
-            check_memory(dict(zip(paths, tensors)), self.rules.columns())
-            if len(form.checked_memory) >= _MOST_KEPT:
-                form.checked_memory.clear()
-            form.checked_memory.add(memory)
-        return tensors
+    def _straight_read(
+        self, ring: Ring, request: Request, shape: torch.Size
+    ) -> tuple[Plan, Placement] | None:
+        plan = ring.plan(request._replace(only=self.form.wanted))
+        if plan.needs_finishing:
+            return None
+        paths = self.fitted(with_batch(plan.kinds, shape, ring.device), shape)
+        if not self.form.suits_kernels(paths):
+            return None
+        plan = ring.plan(request._replace(only=frozenset(paths)))
+        return plan, Placement(self.form, paths, plan.paths, len(request.targets), ring.device)
 
     def copy_from(self, batch: object) -> TensorDictBase:
         """Fills it from a finished batch, and returns it."""
         if not isinstance(batch, TensorDictBase):
             raise Misfit(f"out needs batches that are TensorDicts, got {type(batch).__name__}.")
-        paths = self.form.fitted(kinds_of(batch), batch.batch_size)
-        self.writable([path for path in paths if path in self.form.positions])
-        return _copy_entries(self.data, batch, paths)
+        return _copy_entries(self.data, batch, self.fitted(kinds_of(batch), batch.batch_size))
 
 
 def copy_back(data: TensorDictBase, filled: TensorDictBase) -> TensorDictBase:
@@ -247,65 +261,40 @@ def _copy_entries(
     return data
 
 
-def _straight_read(
-    form: OutForm, ring: Ring, request: Request, shape: torch.Size
-) -> tuple[Plan, Placement] | None:
-    plan = ring.plan(request._replace(only=form.wanted))
-    if plan.needs_finishing:
-        return None
-    paths = form.fitted(with_batch(plan.kinds, shape, ring.device), shape)
-    if not form.suits_kernels(paths):
-        return None
-    plan = ring.plan(request._replace(only=frozenset(paths)))
-    return plan, Placement(paths, plan.paths, len(request.targets), shape, ring.device)
-
-
 class Placement:
     """Which tensor of an ``out`` each result of a read goes to.
 
     Args:
-        filled: the entries of ``out`` to fill.
+        filled: the entries of ``out`` to fill, which fit and suit the kernels.
         results: the keys of the read's results. The last are three for each of its ``goals``, which
-            go to scratch memory unless ``out`` has them.
+            go to scratch memory unless they are among those.
     """
 
     @torch.inference_mode(False)
     def __init__(
         self,
+        form: OutForm,
         filled: Collection[Path],
         results: Sequence[Path],
         goals: int,
-        shape: torch.Size,
         device: torch.device,
     ) -> None:
-        self._device, self._scratch = device, Allocator([], goals, device)(shape, False)
         of_goals = results[len(results) - 3 * goals :]
-        self._paths = [path for path in results if path in filled]
-        sources = [*self._paths, *of_goals]
-        self._positions = [sources.index(path) for path in results]
-        offsets_and_masks = [path for pair in zip(of_goals[::3], of_goals[1::3]) for path in pair]
-        self._goal_positions = [
-            self._paths.index(path) if path in filled else None for path in offsets_and_masks
+        positions = {path: at for at, path in enumerate(of_goals, len(form.positions))}
+        positions |= {path: form.positions[path] for path in filled}
+        self._positions = [positions[path] for path in results]
+        self._scratch = Allocator([], goals, device)(form.shape, False)
+        offsets_and_masks = zip(of_goals[::3], of_goals[1::3])
+        addresses = [
+            [form.addresses[p] if p in filled else 0 for p in x] for x in offsets_and_masks
         ]
-        self._has_goal_entries = any(path in filled for path in offsets_and_masks)
-        self._goal_addresses: dict[tuple[int, ...], Tensor] = {}
+        if any(map(any, addresses)):
+            on_device = torch.tensor(addresses, device=device)
+            self._scratch = self._scratch._replace(goal_addresses=on_device)
 
-    def outputs(self, out: Out) -> Outputs:
-        """What a read is to fill. It has been checked, and counts as changed from here on."""
-        tensors, scratch = out.writable(self._paths), self._scratch
-        increment_version(tensors)  # Autograd then refuses to use what it saved of the last batch.
-        if not scratch.results:
-            return Outputs(tensors)
-        sources = tensors + scratch.results
-        results = [sources[position] for position in self._positions]
-        addresses = self._addresses(tensors) if self._has_goal_entries else None
-        return Outputs(results, scratch.goal_numbers, scratch.goal_flags, addresses)
-
-    def _addresses(self, tensors: list[Tensor]) -> Tensor:
-        """``Outputs.goal_addresses``. They are kept, since sending them to a GPU would wait."""
-        key = tuple([0 if at is None else tensors[at].data_ptr() for at in self._goal_positions])
-        if key not in self._goal_addresses:
-            if len(self._goal_addresses) >= _MOST_KEPT:
-                self._goal_addresses.clear()
-            self._goal_addresses[key] = torch.tensor(key, device=self._device)
-        return self._goal_addresses[key]
+    def outputs(self, tensors: list[Tensor]) -> Outputs:
+        """What a read is to fill, given the tensors of an ``out`` of this form."""
+        scratch, *for_goals = self._scratch
+        results = list(map((tensors + scratch).__getitem__, self._positions))
+        increment_version(results)  # Autograd then refuses to use what it saved of the last batch.
+        return Outputs(results, *for_goals)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer
@@ -12,7 +14,8 @@ from torchrl_traj.buffer.out import Out, out_for
 from torchrl_traj.buffer.out_memory import Misfit
 from torchrl_traj.kernels.backends import before_call
 from torchrl_traj.keys import INDEX
-from torchrl_traj.samplers.base import draw_from, is_ours, reseed_in_worker
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.samplers.base import draw_from, is_ours, reseed_in_worker, shape_of_draws
 from torchrl_traj.store.own import OwnStore
 
 
@@ -67,20 +70,26 @@ def draw_batch(
         info: receives what TorchRL's ``sample`` returns beside a batch. Its samplers, and a writer
             that tracks generations, need it.
     """
-    sampler, before, out = compat.sampler_of(buffer), None, None
+    sampler, before = compat.sampler_of(buffer), None
     try:
         with store.locked():
-            if data is not None:
-                before = BeforeDraw(buffer, store.device)
+            ring = store.ring(sampler.keys if is_ours(sampler) else None)
+            out, kind = out_for(data, ring.table, buffer.priority_key), None
+            if out is not None:
+                kind = _kind_of_draw(buffer, batch_size)
+                if kind not in out.form.fitting_draws:
+                    before = BeforeDraw(buffer, ring.device)
             if info is None:
-                ring, draw = draw_from(sampler, store, batch_size)
-                out = out_for(data, ring.table, buffer.priority_key)
+                draw = draw_from(sampler, store, ring, batch_size)
                 batch = gather(buffer, store, ring, draw, out=out)
                 compat.count_sample(buffer, draw.steps.numel())
             else:
-                out = out_for(data, store.ring().table, buffer.priority_key)
-                batch = _draw_with_info(buffer, store, batch_size, out, info)
-        return deliver(buffer, store.settings.keys, batch, out=out)
+                batch = _draw_with_info(buffer, store, ring, batch_size, out, info)
+        if out is None or batch is not out.data:
+            return deliver(buffer, store.settings.keys, batch, out=out)
+        if kind is not None:
+            out.form.fitting_draws.add(kind)
+        return batch
     except Misfit:
         if before is not None:
             with store.locked():
@@ -88,13 +97,23 @@ def draw_batch(
         raise
 
 
+def _kind_of_draw(buffer: ReplayBuffer, batch_size: int) -> Hashable:
+    """All that decides a batch's entries and shapes beside the columns; None if that is unknown.
+
+    An ``out`` that has taken such a batch will take the next, so that draw need not be undoable.
+    """
+    sampler = compat.sampler_of(buffer)
+    shape = None if compat.changes_batches(buffer) else shape_of_draws(sampler, batch_size)
+    return None if shape is None else (type(sampler), shape)
+
+
 def _draw_with_info(
-    buffer: ReplayBuffer, store: OwnStore, batch_size: int, out: Out | None, info: Info
+    buffer: ReplayBuffer, store: OwnStore, ring: Ring, batch_size: int, out: Out | None, info: Info
 ) -> TensorDictBase:
     if out is not None and store.tracks_generations:
-        out = out.by_copy()
+        out = out._replace(by_copy=True)
     if is_ours(sampler := compat.sampler_of(buffer)):
-        ring, draw = draw_from(sampler, store, batch_size)
+        draw = draw_from(sampler, store, ring, batch_size)
         batch = gather(buffer, store, ring, draw, out=out)
         index = batch.get(INDEX) if INDEX in batch else ring.index(draw.steps)
         info["index"] = index.unbind(-1)

@@ -429,7 +429,7 @@ class Results:
 
     def addresses(self, results: list[Tensor]) -> tuple[list[int], tuple[int, ...]]:
         """Those that the takes' records fill, and those of the notes in the order of ``Notes``."""
-        addresses = [result.data_ptr() for result in results]
+        addresses = list(map(Tensor.data_ptr, results))
         notes = self._notes([*addresses, 0])
         if self._shared:
             addresses[self._take_count :] = [addresses[at] for at in self._shared]

@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_traj import compat
-from torchrl_traj.buffer.out import Out, OutForm, Placement, with_batch
+from torchrl_traj.buffer.out import Out, Placement, with_batch
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.jobs import Allocator, Draw, Lookahead, Outputs, Share
 from torchrl_traj.keys import (
@@ -28,7 +28,7 @@ from torchrl_traj.keys import (
     paths_of,
     show,
 )
-from torchrl_traj.ring.read import Constant, Plan, Request
+from torchrl_traj.ring.read import Constant, Plan
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.tensors import (
     Assembly,
@@ -74,7 +74,6 @@ class Unread(NamedTuple):
 
     origin: Origin
     ring: Ring  # Its store stays locked until they are read.
-    request: Request
     plan: Plan
     draw: Draw
     ahead: Lookahead
@@ -89,7 +88,7 @@ class Unread(NamedTuple):
 
     def form(self) -> Form:
         shape, table, kinds = self.draw.steps.shape[1:], self.ring.table, self.plan.kinds
-        return Form(self.origin, shape, self.request.sliced, table.device, kinds, table.groups)
+        return Form(self.origin, shape, self.plan.request.sliced, table.device, kinds, table.groups)
 
 
 class Finished:
@@ -97,7 +96,7 @@ class Finished:
 
     def __init__(self, origin: Origin, batch: TensorDictBase, strings: dict[int, str]) -> None:
         self.leaves, groups, _ = take_apart_with_text(batch, strings)
-        self.rows, rank = len(batch), batch.ndim
+        self.origin, self.rows, rank = origin, len(batch), batch.ndim
         kinds = {path: (tuple(x.shape[rank:]), x.dtype) for path, x in self.leaves.items()}
         timed = rank > 1 and "time" in compat.dim_names(batch)
         device = batch.device or next(iter(self.leaves.values())).device
@@ -121,7 +120,8 @@ Part = Unread | Finished
 class Joint:
     """Made once for each combination of the members' forms, and of the form of any ``out``."""
 
-    def __init__(self, parts: Sequence[Part], out: Out | None) -> None:
+    def __init__(self, parts: Sequence[Part], out: Out | None, absent: Sequence[Keys]) -> None:
+        """``absent`` has the keys of each member that gives no row to this batch."""
         forms = [part.form() for part in parts]
         self._row_shape, self._timed = forms[0].row_shape, forms[0].timed
         self._device = next((x.device for x in forms if x.device.type != "cpu"), forms[0].device)
@@ -133,9 +133,10 @@ class Joint:
         }
         shape = torch.Size([sum(part.rows for part in parts), *self._row_shape])
         if out is not None:
-            self._select(out.form, shape)
+            self._stand_in_for(absent, out)
+            self._select(out, shape)
         # The kernels put the offsets and masks of goals into tensors of their own.
-        targets = next((x.request.targets for x in parts if isinstance(x, Unread)), ())
+        targets = next((x.plan.request.targets for x in parts if isinstance(x, Unread)), ())
         goal_paths = [path for x in targets for path in (x.offset, x.mask, x.kept_key)]
         plain_paths = [path for path in self._kinds if path not in goal_paths]
         self._paths = plain_paths + goal_paths
@@ -143,7 +144,9 @@ class Joint:
         self._allocate = Allocator(kinds, len(targets), self._device)
         self._placement = None
         if out is not None and out.form.suits_kernels(self._kinds):
-            self._placement = Placement(self._kinds, self._paths, len(targets), shape, self._device)
+            self._placement = Placement(
+                out.form, self._kinds, self._paths, len(targets), self._device
+            )
         kept_paths = [path if path in self._kinds else None for path in self._paths]
         self._assembly = Assembly(kept_paths, self._groups)
         self._straight = [
@@ -151,23 +154,38 @@ class Joint:
             for part, constants in zip(parts, self._constants)
         ]
 
-    def _select(self, form: OutForm, shape: torch.Size) -> None:
+    def _stand_in_for(self, absent: Sequence[Keys], out: Out) -> None:
+        """An ``out`` keeps the weight, say, of a member that has no row in this batch."""
+        for keys in absent:
+            for path, value in _stand_ins(keys).items():
+                if path not in self._kinds and (kind := out.form.kinds.get(path)):
+                    self._kinds[path] = kind.shape[1 + len(self._row_shape) :], kind.dtype
+                    for constants in self._constants:
+                        constants.append(Constant(path, *self._kinds[path], value))
+
+    def _select(self, out: Out, shape: torch.Size) -> None:
         """Keeps the entries that an ``out`` has. Raises if it does not fit."""
         given = with_batch(self._kinds, shape, self._device) | dict.fromkeys(texts_of(self._groups))
-        self._kinds = {path: self._kinds[path] for path in form.fitted(given, shape)}
+        self._kinds = {path: self._kinds[path] for path in out.fitted(given, shape)}
         self._constants = [[x for x in own if x.path in self._kinds] for own in self._constants]
 
     def _straight_read(
         self, part: Unread, constants: list[Constant], goal_paths: list[Path]
     ) -> tuple[Plan, list[int]] | None:
         """A plan that gives just the batch's entries, and their positions there; if one can."""
-        own_goal_paths = [p for x in part.request.targets for p in (x.offset, x.mask, x.kept_key)]
+        own_goal_paths = [
+            p for x in part.plan.request.targets for p in (x.offset, x.mask, x.kept_key)
+        ]
         has_same_goals = own_goal_paths in (goal_paths, [])
         is_alike = all(self._kinds.get(path, x) == x for path, x in part.plan.kinds.items())
-        lacks_goals = not part.request.targets and not self._kinds.keys().isdisjoint(goal_paths)
+        lacks_goals = not part.plan.request.targets and not self._kinds.keys().isdisjoint(
+            goal_paths
+        )
         if part.ring.device != self._device or lacks_goals or not (has_same_goals and is_alike):
             return None
-        request = part.request._replace(only=frozenset(self._kinds), constants=tuple(constants))
+        request = part.plan.request._replace(
+            only=frozenset(self._kinds), constants=tuple(constants)
+        )
         plan = part.ring.plan(request)
         return plan, [self._paths.index(path) for path in plan.paths]
 
@@ -181,10 +199,8 @@ class Joint:
         """The rows of all parts, shuffled; in ``out``, if there is one."""
         shape, device = torch.Size([sum([x.rows for x in parts]), *self._row_shape]), self._device
         if out is not None and self._placement is not None:
-            self._fill(self._placement.outputs(out), parts, generator, is_users=True)
+            self._fill(self._placement.outputs(out.tensors), parts, generator, is_users=True)
             return out.data
-        if out is not None:  # It must be known to fit before the shuffle moves the generator.
-            out.writable([path for path in self._kinds if path in out.form.positions])
         outputs = self._allocate(shape, False)
         self._fill(outputs, parts, generator, is_users=False)
         if strings:
@@ -239,18 +255,27 @@ def _leaves_of(part: Part) -> Leaves:
     return part.plan.leaves(part.ring.head, part.draw, part.ahead)
 
 
+def _stand_ins(keys: Keys) -> dict[Path, int]:
+    """The entries that a batch has if any member gives them, with their value in other rows."""
+    return {
+        WEIGHT: 1,
+        STEPS_TO_NEXT: 1,
+        path_of(keys, "mask"): 1,
+        path_of(keys, "index_serial"): -1,
+    }
+
+
 def _common_entries(forms: list[Form]) -> tuple[Kinds, list[list[Constant]]]:
     """The entries of the batch and, for each member, those that it fills with a constant."""
     first = forms[0]
-    stand_ins: dict[Path, int] = {WEIGHT: 1, STEPS_TO_NEXT: 1}
+    stand_ins: dict[Path, int] = {}
     for form in forms:
         if form.row_shape != first.row_shape:
             shapes = [f"shaped {['rows', *x.row_shape]}" for x in (first, form)]
             raise _disagreement("The batch", first, form, shapes, "Give them like samplers")
         if SOURCE in form.kinds:
             raise ValueError(f"The member {form.origin.name!r} has an entry 'source'. Rename it.")
-        keys = form.origin.keys
-        stand_ins |= {path_of(keys, "mask"): 1, path_of(keys, "index_serial"): -1}
+        stand_ins |= _stand_ins(form.origin.keys)
     kinds: Kinds = {}
     for path in dict.fromkeys(path for form in forms for path in form.kinds):
         holders = [form for form in forms if path in form.kinds]

@@ -150,13 +150,14 @@ class Member:
     def _draw_steps(self, store: OwnStore, size: int, strings: dict[int, str]) -> Part:
         """For a member whose ``straight_store`` is locked."""
         buffer, origin = self.buffer, Origin(self.name, self.position, self.keys)
-        ring, draw = draw_from(compat.sampler_of(buffer), store, size)
+        sampler = compat.sampler_of(buffer)
+        ring = store.ring(sampler.keys)
+        draw = draw_from(sampler, store, ring, size)
         compat.count_sample(buffer, draw.steps.numel())
-        request, draw, ahead = prepare_read(buffer, store, ring, draw)
-        plan = ring.plan(request)
+        plan, draw, ahead = prepare_read(buffer, store, ring, draw)
         if plan.needs_finishing:
             return Finished(origin, plan.batch(ring.head, draw, ahead, False), strings)
-        return Unread(origin, ring, request, plan, draw, ahead)
+        return Unread(origin, ring, plan, draw, ahead)
 
     def _draw_batch(self, size: int, strings: dict[int, str]) -> Part:
         origin = Origin(self.name, self.position, self.keys)

@@ -19,7 +19,7 @@ from torchrl_traj.checkpoint import files
 from torchrl_traj.checkpoint.mix import load_members
 from torchrl_traj.checkpoint.state import Format, State, well_formed
 from torchrl_traj.checks import MOST_BATCH, optional, unit, whole
-from torchrl_traj.keys import Key, Path, path_of, show
+from torchrl_traj.keys import Key, Path, as_path, path_of, show
 from torchrl_traj.mixing.joining import Joint, Part
 from torchrl_traj.mixing.member import Member
 from torchrl_traj.samplers.base import reseed_in_worker
@@ -176,7 +176,7 @@ class MixedBuffer:
             members = self._members
             self._rules = OutRules(
                 columns=lambda: [x for member in members for x in member.columns()],
-                priority_keys=[member.priority_key for member in members],
+                priority_paths=[as_path(member.priority_key) for member in members],
                 masks=[path_of(member.keys, "mask") for member in members],
             )
         return self._rules
@@ -191,7 +191,9 @@ class MixedBuffer:
         if (joint := self._joints.get(signature)) is None:
             if len(self._joints) >= _MOST_JOINTS:
                 self._joints.clear()
-            joint = self._joints[signature] = Joint(parts, out)
+            present = {part.origin.position for part in parts}
+            absent = [member.keys for member in self._members if member.position not in present]
+            joint = self._joints[signature] = Joint(parts, out, absent)
         return joint(parts, self._generator, strings, out)
 
     def _draw(

@@ -83,7 +83,7 @@ class Plan:
     def __init__(self, table: Table, request: Request) -> None:
         if not isinstance(table, weakref.ProxyType):
             table = weakref.proxy(table)  # It keeps its plans, and a cycle would delay its freeing.
-        self._table, self._request = table, request
+        self._table, self.request = table, request
         self._takes: dict[Path, Take] = {}
         self._notes: dict[Path, tuple[str, tuple[int, ...]]] = {}  # a field of Notes, and a shape
         # These complete the rare results that kernels cannot give whole. Each has its result's key.
@@ -154,7 +154,7 @@ class Plan:
         """Plans the sum, and returns the entries that come from the endpoint."""
         table = self._table
         check_n_step(table)
-        reward = reward_path(table, self._request.targets)
+        reward = reward_path(table, self.request.targets)
         is_stored = table.has(reward)
         shape = (self._shape(reward) or ()) if is_stored else (1,)
         self._note(STEPS_TO_NEXT, "taken", shape)
@@ -207,7 +207,7 @@ class Plan:
     def _plan_goal(self, number: int, target: Target) -> Aim:
         """Its takes read the source as at the step itself, but along a route that goals move."""
         table, source = self._table, target.source
-        check_target(table, target, self._request.n_step)
+        check_target(table, target, self.request.n_step)
         stream, has_next = table.windows.get(source), ("next", *source) in table.paths
         stored = source if stream is None else stream.source
         following = None
@@ -222,7 +222,7 @@ class Plan:
             kept = kept and kept._replace(route=kept.route._replace(serves=KEPT_GOALS, goal=number))
             self._takes[path] = new._replace(kept=kept)
         for function, is_given in (("reward", target.rewards), ("terminated", target.ends)):
-            if is_given and not self._request.n_step:
+            if is_given and not self.request.n_step:
                 achieved, goal = target.arguments(function)
                 self._takes[goal] = self._takes[target.name]
                 if has_next:
@@ -250,7 +250,7 @@ class Plan:
         table, path = self._table, self._table.mask_path
         if "mask" not in table.flag_paths:
             self._note(path, "valid")
-        elif self._request.checks or self._request.sliced:
+        elif self.request.checks or self.request.sliced:
             gated = table.like(path).dtype is torch.bool
             route = Route(serves=VALID_STEPS) if gated else Route()
             self._takes[path] = Take(self._shape(path) or (), table.flat(path), route)
@@ -279,7 +279,7 @@ class Plan:
         change: Callable[[Leaves], None] | None = None,
     ) -> TensorDictBase:  # fmt: skip
         """``change`` may replace some of the entries, or add more."""
-        table, shape, timed = self._table, draw.steps.shape, self._request.sliced
+        table, shape, timed = self._table, draw.steps.shape, self.request.sliced
         if not (self.needs_finishing or change):
             return self._assembly(self.results(head, draw, ahead, pin), shape, table.device, timed)
         leaves = self.leaves(head, draw, ahead, pin)

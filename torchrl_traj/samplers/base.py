@@ -91,6 +91,10 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
     def _check_batch_size(self, batch_size: int) -> None:
         """Raises if no batch could have this size."""
 
+    def _shape_of_draws(self, batch_size: int) -> tuple[int, ...] | None:
+        """The shape of each batch; None if that, or whether it has a mask, may vary."""
+        return None
+
     def _windows(
         self, store: Store, ring: Ring, slicing: Slicing, count: int, rng: torch.Generator | None
     ) -> Tensor:
@@ -125,7 +129,8 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
             )
         store = store_of(storage)
         with store.locked():
-            ring, draw = draw_from(self, store, batch_size)
+            ring = store.ring(self.keys)
+            draw = draw_from(self, store, ring, batch_size)
             steps, roles = draw.steps, draw.roles
             entries = {}
             if roles is not None:
@@ -226,16 +231,19 @@ def reseed_in_worker(generator: torch.Generator | None) -> None:
         generator.manual_seed(int(seed) ^ worker.seed)
 
 
-def draw_from(sampler: RingSampler, store: Store, batch_size: int) -> tuple[Ring, Draw]:
-    """One batch's steps from a locked store, and the ring that they are steps of."""
-    ring = store.ring(sampler.keys)
+def shape_of_draws(sampler: Sampler, batch_size: int) -> tuple[int, ...] | None:
+    return sampler._shape_of_draws(batch_size) if is_ours(sampler) else None
+
+
+def draw_from(sampler: RingSampler, store: Store, ring: Ring, batch_size: int) -> Draw:
+    """One batch's steps from a locked store, whose ``ring`` has the sampler's keys."""
     if type(batch_size) is not int or not 0 < batch_size <= MOST_BATCH or not ring.size:
         batch_size = whole("batch_size", batch_size, most=MOST_BATCH)
         require_steps(ring)
     before_call(ring.device, "sample")
     reseed_in_worker(compat.generator_of(sampler))
     try:
-        return ring, sampler._draw(store, sampler._scored_steps(store, ring), batch_size)
+        return sampler._draw(store, sampler._scored_steps(store, ring), batch_size)
     except NothingToDraw as error:
         raise explained(error, store) from None
 

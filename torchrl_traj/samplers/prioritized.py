@@ -286,6 +286,9 @@ class PrioritizedStepSampler(Prioritized):
     def _slicing(self, ring: Ring) -> Slicing:
         return _STEPS
 
+    def _shape_of_draws(self, batch_size: int) -> tuple[int, ...]:
+        return (batch_size,)
+
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
         steps, odds = self._pick(store, ring, batch_size)
         return Draw(steps, odds=odds)

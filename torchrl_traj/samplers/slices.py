@@ -88,6 +88,9 @@ class TrajectorySliceSampler(RingSampler):
         if (slots := batch_size // self.slice_len * (self.burn_in + self.slice_len)) > MOST_BATCH:
             whole("A batch with its burn_in", slots, most=MOST_BATCH)
 
+    def _shape_of_draws(self, batch_size: int) -> tuple[int, ...]:
+        return batch_size // self.slice_len, self.burn_in + self.slice_len
+
     def sample(self, storage: TensorStorage, batch_size: int) -> tuple[object, dict[str, object]]:
         """Storage coordinates of one batch, as TorchRL's buffers ask for them."""
         for buffer in compat.attached(storage):

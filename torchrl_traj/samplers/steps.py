@@ -65,6 +65,9 @@ class StepSampler(EpochSampler):
     def _settings(self) -> dict[str, object]:
         return {"replacement": self.replacement} | ({"drop_last": True} if self.drop_last else {})
 
+    def _shape_of_draws(self, batch_size: int) -> tuple[int, ...] | None:
+        return (batch_size,) if self.replacement else None
+
     def _select(self, store: Store, ring: Ring) -> Tensor:
         return steps_among(ring, None if ring.all_usable else ring.usable())
 

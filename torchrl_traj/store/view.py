@@ -100,6 +100,8 @@ def owner_of(storage: TensorStorage) -> OwnStore | None:
 
 def own_store(buffer: ReplayBuffer) -> OwnStore:
     """The store of a local ``TrajectoryBuffer``."""
-    store = owner_of(buffer.storage)
-    assert store is not None
-    return store
+    _, attached = compat.listeners(buffer)
+    for entity in attached:
+        if isinstance(entity, OwnStore):
+            return entity
+    raise TypeError(f"Expected a TrajectoryBuffer, got {type(buffer).__name__}.")
