@@ -36,6 +36,7 @@ from torchrl_traj.kernels.cpu.intrinsics import (
     helper,
     inline,
     kernel,
+    move,
     prefetch,
     random_bits,
     read,
@@ -78,10 +79,13 @@ from torchrl_traj.kernels.operands import (
 # Choosing goals in Numba. plain/read.py explains each step.
 
 
+_FIRST_PROBE = 64  # steps ahead. Each further probe for a segment's end looks four times as far.
+
+
 @helper
 def to_the_end(ring: CpuRing, step: int) -> int:
     """``ahead`` with no limit. An age beyond the segment also tells where a later one began."""
-    known, probe = 0, 64
+    known, probe = 0, _FIRST_PROBE
     while age(ring, step + probe * ring.lanes) >= probe:
         known, probe = probe, 4 * probe
     beyond = max(age(ring, step + probe * ring.lanes), 0)
@@ -134,8 +138,10 @@ def choose(ring: CpuRing, goal: Aim, key: int, owner: int, later: int, bound: in
 
 # Finding and copying entries in Numba. It moves bytes, so one compilation serves any columns.
 
-_CACHED_BYTES = 1 << 16  # Results of a block of steps, whose sources then stay in the cache.
+_CACHED_BYTES = 1 << 18  # Results of a block of steps, whose sources then stay in the cache.
 _BYTES_PER_THREAD = 1 << 22
+_LINE = 64  # bytes in a line of the cache
+_SMALLEST_FRAME, _LARGEST_FRAME = 1 << 12, 1 << 15  # bytes: from a page, to what the cache holds
 _AHEAD = 24  # Steps or entries that are being loaded while one is worked on.
 
 
@@ -350,6 +356,23 @@ def _copy(take: TakeRecord, size: int, found: int, count: int, target: int) -> N
 
 
 @inline
+def _copy_frames(take: TakeRecord, found: int, count: int, target: int) -> None:
+    """``_copy``, for entries of a few pages. It loads the next one while it copies each."""
+    size = take.size
+    for i in range(count):
+        entry, start = read(found, i, INT64), target + i * size
+        if entry >= 0:
+            source = _source(take, entry)
+            later = _source(take, read(found, min(i + 1, count - 1), INT64))
+            for offset in range(0, size - _LINE, _LINE):
+                prefetch(later, offset)
+                move(start + offset, source + offset, _LINE)
+            move(start + size - _LINE, source + size - _LINE, _LINE)
+        elif entry == NOTHING:
+            clear(start, size)
+
+
+@inline
 def _make_finite(take: TakeRecord, found: int, count: int, target: int) -> None:
     """The last two bytes of a float hold its exponent."""
     exponent = take.exponents >> 48
@@ -392,6 +415,9 @@ def _read(
             if job.needs_ages and i + _AHEAD < count:
                 soon = read(call.steps, max(_drawn_at(call, begin + i + _AHEAD), 0), INT64)
                 request(ring, soon + (call.n - 1) * ring.lanes)
+                if goals is not None:  # ``to_the_end`` would wait for each of these in turn.
+                    for probe in (_FIRST_PROBE, 4 * _FIRST_PROBE, 16 * _FIRST_PROBE):
+                        request(ring, soon + probe * ring.lanes)
                 for lag in range(min(call.n, 4) if job.reward else 0):
                     cell = cell_of(ring, soon + lag * ring.lanes)
                     prefetch(job.reward, cell * job.reward_width * job.reward_element)
@@ -417,6 +443,8 @@ def _read(
                 _copy(take, np.int64(1), entries, total, target)
             elif take.size == 4:
                 _copy(take, np.int64(4), entries, total, target)
+            elif _SMALLEST_FRAME <= take.size <= _LARGEST_FRAME:
+                _copy_frames(take, entries, total, target)
             else:
                 _copy(take, take.size, entries, total, target)
             if call.roles and take.exponents:

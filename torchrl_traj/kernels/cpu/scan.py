@@ -28,8 +28,6 @@ from torchrl_traj.kernels.recurrence import FLAGS, RESULTS, UNWEIGHTED, Dense, O
 # Numba compiles one version per combination of operand types, so each is None below is settled
 # at compile time. The operands also tell the estimator: returns have no lmbda, GAE has no
 # rho, and Retrace has no second result.
-#
-# Numba's cache watches this file alone: touch it after editing _intrinsics.
 
 _BLOCK = 512  # Steps whose coefficients stay in the first-level cache between passes.
 _LINE = 64  # Bytes in a cache line.
