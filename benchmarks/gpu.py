@@ -26,8 +26,8 @@ from harness import markdown, verdicts, write_whole
 ROOT = Path(__file__).parents[1]
 TARGET_RETURN = 475
 # The seconds after the start by which each round of stages must have ended.
-CHECKS_END = 230
-TIMINGS_END = {"gpu_buffer": 300, "gpu_ppo": 350, "gpu_estimators": 460}
+CHECKS_END = 220
+TIMINGS_END = {"gpu_buffer": 280, "gpu_ppo": 325, "gpu_td3": 365, "gpu_estimators": 465}
 
 
 @dataclasses.dataclass

@@ -81,10 +81,12 @@ def run(arguments: list[str] | None = None) -> float:
     collector = VectorCollector(
         make_envs(1), actor, frames_per_batch=UPDATES, total_frames=args.frames, seed=args.seed
     )
+    batch = None  # The first draw makes it, and the later ones fill it in place.
     for rollout in tqdm(collector, unit="rollout"):
         mix.extend(rollout)
         for _ in range(UPDATES):
-            terms = loss(mix.sample(128))
+            batch = mix.sample(128, out=batch)
+            terms = loss(batch)
             optimizer.zero_grad()
             (terms["loss_actor"] + terms["loss_qvalue"] + terms["loss_alpha"]).backward()
             optimizer.step()

@@ -11,6 +11,8 @@ from tensordict.nn import TensorDictModule
 from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
 
+pytest.importorskip("scipy")
+
 from benchmarks.harness import markdown
 from benchmarks.reuse import agent as agents
 from benchmarks.reuse import ledger, measure, report, tasks, training, tuning

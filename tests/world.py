@@ -162,6 +162,14 @@ def assert_same(a, b):
         )
 
 
+def p_value(seen, expected):
+    """Of Pearson's chi-squared test, for counts with the same sum."""
+    seen, expected = [torch.tensor(x, dtype=torch.float64) for x in (seen, expected)]
+    assert torch.isclose(seen.sum(), expected.sum())
+    statistic = ((seen - expected).square() / expected).sum()
+    return float(torch.special.gammaincc(torch.tensor((len(seen) - 1) / 2), statistic / 2))
+
+
 def assert_near(actual, expected, tolerance=1e-5):
     expected = torch.as_tensor(expected).double().cpu()
     actual = actual.detach().double().cpu().reshape(expected.shape)

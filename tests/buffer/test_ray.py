@@ -169,6 +169,22 @@ def test_a_dataset_with_text():
     hosted.shutdown()
 
 
+def test_out_is_filled_in_this_process(hosted):
+    remote, local = [make(20, generator=seeded()) for make in (hosted, TrajectoryBuffer)]
+    for buffer in (remote, local):
+        buffer.extend(World(2).rollout(8))
+    out = local.copy().sample(4).select("action", ("next", "reward"))
+    address, keys = out["action"].data_ptr(), list(out.keys(True, True))
+    for client in (remote, remote.client()):
+        assert client.sample(out=out) is out
+        assert_same(out, local.sample(4).select(*keys))
+    with pytest.raises(ValueError, match="'extra', which no draw gives"):
+        remote.sample(out=out.copy().set("extra", torch.zeros(4)))
+    for batch, expected in zip(remote.loader(out=out), local.loader(4), strict=True):
+        assert batch is out and out["action"].data_ptr() == address
+        assert_same(out, expected.select(*keys))
+
+
 def test_goals_and_a_mix(hosted):
     goal = Goal("observation", current=1, reward=lambda achieved, goal: achieved - goal)
     remote = hosted(20, goals={"goal": goal}, sampler=PrioritizedStepSampler(alpha=1.0))

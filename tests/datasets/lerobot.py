@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet
+import pytest
 
 FOLDER = Path(__file__).parents[1] / "cases/lerobot"
 ANSWERS = json.loads(FOLDER.with_suffix(".json").read_text())
 
 
 def columns():
-    table = pyarrow.parquet.read_table(FOLDER / "data")
+    table = pytest.importorskip("pyarrow.parquet").read_table(FOLDER / "data")
     return {name: np.stack(table[name].to_numpy()) for name in table.column_names}

@@ -1,6 +1,5 @@
 """Each project's layout gives the buffer that the same episodes give in TorchRL's."""
 
-import h5py
 import numpy as np
 import pytest
 import torch
@@ -197,7 +196,7 @@ def test_a_reward_on_rlds_s_last_row_is_never_dropped():
 
 
 def test_a_file_of_robomimic(tmp_path):
-    with h5py.File(tmp_path / "demos.hdf5", "w") as file:
+    with pytest.importorskip("h5py").File(tmp_path / "demos.hdf5", "w") as file:
         for number in range(2):
             demo = file.create_group(f"data/demo_{number}")
             demo["obs/eef"], demo["next_obs/eef"] = np.arange(8.0), np.arange(8.0) + 1
@@ -211,7 +210,7 @@ def test_a_file_of_robomimic(tmp_path):
 
 
 def test_a_file_of_d4rl(tmp_path):
-    with h5py.File(tmp_path / "hopper.hdf5", "w") as file:
+    with pytest.importorskip("h5py").File(tmp_path / "hopper.hdf5", "w") as file:
         file.update(joined([d4rl(*episode) for episode in EPISODES]))
         file["metadata/algorithm"], file["metadata/policy/fc0/weight"] = b"SAC", np.ones((4, 4))
         check_clean(TrajectoryBuffer.from_episodes(file))

@@ -1,6 +1,5 @@
 """The manual's lines that load other projects' files, and that decode a camera."""
 
-import h5py
 import numpy as np
 import pytest
 import torch
@@ -39,10 +38,10 @@ def test_workers_decode_lerobot_s_camera(manual):
 
 
 def test_files_of_d4rl_and_robomimic(manual):
-    with h5py.File("d4rl.hdf5", "w") as file:
+    with pytest.importorskip("h5py").File("d4rl.hdf5", "w") as file:
         file.update(joined([d4rl(*episode) for episode in EPISODES]))
     check_clean(from_episodes(manual["from_d4rl"]("d4rl.hdf5")))
-    with h5py.File("robomimic.hdf5", "w") as file:
+    with pytest.importorskip("h5py").File("robomimic.hdf5", "w") as file:
         for n in range(12):
             demo, x = file.create_group(f"data/demo_{n}"), np.arange(n + 2.0)
             demo.update({"obs/eef": x, "next_obs/eef": x + 1, "actions": x, "dones": x > 0})

@@ -9,15 +9,17 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.stats import chisquare
 from tensordict import TensorDict
+from torch._dynamo.utils import counters
 
 from tests import reference
 from tests.conftest import ON_GPU
-from tests.world import MASK, World, assert_same, locate, make_buffer, seeded, uids, worlds
+from tests.world import MASK, World, assert_same, locate, make_buffer, p_value, seeded, uids, worlds
 from torchrl_traj import (
     HistoryWindows,
+    MixedBuffer,
     NStep,
+    PrioritizedStepSampler,
     StepSampler,
     TrajectoryBuffer,
     TrajectorySliceSampler,
@@ -121,7 +123,7 @@ def test_draws_are_uniform(length, backend_device):
     )
     assert seen.keys() <= wanted.keys()
     share = count / wanted.total()
-    assert chisquare([seen[x] for x in wanted], [share * n for n in wanted.values()]).pvalue > 1e-3
+    assert p_value([seen[x] for x in wanted], [share * n for n in wanted.values()]) > 1e-3
 
 
 def test_a_draw_ends_and_is_right_when_one_step_in_thousands_is_valid(backend_device):
@@ -217,6 +219,46 @@ def test_a_compiled_function_that_writes_and_draws_is_right():
     for _ in range(3):
         served = set(step(world.rollout(4)).tolist())
         assert served <= {2 * step.uid for lane in world.held(4) for step in lane}
+
+
+def test_each_call_on_a_buffer_breaks_a_compiled_graph_once():
+    world, buffer = World(2), TrajectoryBuffer(16, sampler=PrioritizedStepSampler())
+    mix = MixedBuffer({"only": buffer}, {"only": 1}, writes_to="only")
+    buffer.extend(world.rollout(4))
+    step, errors = world.rollout(1)[:, 0], torch.ones(4)
+    own, mixed = [x.sample(4).set("td_error", errors) for x in (buffer, mix)]
+    index = own["index"]
+
+    def graph_breaks(call):
+        torch.compiler.reset()
+        counters.clear()
+        torch.compile(lambda x: (x + 1, call(), x + 2), backend="eager")(errors)
+        return sum(counters["graph_break"].values())
+
+    most = graph_breaks(lambda: buffer.add(step))
+    for call in (
+        lambda: buffer.update_tensordict_priority(own),
+        lambda: buffer.update_priority(index, errors),
+        lambda: buffer.sample(out=own),
+        lambda: mix.sample(out=mixed),
+        lambda: mix.update_tensordict_priority(mixed),
+        lambda: mix.write_back(mixed, "td_error"),
+    ):
+        assert 1 <= graph_breaks(call) <= most
+
+
+@pytest.mark.parametrize("size", [4096, 7056 + 3, 32_768, 32_769])
+def test_frames_of_any_size_are_copied_whole(size):
+    data = World(2, ending=0).rollout(9)
+    frames = torch.randint(256, (2, 10, size), dtype=torch.uint8)
+    data["frame"], data["next", "frame"] = frames[:, :-1], frames[:, 1:]
+    history = HistoryWindows({"frame": 3})
+    buffer = TrajectoryBuffer(18, history=history, store_once=["frame"])
+    buffer.extend(data)
+    held = trajectories(buffer)
+    assert torch.equal(held["next", "frame"], frames[:, 1:])
+    stacks = torch.nn.functional.pad(frames, (0, 0, 2, 0)).unfold(1, 3, 1).mT[:, :-1]
+    assert torch.equal(held["frame_history"], stacks)
 
 
 @pytest.mark.parametrize("wrong_call", [1, 2])

@@ -185,6 +185,31 @@ for title, (options, *counts) in BUFFERS.items():
         case(f"{title}: {which}", f"TrajectoryBuffer.{method}", most)(counted_calls(options, which))
 
 
+def into_out(make):
+    def prepare(device):
+        buffer, loop = make(device)
+        out = buffer.sample(8)
+        while True:
+            buffer.add(loop.step())
+            yield lambda: buffer.sample(out=out)
+
+    return prepare
+
+
+def alone(options):
+    return lambda device: ((loop := Loop(device, **options())).buffer, loop)
+
+
+# A batch that a goal's functions change is made first. Its copy takes a launch for each dtype.
+for title in ("steps", "3-step stacks", "slices", "prioritized 3-step", "hindsight goals"):
+    options, _, most, *_ = BUFFERS[title]
+    most += 3 * ("goals" in title)
+    case(f"{title}: sample(out=)", "TrajectoryBuffer.sample", most)(into_out(alone(options)))
+case("goals without functions: sample(out=)", "TrajectoryBuffer.sample", 4)(
+    into_out(alone(lambda: {"goals": hindsight()}))
+)
+
+
 @case("a batch of a dataset", "TrajectoryBuffer.dataset", 3)
 def _(device):
     dataset = Loop(device, offsets={"action": [-1, 2]}).buffer.dataset()
@@ -254,6 +279,15 @@ for reuse, most in {"none": 11, "random": 11, "topk": 15}.items():
     case(f"an epoch of 4 minibatches: {reuse}", "TrajectoryBuffer.loader", most)(epochs(reuse))
 
 
+@case("an epoch of 4 minibatches: out=", "TrajectoryBuffer.loader", 11)
+def _(device):
+    loop = Loop(device)
+    loader = loop.buffer.loader(out=loop.buffer.sample(4))
+    while True:
+        loop.buffer.extend(loop.rollout(8))
+        yield lambda: list(loader)
+
+
 def mix_of(device, **options):
     loops = {"offline": Loop(device, padding=0.1, **options), "online": Loop(device, **options)}
     buffers = {name: loop.buffer for name, loop in loops.items()}
@@ -265,6 +299,11 @@ def _(device):
     mix, _ = mix_of(device, n_step=NStep(3, 0.9))
     while True:
         yield lambda: mix.sample(8)
+
+
+case("a mix: sample(out=)", "MixedBuffer.sample", 9)(
+    into_out(lambda device: mix_of(device, n_step=NStep(3, 0.9)))
+)
 
 
 @case("a mix: add and extend", "MixedBuffer.add MixedBuffer.extend", 6)

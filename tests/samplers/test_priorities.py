@@ -9,7 +9,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import chisquare
 from tensordict import TensorDict
 from torchrl.data.replay_buffers.scheduler import LinearScheduler
 
@@ -24,6 +23,7 @@ from tests.world import (
     assert_same,
     identity_critic,
     make_buffer,
+    p_value,
     seeded,
     uids,
     worlds,
@@ -154,7 +154,7 @@ def check_distribution(buffer, lanes, priorities, count=3000):
     seen, shares = collections.Counter(windows_of(batch)), [masses[x] * counts[x] for x in masses]
     assert seen.keys() <= masses.keys() and len(set(masses.values())) > 2
     expected = [count * share / sum(shares) for share in shares]
-    assert chisquare([seen[window] for window in masses], expected).pvalue > 1e-3
+    assert p_value([seen[window] for window in masses], expected) > 1e-3
     check_weights(batch, masses, buffer.sampler.beta)
 
 

@@ -4,10 +4,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.stats import chisquare
 
 from tests import reference
-from tests.world import BUFFERS, MASK, World, locate, make_buffer, seeded, uids, worlds
+from tests.world import BUFFERS, MASK, World, locate, make_buffer, p_value, seeded, uids, worlds
 from torchrl_traj import HistoryWindows, NStep, TrajectoryBuffer, TrajectorySliceSampler
 from torchrl_traj.kernels import plain
 
@@ -25,10 +24,7 @@ def assert_frequencies(seen, expected):
     assert seen.keys() == expected.keys()
     if len(expected) > 1:
         scale = seen.total() / expected.total()
-        assert (
-            chisquare([seen[w] for w in expected], [n * scale for n in expected.values()]).pvalue
-            > 1e-5
-        )
+        assert p_value([seen[w] for w in expected], [n * scale for n in expected.values()]) > 1e-5
 
 
 def check_layout(batch, lanes, burn_in):
