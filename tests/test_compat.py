@@ -47,6 +47,7 @@ STATE = {
     "draw": "_generator _generator_key",
     "gym": "_gym_to_torchrl_spec_transform",
     "tensor": "_is_zerotensor _version",
+    "torch": "_foreach_copy_",
     "forward_ad": "_current_level",
     "torch_c": "_are_functorch_transforms_active",
 }
@@ -83,6 +84,7 @@ def test_private_state_exists(owner):
         "draw": actor[1],
         "gym": gym,
         "tensor": torch.zeros(1),
+        "torch": torch,
         "forward_ad": forward_ad,
         "torch_c": torch._C,
     }[owner]

@@ -1,8 +1,8 @@
-"""``out=``: checking a user's batch against what a draw gives, and filling it in place."""
+"""``out=``: filling a user's batch in place, by the kernels or by a copy."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,49 +11,17 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from torchrl_traj import compat
+from torchrl_traj.buffer.out_form import Kinds, OutForm, kinds_of, with_batch
 from torchrl_traj.buffer.out_memory import Misfit, check_memory
 from torchrl_traj.checks import MOST_BATCH, whole
 from torchrl_traj.kernels.jobs import Allocator, Draw, Lookahead, Outputs, Share
-from torchrl_traj.keys import STEPS_TO_NEXT, WEIGHT, Key, Path, as_path, show
+from torchrl_traj.keys import STEPS_TO_NEXT, WEIGHT, Key, Path, as_path
 from torchrl_traj.ring.read import Plan, Request
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.tensors import take_apart
 
 _MOST_FORMS = 8  # They hold scratch memory, so an ever new ``out`` must not leave one behind.
-
-
-class Kind(NamedTuple):
-    """What an entry of ``out`` and the batch's must have in common."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, x: Tensor) -> Kind:
-        return cls(tuple(x.shape), x.dtype, x.device)
-
-
-Kinds = dict[Path, Kind | None]  # None stands for an entry that is no tensor, such as text.
-
-
-def kinds_of(data: TensorDictBase) -> Kinds:
-    leaves, _, others = take_apart(data)
-    return {path: Kind.of(x) for path, x in leaves.items()} | dict.fromkeys(others)
-
-
-def with_batch(
-    kinds: Mapping[Path, tuple[tuple[int, ...], torch.dtype]],
-    shape: torch.Size,
-    device: torch.device,
-) -> Kinds:
-    """The kinds in a batch of this ``shape``, given each entry's shape for a step, and dtype."""
-    return {path: Kind((*shape, *own), dtype, device) for path, (own, dtype) in kinds.items()}
-
-
-def _described(kind: Kind | None) -> str:
-    return "no tensor" if kind is None else f"{kind.dtype} {list(kind.shape)} on {kind.device}"
 
 
 def batch_size_of(data: object, given: int | None, steps_a_row: int) -> int:
@@ -64,78 +32,6 @@ def batch_size_of(data: object, given: int | None, steps_a_row: int) -> int:
     if given is None:
         return data.batch_size[0] * steps_a_row
     return whole("batch_size", given, most=MOST_BATCH)
-
-
-class OutForm:
-    """All of an ``out`` but its values, and what has been worked out for it.
-
-    Args:
-        is_plain: it consists of ordinary tensors, whose memory a kernel may write.
-    """
-
-    def __init__(self, data: TensorDictBase, is_plain: bool, rules: OutRules) -> None:
-        leaves, groups, _ = take_apart(data)
-        for path in groups:
-            if not isinstance(group := data.get(path), TensorDict):
-                raise Misfit(
-                    f"The group {show(path)} of out is a {type(group).__name__}, which cannot be "
-                    "filled in place. Pass out.contiguous()."
-                )
-        self.kinds, self.shape = kinds_of(data), data.batch_size
-        self.positions = {path: position for position, path in enumerate(leaves)}
-        self._priority_paths, self._needed = rules.priority_paths, rules.needed
-        self.wanted = frozenset({*self.kinds, *rules.needed})  # what a read must give
-        # The entries that lie as a kernel's results do, and at addresses that are known.
-        self.addresses = {
-            path: x.data_ptr()
-            for path, x in leaves.items()
-            if is_plain and path[-1] not in rules.movable
-            if x.is_contiguous() and not (x.is_neg() or x.is_complex())
-        }
-        self.checked: list[Path] | None = None  # the entries whose memory is known to be fit
-        self.reads: dict[Hashable, tuple[Plan, Placement] | None] = {}
-        self.fitting_draws: set[Hashable] = set()  # see ``sampling._kind_of_draw``
-
-    def suits_kernels(self, paths: Iterable[Path]) -> bool:
-        return all(path in self.addresses for path in paths)
-
-    def fitted(self, given: Kinds, shape: torch.Size) -> list[Path]:
-        """The entries to fill from a batch that has the ``given`` ones. Raises if one misfits."""
-        if shape != self.shape:
-            raise _misshapen(self, shape)
-        for path in given:
-            is_needed = path in self._needed or path[-1:] == STEPS_TO_NEXT
-            if is_needed and path not in self.kinds:
-                raise Misfit(
-                    f"The draw gives {show(path)}, but out has no such entry, and a loss would be "
-                    "silently wrong without it. Keep that entry in out."
-                )
-        paths = []
-        for path, kind in self.kinds.items():
-            if path in given and given[path] == kind:
-                paths.append(path)
-            elif path in self._priority_paths:
-                continue
-            elif path not in given:
-                raise Misfit(
-                    f"out has {show(path)}, which no draw gives. Exclude it, or give whatever "
-                    "wrote it there a shallow copy of the batch: out.copy()."
-                )
-            else:
-                raise Misfit(
-                    f"{show(path)} is {_described(kind)} in out, but the draw gives "
-                    f"{_described(given[path])}. Make out from a batch of this buffer."
-                )
-        return paths
-
-
-def _misshapen(form: OutForm, shape: torch.Size) -> Misfit:
-    entries = ", ".join(map(show, form.kinds))
-    return Misfit(
-        f"out has the batch shape {list(form.shape)} for its entries {entries}, but this draw has "
-        f"{list(shape)}. If an epoch's last batch is short, give the sampler drop_last=True. "
-        "Otherwise pass the batch_size that out was drawn with."
-    )
 
 
 class OutRules:
@@ -155,21 +51,23 @@ class OutRules:
         masks: Iterable[Path],
         stores_priorities: bool = False,
     ) -> None:
-        self.columns, self.priority_paths = columns, priority_paths
+        self.columns, self._priority_paths = columns, priority_paths
         # A loss gives these new memory at each call, which must not make ``out`` a new form.
-        self.movable = set() if stores_priorities else {path[-1] for path in priority_paths}
-        self.needed = {STEPS_TO_NEXT, WEIGHT, *masks}
+        self._movable = set() if stores_priorities else {path[-1] for path in priority_paths}
+        self._needed = {STEPS_TO_NEXT, WEIGHT, *masks}
         self._forms: list[tuple[list[object], OutForm]] = []
 
     def out(self, data: TensorDictBase) -> Out:
-        tensors, memory = compat.tensors_and_memory(data, self.movable)
+        tensors, memory = compat.tensors_and_memory(data, self._movable)
         for known, form in self._forms:  # Comparing with a few is quicker than hashing.
             if known == memory:
                 return Out(data, tensors, form, self)
-        form = OutForm(data, is_plain=memory is not None, rules=self)
+        leaves = take_apart(data)[0]
+        watched = [] if memory is None else [p for p in leaves if p[-1] not in self._movable]
+        form = OutForm(data, self._needed, self._priority_paths, watched)
         if memory is not None:
             self._forms = [(memory, form), *self._forms[: _MOST_FORMS - 1]]
-        return Out(data, list(take_apart(data)[0].values()), form, self)
+        return Out(data, list(leaves.values()), form, self)
 
 
 def out_for(data: TensorDictBase | None, table: Table, priority_key: Key) -> Out | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer
@@ -97,7 +95,7 @@ def draw_batch(
         raise
 
 
-def _kind_of_draw(buffer: ReplayBuffer, batch_size: int) -> Hashable:
+def _kind_of_draw(buffer: ReplayBuffer, batch_size: int) -> tuple[object, ...] | None:
     """All that decides a batch's entries and shapes beside the columns; None if that is unknown.
 
     An ``out`` that has taken such a batch will take the next, so that draw need not be undoable.

@@ -170,7 +170,7 @@ def before_call(device: torch.device, who: str) -> None:
     if capturing(device):
         raise RuntimeError(
             f"{who} cannot be captured in a CUDA graph, which would not follow the write head. "
-            "Call it outside the graph, and copy the batch into the graph's inputs."
+            "Call it outside the graph, and pass the graph's inputs as out= of a draw."
         )
     if _pending:
         raise_faults()

@@ -12,7 +12,8 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_traj import compat
-from torchrl_traj.buffer.out import Out, Placement, with_batch
+from torchrl_traj.buffer.out import Out, Placement
+from torchrl_traj.buffer.out_form import with_batch
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.jobs import Allocator, Draw, Lookahead, Outputs, Share
 from torchrl_traj.keys import (
@@ -30,6 +31,7 @@ from torchrl_traj.keys import (
 )
 from torchrl_traj.ring.read import Constant, Plan
 from torchrl_traj.ring.ring import Ring
+from torchrl_traj.ring.targets import goal_results
 from torchrl_traj.tensors import (
     Assembly,
     Groups,
@@ -137,7 +139,7 @@ class Joint:
             self._select(out, shape)
         # The kernels put the offsets and masks of goals into tensors of their own.
         targets = next((x.plan.request.targets for x in parts if isinstance(x, Unread)), ())
-        goal_paths = [path for x in targets for path in (x.offset, x.mask, x.kept_key)]
+        goal_paths = goal_results(targets)
         plain_paths = [path for path in self._kinds if path not in goal_paths]
         self._paths = plain_paths + goal_paths
         kinds = [self._kinds[path] for path in plain_paths]
@@ -173,19 +175,13 @@ class Joint:
         self, part: Unread, constants: list[Constant], goal_paths: list[Path]
     ) -> tuple[Plan, list[int]] | None:
         """A plan that gives just the batch's entries, and their positions there; if one can."""
-        own_goal_paths = [
-            p for x in part.plan.request.targets for p in (x.offset, x.mask, x.kept_key)
-        ]
-        has_same_goals = own_goal_paths in (goal_paths, [])
+        request = part.plan.request
+        has_same_goals = goal_results(request.targets) in (goal_paths, [])
         is_alike = all(self._kinds.get(path, x) == x for path, x in part.plan.kinds.items())
-        lacks_goals = not part.plan.request.targets and not self._kinds.keys().isdisjoint(
-            goal_paths
-        )
+        lacks_goals = not request.targets and not self._kinds.keys().isdisjoint(goal_paths)
         if part.ring.device != self._device or lacks_goals or not (has_same_goals and is_alike):
             return None
-        request = part.plan.request._replace(
-            only=frozenset(self._kinds), constants=tuple(constants)
-        )
+        request = request._replace(only=frozenset(self._kinds), constants=tuple(constants))
         plan = part.ring.plan(request)
         return plan, [self._paths.index(path) for path in plan.paths]
 

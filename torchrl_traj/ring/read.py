@@ -45,7 +45,7 @@ from torchrl_traj.keys import (
 )
 from torchrl_traj.ring.nstep import RestOfNStep, check_n_step
 from torchrl_traj.ring.table import Table
-from torchrl_traj.ring.targets import Target, check_target, entry_shape, reward_path
+from torchrl_traj.ring.targets import Target, check_target, entry_shape, goal_results, reward_path
 from torchrl_traj.ring.windows import Span, Stream
 from torchrl_traj.tensors import Assembly, Leaves, assemble, group_shape
 
@@ -116,7 +116,7 @@ class Plan:
         if request.only is not None:
             self._keep(request.only)
         self.paths = [*self._takes, *self._notes]
-        self.paths += [path for x in request.targets for path in (x.offset, x.mask, x.kept_key)]
+        self.paths += goal_results(request.targets)
         self._assembly = Assembly([None if p[0] == "" else p for p in self.paths], table.groups)
         reward = table.flat(self._reward) if self._reward and self._reward in self._notes else None
         takes, notes = list(self._takes.values()), dict(self._notes.values())

@@ -59,6 +59,11 @@ class Target(NamedTuple):
         return [self.name, ("next", *self.name), self.offset, self.mask]
 
 
+def goal_results(targets: Iterable[Target]) -> list[Path]:
+    """The keys of the three results that a read gives for each goal, after all others."""
+    return [path for target in targets for path in (target.offset, target.mask, target.kept_key)]
+
+
 def entry_shape(table: Table, path: Path) -> tuple[int, ...]:
     """For a stored entry, or a history window outside any group of agents."""
     if (stream := table.windows.get(path)) is None:
