@@ -245,7 +245,7 @@ def gae_with_gaps(operands: list[Operand], skip: Tensor, time_dim: int) -> tuple
     ):
         given[name] = x.masked_fill(skip, 0)
     for name in factors:
-        factor = checked_factor(name, full.get(name, given[name]))
+        factor = checked_factor(name, full.get(name, given[name]), full["reward"])
         ones = torch.ones(shape, dtype=problem.dtype, device=skip.device)
         given[name] = ones.where(skip, as_traced(factor, ones))
     advantage, value_target = solve(GAE, list(given.values()), dim)

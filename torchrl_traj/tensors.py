@@ -278,8 +278,8 @@ def is_half(dtype: torch.dtype) -> bool:
 
 
 def outgrows(new: torch.dtype, stored: torch.dtype) -> bool:
-    """Whether these are float32 values for a column of half precision."""
-    return new is torch.float32 and is_half(stored)
+    """Whether a column of half precision must become float32 to hold these values."""
+    return is_half(stored) and new is not stored and (new is torch.float32 or is_half(new))
 
 
 def _lossless(source: torch.dtype, target: torch.dtype) -> bool:

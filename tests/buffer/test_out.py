@@ -192,7 +192,7 @@ def test_a_member_that_has_no_row_in_a_batch_leaves_its_entries_at_1(backend_dev
     mix.shares = dict(zip(mix.shares, (1, 0)))
     assert not mix.sample(out=out)["source"].any()
     assert (out["priority_weight"] == 1).all() and (out["steps_to_next_obs"] == 1).all()
-    with pytest.raises(ValueError, match="which no draw gives"):
+    with pytest.raises(ValueError, match="which this draw does not give"):
         mix_of(["steps", "steps"], backend_device).sample(out=out)
 
 
@@ -310,8 +310,12 @@ def of_the_store(batch, buffer):
     return batch.set("goal", buffer.storage[:]["goal"].flatten(0, 1)[:8])
 
 
+def with_noise(batch):
+    return batch.set("advantage", batch["advantage"] + torch.randn(8, 1))
+
+
 MISFITS = {
-    "'extra', which no draw gives": lambda x, _: x.set("extra", x["action"].clone()),
+    "'extra', which this draw does not give": lambda x, _: x.set("extra", x["action"].clone()),
     r"'goal' is torch.float32 \[8, 2\]": lambda x, _: x.set("goal", torch.zeros(8, 2)),
     "'goal' is torch.float64": lambda x, _: x.set("goal", x["goal"].double()),
     "'goal' is .* on meta": lambda x, _: x.clear_device_().set("goal", x["goal"].to("meta")),
@@ -332,7 +336,7 @@ MISFITS = {
 def test_a_misfit_is_named_and_changes_nothing(message, how):
     def make():
         torch.manual_seed(0)
-        options = {"copied": COPIED["transform"](), "no generator": {"generator": None}}
+        options = {"copied": {"transform": with_noise}, "no generator": {"generator": None}}
         own = wrapped(**FEATURES["prioritized"](), **options.get(how, {}))
         members = {"own": own, "other": wrapped(seed=1, **FEATURES["epochs"]())}
         mix = MixedBuffer(members, {"own": 0.3, "other": 0.7}, generator=seeded())
@@ -480,6 +484,21 @@ def test_a_loader_whose_out_misfits_leaves_the_generator_alone():
     with pytest.raises(ValueError, match=r"batch shape \[4\]"):
         next(iter(buffer.loader(5, out=out)))
     assert_same(buffer.sample(4), wrapped().sample(4))
+
+
+def test_a_loader_refuses_an_out_from_which_a_loss_would_estimate_its_own_advantage():
+    def make():
+        buffer = wrapped()
+        batch = buffer.sample(4)
+        buffer.write_back(batch.set("action_log_prob", -torch.ones(4)), "action_log_prob")
+        return buffer, batch.select("action", "action_log_prob", MASK)
+
+    buffer, out = make()
+    with pytest.raises(ValueError, match="keep the advantage"):
+        next(iter(buffer.loader(out=out)))
+    twin, untouched = make()
+    assert_same(out, untouched)
+    assert_same(buffer.sample(4), twin.sample(4))
 
 
 def test_later_steps_move_up_for_those_that_a_write_displaces():

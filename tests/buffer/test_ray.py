@@ -178,7 +178,7 @@ def test_out_is_filled_in_this_process(hosted):
     for client in (remote, remote.client()):
         assert client.sample(out=out) is out
         assert_same(out, local.sample(4).select(*keys))
-    with pytest.raises(ValueError, match="'extra', which no draw gives"):
+    with pytest.raises(ValueError, match="'extra', which this draw does not give"):
         remote.sample(out=out.copy().set("extra", torch.zeros(4)))
     for batch, expected in zip(remote.loader(out=out), local.loader(4), strict=True):
         assert batch is out and out["action"].data_ptr() == address

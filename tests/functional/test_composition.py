@@ -3,6 +3,7 @@
 import itertools
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -203,6 +204,18 @@ def test_an_annealed_number_compiles_twice_at_most(kind, name, backend, requires
     compiled = torch.compile(lambda y: ours(kind, x | {name: y}), fullgraph=True, backend=counter)
     for number in torch.linspace(0.9, 0.99, 12).tolist():
         assert_near(compiled(number)[0], by_hand(kind, x | {name: number})[0].detach(), 1e-9)
+    assert counter.frame_count <= 2
+
+
+def test_numpy_numbers_may_be_annealed():
+    x, counter = inputs(), CompileCounterWithBackend("aot_eager")
+
+    def targets(number):
+        return ours("vtrace", x | {"gamma": number, "c_max": number})[1]
+
+    compiled = torch.compile(targets, fullgraph=True, backend=counter)
+    for number in np.linspace(0.9, 0.99, 12):
+        assert_near(compiled(number), targets(number), 1e-9)
     assert counter.frame_count <= 2
 
 

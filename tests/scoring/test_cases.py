@@ -222,6 +222,13 @@ def test_values_collected_in_half_precision_are_stored_as_float32(options, backe
         assert torch.equal(held["state_value"], held["observation"] / 3)
 
 
+def test_one_kind_of_half_precision_does_not_hold_the_other():
+    buffer, data = TrajectoryBuffer(12), World(2).rollout(4)
+    buffer.extend(data.set("state_value", data["observation"].half()))
+    large = TensorDictModule(lambda x: x.bfloat16() * 2**20, ["observation"], ["state_value"])
+    assert torch.equal(refresh(buffer, critic=large)["state_value"], data["observation"] * 2**20)
+
+
 def test_checkpoints_from_before_and_after_a_widening_load_into_either_buffer():
     def collecting():
         buffer = TrajectoryBuffer(12)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict.nn import TensorDictModule
 from torch import nn
-from torchrl.modules import ActorValueOperator, ValueOperator
+from torchrl.modules import ActorValueOperator, GRUModule, ProbabilisticActor, ValueOperator
 
 from tests import reference
 from tests.world import World, assert_near, discrete_actor, make_buffer
@@ -90,6 +90,19 @@ def test_a_critic_that_is_compiled_for_static_shapes_serves_a_run(stored):
     data = trajectories(buffer) if stored else data
     expected = [reference.gae(lane, 0.5, 0.5) for lane in world.held(data.shape[1])]
     assert_near(data["advantage"], expected, 1e-2)
+
+
+def test_a_critic_stays_stepwise_beside_an_actor_that_runs_along_time():
+    gru = GRUModule(input_size=1, hidden_size=2, in_key="observation", out_key="logits")
+    actor = ProbabilisticActor(gru, ["logits"], distribution_class=torch.distributions.Categorical)
+    world, (network, calls) = World(8, ending=0.0), watched()
+    buffer = TrajectoryBuffer(8 * 32 * 6)
+    for _ in range(6):
+        buffer.extend(ending_rarely(world, 32))
+        refresh(buffer, actor=actor, critic=ValueOperator(network))
+    data = trajectories(buffer)
+    assert torch.equal(data["state_value"], data["observation"])
+    assert len({x.shape for x in calls}) <= 3 and data["target_log_prob"].isfinite().all()
 
 
 def test_next_inputs_of_another_dtype_get_calls_of_their_own(backend_device):

@@ -13,7 +13,6 @@ from torchrl.data import ReplayBuffer
 from torchrl_traj import compat
 from torchrl_traj.buffer.batches import deliver, gather
 from torchrl_traj.buffer.out import batch_size_of, copy_back, out_for
-from torchrl_traj.buffer.out_memory import Misfit
 from torchrl_traj.buffer.sampling import RandomState
 from torchrl_traj.checks import MOST_BATCH, one_of, optional, whole
 from torchrl_traj.kernels.backends import before_call
@@ -195,7 +194,7 @@ class Loader:
                 batch = call_with_buffer(
                     buffer, _serve, order[:rows], epoch, slicing, is_first, out
                 )
-            except Misfit:
+            except ValueError:
                 if is_first:
                     call_with_buffer(buffer, _restore, before)
                 raise
@@ -329,10 +328,13 @@ def _serve(
         held = _survivors(store, ring, chosen, epoch, slicing)
         if held.numel() < (1 if data is None else chosen.numel()):
             return None
+        checks_scores = is_first and slicing is None
+        if checks_scores and data is not None:
+            _check_scored(data, ring.keys)
         out = out_for(data, ring.table, buffer.priority_key)
         draw = ring.slices(slicing, held) if slicing else Draw(held)
         batch = gather(buffer, store, ring, draw, out=out)
     batch = deliver(buffer, ring.keys, batch, out=out)
-    if is_first and slicing is None and isinstance(batch, TensorDictBase):
+    if checks_scores and data is None and isinstance(batch, TensorDictBase):
         _check_scored(batch, ring.keys)
     return batch

@@ -105,7 +105,8 @@ class OutForm:
             if is_needed and path not in self.kinds:
                 raise Misfit(
                     f"The draw gives {show(path)}, but out has no such entry, and a loss would be "
-                    "silently wrong without it. Keep that entry in out."
+                    "silently wrong without it. Keep that entry. If earlier draws lacked it, as "
+                    "before a member of a mix had steps, make out from a new batch."
                 )
         paths = []
         for path, kind in self.kinds.items():
@@ -115,8 +116,8 @@ class OutForm:
                 continue
             elif path not in given:
                 raise Misfit(
-                    f"out has {show(path)}, which no draw gives. Exclude it, or give whatever "
-                    "wrote it there a shallow copy of the batch: out.copy()."
+                    f"out has {show(path)}, which this draw does not give. Exclude it. If a loss "
+                    "wrote it there, give the loss a shallow copy of the batch: out.copy()."
                 )
             else:
                 raise Misfit(
@@ -127,9 +128,9 @@ class OutForm:
 
 
 def _misshapen(form: OutForm, shape: torch.Size) -> Misfit:
-    entries = ", ".join(map(show, form.kinds))
     return Misfit(
-        f"out has the batch shape {list(form.shape)} for its entries {entries}, but this draw has "
-        f"{list(shape)}. If an epoch's last batch is short, give the sampler drop_last=True. "
-        "Otherwise pass the batch_size that out was drawn with."
+        f"out has the batch shape {list(form.shape)}, but this draw has {list(shape)}. If an "
+        "epoch's last batch is short, give the sampler drop_last=True, and the buffer a "
+        "batch_size. Otherwise pass the batch_size that out was drawn with. The entries that "
+        f"would not fit are {', '.join(map(show, form.kinds))}."
     )

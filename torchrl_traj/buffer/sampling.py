@@ -18,20 +18,23 @@ from torchrl_traj.store.own import OwnStore
 
 
 class RandomState:
-    """The state of a generator or, without one, of PyTorch's own for the CPU and a device."""
+    """The state of a buffer's generator, and of PyTorch's own, from which transforms draw."""
 
     def __init__(self, generator: torch.Generator | None, device: torch.device) -> None:
         reseed_in_worker(generator)  # That happens once, so it must not be undone.
-        self._state, self._on_device = (generator or torch.default_generator).get_state(), None
-        if generator is None and device.type != "cpu":
-            before_call(device, "sample")  # PyTorch's error for a captured call names no cure.
-            self._on_device = torch.get_device_module(device).get_rng_state(device), device
+        before_call(device, "sample")  # PyTorch's own error for a captured call names no cure.
+        self._device, self._on_cpu = device, torch.get_rng_state()
+        self._own = None if generator is None else generator.get_state()
+        self._on_device = None
+        if device.type != "cpu":
+            self._on_device = torch.get_device_module(device).get_rng_state(device)
 
     def restore(self, generator: torch.Generator | None) -> None:
-        (generator or torch.default_generator).set_state(self._state)
+        torch.set_rng_state(self._on_cpu)
         if self._on_device is not None:
-            state, device = self._on_device
-            torch.get_device_module(device).set_rng_state(state, device)
+            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+        if generator is not None and self._own is not None:
+            generator.set_state(self._own)
 
 
 class BeforeDraw:

@@ -7,6 +7,7 @@ from functools import partial
 from types import ModuleType
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
@@ -34,6 +35,8 @@ from torchrl_traj.kernels.recurrence import (
     Solver,
     with_rank,
 )
+
+Given = TypeVar("Given")
 
 # Checking an estimator's operands, and finding the shape and dtype of its results.
 
@@ -63,20 +66,25 @@ def result_dtype(operands: Sequence[Operand]) -> torch.dtype:
     return torch.float64 if double else torch.float32
 
 
-def checked_factor(name: str, factor: Operand) -> float | Tensor:
-    """``gamma`` or ``lmbda``, as a float or a tensor in [0, 1]."""
+def checked_factor(name: str, factor: Operand, reward: Operand) -> float | Tensor:
+    """``gamma`` or ``lmbda``, as a float or a tensor in [0, 1].
+
+    As in PyTorch, a tensor of one number may be on the CPU wherever the ``reward`` is.
+    """
+    factor = _from_numpy(factor)
     if not isinstance(factor, Tensor):
         return unit(name, factor)
-    if not factor.numel() or torch.compiler.is_compiling():  # Looking would break the graph.
-        return factor
-    if factor.is_cpu and factor.ndim == 0 and not is_differentiated(factor):
-        return unit(name, factor)
-    check_values(torch.stack(torch.aminmax(bare_values(factor))), partial(_check_extremes, name))
-    return factor
+    if not torch.compiler.is_compiling():  # Looking at its values would break the graph.
+        if factor.is_cpu and factor.ndim == 0 and not is_differentiated(factor):
+            return unit(name, factor)
+        if (values := bare_values(factor)).numel():
+            check_values(torch.stack(torch.aminmax(values)), partial(_check_extremes, name))
+    return factor.to(reward.device) if factor.ndim == 0 and isinstance(reward, Tensor) else factor
 
 
 def checked_cap(name: str, cap: Cap) -> Cap:
     """A limit of 0 or more on a ratio. A tensor stays one where a float would lose its history."""
+    cap = _from_numpy(cap)
     if not isinstance(cap, Tensor) or cap.numel() != 1:
         return nonnegative(name, cap)
     if not torch.compiler.is_compiling():
@@ -84,6 +92,12 @@ def checked_cap(name: str, cap: Cap) -> Cap:
             return nonnegative(name, cap)
         check_values(bare_values(cap).min(), partial(_check_cap, name))
     return cap.reshape(())
+
+
+def _from_numpy(number: Given) -> Given | Tensor:
+    """The compiler shows a NumPy number as an array, whose value it does not know."""
+    is_array = torch.compiler.is_compiling() and isinstance(number, np.ndarray)
+    return torch.as_tensor(number) if is_array else number
 
 
 def _check_cap(name: str, least: Tensor) -> None:
@@ -129,7 +143,6 @@ def broadcast(
 # Checks and plans once for each signature of a call, and hides the kernels from torch.compile.
 
 Signature = tuple[object, ...]
-Given = TypeVar("Given")
 
 _MOST_PLANS = 512  # Episodes of ever new lengths must not fill the memory with plans.
 _solvers: dict[Signature, Solver] = {}
@@ -139,11 +152,11 @@ def solve(
     kind: int, operands: list[Operand], time_dim: int, rho_max: Cap = 1.0, c_max: Cap = 1.0
 ) -> Sequence[Tensor]:
     """The results of an estimator. ``operands`` are in the order of ``NAMES``."""
-    gamma, lmbda = operands[7], operands[8]
+    reward, *_, gamma, lmbda = operands
     if type(gamma) is not float or not 0.0 <= gamma <= 1.0:
-        operands[7] = checked_factor("gamma", gamma)
+        operands[7] = checked_factor("gamma", gamma, reward)
     if kind != RETURNS and (type(lmbda) is not float or not 0.0 <= lmbda <= 1.0):
-        operands[8] = checked_factor("lmbda", lmbda)
+        operands[8] = checked_factor("lmbda", lmbda, reward)
     if torch.compiler.is_compiling():
         return _traced(kind, operands, time_dim, rho_max, c_max)
     needed = _needed(kind, operands)
@@ -177,7 +190,7 @@ def ratio(target: Tensor, behavior: Tensor, limit: Cap) -> Tensor:
     operands = [target, behavior]
     shape, _ = broadcast(("log_prob", "behavior_log_prob"), operands, required=(0, 1))
     target, behavior = [with_rank(x, len(shape)).to(result_dtype(operands)) for x in operands]
-    limit = as_traced(limit, target)
+    limit = limit.to(target) if isinstance(limit, Tensor) else as_traced(limit, target)
     return (target - behavior).clamp(-limit, limit).exp_()  # type: ignore[arg-type]
 
 

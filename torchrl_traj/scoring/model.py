@@ -104,7 +104,7 @@ class Model:
         self.modules = [module for module in (actor, critic) if module is not None]
         self.device = device_of(critic, actor) or source.ring.device
         self.states = {k: out for module in self.modules for k, out in states_of(module).items()}
-        self._sequences = sequences
+        self.sequences = sequences
         self.sampled = [as_path(key) for key in getattr(actor, "dist_sample_keys", None) or ()]
         self.inputs: Inputs = {}
         self.critic_inputs: Inputs = {}
@@ -125,7 +125,7 @@ class Model:
     def _divide(self) -> None:
         """Takes the modules apart, if they share a trunk or have parts to ``unroll``."""
         actor, critic = self.actor, self.critic
-        apart = len(self.modules) == 2 or (self._sequences and bool(self.states))
+        apart = len(self.modules) == 2 or (self.sequences and bool(self.states))
         valuing = [] if critic is None else _parts(critic, actor) if apart else [critic]
         acting = [] if actor is None else _parts(actor, critic) if apart else [actor]
         self._trunk = []
@@ -139,7 +139,7 @@ class Model:
             composite = actor.return_composite
             self._policy = ProbabilisticTensorDictSequential(*acting, return_composite=composite)
         parts = [*self._trunk, *self._valuing, *self._acting]
-        self._unrolled = [part for part in parts if self._sequences and network_of(part)]
+        self._unrolled = [part for part in parts if self.sequences and network_of(part)]
         # The states that can be had at every step of a row, and not only at its last.
         self.unrolled_states = {path for rnn in self._unrolled for path in rnn_states(rnn)}
 
@@ -150,7 +150,7 @@ class Model:
         optional = {path for rnn in rnns_in(module) for path in rnn_states(rnn)}
         inputs: Inputs = {}
         for key in map(as_path, [*module.in_keys, *more]):
-            if self._sequences and prefix and key in self.states:
+            if self.sequences and prefix and key in self.states:
                 continue
             self.source.check_known([prefix + key])
             found = under(paths, [prefix + key])
@@ -158,7 +158,7 @@ class Model:
             made = [p for p in computed if p != key and (under([p], [key]) or under([key], [p]))]
             if not found and key[-1] == IS_INIT:
                 inputs[key] = None
-            elif not (found or made or key == ("_",) or (self._sequences and key in optional)):
+            elif not (found or made or key == ("_",) or (self.sequences and key in optional)):
                 cure = "pass sequences=True" if key in optional else f"change the {who}'s in_keys"
                 raise KeyError(
                     f"The {who} reads {show(key)}, but the data has no {show(prefix + key)}. "
@@ -176,7 +176,7 @@ class Model:
             for module in self.modules:
                 if isinstance(module, nn.Module):
                     module.eval()
-            with set_recurrent_mode(self._sequences):
+            with set_recurrent_mode(self.sequences):
                 yield
         finally:
             for part, training in modes:
@@ -202,7 +202,7 @@ class Model:
         if self.actor is not None and acting:
             seen.append(run(self._acting, shared))
             results |= self._log_probs(seen[-1])
-        for data in seen if self._sequences else ():
+        for data in seen if self.sequences else ():
             results |= {out: data.get(out) for out in self.states.values() if out in data}
         return results
 

@@ -61,7 +61,7 @@ def score(
 
     With ``stores_states``, the results of a run along sequences include the new recurrent states.
     """
-    ring, table = source.ring, source.ring.table
+    ring, table, asked = source.ring, source.ring.table, sequences
     modules = [module for module in (actor, critic) if module is not None]
     timeline = functools.cache(lambda: Timeline(ring, order))
     leaves: Leaves = {}
@@ -85,25 +85,25 @@ def score(
     together = actor is not None and critic is not None and share_a_trunk(actor, critic)
     pairs = [(actor, critic)] if together else [(None, critic), (actor, None)]
     models = [
-        Model(source, *pair, heads, bool(sequences)) for pair in pairs if pair != (None, None)
+        Model(source, *pair, heads, bool(asked or (sequences and _has_states(pair))))
+        for pair in pairs
+        if pair != (None, None)
     ]
-    if sequences is None and not order.fault and any(map(mixes_steps, models)):
-        sequences = True
-        models = [Model(source, x.actor, x.critic, heads, sequences) for x in models]
+    for position, model in enumerate(models):
+        if asked is None and not (model.sequences or order.fault) and mixes_steps(model):
+            models[position] = Model(source, model.actor, model.critic, heads, sequences=True)
     unscored = None
-    if sequences:
+    if any(model.sequences for model in models):
         _check_states(modules)
         if stores_states and actor is None and critic is not None:
             _check_owner_of_state(critic, ring, leaves)
-    stepwise = (
-        Stepwise(source, chunk_size, None if order.fault else timeline)
-        if models and not sequences
-        else None
+    stepwise = functools.cache(
+        lambda: Stepwise(source, chunk_size, None if order.fault else timeline)
     )
     for model in models:
         with model.evaluating():
-            if stepwise is not None:
-                leaves |= stepwise.scores(model)
+            if not model.sequences:
+                leaves |= stepwise().scores(model)
                 continue
             sequential = Sequential(model, timeline(), chunk_size, stores_states)
             found, states = sequential.scores(), {*model.states, *model.states.values()}
@@ -115,6 +115,11 @@ def score(
             orphans = spanned(ring, sequential.orphans) & ~masked
             unscored = orphans if unscored is None else unscored | orphans
     return Scores(leaves, unscored)
+
+
+def _has_states(pair: tuple[Module | None, Module | None]) -> bool:
+    """Whether an actor or its critic is known to have memory. Without it, they go step by step."""
+    return any(states_of(x) or transformers_in(x) for x in pair if x is not None)
 
 
 def _check_states(modules: list[Module]) -> None:

@@ -17,10 +17,12 @@ from torchrl_traj.scoring.source import Inputs, Source
 from torchrl_traj.tensors import Leaves, differs, moved
 
 _CPU_ROWS = 8192  # More rows at once only push a module's activations out of the cache.
-# These two keep a module under 1.25 rows a step, where 1/10 of the steps end an episode and 1/16
-# end a lane. It needs 1.17 then, and the last call for V and for V' may each be padded.
-_PADDED_UP_TO = 1.2  # rows a step, if padding spares the module some calls
-_SMALLEST_SHARE = 1 / 24  # of the steps: the size of the smallest call
+# A module is to see at most 1.25 rows a step. It needs one for V. It needs another for V' at an
+# episode's end and at a lane's last step, which makes 1 + 1/10 + 1/16 at the limits in the manual.
+# Padding up to a larger call, which spares several small ones, may bring the rows a step to this:
+_PADDED_UP_TO = 1.2
+# The smallest call has this share of the steps, so padding it twice adds less than is left.
+_SMALLEST_SHARE = 1 / 24
 
 Work = tuple[Inputs, Tensor | range]  # which inputs, at which steps
 

@@ -76,7 +76,7 @@ class Store(ABC):
         """
 
     def columns_to_widen(self, table: Table, values: Leaves) -> list[Path]:
-        """The columns of half precision that a refresh replaces, to hold float32 ``values``.
+        """The half-precision columns that cannot hold a refresh's ``values``, and are replaced.
 
         A stock buffer has none, since its next write of half precision would then fail.
         """

@@ -54,9 +54,9 @@ def solve(problem: Problem, operands: Sequence[Operand], rho_max: Cap, c_max: Ca
         results = [x, x + value] if kind == GAE else [x]
     else:
         rho = numbers(operands[5])
-        weight = rho.clamp(max=rho_max)
+        weight = _capped(rho, rho_max)
         b = weight * (target - value)
-        x = _scan(decay * rho.clamp(max=c_max), b + value if kind == RETURNS else b, link)
+        x = _scan(decay * _capped(rho, c_max), b + value if kind == RETURNS else b, link)
         if kind == RETURNS:
             results = [x]
         else:
@@ -64,6 +64,10 @@ def solve(problem: Problem, operands: Sequence[Operand], rho_max: Cap, c_max: Ca
             advantage = weight * (ahead - value) if kind == VTRACE else ahead - value
             results = [ahead] if kind == RETRACE else [advantage, x + value]
     return [result.movedim(0, time_dim) for result in results]
+
+
+def _capped(rho: Tensor, cap: Cap) -> Tensor:
+    return rho.clamp(max=cap.to(rho) if isinstance(cap, Tensor) else cap)
 
 
 def _shift(x: Tensor) -> Tensor:
