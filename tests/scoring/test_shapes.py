@@ -92,6 +92,14 @@ def test_a_critic_that_is_compiled_for_static_shapes_serves_a_run(stored):
     assert_near(data["advantage"], expected, 1e-2)
 
 
+def test_masked_steps_are_not_made_up_for_by_padding():
+    data, (network, calls) = World(8, ending=0.02, padding=0.7).rollout(100), watched()
+    GAE(gamma=0.9, lmbda=0.9, value_network=ValueOperator(network))(data)
+    real = data["collector", "mask"]
+    needed = real.sum() + (real & ~(real.roll(-1, 1) & ~data["next", "done"][..., 0])).sum() + 8
+    assert sum(map(len, calls)) <= needed + data.numel() / 48
+
+
 def test_a_critic_stays_stepwise_beside_an_actor_that_runs_along_time():
     gru = GRUModule(input_size=1, hidden_size=2, in_key="observation", out_key="logits")
     actor = ProbabilisticActor(gru, ["logits"], distribution_class=torch.distributions.Categorical)

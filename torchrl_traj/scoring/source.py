@@ -51,7 +51,11 @@ class Source:
         self, ring: Ring, parts: Sequence[Transform] = (), is_buffer: bool = False
     ) -> None:
         self.ring = ring
-        self.fewest_steps = _SHORTEST_ROLLOUT * ring.lanes if is_buffer else ring.size
+        self.fewest_steps = ring.size  # that are usable, in any call of a run on such data
+        if is_buffer:
+            self.fewest_steps = _SHORTEST_ROLLOUT * ring.lanes
+        elif ring.table.may_mask:
+            self.fewest_steps = ring.size // 2
         self._parts = [part for part in parts if not isinstance(part, _FOR_SLICES + _ALONG_TIME)]
         self.paths, self.groups = ring.table.paths, ring.table.groups
         self.changed: set[Path] = set()  # what the transforms rewrite or add

@@ -39,9 +39,11 @@ class CallSizes(NamedTuple):
 
     @classmethod
     def between(cls, fewest_steps: int, most_steps: int, chunk_size: int) -> CallSizes:
-        """For data that has from ``fewest_steps`` to ``most_steps`` steps over a run."""
+        """For data that has from ``fewest_steps`` to ``most_steps`` usable steps over a run."""
         large = math.ceil(most_steps / math.ceil(most_steps / chunk_size))
         small = max(int(min(fewest_steps, large) * _SMALLEST_SHARE), 1)
+        if fewest_steps == most_steps and (together := most_steps + 2 * small) <= chunk_size:
+            return cls(small, most_steps, together)  # V and V' then mostly share one call.
         return cls(small, math.isqrt(small * large), large)
 
     def next_for(self, rows: int, most_padding: int) -> int:
@@ -70,7 +72,7 @@ class Stepwise:
 
     def scores(self, model: Model) -> Leaves:
         own, count = (model.inputs, self._steps), len(self._steps)
-        spare = int(self._ring.size * _PADDED_UP_TO) - count
+        spare = int(count * _PADDED_UP_TO) - count
         if model.critic is None:
             return {path: self._by_step(x) for path, x in self._run(model, [own], spare).items()}
         fresh = self._unlike_following(model)
