@@ -86,7 +86,7 @@ def run(arguments: list[str] | None = None) -> float:
         mix.extend(rollout)
         for _ in range(UPDATES):
             batch = mix.sample(128, out=batch)
-            terms = loss(batch)
+            terms = loss(batch.copy())  # It adds entries to its input, so it gets a shallow copy.
             optimizer.zero_grad()
             (terms["loss_actor"] + terms["loss_qvalue"] + terms["loss_alpha"]).backward()
             optimizer.step()

@@ -116,7 +116,7 @@ class WithoutChance(torch.overrides.TorchFunctionMode):
         return result.detach().fill_(0.3) if random else result
 
 
-def terms(name, batch, gamma=GAMMA):
+def terms(name, batch, gamma=GAMMA, copy=TensorDict.clone):
     torch.manual_seed(0)
     if name == "DistributionalDQNLoss":
         loss = distributional(gamma)
@@ -125,13 +125,13 @@ def terms(name, batch, gamma=GAMMA):
         if "advantage" not in batch:
             loss.make_value_estimator(gamma=gamma)
     with WithoutChance():
-        found = loss(batch.clone())
+        found = loss(copy(batch))
     return torch.stack(
         [found[key].mean() for key in sorted(found.keys()) if key.startswith("loss")]
     )
 
 
-def draw(name, **options):
+def filled(name, **options):
     random, done = partial(torch.randn, 2, 40), torch.rand(2, 40, 1) < 0.2
     action = (
         nn.functional.one_hot(torch.randint(2, (2, 40))) if name in DISCRETE else random(2).tanh()
@@ -155,7 +155,11 @@ def draw(name, **options):
         data["agents", "action"] = torch.stack([action, action.roll(1, 1)], 2)
     buffer = TrajectoryBuffer(80, generator=seeded(), **options)
     buffer.extend(data)
-    return buffer.sample(48)
+    return buffer
+
+
+def draw(name, **options):
+    return filled(name, **options).sample(48)
 
 
 def on_n_step(name):
@@ -189,6 +193,19 @@ def documented():
 @pytest.mark.parametrize("name", MAKERS)
 def test_the_manuals_table(name):
     assert [on_n_step(name), on_padded_slices(name)] == documented().get(name)
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_shallow_copy_keeps_a_fixed_batch_fit_for_the_next_draw(name):
+    buffers = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        buffers.append(filled(name))
+    buffer, twin = buffers
+    out = None
+    for _ in range(3):
+        out = buffer.sample(48, out=out)
+        assert torch.equal(terms(name, out, copy=TensorDict.copy), terms(name, twin.sample(48)))
 
 
 def test_the_manual_accounts_for_every_loss():
