@@ -7,6 +7,8 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+# This keeps Ray on loopback, on Linux too. Ray reads it on import, and TorchRL imports Ray.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 if not torch.cuda.is_available():
     # Triton reads it on import, and TorchRL imports Triton.
     os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -1,12 +1,19 @@
 """PPO with reuse on Ray: collector actors write into a TrajectoryBuffer that lives in an actor.
 
-python examples/ray_reuse.py                      # starts a local Ray
-python examples/ray_reuse.py --address HOST:PORT  # joins a cluster that has this package
+python examples/ray_reuse.py                        # starts a Ray that listens on 127.0.0.1 alone
+RAY_ADDRESS=HOST:PORT python examples/ray_reuse.py  # joins a cluster that has this package
 """
 
 from __future__ import annotations
 
 import argparse
+import os
+import tempfile
+from pathlib import Path
+
+if "RAY_ADDRESS" not in os.environ:
+    # This keeps Ray on loopback, on Linux too. Ray reads it on import, and TorchRL imports Ray.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 import ray
 import torch
@@ -38,7 +45,20 @@ def make_env() -> EnvBase:
     return SerialEnv(LANES, cartpole).append_transform(RewardScaling(0.0, 0.1))
 
 
-def train(frames: int, device: str, address: str) -> ProbabilisticActor:
+def start_local_ray(home: str) -> None:
+    """Unless its home describes a cluster, Ray asks the cloud metadata services where it runs."""
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.update(HOME=home, RAY_USAGE_STATS_ENABLED="0")
+    ray.init(
+        "local",
+        num_cpus=WORKERS + 2,
+        object_store_memory=200 << 20,
+        include_dashboard=False,
+        log_to_driver=False,
+    )
+
+
+def train(frames: int, device: str) -> ProbabilisticActor:
     actor = ProbabilisticActor(
         TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"]),
         in_keys=["logits"],
@@ -47,14 +67,7 @@ def train(frames: int, device: str, address: str) -> ProbabilisticActor:
     )
     critic = ValueOperator(MLP(4, 1, num_cells=[64, 64]))
     size = WORKERS * LANES * STEPS
-    local = {"num_cpus": WORKERS + 2, "object_store_memory": 200 << 20, "log_to_driver": False}
-    ray_options = {"address": address} | (local if address == "local" else {})
-    buffer = TrajectoryBuffer(  # A Ray that it starts listens on 127.0.0.1 alone.
-        4 * size,
-        transform=StandardizeTransform(),
-        service_backend="ray",
-        service_backend_options={"ray_init_config": ray_options},
-    )
+    buffer = TrajectoryBuffer(4 * size, transform=StandardizeTransform(), service_backend="ray")
     collector = RayCollector(
         [make_env] * WORKERS,
         actor,
@@ -92,14 +105,19 @@ def train(frames: int, device: str, address: str) -> ProbabilisticActor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("--address", default="local", help="of a running Ray cluster")
     parser.add_argument("--frames", type=int, default=40_960)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu", help="of the learner; workers use the CPU")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
-    actor = train(args.frames, args.device, args.address).cpu()
+    with tempfile.TemporaryDirectory() as home:
+        if "RAY_ADDRESS" in os.environ:
+            ray.init()
+        else:
+            start_local_ray(home)
+        actor = train(args.frames, args.device).cpu()
+        ray.shutdown()
     with torch.no_grad(), set_exploration_type("deterministic"):
         lengths = [len(cartpole().rollout(500, actor)) for _ in range(10)]
     print(f"evaluation return: {sum(lengths) / len(lengths):.1f}")

@@ -22,7 +22,7 @@ from torchrl_traj import compat
 
 STATE = {
     "buffer": """_batch_size _collate_fn _futures_lock _notify_replay_state_change _pin_memory
-        _iterator _prefetch_queue _replay_lock _rng _sample_unit _sampler
+        _iterator _prefetch _prefetch_queue _replay_lock _rng _sample_unit _sampler
         _storage _transform _write_lock _writer _service_shutdown _sample_dependency
         _pending_update_futures _sample_call_count_value _sampled_item_count_value _set_counter
         _requires_shared_state""",
@@ -48,6 +48,8 @@ STATE = {
     "gym": "_gym_to_torchrl_spec_transform",
     "tensor": "_is_zerotensor _version",
     "torch": "_foreach_copy_",
+    "dropout": "_DropoutNd",
+    "batchnorm": "_NormBase",
     "forward_ad": "_current_level",
     "torch_c": "_are_functorch_transforms_active",
 }
@@ -85,6 +87,8 @@ def test_private_state_exists(owner):
         "gym": gym,
         "tensor": torch.zeros(1),
         "torch": torch,
+        "dropout": torch.nn.modules.dropout,
+        "batchnorm": torch.nn.modules.batchnorm,
         "forward_ad": forward_ad,
         "torch_c": torch._C,
     }[owner]

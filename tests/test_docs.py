@@ -4,11 +4,13 @@ import re
 import shlex
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from tests import api_reference
+from tests.local_ray import local_ray
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,9 +26,8 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     for code in blocks(page, "python"):
-        if "service_backend" in code:
-            pytest.importorskip("ray")
-        exec(compile(code, page.name, "exec"), names)
+        with local_ray() if "ray.init" in code else nullcontext():
+            exec(compile(code, page.name, "exec"), names)
 
 
 @pytest.mark.slow

@@ -1,9 +1,12 @@
 """Memory, descriptors and files go with the last reference; and "on disk" is on a disk."""
 
+import errno
+import fcntl
 import gc
 import multiprocessing
 import os
 import shutil
+import signal
 import tempfile
 import threading
 import weakref
@@ -150,15 +153,49 @@ def file_behind(tensor):
 
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("scratch", [None, "scratch"])
-def test_a_memmap_and_its_copy_lie_on_a_disk(scratch, shared, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
+def test_a_memmap_and_its_copy_lie_where_the_user_said(scratch, shared, tmp_path, monkeypatch):
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     storage = LazyMemmapStorage(12, ndim=2, scratch_dir=scratch and tmp_path / scratch)
     buffer = TrajectoryBuffer(storage=storage)
     buffer.extend(data := World(2).rollout(4))
     for one in (buffer.share(shared), buffer.copy()):
         file = file_behind(one.storage[:]["observation"])
-        assert file.startswith(str(tmp_path / scratch) if scratch else "/var/tmp")
+        assert file.startswith(str(tmp_path / (scratch or "temporary")))
         assert uids(trajectories(one)) == uids(data)
+
+
+@pytest.mark.parametrize("reserves", ["by hand", "never"])
+def test_sharing_needs_no_fallocate_of_the_file_system(reserves, monkeypatch):
+    def stand_in(descriptor, offset, size):
+        """glibc's reads and writes each block, and so refuses a file opened to append."""
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        if reserves == "never":
+            raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+        if flags & os.O_APPEND or flags & os.O_ACCMODE != os.O_RDWR:
+            raise OSError(errno.EBADF, "Bad file descriptor")
+
+    monkeypatch.setattr(os, "posix_fallocate", stand_in)
+    buffer = TrajectoryBuffer(12, shared=True)
+    buffer.extend(data := World(2).rollout(4))
+    assert uids(trajectories(buffer)) == uids(data)
+
+
+def test_the_folder_of_a_terminated_job_goes_when_the_next_buffer_is_shared(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "torchrl_traj_notes").mkdir()  # It only looks like one of ours.
+    kept = [TrajectoryBuffer(12, shared=True)]
+    before = set(tmp_path.glob("torchrl_traj_*"))
+
+    def job():
+        kept.append(TrajectoryBuffer(12, shared=True))
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    process = FORK.Process(target=job)
+    process.start(), process.join()
+    (abandoned,) = set(tmp_path.glob("torchrl_traj_*")) - before
+    kept.append(TrajectoryBuffer(12, shared=True))
+    assert not abandoned.exists() and before < set(tmp_path.glob("torchrl_traj_*"))
 
 
 @pytest.mark.parametrize("kind", ["memmap", "shared"])

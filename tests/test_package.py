@@ -13,7 +13,7 @@ LEVELS = [
     {"keys", "checkpoint/files"},
     {"text"},
     {"tensors"},
-    {"kernels"},
+    {"kernels", "observations"},
     {"functional"},
     {"ring"},
     {"goals"},

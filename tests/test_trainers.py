@@ -8,8 +8,8 @@ from torchrl.collectors import AsyncBatchedCollector, Collector
 from torchrl.data import Categorical, SamplerWithoutReplacement
 from torchrl.envs import GymEnv, GymWrapper
 from torchrl.modules import MLP, QValueActor, ValueOperator
-from torchrl.objectives import ClipPPOLoss, DQNLoss, SACLoss, SoftUpdate
-from torchrl.trainers.algorithms import DQNTrainer, PPOTrainer, SACTrainer
+from torchrl.objectives import ClipPPOLoss, DQNLoss, IQLLoss, SACLoss, SoftUpdate
+from torchrl.trainers.algorithms import DQNTrainer, IQLTrainer, PPOTrainer, SACTrainer
 
 from tests.gym.test_collector import make, tanh_actor
 from tests.world import IDS, MASK, World, assert_same, discrete_actor
@@ -76,6 +76,15 @@ def test_sac(kind):
     assert_linked(buffer)
 
 
+def test_iql_with_its_default_logging():
+    critic = ValueOperator(MLP(4, 1, depth=0), ["observation", "action"])
+    loss = IQLLoss(actor := tanh_actor(), critic, ValueOperator(MLP(3, 1, depth=0)))
+    buffer = TrajectoryBuffer(120, num_envs=4, batch_size=16)
+    parts = {"collector": collector("SameStep", "Pendulum-v1", actor, 4), "replay_buffer": buffer}
+    trained(IQLTrainer, loss, target_net_updater=SoftUpdate(loss, tau=0.1), **parts)
+    assert ("next", "reward_sum") in buffer.sample().keys(True)
+
+
 @pytest.mark.parametrize("kind", COLLECTORS)
 def test_dqn(kind):
     actor = QValueActor(nn.Linear(6, 3), spec=Categorical(3))
@@ -124,7 +133,7 @@ def test_steps_without_their_padding_keep_their_episodes(steps):
         (lambda data: data.transpose(0, 1).reshape(-1), "id changes where no episode ends"),
         (lambda data: data[:2].reshape(-1), "one trajectory id stands in two lanes"),
         (lambda data: data.reshape(-1)[1:], "do not divide by num_envs=4"),
-        (lambda data: data.exclude(IDS).transpose(0, 1).reshape(-1), "next observation is not"),
+        (lambda data: data.exclude(IDS).transpose(0, 1).reshape(-1), "next 'observation' is not"),
         (lambda data: data.select("action").reshape(-1), "neither trajectory ids nor"),
     ],
 )

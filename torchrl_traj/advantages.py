@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -15,7 +17,7 @@ from torchrl_traj import compat, functional
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import DEFAULT_KEYS, INDEX, Key, Keys, as_path, path_of
 from torchrl_traj.ring.ring import ring_of
-from torchrl_traj.scoring.refresh import rollout_scores
+from torchrl_traj.scoring.refresh import checked_sequences, rollout_scores
 from torchrl_traj.tensors import Leaves, moved, take_apart, under
 from torchrl_traj.transforms import Entries, Operands, RhoTransform, boundaries, standardized
 
@@ -102,10 +104,11 @@ class Call:
         if params is None and torch.is_grad_enabled():
             params = TensorDictBase.from_module(module)
         size = compat.steps_at_once(self._estimator, self.work)
+        arguments = self.work, self.time_dim, self.keys, size, self._estimator.sequences
         if params is None:
-            return rollout_scores(self.work, self.time_dim, self.keys, size, **role)
+            return rollout_scores(*arguments, **role)
         with params.data.to_module(module, preserve_module_state=False):
-            return rollout_scores(self.work, self.time_dim, self.keys, size, **role)
+            return rollout_scores(*arguments, **role)
 
     def operands(self) -> Operands:
         """The arguments that ``functional.gae`` and ``functional.vtrace`` have in common."""
@@ -199,6 +202,21 @@ def _are_one_set(a: Parameters, b: Parameters) -> bool:
     return ours.keys() == theirs.keys() and all(x.is_set_to(theirs[p]) for p, x in ours.items())
 
 
+def _with_arguments_of(stock: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Makes ``help`` and ``inspect`` list TorchRL's arguments for a constructor, and then ours."""
+
+    def decorate(constructor: Callable[..., None]) -> Callable[..., None]:
+        theirs = inspect.signature(stock.__init__)  # type: ignore[misc]
+        parameters = [
+            *theirs.parameters.values(),
+            inspect.signature(constructor).parameters["sequences"],
+        ]
+        constructor.__signature__ = theirs.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return constructor
+
+    return decorate
+
+
 _GAE_LEAST_STD = 1e-4  # TorchRL's
 
 
@@ -209,12 +227,23 @@ class GAE(value.GAE):
     ``average_gae`` leaves them out. ``shifted`` and ``vectorized`` change no result.
     docs/migration.md lists the differences.
 
+    Args:
+        sequences: as for ``refresh``. True runs the networks along each segment, and False on each
+            step alone. With None, a network of your own is first tried on a few of the steps.
+
     Example:
         >>> from torchrl.modules import ValueOperator
         >>> critic = ValueOperator(torch.nn.Linear(1, 1), in_keys=["observation"])
         >>> GAE(gamma=0.99, lmbda=0.95, value_network=critic)(rollout(2, 5))["advantage"].shape
         torch.Size([2, 5, 1])
     """
+
+    sequences: bool | None = None
+
+    @_with_arguments_of(value.GAE)
+    def __init__(self, *, sequences: bool | None = None, **torchrl_arguments: Any) -> None:
+        super().__init__(**torchrl_arguments)
+        self.sequences = checked_sequences(sequences)
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
@@ -275,7 +304,7 @@ class VTrace(value.VTrace):
     """TorchRL's ``VTrace``, with its arguments, under our boundary rule and on our kernels.
 
     The ratio is that of the *stored* action, where TorchRL's draws a new one. Otherwise it differs
-    from TorchRL's as :class:`GAE` does.
+    from TorchRL's as :class:`GAE` does, and it takes ``sequences`` too.
 
     Example:
         >>> from tensordict.nn import TensorDictModule
@@ -288,6 +317,13 @@ class VTrace(value.VTrace):
         >>> vtrace(actor(rollout(2, 5)))["advantage"].shape
         torch.Size([2, 5, 1])
     """
+
+    sequences: bool | None = None
+
+    @_with_arguments_of(value.VTrace)
+    def __init__(self, *, sequences: bool | None = None, **torchrl_arguments: Any) -> None:
+        super().__init__(**torchrl_arguments)
+        self.sequences = checked_sequences(sequences)
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)

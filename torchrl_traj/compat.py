@@ -505,6 +505,10 @@ def collated(buffer: ReplayBuffer, batch: TensorDictBase) -> TensorDictBase:
     return buffer._collate_fn(batch)
 
 
+def prefetches(buffer: ReplayBuffer) -> bool:
+    return bool(buffer._prefetch)
+
+
 def pins_memory(buffer: ReplayBuffer) -> bool:
     return buffer._pin_memory
 
@@ -597,13 +601,16 @@ def iterating_trainer() -> object | None:
 def logged_episode_reward(trainer: object | None) -> str | tuple[str, ...] | None:
     """The key under "next" at which a Trainer's logging looks for sums of rewards."""
     logs = getattr(trainer, "enable_logging", False) and getattr(trainer, "log_rewards", False)
-    key = getattr(trainer, "episode_reward_key", None)
+    key = getattr(trainer, "episode_reward_key", "reward_sum")  # IQL and CQL have no such option.
     return key if logs and key != getattr(trainer, "reward_key", "reward") else None
 
 
 # What a collector must know of TensorDict's modules, and of TorchRL's specs.
 #
 # The only_ functions tell whether a module does no more than the plain thing, so that we may.
+
+# The bases of all PyTorch's layers of dropout, and of batch and instance normalization.
+DROPOUT_AND_NORM_LAYERS = nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase
 
 
 def _has_hooks(module: nn.Module) -> bool:

@@ -1,13 +1,13 @@
-"""Files as memory: where scratch files go, reserving their space, and mapping them."""
+"""Files as memory: reserving their space, and mapping them."""
 
 from __future__ import annotations
 
 import ctypes
+import errno
 import functools
 import mmap
 import os
 import sys
-import tempfile
 from pathlib import Path
 from typing import IO
 
@@ -15,44 +15,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_MOUNTS = Path("/proc/self/mountinfo")
 # Without MAP_NORESERVE, Linux refuses a private mapping that is larger than its memory.
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _FAILED = ctypes.c_void_p(-1).value
 
 
-def scratch_folder(given: str | None = None) -> Path:
-    """A folder for temporary files that is on a disk; failing that, the ``given`` one."""
-    for folder in (Path(tempfile.gettempdir()), Path("/var/tmp")):
-        if os.access(folder, os.W_OK) and not _is_in_memory(folder):
-            return folder
-    if given is None:
-        raise OSError(
-            f"The temporary folder {tempfile.gettempdir()} lies in memory. Set TMPDIR to a folder "
-            "on a disk, or give the storage a scratch_dir."
-        )
-    return Path(given)
-
-
-def _is_in_memory(folder: Path) -> bool:
-    if not _MOUNTS.exists():
-        return False
-    device = folder.stat().st_dev
-    for mount in _MOUNTS.read_text(errors="replace").splitlines():
-        place, _, source = mount.partition(" - ")
-        _, _, number, *_ = place.split()
-        if number == f"{os.major(device)}:{os.minor(device)}":
-            return source.startswith(("tmpfs ", "ramfs "))
-    return False
-
-
 def reserve(file: IO[bytes], size: int, folder: Path) -> None:
-    """Gives a file its space now. A write to a mapped file on a full disk kills the process."""
+    """Gives a file its space now. A write to a mapped file on a full disk kills the process.
+
+    Where the file system cannot reserve space, the C library reads and writes each block. So the
+    file must be open for both, and not to append.
+    """
     try:
-        file.truncate(size)
         if size and hasattr(os, "posix_fallocate"):  # Linux has it.
             os.posix_fallocate(file.fileno(), 0, size)
+        file.truncate(size)
     except OSError as error:
+        if error.errno in (errno.EOPNOTSUPP, errno.EINVAL):  # The file system cannot reserve.
+            file.truncate(size)
+            return
         raise OSError(
             error.errno,
             f"{error.strerror}: {folder} has no room for {size} more bytes of the buffer. Free "

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import math
-import operator
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from torchrl_traj.checks import Checked
 
@@ -65,11 +61,16 @@ class Keys:
     Another name or None for ``env_index``, ``episode_start`` or ``index_serial`` leaves that name
     to a column of your own.
 
+    ``observation`` is one key or a list of keys, each for an entry or a group. These are compared
+    where one write meets another, get next entries when episodes are loaded, and must be in a
+    mix's batches. ``()`` means that there are none. By default they are found by their names.
+
     Example:
         >>> Keys(reward=("next", "agents", "reward"), value=("agents", "state_value"))
         Keys(reward=('next', 'agents', 'reward'), value=('agents', 'state_value'))
     """
 
+    observation: Key | list[Key] | None = None
     reward: Key = _DefaultPath(("next", "reward"))
     done: Key = _DefaultPath(("next", "done"))
     terminated: Key = _DefaultPath(("next", "terminated"))
@@ -95,6 +96,10 @@ class Keys:
         paths, named = {}, []
         for field in dataclasses.fields(self):
             key = getattr(self, field.name)
+            if field.name == "observation":
+                paths[field.name] = _observation_paths(key)
+                named += [] if key is None else [field.name]
+                continue
             if not isinstance(key, (_DefaultName, _DefaultPath)):
                 named.append(field.name)
             if key is None and field.name in _IGNORABLE:
@@ -120,6 +125,15 @@ class Keys:
 
     def __repr__(self) -> str:
         return f"Keys({', '.join(f'{n}={getattr(self, n)!r}' for n in named(self))})"
+
+
+def _observation_paths(given: Key | list[Key] | None) -> tuple[Path, ...]:
+    if given is None or given == ():
+        return ()
+    paths = tuple(map(as_path, given if isinstance(given, list) else [given]))
+    if any(path[0] == "next" for path in paths):
+        raise ValueError(f"Keys(observation={given!r}) takes keys without 'next'.")
+    return paths
 
 
 def as_path(key: object) -> Path:
@@ -221,8 +235,6 @@ def overlaid(base: Keys, own: Keys | None) -> Keys:
 # True on a step whose link to the next was cut by ``extend(..., continues=False)`` or ``+``.
 CUT_KEY: Path = ("collector", "cut")
 
-_NOT_OBSERVED = {"reward", "done", "terminated", "truncated", "is_init", "policy_version"}
-
 END_FLAGS = ("done", "terminated", "truncated")
 FLAG_FIELDS = (*END_FLAGS, "mask", "is_init", "traj_ids")
 
@@ -239,59 +251,6 @@ def flag_paths(keys: Keys, has: Has) -> dict[str, Path]:
         found["traj_ids"] = path
     found["cut"] = CUT_KEY if has(CUT_KEY) else None
     return {field: path for field, path in found.items() if path is not None}
-
-
-def observations(likes: Mapping[Path, Tensor], keys: Keys) -> list[Path]:
-    """The entries that have a twin under "next"; those named like observations, if any are."""
-    twins = [
-        path
-        for path, x in likes.items()
-        if ("next", *path) in likes
-        and path[-1] not in _NOT_OBSERVED
-        and path != path_of(keys, "value")
-        and x.shape == likes[("next", *path)].shape
-    ]
-    return list(filter(is_named_observation, twins)) or twins
-
-
-def is_named_observation(path: Path) -> bool:
-    return any([part.startswith(("obs", "pixels")) for part in path])
-
-
-def compared(likes: Mapping[Path, Tensor], keys: Keys, batch_dims: int) -> dict[Path, list[Path]]:
-    """The observations that tell if a step continues another, each with its agents' end flags.
-
-    An agent's reset changes what all of them share, so if some have such flags, only those count.
-    """
-    found = {path: _ends_of_agents(likes, path, batch_dims) for path in observations(likes, keys)}
-    return {path: ends for path, ends in found.items() if ends} or found
-
-
-def _ends_of_agents(likes: Mapping[Path, Tensor], path: Path, batch_dims: int) -> list[Path]:
-    """Those of the nearest group around an observation that has a flag for each of its agents."""
-    shape = likes[path].shape[batch_dims:]
-    for depth in reversed(range(len(path))):
-        flags = [flag for name in END_FLAGS if (flag := ("next", *path[:depth], name)) in likes]
-        agents = math.prod(likes[flags[0]].shape[batch_dims:]) if flags else 1
-        if agents > 1 and agents in itertools.accumulate(shape, operator.mul):
-            return flags[:1] if flags[0][-1] == "done" else flags
-    return []
-
-
-def renumbering(
-    likes: Mapping[Path, Tensor], keys: Keys, batch_dims: int, always: bool = False
-) -> tuple[list[Path], dict[Path, list[Path]]]:
-    """The entries that tell a new trajectory id from a new trajectory: end flags, and observations.
-
-    TorchRL's collector gives a new id after any end flag, one agent's too. The environment went on
-    if the next observations are the following step's. Unless ``always``, only data with flags for
-    each agent needs these.
-    """
-    ends = [path for path in likes if path[0] == "next" and path[-1] in END_FLAGS]
-    agents = [len(p) > 2 or math.prod(likes[p].shape[batch_dims:]) > 1 for p in ends]
-    if not (any(agents) or (always and ends)):
-        return [], {}
-    return ends, compared(likes, keys, batch_dims)
 
 
 def require_end_flags(fields: dict[str, Path], keys: Keys, who: str) -> None:

@@ -30,12 +30,12 @@ from torchrl_traj.keys import (
     missing,
     path_of,
     paths_of,
-    renumbering,
     require,
     require_end_flags,
     show,
     time_dim_in_force,
 )
+from torchrl_traj.observations import renumbering
 from torchrl_traj.tensors import moved, require_time_dim, take_apart
 
 # What the transforms share: keys, gradients, and the ways TorchRL calls them.
@@ -294,7 +294,7 @@ def boundaries(entries: Entries, dim: int, who: str) -> Operands:
 
 
 def _renumbered(entries: Entries, flags: dict[str, Tensor], dim: int) -> Tensor | None:
-    """Where a new id is no missing link, as ``keys.renumbering`` says; None with one agent."""
+    """Where a new id is no missing link, as ``renumbering`` says; None with one agent."""
     data, after = entries.data, compat.entry_at(entries.data, ("next",))
     grouped = after is not None and not all(
         [isinstance(x, Tensor) for _, x in compat.children(after)]

@@ -124,3 +124,12 @@ def test_it_raises_after_a_write(shared):
     for use in (len, lambda x: x[0], pickle.dumps, lambda _: list(loader)):
         with pytest.raises(RuntimeError, match=r"dataset\(\) again"):
             use(dataset)
+
+
+def test_a_data_loader_of_single_steps_gives_them_or_names_the_cure():
+    dataset = TrajectoryBuffer.from_episodes([{"action": [4, 5], "reward": [0, 1]}]).dataset()
+    with pytest.raises(TypeError, match="collate_fn=dataset.collate"):
+        next(iter(torch.utils.data.DataLoader(dataset, batch_size=None)))
+    steps = list(torch.utils.data.DataLoader(dataset, batch_size=None, collate_fn=dataset.collate))
+    assert [step["action"].item() for step in steps] == [4, 5]
+    assert [step["next", "reward"].item() for step in torch.stack(steps)] == [0, 1]

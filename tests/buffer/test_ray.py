@@ -1,6 +1,5 @@
 """Against a real local Ray."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import torch
 
 from tests import reference
 from tests.counting import HISTORY, check, make_env, score
+from tests.local_ray import local_ray
 from tests.world import World, assert_near, assert_same, identity_critic, seeded, uids
 from torchrl_traj import (
     GAETransform,
@@ -35,28 +35,18 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _ray(pytestconfig):
-    """The first buffer starts Ray, which then runs for as long as that buffer does."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=os.pathsep)
-        config = {"num_cpus": 5, "object_store_memory": 200 << 20, "log_to_driver": False}
-        first = TrajectoryBuffer(
-            1, service_backend="ray", service_backend_options={"ray_init_config": config}
-        )
+def _ray():
+    with local_ray():
         yield
-        first.shutdown()
 
 
-def test_a_ray_that_we_start_listens_on_loopback_and_has_no_need_to_ask_where_it_runs():
-    import ray
-
+def test_the_ray_of_these_tests_listens_on_loopback_and_has_no_need_to_ask_where_it_runs():
     psutil = sys.modules["psutil"]  # Ray brings its own.
     servers = psutil.Process().children(recursive=True)
     sockets = [x for server in servers for x in server.net_connections() if x.status == "LISTEN"]
     assert sockets and {x.laddr.ip for x in sockets} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     (head,) = [server for server in servers if server.name() == "gcs_server"]
     assert Path(head.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
-    assert ray.get(ray.remote(lambda: Path.home()).remote()) == Path.home()
 
 
 @pytest.fixture

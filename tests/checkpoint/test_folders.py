@@ -160,11 +160,6 @@ def test_a_stock_members_pickle_does_not_run(tmp_path):
     assert len(loaded) == 6 and not (tmp_path / "ran").exists()
 
 
-def link_out(manifest, data):
-    (data / "0.bin").rename(data.parent.parent / "moved")
-    (data / "0.bin").symlink_to(data.parent.parent / "moved")
-
-
 def pipe(manifest, data):
     (data / "0.bin").unlink()
     os.mkfifo(data / "0.bin")
@@ -177,7 +172,6 @@ def pipe(manifest, data):
         (lambda m, _: m["files"].update({"sampler/../../manifest.json": [0, 0]}), "leads out"),
         (lambda m, _: m["files"].update({"/etc/hostname": [0, 0]}), "leads out"),
         (lambda m, _: m.update(folder="../nowhere"), "leads out"),
-        (link_out, "leads out"),
         (pipe, "not a plain file"),
         (lambda m, _: m["ring"]["tally"].update(dtype="load"), "incomplete"),
         (lambda m, _: m["ring"]["tally"].update(shape=[1 << 40]), "does not have the shape"),
@@ -195,12 +189,50 @@ def test_a_forged_checkpoint_is_refused(change, message, tmp_path):
     assert contents(buffer) == contents(filled("plain", 2)) and tree(tmp_path) == before
 
 
-def test_a_link_out_of_a_stock_checkpoint_is_refused(tmp_path):
-    stock().dumps(tmp_path / "saved")
-    (column := tmp_path / "saved/storage/observation.memmap").rename(tmp_path / "moved")
-    column.symlink_to(tmp_path / "moved")
-    with pytest.raises(ValueError, match="leads out"):
-        TrajectoryBuffer(12).loads(tmp_path / "saved")
+def as_in_a_hubs_cache(folder, blobs):
+    """Makes each file of a folder a link to a file elsewhere."""
+    blobs.mkdir()
+    for number, file in enumerate([x for x in folder.rglob("*") if x.is_file()]):
+        file.symlink_to(file.rename(blobs / str(number)))
+
+
+def test_a_checkpoint_of_links_opens_and_nothing_is_written_through_them(tmp_path):
+    (saved := filled("plain", 1)).dumps(tmp_path / "saved")
+    as_in_a_hubs_cache(tmp_path / "saved", tmp_path / "blobs")
+    (data,) = (tmp_path / "saved").glob("data-*")
+    data.symlink_to(data.rename(tmp_path / "blobs/data"))
+    data.with_suffix(".claim").symlink_to(tmp_path / "blobs/absent")
+    before = tree(tmp_path / "blobs")
+    (loaded := empty("plain")).loads(tmp_path / "saved")
+    assert contents(loaded) == contents(saved)
+    assert uids(trajectories(TrajectoryBuffer.open(tmp_path / "saved"))) == uids(
+        trajectories(saved)
+    )
+    filled("plain", 2).dumps(tmp_path / "saved")
+    loaded.loads(tmp_path / "saved")
+    assert contents(loaded) == contents(filled("plain", 2)) and tree(tmp_path / "blobs") == before
+    assert len(list((tmp_path / "saved").iterdir())) == 2
+
+
+def test_a_stock_checkpoint_of_links_loads(tmp_path):
+    (saved := stock()).dumps(tmp_path / "saved")
+    as_in_a_hubs_cache(tmp_path / "saved", tmp_path / "blobs")
+    (loaded := TrajectoryBuffer(12)).loads(tmp_path / "saved")
+    assert uids(trajectories(loaded)) == uids(trajectories(saved))
+
+
+def test_a_save_over_a_damaged_manifest_says_how_to_clear_it(tmp_path):
+    (buffer := filled("plain", 1)).dumps(tmp_path)
+    os.truncate(tmp_path / "manifest.json", 50)
+    with pytest.raises(FileExistsError, match=r"damaged.*delete that file and the data-\*"):
+        buffer.dumps(tmp_path)
+
+
+def test_a_first_save_syncs_the_parent_of_each_folder_that_it_makes(tmp_path, monkeypatch):
+    synced, sync = set(), os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: (synced.add(os.fstat(file).st_ino), sync(file)))
+    filled("plain", 1).dumps(tmp_path / "runs/first")
+    assert {(tmp_path / name).stat().st_ino for name in (".", "runs", "runs/first")} <= synced
 
 
 def test_a_folder_may_be_reached_through_a_link(tmp_path):

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torchrl.data import RandomSampler
 
 from tests.kernels.test_back_ends import HISTORY, examples, filled
-from tests.world import World, assert_same, identity_critic, seeded, worlds
+from tests.world import World, assert_same, identity_critic, seeded, uids, worlds
 from torchrl_traj import (
     GAETransform,
     HistoryWindows,
@@ -163,3 +163,17 @@ def test_released_checkpoints_open(release, tmp_path):
             assert_same(trajectories(loaded), trajectories(opened))
             count += 1
     assert count
+
+
+def test_copies_of_an_opened_buffer_have_the_saved_capacity(tmp_path):
+    world, saved, other = World(2), TrajectoryBuffer(1000), TrajectoryBuffer(1000)
+    saved.extend(first := world.rollout(10))
+    saved.dumps(tmp_path)
+    other.extend(second := world.rollout(10))
+    opened, restored = TrajectoryBuffer.open(tmp_path), TrajectoryBuffer(1000)
+    restored.load_state_dict(opened.state_dict())
+    copies = [opened.copy(), pickle.loads(pickle.dumps(opened)), restored]
+    for copy_ in copies:
+        copy_.extend(second)
+    for whole in (*copies, opened + other):
+        assert uids(trajectories(whole)) == uids(torch.cat([first, second], 1))

@@ -133,7 +133,7 @@ def test_an_entry_that_some_lanes_lack_needs_a_stand_in(mode):
         first(scripted(script, mode), info_keys=["cost"])
     costs = first(scripted(script, mode), info_keys={"cost": -1.0})["next", "cost"]
     assert costs[:, :3].tolist() == [[-1, -1, -1], [0.5, 1, 1.5]] and costs.dtype is torch.float32
-    with pytest.raises(ValueError, match="Make the stand-in a float"):
+    with pytest.raises(ValueError, match="a stand-in that is a float"):
         first(scripted(script, mode), info_keys={"cost": 0})
     with pytest.raises(ValueError, match="same shape"):
         first(scripted(script, mode), info_keys={"cost": [0.0, 0.0]})

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tensordict import TensorDict
 
 from tests import reference
 from tests.world import BUFFERS, MASK, World, locate, make_buffer, p_value, seeded, uids, worlds
@@ -240,3 +241,20 @@ def test_bad_arguments():
         TrajectoryBuffer(8, sampler=TrajectorySliceSampler(4), n_step=NStep(2, 0.9))
     with pytest.raises(ValueError, match="slice_len"):
         TrajectorySliceSampler(0)
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_a_few_long_episodes_are_drawn_alike_and_without_a_scan(pad, monkeypatch):
+    monkeypatch.setattr("torchrl_traj.kernels.plain.all_windows", None)
+    sampler = TrajectorySliceSampler(4, pad=pad, uniform_over="episodes")
+    buffer = TrajectoryBuffer(40_000, sampler=sampler, history=HistoryWindows({"time": 3}))
+    for times in torch.arange(30_000).split(10_000):
+        time = times.expand(2, -1)
+        done = (time == 12_000) & torch.tensor([[True], [False]])
+        after = {"done": done.unsqueeze(-1)}
+        buffer.extend(TensorDict(time=time, next=after, batch_size=time.shape))
+    slices = buffer.sample(4 * 900)
+    first, lane = slices["time"][:, 0], slices["index"][:, 0, 1]
+    episode = lane * 2 + ((lane == 0) & (first > 12_000))
+    assert p_value(episode.bincount().tolist(), [300] * 3) > 1e-3
+    assert first.min() >= 10_002 and (pad or (slices["time"].diff() == 1).all())

@@ -1,7 +1,10 @@
+import pickle
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torchrl.data import Categorical, RandomSampler
 from torchrl.modules import ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
@@ -9,7 +12,7 @@ from torchrl.objectives import DQNLoss, SACLoss
 
 from tests import reference
 from tests.world import MASK, World, assert_near, assert_same, locate, uids, worlds
-from torchrl_traj import NStep, StepSampler, TrajectoryBuffer, trajectories
+from torchrl_traj import Keys, NStep, StepSampler, TrajectoryBuffer, trajectories
 
 
 def check_transitions(batch, lanes, n_step):
@@ -114,3 +117,47 @@ def test_bad_input():
             setattr(n_step, name, value)
     with pytest.raises(ValueError, match="one-step"):
         n_step.build(n_step.build(World(1).rollout(3)))
+
+
+def leanrl_steps(first, count):
+    """With all entries at the root. ``next_token`` has no ``token`` beside it."""
+    time = torch.arange(first, first + count).float().view(1, count, 1)
+    entries = {"observations": time, "next_observations": time + 1, "next_token": time}
+    entries |= {"rewards": torch.ones_like(time), "dones": time == 7, "costs": (time % 2).long()}
+    return TensorDict(entries, [1, count])
+
+
+LEANRL = Keys(reward="rewards", done="dones")
+
+
+def test_next_x_at_the_root_and_further_sums(backend_device):
+    n_step = NStep(3, 0.5, sums=["costs"], keys=LEANRL)
+    buffer = TrajectoryBuffer(6, n_step=n_step, sampler=StepSampler(False), device=backend_device)
+    buffer.extend(leanrl_steps(0, 5)), buffer.extend(leanrl_steps(5, 5))
+    drawn = buffer.sample(6)
+    drawn = drawn[drawn["observations"].view(-1).argsort()]
+    for batch in (drawn, n_step.build(leanrl_steps(4, 6))):
+        assert batch["next_observations"].flatten().tolist() == [7, 8, 8, 8, 10, 10]
+        assert batch["next_token"].flatten().tolist() == [4, 5, 6, 7, 8, 9]
+        assert batch["costs"].flatten().tolist() == [0.5, 1.25, 0.5, 1, 0.5, 1]
+    for key in ("next_observations", "costs"):
+        with pytest.raises(ValueError, match="a sum, or the endpoint's"):
+            buffer.write_back(drawn, key)
+
+
+def test_a_cost_is_summed_as_the_reward_is():
+    data = World(3, padding=0.1).rollout(12)
+    data["next", "cost"] = 2 * data["next", "reward"]
+    buffer = TrajectoryBuffer(36, n_step=NStep(4, 0.5, sums=[("next", "cost")]))
+    buffer.extend(data)
+    out = buffer.sample(64)
+    for batch in (pickle.loads(pickle.dumps(buffer)).sample(64), buffer.sample(out=out)):
+        assert torch.equal(batch["next", "cost"], 2 * batch["next", "reward"])
+
+
+@pytest.mark.parametrize(("key", "words"), [("cost", "no such entry"), ("dones", "a flag")])
+def test_what_cannot_be_summed_is_refused_at_the_first_write(key, words):
+    buffer = TrajectoryBuffer(6, n_step=NStep(3, 0.5, sums=[key], keys=LEANRL))
+    with pytest.raises((KeyError, ValueError), match=words):
+        buffer.extend(leanrl_steps(0, 5))
+    assert not len(buffer)

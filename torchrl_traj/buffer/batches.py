@@ -100,6 +100,7 @@ def prepare_read(
     def make_plan() -> Plan:
         request = Request(
             n_step=n_step is not None,
+            sums=store.settings.sums,
             masks=n_step is not None or bool(table.windows),
             checks=draw.unchecked,
             sliced=sliced,

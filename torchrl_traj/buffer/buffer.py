@@ -66,7 +66,7 @@ from torchrl_traj.samplers.prioritized import (
     update_from_batch,
 )
 from torchrl_traj.samplers.slices import steps_a_row
-from torchrl_traj.store.own import OwnStore
+from torchrl_traj.store.own import OwnStore, lock_together
 from torchrl_traj.store.stock import store_of
 from torchrl_traj.store.transfer import concatenate, take_over
 from torchrl_traj.tensors import tensors_of, under
@@ -562,7 +562,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             )
         with self._store.locked():
             paths, relabelled = list(map(as_path, keys)), self._relabelled()
-            write_back(self._store, batch, paths, self._n_step is not None, relabelled)
+            sums = self._store.settings.sums
+            write_back(self._store, batch, paths, self._n_step is not None, relabelled, sums)
 
     def _relabelled(self) -> list[Path]:
         """The entries of a batch that its goals have made or replaced."""
@@ -722,12 +723,9 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         if not isinstance(other, TrajectoryBuffer) or compat.ray_actor(other) is not None:
             return NotImplemented
         with ExitStack() as locks:
-            for buffer in sorted({self, other}, key=id):
-                locks.enter_context(buffer._store.locked())
+            lock_together([self._store, other._store], locks)
             is_dataset = self._store.now.is_dataset
-            total = self._empty_twin(
-                len(self) + len(other) if is_dataset else self.storage.max_size
-            )
+            total = self._empty_twin(len(self) + len(other) if is_dataset else self._store.capacity)
             concatenate(total._store, [self._store, other._store])
             if is_dataset:
                 total._store.note_dataset()
@@ -739,10 +737,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
 
     def _empty_twin(self, capacity: int) -> TrajectoryBuffer:
         twin = self._from_blueprint(blueprint(self, self._store.settings) | {"capacity": capacity})
-        if scratch_dir := getattr(self.storage, "scratch_dir", None):
-            twin._store.arrays.disk = pathlib.Path(scratch_dir)  # The likeliest disk to have room.
-        elif self._store.arrays.disk is not None:
-            twin._store.arrays.disk = self._store.arrays.disk
+        twin._store.arrays.disk = self._store.arrays.disk
         return twin
 
     def _additions(self) -> dict[str, object]:
@@ -750,7 +745,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
 
     def __deepcopy__(self, memo: dict[int, object]) -> TrajectoryBuffer:
         with self._store.locked():
-            twin = memo[id(self)] = self._empty_twin(self.storage.max_size)
+            twin = memo[id(self)] = self._empty_twin(self._store.capacity)
             # From views: the steps may not fit in memory.
             checkpoint.load(twin, twin._store, checkpoint.capture(self, self._store))
         twin.__dict__.update(copy.deepcopy(self._additions(), memo))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import SupportsIndex
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch.utils.data import Dataset
 from torchrl.data import ReplayBuffer
 
@@ -20,6 +20,18 @@ from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import no_usable_step, require_steps, reseed_in_worker
 from torchrl_traj.store.view import own_store
 from torchrl_traj.tensors import moved
+
+
+class _Step(TensorDict):
+    """One step. It explains itself to PyTorch's default collation, which takes it for a dict."""
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        if not self.ndim:
+            raise TypeError(
+                "A step is a TensorDict, which cannot be iterated as PyTorch's default collation "
+                "does. Pass collate_fn=dataset.collate to the DataLoader."
+            )
+        return super().__iter__()
 
 
 class StepDataset(Dataset[TensorDictBase]):
@@ -59,7 +71,12 @@ class StepDataset(Dataset[TensorDictBase]):
 
     def __getitem__(self, item: int) -> TensorDictBase:
         batch = self.__getitems__(np.reshape(item, -1))
-        return batch if np.ndim(item) else batch[0]
+        if np.ndim(item):
+            return batch
+        step = batch[0]
+        return (
+            _Step(dict(step.items()), step.shape, step.device) if type(step) is TensorDict else step
+        )
 
     @torch.compiler.disable
     def __getitems__(self, items: Sequence[int] | np.ndarray) -> TensorDictBase:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -30,6 +30,7 @@ from torchrl_traj.keys import (
     path_or_none,
     show,
 )
+from torchrl_traj.ring.nstep import next_entries, summed_entries
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.samplers.base import require_steps
@@ -98,7 +99,21 @@ def set_at(store: OwnStore, leaves: Leaves, index: Index) -> None:
     parts = index if isinstance(index, tuple) else (index,)
     if len(parts) > 2 and Ellipsis not in parts:
         raise IndexError("The index goes into [T, B]: whole entries are set, not parts.")
-    _edit(store, ring, leaves, row[index] * ring.lanes + lane[index])
+    cells = row[index] * ring.lanes + lane[index]
+    for path, value in leaves.items():
+        given, wanted = torch.as_tensor(value).shape, cells.shape + ring.table.like(path).shape[2:]
+        if not _broadcasts(given, wanted):
+            raise ValueError(
+                f"{show(path)} needs values of shape {list(wanted)} here, got {list(given)}. As in "
+                "TorchRL, set_, set_at_ and update_ go by [T, B], but buffer[key] gives [B, T]. "
+                "To store what that gave, write buffer[key] = values."
+            )
+    _edit(store, ring, leaves, cells)
+
+
+def _broadcasts(shape: torch.Size, target: torch.Size) -> bool:
+    pairs = zip(reversed(shape), reversed(target))
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def update_if_present(
@@ -210,10 +225,12 @@ def write_back(
     keys: list[Path],
     n_step: bool,
     relabelled: Collection[Path] = (),
+    sums: Sequence[Path] = (),
 ) -> None:
     """For a locked store, whose buffer may draw ``n_step`` transitions."""
     ring = store.ring(one_step=True)
-    values = _entries(batch, keys, ring.table, n_step)
+    summed = summed_entries(ring.table, sums) if ring.size else []
+    values = _entries(batch, keys, ring.table, n_step, summed)
     for path in values.keys() & relabelled:
         raise ValueError(
             f"write_back cannot store {show(path)}: the draw's goals made it. Use another key."
@@ -247,7 +264,9 @@ def _new_or_stored(ring: Ring, path: Path, new: Tensor, takes_new: Tensor) -> Te
     return plain.indexable(new).where(takes_new, plain.indexable(stored)).view(new.dtype)
 
 
-def _entries(batch: TensorDictBase, keys: list[Path], table: Table, n_step: bool) -> Leaves:
+def _entries(
+    batch: TensorDictBase, keys: list[Path], table: Table, n_step: bool, summed: list[Path]
+) -> Leaves:
     """The tensors of ``batch`` that ``keys`` name. Raises if one is not a step's own to keep."""
     leaves = take_apart(batch)[0]
     for key in keys:
@@ -263,8 +282,8 @@ def _entries(batch: TensorDictBase, keys: list[Path], table: Table, n_step: bool
             fault = "is a flag, which decides where episodes end. To edit one, use set_at_"
         elif path in (INDEX, serial, WEIGHT, STEPS_TO_NEXT, ENDPOINT):
             fault = "describes the draw, not the step. Leave it out"
-        elif path[0] == "next" and looks_ahead:
-            fault = "belongs to the endpoint of an n-step batch. Use a key outside 'next'"
+        elif looks_ahead and path in (*next_entries([*table.paths, *values]), *summed):
+            fault = "is a sum, or the endpoint's, in an n-step batch. Use another key"
         else:
             if table.has(path):
                 check_dtype(path, x, table.like(path))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.recurrence import with_rank
-from torchrl_traj.keys import Path, flag_paths
+from torchrl_traj.keys import Path, flag_paths, show
 from torchrl_traj.ring.ring import Ring, jumps, rollout_ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.store.checks import Write
@@ -120,5 +120,8 @@ def _disorder(ring: Ring) -> str | None:
             return "they have neither trajectory ids nor next observations to check that by"
         linked = links.link[:-1].reshape(-1)
         if (jumps(ring, seen[0], 0, ring.size - ring.lanes) & linked).any():
-            return "a next observation is not the following step's"
+            return (
+                f"a next {show(seen[0])} is not the following step's own. If that entry is no "
+                "observation, name those that are with Keys(observation=...)"
+            )
     return None

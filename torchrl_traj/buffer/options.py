@@ -41,7 +41,7 @@ from torchrl_traj.samplers.prioritized import has_own_priorities
 from torchrl_traj.samplers.slices import TrajectorySliceSampler
 from torchrl_traj.samplers.steps import StepSampler
 from torchrl_traj.store.values import Settings
-from torchrl_traj.store.view import owner_of
+from torchrl_traj.store.view import own_store, owner_of
 from torchrl_traj.windows.ahead import FutureWindows, NStep, Offsets, spans_of
 from torchrl_traj.windows.history import HistoryWindows, keys_of, streams_of
 
@@ -94,6 +94,11 @@ def make_settings(
     keys_of_parts = keys_of(history), *[getattr(part, "keys", None) for part in (n_step, future)]
     keys = _settle_keys(keys, keys_of_parts, sampler)
     targets = targets_of(goals)
+    if n_step is not None and n_step.sums and any(target.ends for target in targets):
+        raise ValueError(
+            "A goal's terminated= would end the reward's sum, but not those of sums=. Leave out "
+            "one of the two."
+        )
     streams, spans = streams_of(history, keys), spans_of(future, offsets)
     windowed = [x.source for x in streams] + [x.source for x in spans]
     return Settings(
@@ -103,6 +108,7 @@ def make_settings(
         max_rollouts=optional(whole)("max_rollouts", max_rollouts),
         num_envs=optional(partial(whole, most=MOST_LANES))("num_envs", num_envs),
         looks_ahead=n_step is not None,
+        sums=() if n_step is None else n_step.sums,
         spans=spans,
         targets=targets,
         relabeller=Relabeller(goals or {}, targets, windowed) or None,
@@ -205,7 +211,7 @@ def blueprint(buffer: ReplayBuffer, settings: Settings) -> dict[str, Any]:
     sampler = copy.deepcopy(buffer.sampler)
     compat.reset_sampler(sampler)
     return options | {
-        "capacity": storage.max_size,
+        "capacity": own_store(buffer).capacity,
         "on_disk": isinstance(storage, LazyMemmapStorage),
         "device": storage.device,
         "sampler": sampler,

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import os
-import site
-import tempfile
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from operator import methodcaller
-from pathlib import Path
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import RayReplayBuffer, ReplayBuffer
@@ -106,53 +98,18 @@ class _Client(_OurCalls):
         return iter(self._stock)
 
 
-@contextmanager
-def _kept_local(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Gives arguments for a ``ray.init`` inside it that listens on 127.0.0.1 and contacts nothing.
-
-    Ray swaps 127.0.0.1 for the machine's public address while it thinks clusters possible. And even
-    with usage statistics off, it asks the cloud metadata services where it runs, unless its home
-    folder describes a cluster. So Ray's servers get a home of their own, and its workers the
-    user's.
-    """
-    runtime_env = dict(config.get("runtime_env") or {})
-    home = _home_for_ray().name
-    token = os.environ.get("RAY_AUTH_TOKEN_PATH", str(Path(home, ".ray", "auth_token")))
-    for_workers = {"HOME": str(Path.home()), "RAY_AUTH_TOKEN_PATH": token}
-    runtime_env["env_vars"] = for_workers | runtime_env.get("env_vars", {})
-    variables = {
-        "HOME": home,
-        "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
-    }
-    local = {"address": "local", "_node_ip_address": "127.0.0.1", "runtime_env": runtime_env}
-    with (
-        patch.dict(os.environ, variables),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-    ):
-        yield {"include_dashboard": False} | config | local
-
-
-@functools.cache
-def _home_for_ray() -> tempfile.TemporaryDirectory[str]:
-    """It lasts as long as the process, since Ray keeps its access token there."""
-    home = tempfile.TemporaryDirectory()
-    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
-    return home
-
-
 class RayTrajectoryBuffer(_OurCalls, RayReplayBuffer):
     """What ``TrajectoryBuffer(..., service_backend="ray")`` returns."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("transport") == "distributed":
             raise ValueError('A TrajectoryBuffer needs transport="ray": its batches vary in keys.')
-        config = dict(kwargs.pop("ray_init_config", None) or {})
-        address = config.get("address") or os.environ.get("RAY_ADDRESS", "local")
-        starts_ray = address == "local" and not ray.is_initialized()
-        with _kept_local(config) if starts_ray else nullcontext(config) as config:
-            super().__init__(*args, ray_init_config=config, **kwargs)
+        if not ray.is_initialized():
+            raise RuntimeError(
+                'service_backend="ray" needs a running Ray, and starts none. Call ray.init() '
+                "first, with any options that you gave as ray_init_config."
+            )
+        super().__init__(*args, **kwargs)
         self._client: _Client = _Client(self._client)
         len(self)  # Raises here if the actor refused its arguments.
 

@@ -42,8 +42,7 @@ Source = State | Checkpoint | Ring  # A ring is what one of TorchRL's buffers sa
 def capture(buffer: ReplayBuffer, store: OwnStore, stock_sampler: bool = True) -> State:
     """The state of a locked buffer. Its tensors are views of the live ones."""
     raise_faults(wait=True)
-    generator, sampler, n_step = compat.generator_of(buffer), buffer.sampler, buffer.n_step
-    ring, stats = saved_ring(store), buffer.stats()
+    ring = saved_ring(store)
     store.move_cursors(changed=False)
     return {
         "format": FORMAT.name,
@@ -51,26 +50,44 @@ def capture(buffer: ReplayBuffer, store: OwnStore, stock_sampler: bool = True) -
         "settings": saved_settings(store.settings),
         "ring": ring,
         "writer": buffer.writer.state_dict(),
+        **capture_draws(buffer, stock_sampler),
+    }
+
+
+def capture_draws(buffer: ReplayBuffer, stock_sampler: bool) -> State:
+    """What decides a buffer's later batches, beside its steps and their priorities."""
+    generator, sampler, n_step = compat.generator_of(buffer), buffer.sampler, buffer.n_step
+    return {
         "batch_size": buffer.batch_size,
         "n_step": n_step and {name: getattr(n_step, name) for name in _N_STEP},
-        "generator": generator
-        and {"state": generator.get_state(), "device": str(generator.device)},
+        "generator": saved_generator(generator),
         "sampler": {
             "class": type(sampler).__name__,
             "state": sampler.state_dict() if stock_sampler or is_ours(sampler) else None,
         },
         "transform": dict(buffer.transform.state_dict()),
-        "samples": [stats["sample_calls"], stats["samples_returned"]],
+        "samples": list(compat.sample_counts(buffer)),
     }
 
 
+def saved_generator(generator: torch.Generator | None) -> State | None:
+    if generator is None:
+        return None
+    return {"state": generator.get_state(), "device": str(generator.device)}
+
+
 def save(buffer: ReplayBuffer, store: OwnStore, path: str | pathlib.Path) -> None:
+    if store.opened is not None and pathlib.Path(path).resolve() == store.opened.parent:
+        store.require_writable()
+    save_with_sampler(buffer, path, capture(buffer, store, stock_sampler=False))
+
+
+def save_with_sampler(buffer: ReplayBuffer, path: str | pathlib.Path, state: State) -> None:
+    """One of TorchRL's samplers adds its own files to the ``state``."""
+
     def save_stock_sampler(folder: pathlib.Path) -> None:
         buffer.sampler.dumps(folder / _SAMPLER_FOLDER)
 
-    if store.opened is not None and pathlib.Path(path).resolve() == store.opened.parent:
-        store.require_writable()
-    state = capture(buffer, store, stock_sampler=False)
     files.save(path, state, extra=None if is_ours(buffer.sampler) else save_stock_sampler)
 
 
@@ -103,9 +120,8 @@ def preparing(buffer: ReplayBuffer, store: OwnStore, source: Source) -> Iterator
             FORMAT.check(state)
             with well_formed():
                 check_settings(store, state["settings"])
-                options = _prepare_options(buffer, state)
-                sampler = _prepare_sampler(buffer.sampler, store, state["sampler"], source)
-                parts = [prepare_ring(store, state["ring"], state["writer"]), options, sampler]
+                draws = prepare_draws(buffer, store, state, source)
+                parts = [prepare_ring(store, state["ring"], state["writer"]), draws]
 
         def change() -> None:
             for part in parts:
@@ -114,7 +130,8 @@ def preparing(buffer: ReplayBuffer, store: OwnStore, source: Source) -> Iterator
         yield change
 
 
-def _prepare_options(buffer: ReplayBuffer, state: State) -> Change:
+def prepare_draws(buffer: ReplayBuffer, store: OwnStore, state: State, source: Source) -> Change:
+    """Gives the change that restores what ``capture_draws`` saved."""
     transform, batch_size = cloned(state["transform"]), state["batch_size"]
     try:
         if transform or buffer.transform.state_dict():
@@ -122,8 +139,8 @@ def _prepare_options(buffer: ReplayBuffer, state: State) -> Change:
     except RuntimeError as error:
         raise mismatch("transform", list(transform), buffer.transform) from error
     n_step = state["n_step"] and NStep(**state["n_step"])
-    generator = state["generator"] and _generator(**state["generator"])
-    generator_state = generator.get_state() if generator else torch.empty(0)
+    generator = prepare_generator(buffer, state["generator"])
+    sampler = _prepare_sampler(buffer.sampler, store, state["sampler"], source)
     calls, steps = map(int, state.get("samples", (0, 0)))
 
     def change() -> None:
@@ -132,6 +149,17 @@ def _prepare_options(buffer: ReplayBuffer, state: State) -> Change:
         compat.set_batch_size(buffer, batch_size or buffer.batch_size)
         for name in _N_STEP if n_step and buffer.n_step else ():
             setattr(buffer.n_step, name, getattr(n_step, name))
+        generator()
+        sampler()
+
+    return change
+
+
+def prepare_generator(buffer: ReplayBuffer, saved: State | None) -> Change:
+    generator = _generator(**saved) if saved else None
+    generator_state = generator.get_state() if generator else torch.empty(0)
+
+    def change() -> None:
         live = compat.generator_of(buffer)
         if generator is not None and live is not None and live.device == generator.device:
             live.set_state(generator_state)

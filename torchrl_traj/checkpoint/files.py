@@ -20,13 +20,13 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchrl_traj.checkpoint.state import Derived, Format, State, pieces, well_formed
-from torchrl_traj.disk import mapped, scratch_folder
+from torchrl_traj.disk import mapped
 
 MANIFEST = "manifest.json"
 STOCK_METADATA = "storage/storage_metadata.json"  # Each of TorchRL's checkpoints has it.
@@ -42,14 +42,17 @@ def save(path: str | Path, state: State, extra: Callable[[Path], None] | None = 
     """Writes ``state`` into the folder ``path``. ``extra`` may add files to the data folder."""
     root = Path(path)
     _check_replaceable(root, state["format"])
+    new_folders = [x for x in (root.absolute(), *root.absolute().parents) if not x.exists()]
     root.mkdir(parents=True, exist_ok=True)
+    for made in new_folders:
+        _sync(made.parent)
     _remove_claimed(root)
     folder = root / f"data-{uuid.uuid4().hex}"
     try:
         with _locked(_claim(folder), wait=True):
             _fill(folder, state, extra)
             if replaced := _named_folder(root):
-                _claim(root / replaced).touch()
+                _opened_claim(_claim(root / replaced)).close()
             os.replace(folder / MANIFEST, root / MANIFEST)  # Here the checkpoint is made whole.
             _sync(root)
     finally:
@@ -59,6 +62,11 @@ def save(path: str | Path, state: State, extra: Callable[[Path], None] | None = 
 def _check_replaceable(root: Path, kind: str) -> None:
     if (root / MANIFEST).exists():
         found = _manifest_in(root).get("format")
+        if found is None and any(_DATA_FOLDER.fullmatch(x.name) for x in root.iterdir()):
+            raise FileExistsError(
+                f"{root} holds a checkpoint whose {MANIFEST} is damaged. To save there, first "
+                f"delete that file and the data-* folders beside it."
+            )
         if found != kind:
             ours = str(found).startswith("torchrl_traj.")
             held = f"a {found} checkpoint" if ours else f"a {MANIFEST} that is no checkpoint's"
@@ -145,10 +153,17 @@ def _claim(folder: Path) -> Path:
     return folder.with_suffix(".claim")
 
 
+def _opened_claim(claim: Path) -> BinaryIO:
+    """Creates it if need be. A link in its place is removed, so nothing is written through it."""
+    if claim.is_symlink():
+        claim.unlink()
+    return claim.open("ab")
+
+
 @contextmanager
 def _locked(claim: Path, wait: bool) -> Iterator[None]:
     """Without ``wait``, raises ``BlockingIOError`` if a save that is under way has the claim."""
-    with claim.open("ab") as file:
+    with _opened_claim(claim) as file:
         try:
             import fcntl
 
@@ -180,7 +195,7 @@ def _remove_if_unused(claim: Path) -> bool:
         with _locked(claim, wait=False):
             # Its save may have finished since.
             if folder.name != _named_folder(claim.parent) and folder.exists():
-                shutil.rmtree(folder)
+                folder.unlink() if folder.is_symlink() else shutil.rmtree(folder)
     except OSError:
         return False
     return True
@@ -232,7 +247,7 @@ class Checkpoint(NamedTuple):
     @contextmanager
     def unpacked(self, folder: str) -> Iterator[Path]:
         """A private copy of a folder that TorchRL wrote, which is safe to hand to its loaders."""
-        with tempfile.TemporaryDirectory(dir=scratch_folder(tempfile.gettempdir())) as copy:
+        with tempfile.TemporaryDirectory() as copy:
             for name, data in self.extra.items():
                 if not name.startswith(f"{folder}/") or name == f"{folder}/{_PREFETCHED}":
                     continue
@@ -290,20 +305,23 @@ def _load(root: Path, kind: Format, verify: bool, access: int) -> Checkpoint:
 
 
 def _inside(root: Path, name: str) -> Path:
-    """A file of a checkpoint, whose name came with the checkpoint and so cannot be trusted."""
+    """A file of a checkpoint, whose name came with the checkpoint and so cannot be trusted.
+
+    The file may be a link, since that is how a model hub's cache lays files out.
+    """
     file = root / name
     climbs = {"", ".", ".."} & set(re.split(r"[/\\]", name))
-    if climbs or not file.resolve().is_relative_to(root.resolve()):
-        raise _damaged(root, f"{name} leads out of its folder. If it is a link, copy its target in")
+    if climbs or not file.is_relative_to(root):
+        raise _damaged(root, f"{name} leads out of its folder")
     if file.exists() and not file.is_file():
         raise _damaged(root, f"{name} is not a plain file")
     return file
 
 
 def check_files_of(root: Path) -> None:
-    """Refuses a folder of TorchRL's in which a link or a device would be read."""
+    """Refuses a folder of TorchRL's in which a device or a pipe would be read."""
     for file in root.rglob("*"):
-        if file.is_symlink() or not file.is_dir():
+        if not file.is_dir():
             _inside(root, file.relative_to(root).as_posix())
 
 

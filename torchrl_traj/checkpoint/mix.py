@@ -1,54 +1,103 @@
-"""Loading the members of a ``MixedBuffer`` as one."""
+"""Saving and loading the members of a ``MixedBuffer`` as one."""
 
 from __future__ import annotations
 
+import pathlib
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
 from torchrl.data import ReplayBuffer
 
+from torchrl_traj import compat
 from torchrl_traj.checkpoint import buffer as own
+from torchrl_traj.checkpoint import files, read_only
 from torchrl_traj.checkpoint.files import MANIFEST, Checkpoint
 from torchrl_traj.checkpoint.state import State, well_formed
-from torchrl_traj.disk import scratch_folder
-from torchrl_traj.store.own import OwnStore
+from torchrl_traj.store.own import OwnStore, lock_together
 from torchrl_traj.store.priorities import Change
-from torchrl_traj.store.view import call_with_buffer
+from torchrl_traj.store.view import call_with_buffer, owner_of
 
 
-class Loaded(NamedTuple):
-    """A member, as a load sees it."""
+class Saved(NamedTuple):
+    """A member, as saving and loading see it."""
 
     name: str
     position: int
     buffer: ReplayBuffer
-    store: OwnStore | None  # None if it has to be loaded through its own methods
+    store: OwnStore | None  # None for one of TorchRL's buffers, and for one in a Ray actor
+    loads_itself: bool  # It has to be loaded through its own methods.
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.store is not None and self.store.is_read_only
+
+    @property
+    def folder(self) -> str:
+        return f"{self.position}-read-only" if self.is_read_only else str(self.position)
 
 
-def load_members(members: Sequence[Loaded], source: State | Checkpoint, also: Change) -> None:
+def members_state(members: Sequence[Saved]) -> State:
+    """Their part of a mix's ``state_dict``."""
+    return {
+        "members": [None if x.is_read_only else x.buffer.state_dict() for x in members],
+        "read_only": [read_only.state_dict(x.buffer) if x.is_read_only else None for x in members],
+    }
+
+
+def save_members(members: Sequence[Saved], path: str | pathlib.Path, state: State) -> None:
+    """Saves the mix's own ``state``, with a folder for each member."""
+    # TorchRL cannot save a buffer that has had no write. All that it has is its generator.
+    unwritten = [call_with_buffer(member.buffer, _if_unwritten) for member in members]
+
+    def save_each(folder: pathlib.Path) -> None:
+        for member in members:
+            if member.is_read_only:
+                read_only.dumps(member.buffer, folder / member.folder)
+            elif unwritten[member.position] is None:
+                member.buffer.dumps(folder / member.folder)
+
+    files.save(path, state | {"unwritten": unwritten}, save_each)
+
+
+def _if_unwritten(buffer: ReplayBuffer) -> State | None:
+    if len(buffer) or owner_of(buffer.storage) is not None:
+        return None
+    return {"generator": own.saved_generator(compat.generator_of(buffer))}
+
+
+def _load_unwritten(buffer: ReplayBuffer, state: State) -> None:
+    restore_generator = own.prepare_generator(buffer, state["generator"])
+    buffer.empty()
+    restore_generator()
+
+
+def load_members(members: Sequence[Saved], source: State | Checkpoint, also: Change) -> None:
     """Every member gets its part of ``source``, and ``also`` runs; or nothing changes.
 
     Our members are prepared first and changed last. The others can only load outright, so they go
     in between, and are taken back if one of them fails.
     """
     with ExitStack() as stack:
-        stores = [member.store for member in members if member.store is not None]
-        for store in sorted(stores, key=lambda store: store.now.identity):  # as ``sample`` does
-            stack.enter_context(store.locked())
+        lock_together([member.store for member in members if member.store is not None], stack)
         changes, outright = [], []
         for member in members:
-            part = _own_part(source, member)
-            if member.store is not None and part is not None:
+            if member.store is not None and member.is_read_only:
+                if (part := _read_only_part(source, member)) is not None:
+                    changes.append((member.store, read_only.prepare(member.buffer, part)))
+            elif (empty := _unwritten_part(source, member)) is not None:
+                load = partial(call_with_buffer, member.buffer, _load_unwritten, empty)
+                outright.append((member.buffer, load))
+            elif (part := _own_part(source, member)) is None or member.loads_itself:
+                load = _loader(source, member.position, member.buffer, stack)
+                outright.append((member.buffer, load))
+            else:
+                assert member.store is not None
                 change = stack.enter_context(own.preparing(member.buffer, member.store, part))
                 changes.append((member.store, change))
-            else:
-                outright.append(
-                    (member.buffer, _loader(source, member.position, member.buffer, stack))
-                )
         with ExitStack() as undoing:
             for buffer, load in outright:
                 undoing.enter_context(_taken_back_on_error(buffer))
@@ -68,7 +117,22 @@ def _commit(changes: list[tuple[OwnStore, Change]], also: Change) -> None:
         store.finish()
 
 
-def _own_part(source: State | Checkpoint, member: Loaded) -> own.Source | None:
+def _read_only_part(source: State | Checkpoint, member: Saved) -> State | Checkpoint | None:
+    """None if the member was not read-only then, or the release that saved it left it out."""
+    with well_formed():
+        if isinstance(source, Checkpoint):
+            is_saved = source.has(member.folder)
+            return source.part(member.folder, read_only.FORMAT) if is_saved else None
+        return source["read_only"][member.position] if "read_only" in source else None
+
+
+def _unwritten_part(source: State | Checkpoint, member: Saved) -> State | None:
+    state = source.state if isinstance(source, Checkpoint) else source
+    with well_formed():
+        return state["unwritten"][member.position] if "unwritten" in state else None
+
+
+def _own_part(source: State | Checkpoint, member: Saved) -> State | Checkpoint | None:
     """The member's state, unless it lies in files that only TorchRL reads."""
     position = member.position
     with well_formed():
@@ -84,7 +148,7 @@ def _own_part(source: State | Checkpoint, member: Loaded) -> own.Source | None:
 
 def _loader(
     source: State | Checkpoint, position: int, buffer: ReplayBuffer, stack: ExitStack
-) -> Callable[[], None]:
+) -> partial[None]:
     if not isinstance(source, Checkpoint):
         return partial(buffer.load_state_dict, source["members"][position])
     if f"{position}/{MANIFEST}" in source.extra:  # A Ray actor may see only the original.
@@ -111,7 +175,7 @@ def _set_aside(buffer: ReplayBuffer) -> str | None:
     """Saves a buffer that holds anything into a temporary folder."""
     if not len(buffer):
         return None
-    folder = tempfile.mkdtemp(dir=scratch_folder(tempfile.gettempdir()))
+    folder = tempfile.mkdtemp()
     try:
         buffer.dumps(folder)
     except BaseException:

@@ -12,11 +12,10 @@ import torch
 from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
-from torchrl_traj.checkpoint import files
+from torchrl_traj.checkpoint import files, read_only
 from torchrl_traj.checkpoint.buffer import FORMAT
 from torchrl_traj.checkpoint.ring import arguments_for, check_consistent, groups_of, prepare_ring
 from torchrl_traj.checkpoint.state import State, well_formed
-from torchrl_traj.disk import scratch_folder
 from torchrl_traj.samplers.base import restart
 from torchrl_traj.store.checks import check_first
 from torchrl_traj.store.own import OwnStore
@@ -46,18 +45,19 @@ def open_buffer(
                 f"The checkpoint at {path} holds no steps, so there is nothing to open."
             )
         check_consistent(ring)
+        capacity = int(ring["rows"] * ring["lanes"])
         ring["rows"] = min(ring["rows"], ring["written"])  # Only those were saved.
         saved = arguments_for(checkpoint.state["settings"])
     buffer = build(ring["rows"] * ring["lanes"], **saved | options)
     store = own_store(buffer)
-    store.arrays.disk = scratch_folder(tempfile.gettempdir())
+    store.arrays.disk = pathlib.Path(tempfile.gettempdir())
     with store.locked():
         _hold_columns(store, ring)
         with well_formed():
             store.run(prepare_ring(store, ring, writer))
         check_first(store.ring().table, store.settings)
         restart(buffer.sampler, store)
-        store.opened = checkpoint.data_folder
+        store.opened, store.saved_capacity = checkpoint.data_folder, capacity
     return buffer
 
 
@@ -74,13 +74,13 @@ def for_child(build: Build, buffer: ReplayBuffer, arguments: State) -> tuple[obj
     """How a spawned process opens the same files, with the reading options among ``arguments``."""
     store = own_store(buffer)
     options = {name: x for name, x in arguments.items() if name in _OPTIONS}
-    options["generator"] = compat.generator_of(buffer)
+    state = read_only.as_bytes(buffer)
     # By value: the shared memory of these copies' tensors would be freed before the child maps it.
-    return _open_again, (build, store.opened, store.now.identity, pickle.dumps(options))
+    return _open_again, (build, store.opened, store.now.identity, pickle.dumps(options), state)
 
 
 def _open_again(
-    build: Build, data_folder: pathlib.Path, identity: int, options: bytes
+    build: Build, data_folder: pathlib.Path, identity: int, options: bytes, state: bytes
 ) -> ReplayBuffer:
     buffer = open_buffer(build, data_folder.parent, False, pickle.loads(options))
     store = own_store(buffer)
@@ -89,6 +89,7 @@ def _open_again(
             f"Another checkpoint has replaced the one that was opened from {data_folder.parent}. "
             "Open it again."
         )
+    read_only.restore(buffer, state)
     # With the parent's identity, the serials in its batches name the parent's steps.
     store.publish(store.now._replace(identity=identity))
     return buffer

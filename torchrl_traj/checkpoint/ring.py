@@ -39,6 +39,7 @@ def saved_settings(settings: Settings) -> State:
             field.name: getattr(settings.keys, field.name)
             and [list(path) for path in paths_of(settings.keys, field.name)]
             for field in dataclasses.fields(settings.keys)
+            if field.name != "observation" or settings.keys.observation is not None
         },
     }
 
@@ -48,7 +49,8 @@ def arguments_for(saved: State) -> State:
     names: dict[str, object] = {}
     for field, paths in saved["keys"].items():
         paths = paths and [tuple(path) for path in paths]
-        if paths != list(paths_of(Keys(**names), field)):  # type: ignore[arg-type]
+        is_default = paths == list(paths_of(Keys(**names), field))  # type: ignore[arg-type]
+        if field == "observation" or not is_default:
             names[field] = paths[0] if paths and len(paths) == 1 else paths
     windows, pad = {}, "zeros"
     for source, out, length, offset, squeeze, repeat in saved["history"]:
@@ -80,7 +82,7 @@ def saved_ring(store: OwnStore) -> State | None:
         }
     groups = {path: extra for path, extra in columns.layout.groups.items() if extra != TEXT}
     return saved | {
-        "rows": table.rows,
+        "rows": store.capacity // table.lanes,
         "lanes": table.lanes,
         "rollouts": _saved_rollouts(columns, now),
         "columns": [
@@ -148,6 +150,7 @@ def check_settings(store: OwnStore, settings: State) -> None:
         saved = settings[name]
         if name == "keys":  # Only the names that differ are worth reading.
             fields = [field for field in saved if saved[field] != live.get(field)]
+            fields = [field for field in fields if field != "observation"]  # The links are saved.
             saved, live = [{field: side.get(field) for field in fields} for side in (saved, live)]
         if saved != live:
             raise mismatch(name, saved, live)
@@ -168,15 +171,20 @@ def check_consistent(ring: State) -> None:
     shapes += [(ring["rollouts"].shape, (min(len(ring["rollouts"]), rows),))]
     if ring.get("tally") is not None:
         shapes += [(ring["tally"].shape, (2,))]
-    if priorities := ring.get("priorities"):
-        shapes += [(priorities["values"].shape, (written - first, lanes))]
-        shapes += [(priorities["greatest"].shape, ())]
     for found, expected in shapes:
         if tuple(found) != expected:
             raise TypeError(f"a tensor has shape {list(found)}, not {list(expected)}")
     if any(begins.max() > written for _, begins in pieces(ring["rollouts"])):
         raise TypeError("a rollout begins after the newest step")
-    if priorities and not all((x >= 0).all() for _, x in pieces(priorities["values"])):
+    if priorities := ring.get("priorities"):
+        check_priorities(priorities, written - first, lanes)
+
+
+def check_priorities(priorities: State, length: int, lanes: int) -> None:
+    shapes = [list(priorities[name].shape) for name in ("values", "greatest")]
+    if shapes != [[length, lanes], []]:
+        raise TypeError(f"its priorities have shape {shapes[0]}, not {[length, lanes]}")
+    if not all((x >= 0).all() for _, x in pieces(priorities["values"])):
         raise TypeError("a priority is negative or NaN")
 
 
@@ -321,7 +329,7 @@ def _fill(
         newest |= awaiting_start.to(newest) * START
     make_ages(table, ring.head, has_starts)
 
-    columns.seams.restart(saved.get("tally"), counters.written * table.lanes)
+    columns.seams.restart(saved.get("tally"), counters.written * table.lanes, ring.size)
     columns.priorities.load(ring, saved.get("priorities"))
     if table.texts:
         store.arrays.strings.keep_only(loaded_strings(saved["text"]))

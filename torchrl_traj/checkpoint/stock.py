@@ -10,13 +10,15 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, RoundRobinWriter
 
-from torchrl_traj.checkpoint.files import STOCK_METADATA, check_files_of
+from torchrl_traj.checkpoint.files import MANIFEST, STOCK_METADATA, check_files_of, load
 from torchrl_traj.checkpoint.ring import saved_ring
 from torchrl_traj.checkpoint.state import State
-from torchrl_traj.keys import DEFAULT_KEYS, INDEX, SCORE_FIELDS, paths_of, show
+from torchrl_traj.keys import CUT_KEY, DEFAULT_KEYS, INDEX, SCORE_FIELDS, paths_of, show
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
+from torchrl_traj.samplers.base import SAMPLER_FORMAT
 from torchrl_traj.store.own import OwnStore
+from torchrl_traj.store.stock_seams import cuts_before
 from torchrl_traj.store.transfer import append_ring
 from torchrl_traj.store.values import stock_head
 from torchrl_traj.tensors import take_apart
@@ -32,7 +34,9 @@ def ring_in_folder(path: pathlib.Path) -> Ring:
         contents = TensorDict.load_memmap(path / "storage", allow_pickle=False, mode="r")
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         raise ValueError(f"The TorchRL checkpoint at {path} is damaged: {error}") from error
-    return _ring(contents, size, cursor)
+    has_our_sampler = (path / "sampler" / MANIFEST).exists()
+    sampler = load(path / "sampler", SAMPLER_FORMAT).state if has_our_sampler else {}
+    return _ring(contents, size, cursor, sampler)
 
 
 def _check_lengths(meta: pathlib.Path) -> None:
@@ -49,10 +53,10 @@ def _check_lengths(meta: pathlib.Path) -> None:
 def ring_in_state(state: State) -> Ring:
     storage = state["_storage"]
     contents = TensorDict().load_state_dict(storage["_storage"], strict=False)
-    return _ring(contents, storage["_len"], state["_writer"]["_cursor"])
+    return _ring(contents, storage["_len"], state["_writer"]["_cursor"], state["_sampler"])
 
 
-def _ring(contents: TensorDictBase, size: int, cursor: int) -> Ring:
+def _ring(contents: TensorDictBase, size: int, cursor: int, sampler: State) -> Ring:
     if contents.ndim != 2:
         raise ValueError(
             f"The TorchRL checkpoint holds a storage of shape {list(contents.shape)}, but a "
@@ -63,6 +67,12 @@ def _ring(contents: TensorDictBase, size: int, cursor: int) -> Ring:
     if others:
         raise ValueError(f"The TorchRL checkpoint has non-tensor {', '.join(map(show, others))}.")
     leaves.pop(INDEX, None)
+    seams = (sampler.get("ledger") or {}).get("seams")  # Our samplers save the links that were cut.
+    if seams and len(seams["cut_before"]):
+        cuts = cuts_before(seams["cut_before"], contents.numel()).view(contents.shape).roll(-1, 0)
+        cuts[cursor - 1] = False  # The newest step has no link.
+        cuts = cuts.to(next(iter(leaves.values())).device)
+        leaves[CUT_KEY] = cuts | leaves[CUT_KEY].view_as(cuts) if CUT_KEY in leaves else cuts
     table = Table(leaves, groups, DEFAULT_KEYS)
     return Ring(table, stock_head(table, size, cursor))
 

@@ -19,11 +19,11 @@ from torchrl_traj.keys import (
     Path,
     flag_paths,
     locate,
-    observations,
     path_of,
     require_end_flags,
     show,
 )
+from torchrl_traj.observations import NAME_THEM, observations_by_name, observations_with_next
 from torchrl_traj.ring.ring import rollout_ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.store.checks import Write, check_first, check_texts
@@ -160,11 +160,12 @@ class Conformer:
                         f"{', '.join(map(show, leaves))}. Name some of those."
                     )
             return under(lone, self._next_keys)
-        seen = [p for p in lone if any(part.startswith(("obs", "pixels")) for part in p)]
+        keys, seen = self._keys, observations_by_name(lone, self._keys)
         if self.likes:
             twins = [path for path in lone if ("next", *path) in self.likes]
-            return twins if set(twins) & set(observations(self.likes, self._keys)) else []
-        if observations(leaves, self._keys) and not under(lone, self._settings.store_once):
+            return twins if set(twins) & set(observations_with_next(self.likes, keys)) else []
+        has_next = keys.observation is None and observations_with_next(leaves, keys)
+        if has_next and not under(lone, self._settings.store_once):
             return []
         present = [s.source for s in self._settings.streams if not s.offset]
         return list(dict.fromkeys(seen + under(lone, [*self._settings.store_once, *present])))
@@ -257,5 +258,5 @@ def _last_step_error(lacking: list[Path]) -> ValueError:
     return ValueError(
         f"Its last step is not terminated, and has no next {show(lacking[0])}. To keep every step, "
         f"with no next entries, pass next_keys=(). To drop such last steps, with their action and "
-        f"reward, pass next_keys={names}. Or give the final observation."
+        f"reward, pass next_keys={names}. Or give the final observation. {NAME_THEM}"
     )

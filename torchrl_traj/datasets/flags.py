@@ -10,10 +10,10 @@ from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import (
     END_FLAGS,
     Keys,
-    compared,
     flag_paths,
     path_of,
 )
+from torchrl_traj.observations import compared
 from torchrl_traj.ring.ring import Ring, rollout_ring
 from torchrl_traj.store.checks import Write, check_size
 from torchrl_traj.store.own import OwnStore

@@ -27,12 +27,12 @@ from torchrl_traj.keys import (
     Keys,
     Path,
     flag_paths,
-    is_named_observation,
     named,
     path_of,
     paths_of,
     show,
 )
+from torchrl_traj.observations import observations_by_name
 from torchrl_traj.ring.ring import rollout_ring, runs_of
 from torchrl_traj.store.checks import Write, checked_write, write_of
 from torchrl_traj.tensors import (
@@ -188,7 +188,7 @@ class EpisodeReader:
         return not has_ends and write.leaves.keys() != self.likes.keys()
 
     def _in_usual_layout(self, write: Write) -> Write:
-        next_keys = self._next_keys_or(list(filter(is_named_observation, write.leaves)))
+        next_keys = self._next_keys_or(observations_by_name(write.leaves, self._keys))
         result = laid_out(write, next_keys, self._kept())
         return self._noting_change(write, self._with_outcomes_next(result))
 

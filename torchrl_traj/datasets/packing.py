@@ -50,7 +50,8 @@ def pack(
     finally:
         packer.finish()
     if conformer.reader.jumps and (columns := store.current()) is not None:
-        columns.seams.note_cuts(conformer.reader.jumps, store.now.written * columns.layout.lanes)
+        written = store.now.written * columns.layout.lanes
+        columns.seams.note_cuts(conformer.reader.jumps, written, store.size)
     packer.check_room()
 
 

@@ -16,6 +16,7 @@ from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
 from torchrl_traj.buffer.options import blueprint, make_sampler
+from torchrl_traj.checkpoint import read_only
 from torchrl_traj.checkpoint.state import State
 from torchrl_traj.kernels import plain
 from torchrl_traj.keys import Keys, Path
@@ -47,7 +48,7 @@ class SubsetStore(OwnStore):
         self, storage: TensorStorage, parent: OwnStore, first: Tensor, length: Tensor
     ) -> None:
         self._storage, self.settings = weakref.ref(storage), parent.settings
-        self.tracks_generations = False
+        self.tracks_generations, self.lock_rank = False, parent.lock_rank
         self.pid, self._parent, self._count = parent.pid, parent, int(length.sum())
         ring = parent.ring()
         self._made_for = parent.steps_stamp()
@@ -200,10 +201,8 @@ class SubsetBehaviour(ReplayBuffer):
 
     def _options(self) -> State:
         """What may have been set since the subset was taken."""
-        generator = compat.options(self)["generator"]
-        # An array goes by value. A tensor's shared memory would be freed before a child maps it.
-        state = generator and (str(generator.device), generator.get_state().numpy())
-        return {"transform": self.transform, "batch_size": self.batch_size, "generator": state}
+        state = read_only.as_bytes(self)
+        return {"transform": self.transform, "batch_size": self.batch_size, "state": state}
 
 
 def taken_again(
@@ -214,10 +213,15 @@ def taken_again(
     options: State,
 ) -> ReplayBuffer:
     """Pickles name this function, so it keeps its name, its place and its arguments."""
-    if options["generator"] is not None:
-        device, state = options["generator"]
-        options = options | {"generator": torch.Generator(device).set_state(torch.as_tensor(state))}
-    return kind.of(parent, rows, sampler, **options)
+    options = dict(options)
+    if options.get("generator") is not None:  # Earlier releases saved this in place of "state".
+        device, generator_state = options["generator"]
+        options["generator"] = torch.Generator(device).set_state(torch.as_tensor(generator_state))
+    state = options.pop("state", None)
+    subset = kind.of(parent, rows, sampler, **options)
+    if state is not None:
+        read_only.restore(subset, state)
+    return subset
 
 
 def _offspring(generator: torch.Generator | None, rows: Tensor) -> torch.Generator | None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 
+import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from tensordict import TensorDictBase
@@ -19,7 +21,7 @@ from torchrl_traj.gym.policy import Policy, exploration_of
 from torchrl_traj.gym.rollouts import MASK, Rollouts
 from torchrl_traj.gym.spaces import Actions
 from torchrl_traj.gym.stepping import COUNT, RETURN, Stepper, streams_for
-from torchrl_traj.keys import as_path
+from torchrl_traj.keys import Path, as_path
 from torchrl_traj.windows.history import HistoryWindows
 
 
@@ -34,12 +36,13 @@ class VectorCollector:
     Args:
         envs: any environment that :class:`RecordTrajectories` takes.
         policy: a TensorDict module, which acts where its parameters are. It is not
-            copied, so it is always up to date. Without one, actions are random.
+            copied, so it is always up to date. Its dropout, normalization, attention and
+            recurrent layers act in eval mode. Without a policy, actions are random.
         frames_per_batch: steps in a rollout, masked ones included; a multiple of ``num_envs``.
         total_frames: stop after the rollout that reaches so many; -1 never stops.
         init_random_frames: rollouts that begin before so many steps have random actions, with
             their own log-probability, and zeros for the policy's other outputs.
-        seed: for the first reset, and for random actions.
+        seed: for the first reset, and for random actions. Later resets get seeds derived from it.
         history: windows to give the policy, as ``history.transform()`` would.
         track_episodes: add ``episode_reward`` and ``step_count``, as ``RewardSum`` and
             ``StepCounter`` would.
@@ -47,6 +50,7 @@ class VectorCollector:
             that stands in where a lane lacks it, and gives its dtype and shape. Those that the
             policy reads are at the root too, and random actions keep to an ``action_mask``.
         exploration_type: how the policy's distributions and exploration modules act.
+
     Example:
         >>> import gymnasium
         >>> envs = gymnasium.make_vec("CartPole-v1", num_envs=4)
@@ -85,7 +89,9 @@ class VectorCollector:
         self._streams, self._track_episodes = streams_for(history), track_episodes
         self._info_keys = stand_ins_of(info_keys)
         self._rollouts: Rollouts | None = None  # None until the environments are reset
+        self._info_dtypes: dict[Path, torch.dtype] = {}
         self._frames = self._first_id = 0
+        self._is_seed_used = False
         self._closed = False
 
     @property
@@ -121,16 +127,29 @@ class VectorCollector:
     @torch.no_grad()
     def _next_rollout(self, track_episodes: bool) -> TensorDictBase:
         envs = self._envs
-        with set_interaction_type(self._exploration):
+        modes = nullcontext() if self._policy is None else self._policy.collecting()
+        with set_interaction_type(self._exploration), modes:
             if self._rollouts is None or envs.was_taken_over():
-                first_id = self.state_dict()["first_id"]
+                first_id, seed = self._next_id(), self._next_seed()
+                if seed is None and self._rollouts is not None and envs.was_seeded_by_another():
+                    seed = _derived_seed(None, self._frames)
                 stepper = Stepper(
-                    envs, self._actions, self._policy, self._streams, self._info_keys, self._seed,
+                    envs, self._actions, self._policy, self._streams, self._info_keys, seed,
                     reserved=(RETURN, COUNT) if track_episodes else (),
                 )  # fmt: skip
-                self._rollouts, self._seed = Rollouts(stepper, track_episodes, first_id), None
+                self._rollouts = Rollouts(stepper, track_episodes, first_id, self._info_dtypes)
+                self._seed, self._is_seed_used = self._next_seed(), True
             random = self._frames < self.init_random_frames
             return self._rollouts.take(self._frames_per_batch // envs.num_envs, random)
+
+    def _next_id(self) -> int:
+        return self._first_id if self._rollouts is None else self._rollouts.ids_used()
+
+    def _next_seed(self) -> int | None:
+        """For the next reset of all lanes. A seed serves once, so that no episode comes again."""
+        if self._seed is None or not self._is_seed_used:
+            return self._seed
+        return _derived_seed(self._seed, self._frames)
 
     def shutdown(self) -> None:
         """Closes the environments."""
@@ -144,18 +163,30 @@ class VectorCollector:
         if static_seed:
             raise ValueError("A vector environment gives each lane its own seed. Drop static_seed.")
         self._seed = whole("seed", seed, minimum=0)
-        self._first_id, self._rollouts = self.state_dict()["first_id"], None
+        self._first_id, self._rollouts, self._is_seed_used = self._next_id(), None, False
         return seed + self._envs.num_envs - 1
 
     def state_dict(self) -> State:
-        """The counts of steps and episodes. The environments' own state is not saved."""
-        first_id = self._first_id if self._rollouts is None else self._rollouts.ids_used()
-        return {"frames": self._frames, "first_id": first_id}
+        """The counts of steps and episodes, and the seed with which a resumed run goes on.
+
+        The environments' own state is not saved, nor is PyTorch's generator, which policies use.
+        """
+        dtypes = [[list(path), str(dtype)] for path, dtype in self._info_dtypes.items()]
+        counts = {"frames": self._frames, "first_id": self._next_id()}
+        return counts | {"seed": self._next_seed(), "info_dtypes": dtypes}
 
     def load_state_dict(self, state_dict: State) -> None:
         """Goes on counting from a ``state_dict``, in new episodes with new ids."""
-        self._frames, self._first_id = int(state_dict["frames"]), int(state_dict["first_id"])
-        self._rollouts = None
+        frames, first_id = int(state_dict["frames"]), int(state_dict["first_id"])
+        self._info_dtypes = {
+            tuple(path): getattr(torch, dtype.removeprefix("torch."))
+            for path, dtype in state_dict.get("info_dtypes", ())
+        }
+        if (seed := state_dict.get("seed")) is not None:
+            self._seed, self._is_seed_used = int(seed), False
+        else:  # The saved run may have begun with this collector's own seed.
+            self._is_seed_used |= frames > 0
+        self._frames, self._first_id, self._rollouts = frames, first_id, None
 
     def update_policy_weights_(self, weights: TensorDictBase | nn.Module | None = None) -> None:
         """Copies ``weights`` into the policy. One that is trained in place needs no such call."""
@@ -167,3 +198,8 @@ class VectorCollector:
         if name == "full_action_spec_unbatched":
             return compat.action_spec_of(self._envs.single_action_space)
         return getattr(self._envs.env, name)
+
+
+def _derived_seed(seed: int | None, frames: int) -> int:
+    """A new seed, which with None is a random one. With a lane's number added, it fits an int32."""
+    return int(np.random.SeedSequence(seed, spawn_key=[frames]).generate_state(1)[0]) >> 2

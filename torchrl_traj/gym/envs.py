@@ -23,10 +23,17 @@ from gymnasium.vector import (
 )
 from torch import Tensor
 
+from torchrl_traj.gym.gymnasium_faults import (
+    LastingOptions,
+    keeps_due_resets,
+    make_due_resets,
+    note_due_resets,
+)
 from torchrl_traj.gym.spaces import (
     Batch,
     arrays_in,
     changed,
+    check_space,
     chosen,
     copied,
     for_env,
@@ -38,8 +45,14 @@ from torchrl_traj.kernels.backends import check_values
 from torchrl_traj.tensors import moved
 
 _FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's, and ManiSkill's
-# For each innermost environment, the ``id`` of the ``Transitions`` that reset it last.
-_last_reset_by: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+
+
+class _Reset(NamedTuple):
+    by: int  # the ``id`` of a ``Transitions``
+    is_seeded: bool  # by that reset, or by an earlier one of the same ``Transitions``
+
+
+_last_resets: WeakKeyDictionary[object, _Reset] = WeakKeyDictionary()  # by innermost environment
 
 
 class _Batched(VectorEnv):
@@ -216,22 +229,31 @@ class Transitions(VectorWrapper):
     """The base of ``RecordTrajectories``, and what ``VectorCollector`` steps."""
 
     _origins: np.ndarray | None = None  # see ``episode_origins``
-    _reports_lost_lives = False
+    _reports_lost_lives = _keeps_due_resets = False
+    _is_seeded = False
     _is_waiting = False  # for the environment. It stays True if that call raised.
 
     def __init__(self, env: VectorEnv) -> None:
         super().__init__(env := as_vector_env(env))
         self.reset_mode, self._reports_lost_lives = autoreset_mode(env), reports_lost_lives(env)
+        check_space(env.single_observation_space, "observation")
+        check_space(env.single_action_space, "action")
+        self._keeps_due_resets = keeps_due_resets(env.unwrapped)
         self.present: Batch = None  # a copy of the one that the next step starts from
         self._ended: Flags = np.zeros(env.num_envs, bool)  # and not yet reset
 
     def restart(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, np.ndarray]:
         """The result of the environment's ``reset``, and which lanes it has reset."""
         asked = lanes_asked(options, self.num_envs)
-        _last_reset_by[self.unwrapped], self._is_waiting = id(self), True
-        result = observation, info = self.env.reset(seed=seed, options=options and dict(options))
-        self._is_waiting = False
         lanes = np.ones(self.num_envs, bool)
+        self._is_seeded |= seed is not None
+        _last_resets[self.unwrapped] = _Reset(id(self), self._is_seeded)
+        self._is_waiting = True
+        if self._keeps_due_resets:
+            make_due_resets(self.unwrapped, lanes if asked is None else asked)
+        options = options and LastingOptions(options)
+        result = observation, info = self.env.reset(seed=seed, options=options)
+        self._is_waiting = False
         fresh = copied(observation)
         origins = episode_origins(info) if self._reports_lost_lives else None
         if asked is not None and self.present is not None:
@@ -250,7 +272,24 @@ class Transitions(VectorWrapper):
 
     def was_taken_over(self) -> bool:
         """Whether ``evaluate`` or another collector has reset the environment since we did."""
-        return _last_reset_by.get(self.unwrapped) != id(self)
+        last = _last_resets.get(self.unwrapped)
+        return last is None or last.by != id(self)
+
+    def was_seeded_by_another(self) -> bool:
+        """Whether a reset without a seed would go on from the seed of ``evaluate``, say."""
+        last = _last_resets.get(self.unwrapped)
+        return last is not None and last.by != id(self) and last.is_seeded
+
+    def gives_info_of_reset(self, info: Any) -> bool:
+        """Whether a step's ``info`` has, for the lanes that ended, the entries of their reset."""
+        if self.reset_mode != AutoresetMode.SAME_STEP:
+            return False
+        is_gymnasiums = isinstance(self.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
+        return is_gymnasiums or info_entry(info, "final_info") is not None
+
+    @property
+    def has_wrappers(self) -> bool:
+        return isinstance(self.env, VectorWrapper)
 
     def end_stuck_workers(self) -> None:
         """Gymnasium's ``close`` would wait for good for a worker that has died or not answered."""
@@ -298,6 +337,8 @@ class Transitions(VectorWrapper):
         elif self.reset_mode == AutoresetMode.NEXT_STEP:
             real = ~(self._ended & were_reset)
         self._ended = done
+        if self._keeps_due_resets:
+            note_due_resets(self.unwrapped, on_host(done))
         return Transition(result, after, done, real)
 
     def _flag(self, flag: Any) -> Any:

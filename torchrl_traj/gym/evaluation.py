@@ -15,6 +15,7 @@ from torchrl_traj.gym.policy import Policy, exploration_of
 from torchrl_traj.gym.spaces import Actions, on_host
 from torchrl_traj.gym.stepping import COUNT, RETURN, Stepper, streams_for
 from torchrl_traj.keys import show
+from torchrl_traj.scoring.model import in_eval_mode
 from torchrl_traj.tensors import Leaves, under
 from torchrl_traj.windows.history import HistoryWindows
 
@@ -36,7 +37,8 @@ def evaluate(
 
     The entries are ``return``, ``length``, ``terminated``, and each of ``info_keys`` at the last
     step. Row i is an episode of lane ``i % num_envs``, so short episodes are not favoured. The
-    environments stay open. The other arguments are those of :class:`VectorCollector`.
+    policy runs in eval mode, and the environments stay open. The other arguments are those of
+    :class:`VectorCollector`.
 
     Example:
         >>> import gymnasium
@@ -53,7 +55,7 @@ def evaluate(
     actions = Actions(envs.action_space, envs.single_action_space, envs.num_envs)
     counted = {RETURN, COUNT} & set(actor.reads if actor else ())
     try:
-        with set_interaction_type(exploration):
+        with set_interaction_type(exploration), in_eval_mode([policy]):
             stepper = Stepper(envs, actions, actor, streams_for(history), stand_ins, seed, counted)
             info = InfoEntries(stand_ins, stepper.lanes, stepper.device, only_at_ends=True)
             rows = _episodes(stepper, info, episodes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -58,18 +58,27 @@ class InfoEntries:
     def paths(self) -> list[Path]:
         return list(self._zeros | self._stand_ins)
 
-    def of_step(self, info: Batch, done: Tensor, real: Tensor) -> Leaves:
-        """Zeros on padding. A lane that was reset at once gives its ended episode's."""
+    def of_step(
+        self, info: Batch, done: Tensor, real: Tensor, comes_of_reset: Callable[[Path], bool]
+    ) -> Leaves:
+        """Zeros on padding. A lane that was reset at once gives its ended episode's.
+
+        Args:
+            comes_of_reset: whether such a lane's entry outside "final_info" is the next episode's.
+        """
         if self._only_at_ends and not done.any():
             return {}
         self._find_unseen(info)
-        finals = {path: self._ended(info, path, done) for path in self.paths}
-        return self._read(info, finals, done if self._only_at_ends else real)
+        sources = {}
+        for path in self.paths:
+            own = self._given(info, path, ~done if comes_of_reset(path) else None)
+            sources[path] = [own, self._given(info, ("final_info", *path), done)]
+        return self._read(sources, done if self._only_at_ends else real)
 
     def of_state(self, info: Batch, wanted: Tensor) -> Leaves:
         """Those that go with the observation which came with ``info``, in the ``wanted`` lanes."""
         self._find_unseen(info)
-        return self._read(info, dict.fromkeys(self.paths), wanted)
+        return self._read({path: [self._given(info, path)] for path in self.paths}, wanted)
 
     def _find_unseen(self, info: Batch) -> None:
         for path in self._unseen:
@@ -80,19 +89,24 @@ class InfoEntries:
             self._zeros |= {p: torch.zeros_like(x.values) for p, x in found.items()}
         self._unseen = []
 
-    def _ended(self, info: Batch, path: Path, done: Tensor) -> Given | None:
-        place = ("final_info", *path)
-        final = entries_under(info, place, self._device).get(place)
-        return final and Given(final.values, done if final.lanes is None else done & final.lanes)
+    def _given(self, info: Batch, path: Path, within: Tensor | None = None) -> Given | None:
+        """An entry, in those lanes that have it and lie ``within`` a mask."""
+        given = entries_under(info, path, self._device).get(path)
+        if given is None or within is None:
+            return given
+        return Given(given.values, within if given.lanes is None else within & given.lanes)
 
-    def _read(self, info: Batch, finals: dict[Path, Given | None], wanted: Tensor) -> Leaves:
+    def _read(self, sources: dict[Path, list[Given | None]], wanted: Tensor) -> Leaves:
+        """Of an entry's ``sources``, a later one replaces an earlier one."""
         leaves = {}
-        for path, final in finals.items():
+        for path, found in sources.items():
             stand_in = self._stand_ins.get(path)
             result, missing = self._zeros[path] if stand_in is None else stand_in, wanted
-            for given in filter(None, [entries_under(info, path, self._device).get(path), final]):
-                values = given.values if stand_in is None else _like(path, given.values, stand_in)
+            for given in filter(None, found):
                 lanes = wanted if given.lanes is None else given.lanes
+                values = given.values
+                if stand_in is not None:
+                    values = _like(path, values, stand_in, lanes)
                 result = values.where(with_rank(lanes, values.ndim), result)
                 missing = missing & ~lanes
             if stand_in is None:
@@ -119,6 +133,15 @@ def entries_under(info: Batch, path: Path, device: torch.device) -> dict[Path, G
         for inner, given in entries_under(info, (name,), device).items():
             both = [x for x in (lanes, given.lanes) if x is not None]
             found[(*path, *inner)] = Given(given.values, both[0] & both[-1] if both else None)
+    return found
+
+
+def paths_in(info: Batch) -> list[Path]:
+    """Those of all the entries of an ``info``, whatever they hold."""
+    found: list[Path] = []
+    for name in _names(info):
+        inner = paths_in(_child(info, name)[0])
+        found += [(name, *path) for path in inner] or [(name,)]
     return found
 
 
@@ -165,23 +188,31 @@ def _numbers(path: Path, value: Batch) -> Tensor:
         ) from error
 
 
-def _like(path: Path, values: Tensor, stand_in: Tensor) -> Tensor:
+def _like(path: Path, values: Tensor, stand_in: Tensor, lanes: Tensor) -> Tensor:
     if values.numel() != stand_in.numel():
         raise ValueError(
             f"The info's {show(path)} has shape {list(values.shape[1:])} for each lane, but its "
             f"stand-in has {list(stand_in.shape[1:])}. Give a stand-in of the same shape."
         )
-    converted = values.to(stand_in.dtype)
-    if not stand_in.is_floating_point():
-        check_values(converted != values, partial(_refuse_rounding, path))
-    return converted.reshape(stand_in.shape)
+    values = values.reshape(stand_in.shape)
+    values = values.masked_fill(with_rank(~lanes, values.ndim), 0)
+    return in_dtype(path, values, stand_in.dtype)
 
 
-def _refuse_rounding(path: Path, changed: Tensor) -> None:
+def in_dtype(path: Path, values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Raises if whole numbers or bools cannot hold the values."""
+    converted = values.to(dtype)
+    if values.dtype is not dtype and not dtype.is_floating_point:
+        check_values(converted != values, partial(_refuse_rounding, path, dtype))
+    return converted
+
+
+def _refuse_rounding(path: Path, dtype: torch.dtype, changed: Tensor) -> None:
     if changed.numpy().any():
         raise ValueError(
-            f"The info's {show(path)} has a value that its stand-in's dtype cannot hold. Make the "
-            "stand-in a float, such as 0.0."
+            f"The info's {show(path)} has a value that {dtype} cannot hold. That dtype is its "
+            "stand-in's or, without one, that of its first rollout. Give it a stand-in that is a "
+            f"float: info_keys={{{show(path)}: 0.0}}."
         )
 
 

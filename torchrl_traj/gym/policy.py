@@ -5,7 +5,8 @@ The usual modules are taken apart, since their TensorDict handling costs more th
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -42,6 +43,14 @@ _SEQUENCES = (
 _WRAPPERS = (TensorDictModule, modules.SafeModule, modules.Actor, modules.ValueOperator)
 _DRAWS = (ProbabilisticTensorDictModule, modules.SafeProbabilisticModule)
 _GAUSSIANS = (torch.distributions.Normal, modules.IndependentNormal)
+# Layers whose results in training mode depend on chance or on the other lanes.
+_LAYERS_WITH_MODES = (
+    *compat.DROPOUT_AND_NORM_LAYERS,
+    nn.MultiheadAttention,
+    nn.RNNBase,
+    nn.RReLU,
+    modules.BatchRenorm1d,
+)
 _IGNORED = ("_",)  # TensorDict's key for an output that is thrown away
 
 
@@ -66,6 +75,11 @@ class Policy:
         self.reads = [as_path(key) for key in module.in_keys]
         self.writes = [as_path(key) for key in getattr(module, "out_keys", ())]
         self.outdated = _outdated_log_probs(module)
+        self._layers_with_modes = [
+            layer
+            for layer in within(module, _LAYERS_WITH_MODES)
+            if not isinstance(layer, modules.ConsistentDropout)  # It is there to explore.
+        ]
         self._primers = _primers_of(module)
         # Dropout masks, for one, are drawn anew for each episode.
         self.draws_states = any(callable(value) for _, value in self._primers.values())
@@ -90,6 +104,18 @@ class Policy:
         for path in under(entries, self.outdated) if self.outdated else ():
             del entries[path]
         return entries
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Puts dropout, normalization and the like in eval mode, in which ``refresh`` runs them."""
+        training = [layer for layer in self._layers_with_modes if layer.training]
+        try:
+            for layer in training:
+                layer.training = False
+            yield
+        finally:
+            for layer in training:
+                layer.training = True
 
     def with_log_prob(self, steps: Leaves) -> Leaves:
         """Completes any number of steps. A last Gaussian part leaves its log-probability to this.

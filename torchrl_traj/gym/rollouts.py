@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_traj.gym.info import InfoEntries
+from torchrl_traj.gym.info import InfoEntries, in_dtype
 from torchrl_traj.gym.spaces import Batch
 from torchrl_traj.gym.stepping import (
     DONE,
@@ -20,7 +20,7 @@ from torchrl_traj.gym.stepping import (
     Tally,
     outcome_entries,
 )
-from torchrl_traj.keys import DEFAULT_KEYS, END_FLAGS, path_of
+from torchrl_traj.keys import DEFAULT_KEYS, END_FLAGS, Path, path_of
 from torchrl_traj.tensors import assemble, moved
 
 MASK, _IDS = path_of(DEFAULT_KEYS, "mask"), path_of(DEFAULT_KEYS, "traj_ids")
@@ -31,11 +31,18 @@ class Rollouts:
 
     Args:
         first_id: of an episode; a multiple of the lanes.
+        info_dtypes: that of each entry of ``info`` in the run's first rollout, which adds them.
     """
 
-    def __init__(self, stepper: Stepper, track_episodes: bool, first_id: int) -> None:
+    def __init__(
+        self,
+        stepper: Stepper,
+        track_episodes: bool,
+        first_id: int,
+        info_dtypes: dict[Path, torch.dtype],
+    ) -> None:
         lanes, device = stepper.lanes, stepper.device
-        self._stepper = stepper
+        self._stepper, self._info_dtypes = stepper, info_dtypes
         self._info = InfoEntries(stepper.info_keys, lanes, device) if stepper.info_keys else None
         self._tally = Tally(lanes, device) if track_episodes else None
         self._ids = torch.arange(lanes, device=device) + first_id  # of the episodes under way
@@ -49,6 +56,10 @@ class Rollouts:
             leaves = stepper.policy.with_log_prob(leaves)
         # As in TorchRL, a key that begins with an underscore is a module's own.
         leaves = {p: x for p, x in leaves.items() if not any(name.startswith("_") for name in p)}
+        for path in self._info.paths if self._info else ():
+            dtype = self._info_dtypes.setdefault(path, leaves[("next", *path)].dtype)
+            for place in leaves.keys() & {path, ("next", *path)}:
+                leaves[place] = in_dtype(path, leaves[place], dtype)
 
         by_step = Outcome(*zip(*outcomes))
         given = by_step.reward, by_step.terminated, by_step.truncated

@@ -108,6 +108,18 @@ def with_lanes(batch: Batch, lanes: Batch, values: Batch) -> Batch:
 OBSERVATION, ACTION, ACTION_MASK = ("observation",), ("action",), ("action_mask",)
 
 
+def check_space(space: spaces.Space, role: str) -> None:
+    """Refuses a space whose values have no one shape."""
+    if isinstance(space, (spaces.Sequence, spaces.Graph, spaces.OneOf)):
+        raise TypeError(
+            f"The {role} space has a {type(space).__name__}, whose values vary in shape, but every "
+            "step of a rollout has the same. Pad them to one shape in a wrapper."
+        )
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for part in space.values() if isinstance(space, spaces.Dict) else space:
+            check_space(part, role)
+
+
 def _is_stack(space: spaces.Space) -> bool:
     """Whether it is a tuple of like parts, which become one tensor."""
     if not isinstance(space, spaces.Tuple):

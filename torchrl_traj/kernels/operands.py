@@ -20,7 +20,8 @@ START = 4  # The step begins an episode. On padding: the next unmasked step does
 DONE = 8
 TERMINATED = 16
 RESUMES = 32  # It is linked from the step before, or only a lost life lies between them.
-SAVED_MARKS = CUT_AFTER | CUT_BEFORE | START
+CUT_AS_ASKED = 64  # Its CUT_BEFORE comes of continues=False, and not of a comparison.
+SAVED_MARKS = CUT_AFTER | CUT_BEFORE | START | CUT_AS_ASKED  # No flag can give these again.
 
 # The bits of a slot's role in a slice. Padding has none.
 LEARNING = 1

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import re
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -16,59 +14,19 @@ from torchrl_traj.buffer.out import Out, Placement
 from torchrl_traj.buffer.out_form import with_batch
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.jobs import Allocator, Draw, Lookahead, Outputs, Share
-from torchrl_traj.keys import (
-    BURN_IN_MASK,
-    ENDPOINT,
-    INDEX,
-    STEPS_TO_NEXT,
-    WEIGHT,
-    Keys,
-    Path,
-    is_named_observation,
-    path_of,
-    paths_of,
-    show,
-)
+from torchrl_traj.keys import Keys, Path
+from torchrl_traj.mixing.entries import Form, Origin, common_entries, stand_ins
 from torchrl_traj.ring.read import Constant, Plan
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.targets import goal_results
 from torchrl_traj.tensors import (
     Assembly,
-    Groups,
     Leaves,
     assemble,
     moved,
     take_apart_with_text,
     texts_of,
-    under,
 )
-
-SOURCE = ("source",)
-_NO_OBSERVATIONS = (
-    "next", "collector", "done", "terminated", "truncated", "step_count", "episode_reward",
-    *INDEX, *WEIGHT, *STEPS_TO_NEXT, *ENDPOINT, *BURN_IN_MASK,
-)  # fmt: skip
-_BOOKKEEPING = re.compile("(action|reward|timestamp).*|.*_(index|mask|offset)")
-Kinds = dict[Path, tuple[tuple[int, ...], torch.dtype]]  # each entry's shape a step, and dtype
-
-
-class Origin(NamedTuple):
-    """The member that some rows come from."""
-
-    name: str
-    position: int
-    keys: Keys
-
-
-class Form(NamedTuple):
-    """What a member's rows are made of."""
-
-    origin: Origin
-    row_shape: tuple[int, ...]  # the batch dims after the first
-    timed: bool
-    device: torch.device
-    kinds: Kinds
-    groups: Groups
 
 
 class Unread(NamedTuple):
@@ -127,7 +85,8 @@ class Joint:
         forms = [part.form() for part in parts]
         self._row_shape, self._timed = forms[0].row_shape, forms[0].timed
         self._device = next((x.device for x in forms if x.device.type != "cpu"), forms[0].device)
-        self._kinds, self._constants = _common_entries(forms)
+        wanted = () if out is None else out.form.kinds
+        self._kinds, self._constants, self._implied = common_entries(forms, wanted)
         self._groups = {
             path: extra
             for path, extra in forms[0].groups.items()
@@ -152,14 +111,16 @@ class Joint:
         kept_paths = [path if path in self._kinds else None for path in self._paths]
         self._assembly = Assembly(kept_paths, self._groups)
         self._straight = [
-            self._straight_read(part, constants, goal_paths) if isinstance(part, Unread) else None
-            for part, constants in zip(parts, self._constants)
+            self._straight_read(part, constants, goal_paths)
+            if isinstance(part, Unread) and not implied
+            else None
+            for part, constants, implied in zip(parts, self._constants, self._implied)
         ]
 
     def _stand_in_for(self, absent: Sequence[Keys], out: Out) -> None:
         """An ``out`` keeps the weight, say, of a member that has no row in this batch."""
         for keys in absent:
-            for path, value in _stand_ins(keys).items():
+            for path, value in stand_ins(keys).items():
                 if path not in self._kinds and (kind := out.form.kinds.get(path)):
                     self._kinds[path] = kind.shape[1 + len(self._row_shape) :], kind.dtype
                     for constants in self._constants:
@@ -219,7 +180,8 @@ class Joint:
         order = moved(torch.randperm(count, generator=generator, device=source), device)
         results, *for_goals = outputs
         start, places = 0, None
-        for part, straight, constants in zip(parts, self._straight, self._constants):
+        ways = zip(parts, self._straight, self._constants, self._implied)
+        for part, straight, constants, implied in ways:
             if isinstance(part, Unread) and straight is not None:
                 plan, positions = straight
                 own = Outputs([results[position] for position in positions], *for_goals)
@@ -227,6 +189,7 @@ class Joint:
             else:
                 places = order.argsort() if places is None else places
                 leaves = _leaves_of(part)
+                leaves = leaves | {flag.path: flag.values(leaves) for flag in implied}
                 with torch.inference_mode() if is_users else nullcontext():
                     self._copy(leaves, constants, outputs, places[start : start + part.rows])
             start += part.rows
@@ -249,87 +212,3 @@ def _leaves_of(part: Part) -> Leaves:
     if isinstance(part, Finished):
         return part.leaves
     return part.plan.leaves(part.ring.head, part.draw, part.ahead)
-
-
-def _stand_ins(keys: Keys) -> dict[Path, int]:
-    """The entries that a batch has if any member gives them, with their value in other rows."""
-    return {
-        WEIGHT: 1,
-        STEPS_TO_NEXT: 1,
-        path_of(keys, "mask"): 1,
-        path_of(keys, "index_serial"): -1,
-    }
-
-
-def _common_entries(forms: list[Form]) -> tuple[Kinds, list[list[Constant]]]:
-    """The entries of the batch and, for each member, those that it fills with a constant."""
-    first = forms[0]
-    stand_ins: dict[Path, int] = {}
-    for form in forms:
-        if form.row_shape != first.row_shape:
-            shapes = [f"shaped {['rows', *x.row_shape]}" for x in (first, form)]
-            raise _disagreement("The batch", first, form, shapes, "Give them like samplers")
-        if SOURCE in form.kinds:
-            raise ValueError(f"The member {form.origin.name!r} has an entry 'source'. Rename it.")
-        stand_ins |= _stand_ins(form.origin.keys)
-    kinds: Kinds = {}
-    for path in dict.fromkeys(path for form in forms for path in form.kinds):
-        holders = [form for form in forms if path in form.kinds]
-        if len(holders) == len(forms) or path in stand_ins:
-            kinds[path] = _agreed_kind(path, holders, converts=path in stand_ins)
-    _check_observations(forms, kinds)
-    kinds[SOURCE] = (), torch.int64
-    constants = []
-    for form in forms:
-        values = stand_ins | {SOURCE: form.origin.position}
-        absent = [path for path in kinds if path not in form.kinds]
-        constants.append([Constant(path, *kinds[path], values[path]) for path in absent])
-    return kinds, constants
-
-
-def _observations(form: Form) -> list[Path]:
-    """By their names; failing that, all entries that are not known to be something else."""
-    keys = form.origin.keys
-    known = [p for field in dataclasses.fields(keys) for p in paths_of(keys, field.name)]
-    known += [(name,) for name in _NO_OBSERVATIONS]
-    paths = [path for path in form.kinds if path[0] and not under([path], known)]
-    paths = [path for path in paths if path not in texts_of(form.groups)]
-    paths = [path for path in paths if not _BOOKKEEPING.fullmatch(path[-1])]
-    return list(filter(is_named_observation, paths)) or paths
-
-
-def _check_observations(forms: list[Form], common: Kinds) -> None:
-    seen = {form.origin.name: _observations(form) for form in forms}
-    if any(seen.values()) and common.keys().isdisjoint(sum(seen.values(), [])):
-        found = "; ".join(
-            f"{name!r} has {', '.join(map(show, x)) or 'none'}" for name, x in seen.items()
-        )
-        raise ValueError(
-            f"The batch would have no observations, since the members share none: {found}. Give "
-            "them the same names. To bring the entries of Minari's Dict observations to the root, "
-            "load each episode e as {**e.observations, 'action': e.actions, 'reward': e.rewards, "
-            "'terminated': e.terminations, 'truncated': e.truncations}."
-        )
-
-
-def _agreed_kind(
-    path: Path, forms: list[Form], converts: bool
-) -> tuple[tuple[int, ...], torch.dtype]:
-    first = forms[0]
-    if path == INDEX and {form.kinds[path][0] for form in forms} == {(), (2,)}:
-        return (2,), torch.int64
-    shape, dtype = first.kinds[path]
-    for form in forms:
-        own_shape, own_dtype = form.kinds[path]
-        if form.groups.get(path) != first.groups.get(path):
-            sides = ["text" if path in x.groups else "a tensor" for x in (first, form)]
-            raise _disagreement(show(path), first, form, sides, "Convert one")
-        if own_shape != shape or (own_dtype is not dtype and not converts):
-            sides = [f"{dtype} {list(shape)}", f"{own_dtype} {list(own_shape)}"]
-            raise _disagreement(show(path), first, form, sides, "Convert one")
-    return shape, dtype
-
-
-def _disagreement(what: str, one: Form, other: Form, sides: list[str], cure: str) -> ValueError:
-    found = " but ".join(f"{side} in {x.origin.name!r}" for x, side in zip((one, other), sides))
-    return ValueError(f"{what} is {found}. {cure}, so that their rows can be joined.")

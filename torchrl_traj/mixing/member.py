@@ -16,11 +16,13 @@ from torchrl_traj.buffer.batches import only_reads, prepare_read
 from torchrl_traj.buffer.buffer import TrajectoryBuffer
 from torchrl_traj.buffer.editing import write_back
 from torchrl_traj.buffer.sampling import BeforeDraw
-from torchrl_traj.checkpoint.mix import Loaded
+from torchrl_traj.checkpoint.mix import Saved
 from torchrl_traj.keys import DEFAULT_KEYS, INDEX, WEIGHT, Key, Keys, Path, as_path, path_of
-from torchrl_traj.mixing.joining import SOURCE, Finished, Origin, Part, Unread
+from torchrl_traj.mixing.entries import SOURCE, Origin
+from torchrl_traj.mixing.joining import Finished, Part, Unread
+from torchrl_traj.ring.nstep import summed_entries
 from torchrl_traj.ring.ring import Ring
-from torchrl_traj.samplers.base import draw_from
+from torchrl_traj.samplers.base import draw_from, is_ours
 from torchrl_traj.samplers.prioritized import has_own_priorities, is_prioritized
 from torchrl_traj.samplers.slices import steps_a_row
 from torchrl_traj.store.own import OwnStore
@@ -32,12 +34,25 @@ _CPU = torch.device("cpu")
 
 
 def _keys_of(buffer: ReplayBuffer) -> Keys:
-    return own_store(buffer).settings.keys if isinstance(buffer, TrajectoryBuffer) else DEFAULT_KEYS
+    if isinstance(buffer, TrajectoryBuffer):
+        return own_store(buffer).settings.keys
+    return (buffer.sampler.keys if is_ours(buffer.sampler) else None) or DEFAULT_KEYS
 
 
 def _gamma_of(buffer: ReplayBuffer) -> float | None:
     n_step = getattr(buffer, "n_step", None)
     return n_step.gamma if isinstance(n_step, NStep) else None
+
+
+def _sums_of(buffer: ReplayBuffer) -> dict[Path, bool]:
+    """For n-step transitions, whether each stored entry is one of their further sums."""
+    if not isinstance(buffer, TrajectoryBuffer) or buffer.n_step is None or not len(buffer):
+        return {}
+    store = own_store(buffer)
+    with store.locked():
+        table = store.ring().table
+    summed = summed_entries(table, buffer.n_step.sums)
+    return {path: path in summed for path in table.stored}
 
 
 def _write_count(buffer: ReplayBuffer) -> int:
@@ -50,6 +65,11 @@ def _offsets_of(buffer: ReplayBuffer) -> dict[Path, tuple[int, ...]]:
 
 
 def _check_sampler(buffer: ReplayBuffer, name: str) -> None:
+    if compat.prefetches(buffer):
+        raise ValueError(
+            f"The member {name!r} prefetches, so it would give batches of an earlier size, and "
+            "steps that may be gone. Build it without prefetch=."
+        )
     unit = compat.options(buffer)["sample_unit"]
     if isinstance(buffer.sampler, SliceSampler) or not isinstance(unit, Transition | None):
         raise ValueError(
@@ -74,13 +94,17 @@ class Member:
 
     @property
     def is_read_only(self) -> bool:
-        """A subset or an opened checkpoint, which needs no saving and takes no ``write_back``."""
+        """A subset or an opened checkpoint, which takes no ``write_back``."""
         return self._own and own_store(self.buffer).is_read_only
 
     @property
     def gamma(self) -> float | None:
         """That of its n-step returns."""
         return call_with_buffer(self.buffer, _gamma_of)
+
+    @property
+    def sums(self) -> dict[Path, bool]:
+        return call_with_buffer(self.buffer, _sums_of)
 
     @property
     def priority_key(self) -> Key:
@@ -120,15 +144,15 @@ class Member:
         store = own_store(buffer)
         return store if only_reads(buffer, store) else None
 
-    def as_loaded(self) -> Loaded:
+    def as_saved(self) -> Saved:
         """A subclass's own ways of loading must be called, as a stock buffer's are."""
         kind = type(self.buffer)
         inherits = self._own and all(
             getattr(kind, name) is getattr(TrajectoryBuffer, name)
             for name in ("loads", "load_state_dict")
         )
-        store = own_store(self.buffer) if inherits else None
-        return Loaded(self.name, self.position, self.buffer, store)
+        store = own_store(self.buffer) if self._own else None
+        return Saved(self.name, self.position, self.buffer, store, loads_itself=not inherits)
 
     def draw(
         self, store: OwnStore | None, rows: int, slice_len: int, strings: dict[int, str]

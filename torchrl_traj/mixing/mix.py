@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import pathlib
+import pickle
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack
 from types import MappingProxyType
@@ -13,10 +14,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import ReplayBuffer
 
+from torchrl_traj import compat
 from torchrl_traj.buffer.out import Out, OutRules, batch_size_of
 from torchrl_traj.buffer.out_memory import Misfit
 from torchrl_traj.checkpoint import files
-from torchrl_traj.checkpoint.mix import load_members
+from torchrl_traj.checkpoint.mix import Saved, load_members, members_state, save_members
 from torchrl_traj.checkpoint.state import Format, State, well_formed
 from torchrl_traj.checks import MOST_BATCH, optional, unit, whole
 from torchrl_traj.keys import Key, Path, as_path, path_of, show
@@ -24,7 +26,7 @@ from torchrl_traj.mixing.joining import Joint, Part
 from torchrl_traj.mixing.member import Member
 from torchrl_traj.samplers.base import reseed_in_worker
 from torchrl_traj.store.base import NothingToDraw, Unscored
-from torchrl_traj.store.own import OwnStore
+from torchrl_traj.store.own import lock_together
 from torchrl_traj.store.view import is_buffer
 
 _FORMAT = Format("torchrl_traj.MixedBuffer", version=1)
@@ -154,22 +156,17 @@ class MixedBuffer:
         )
         reseed_in_worker(self._generator)
         _check_gammas([member for member in members if not member.is_hosted])
-        stores = {member: store for member in members if (store := member.straight_store)}
-        with ExitStack() as locks:
-            # Every thread and process takes the locks in one order, so none waits in a circle.
-            for store in sorted(stores.values(), key=lambda store: store.now.identity):
-                locks.enter_context(store.locked())
-            if out is None:
-                return self._batch(members, stores, size, None)
-            target, owed = self._out_rules().out(out), list(self._owed)
-            draws = [member.before_draw() for member in members]
-            try:
-                return self._batch(members, stores, size, target)
-            except Misfit:
-                self._owed = owed
-                for before in filter(None, draws):
-                    before.restore()
-                raise
+        if out is None:
+            return self._batch(members, size, None)
+        target, owed = self._out_rules().out(out), list(self._owed)
+        draws = [member.before_draw() for member in members]
+        try:
+            return self._batch(members, size, target)
+        except Misfit:
+            self._owed = owed
+            for before in filter(None, draws):
+                before.restore()
+            raise
 
     def _out_rules(self) -> OutRules:
         if self._rules is None:
@@ -181,11 +178,13 @@ class MixedBuffer:
             )
         return self._rules
 
-    def _batch(
-        self, members: list[Member], straight: Mapping[Member, OwnStore], size: int, out: Out | None
-    ) -> TensorDictBase:
+    def _batch(self, members: list[Member], size: int, out: Out | None) -> TensorDictBase:
         strings: dict[int, str] = {}
-        parts = self._draw(members, straight, size, strings)
+        with ExitStack() as locks:  # Steps that are drawn must stay until they are read.
+            parts = self._draw(members, size, strings, locks)
+            return self._joint(parts, out)(parts, self._generator, strings, out)
+
+    def _joint(self, parts: list[Part], out: Out | None) -> Joint:
         filled = None if out is None else (out.form, sum([part.rows for part in parts]))
         signature = filled, *[part.signature for part in parts]
         if (joint := self._joints.get(signature)) is None:
@@ -193,15 +192,13 @@ class MixedBuffer:
                 self._joints.clear()
             present = {part.origin.position for part in parts}
             absent = [member.keys for member in self._members if member.position not in present]
-            joint = self._joints[signature] = Joint(parts, out, absent)
-        return joint(parts, self._generator, strings, out)
+            _check_sums([member for member in self._members if member.position in present])
+            joint = Joint(parts, out, absent)
+            self._joints[signature] = joint
+        return joint
 
     def _draw(
-        self,
-        members: list[Member],
-        straight: Mapping[Member, OwnStore],
-        size: int,
-        strings: dict[int, str],
+        self, members: list[Member], size: int, strings: dict[int, str], locks: ExitStack
     ) -> list[Part]:
         """A member that has steps, but none that is usable yet, leaves its share to the others."""
         while members:
@@ -211,11 +208,18 @@ class MixedBuffer:
             total = sum([self._shares[member.name] for member in members])
             exact = [self._shares[member.name] / total * (size // row) for member in members]
             counts = _rounded(exact, [self._owed[member.position] for member in members])
-            parts = []
+            stores = {member: store for member in members if (store := member.straight_store)}
+            rows, parts = dict(zip(members, counts)), []
             try:
-                for member, count in zip(members, counts):
-                    parts += member.draw(straight.get(member), count, row, strings)
+                # The others take locks of their own, so they draw before these stores are locked.
+                for member in members:
+                    if member not in stores:
+                        parts += member.draw(None, rows[member], row, strings)
+                lock_together(stores.values(), locks)
+                for member, store in stores.items():
+                    parts += member.draw(store, rows[member], row, strings)
             except NothingToDraw as error:
+                locks.close()
                 if len(members) == 1 or isinstance(error, Unscored):
                     raise
                 members.remove(member)
@@ -239,11 +243,9 @@ class MixedBuffer:
     @torch.compiler.disable
     def write_back(self, batch: TensorDictBase, *keys: Key) -> None:
         """Stores entries of a sampled batch at its steps, each in its own buffer, if writable."""
-        for member in self._changing():
-            member.write_back(batch, keys)
-
-    def _changing(self) -> list[Member]:
-        return [member for member in self._members if not member.is_read_only]
+        for member in self._members:
+            if not member.is_read_only:
+                member.write_back(batch, keys)
 
     # Checkpoints
 
@@ -252,12 +254,32 @@ class MixedBuffer:
         state = {"names": list(self._shares), "shares": list(self._shares.values())}
         return _FORMAT.header() | {"generator": generator, "owed": list(self._owed)} | state
 
+    def _saved_members(self) -> list[Saved]:
+        return [member.as_saved() for member in self._members]
+
     def __getstate__(self) -> dict[str, object]:
-        return {name: x for name, x in vars(self).items() if name not in ("_joints", "_rules")}
+        state = {name: x for name, x in vars(self).items() if name not in ("_joints", "_rules")}
+        # By value: the shared memory of its state would be freed before a child process maps it.
+        state["_generator"] = pickle.dumps(self._generator)
+        generators = self._generators()
+        return state | {"first_with_generator": [generators.index(x) for x in generators]}
 
     def __setstate__(self, state: State) -> None:
-        vars(self).update({"_owed": [0.0] * len(state["_members"])} | state)
-        self._joints, self._rules = {}, None
+        state = {"_owed": [0.0] * len(state["_members"])} | state
+        firsts = state.pop("first_with_generator", ())
+        vars(self).update(state, _joints={}, _rules=None)
+        if isinstance(state["_generator"], bytes):  # Earlier releases saved the generator itself.
+            self._generator = pickle.loads(state["_generator"])
+        # Each member has brought a copy of its generator, even of one that it shared.
+        generators = self._generators()
+        for member, first in zip(self._members, firsts[1:]):
+            if generators[first] is not None and first <= member.position:
+                member.buffer.set_rng(generators[first])
+
+    def _generators(self) -> list[torch.Generator | None]:
+        """The mix's own, and then each member's."""
+        own = [None if x.is_hosted else compat.generator_of(x.buffer) for x in self._members]
+        return [self._generator, *own]
 
     def _load(self, source: State | files.Checkpoint) -> None:
         state = source.state if isinstance(source, files.Checkpoint) else source
@@ -288,25 +310,19 @@ class MixedBuffer:
             if generator is not None and generator_state is not None:
                 generator.set_state(generator_state)
 
-        load_members([member.as_loaded() for member in self._changing()], source, also=restore)
+        load_members(self._saved_members(), source, also=restore)
 
     def state_dict(self) -> State:
-        """The shares, the generator, and the ``state_dict`` of each member that can change."""
-        members = [None if x.is_read_only else x.buffer.state_dict() for x in self._members]
-        return self._own_state() | {"members": members}
+        """The shares, the generator, and each member's state. A read-only one's has no steps."""
+        return self._own_state() | members_state(self._saved_members())
 
     def load_state_dict(self, state_dict: State) -> None:
         """Restores a ``state_dict``: all members, or none."""
         self._load(state_dict)
 
     def dumps(self, path: str | pathlib.Path) -> None:
-        """Saves all members that can change into a folder, atomically."""
-
-        def members(folder: pathlib.Path) -> None:
-            for member in self._changing():
-                member.buffer.dumps(folder / str(member.position))
-
-        files.save(path, self._own_state(), members)
+        """Saves the same as ``state_dict`` into a folder, atomically."""
+        save_members(self._saved_members(), path, self._own_state())
 
     def loads(self, path: str | pathlib.Path) -> None:
         """Loads what ``dumps`` saved: all members, or none."""
@@ -330,6 +346,16 @@ def _check_gammas(members: list[Member]) -> None:
             f"The members' n-step returns have different gammas, {gammas}, but a loss bootstraps "
             "with one. Give them all the same NStep."
         )
+
+
+def _check_sums(members: list[Member]) -> None:
+    seen: dict[Path, bool] = {}
+    for member in members:
+        for path, is_summed in member.sums.items():
+            if seen.setdefault(path, is_summed) != is_summed:
+                raise ValueError(
+                    f"Only some members' n-step returns sum {show(path)}. Give them the same sums=."
+                )
 
 
 def _check_offsets(members: list[Member]) -> None:

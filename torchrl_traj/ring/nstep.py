@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -40,6 +40,32 @@ def check_n_step(table: Table) -> None:
             f"each sum at a lost life, pass keys=Keys(done={life}, terminated={life}). To sum over "
             "lost lives, pass keys=Keys(done=('next', 'done'))."
         )
+
+
+def next_entries(paths: Collection[Path]) -> list[Path]:
+    """Those that tell what follows a step: all under "next", and ``next_x`` beside ``x``."""
+    roots = {path[0] for path in paths}
+    groups = {"next", *[f"next_{name}" for name in roots]}
+    return [path for path in paths if path[0] in groups]
+
+
+def summed_entries(table: Table, sums: Sequence[Path]) -> list[Path]:
+    """The columns that ``NStep(sums=)`` names. As for the reward, "next" may be left out."""
+    found = []
+    for key in sums:
+        paths = under(table.paths, [("next", *key)]) or under(table.paths, [key])
+        if not paths:
+            raise KeyError(f"NStep's sums names {show(key)}, but the data has no such entry.")
+        for path in paths:
+            is_flag = path in table.flag_paths.values() or path[-1] in END_FLAGS
+            is_column = path in table.leaves and path not in (*table.rebuilt, *table.texts)
+            if is_flag or not is_column:
+                raise ValueError(
+                    f"NStep cannot sum {show(path)}, which is a flag, text, a window or under "
+                    "store_once. Leave it out of sums."
+                )
+        found += paths
+    return found
 
 
 class _Team(NamedTuple):
@@ -79,12 +105,16 @@ def _teams(table: Table, rewards: list[Path], named_reward: Path) -> list[_Team]
 
 
 class RestOfNStep:
-    """Sums every next entry called "reward", and ``named_reward`` unless that is ``summed``."""
+    """Sums every next entry called "reward", and the ``further`` ones.
 
-    def __init__(self, table: Table, named_reward: Path, summed: bool) -> None:
-        others = [
-            p for p in table.leaves if p[0] == "next" and p[-1] == "reward" and p != named_reward
-        ]
+    It sums ``named_reward`` too, unless a kernel has ``summed`` that.
+    """
+
+    def __init__(
+        self, table: Table, named_reward: Path, summed: bool, further: Sequence[Path] = ()
+    ) -> None:
+        rewards = [path for path in table.leaves if path[0] == "next" and path[-1] == "reward"]
+        others = [path for path in dict.fromkeys([*rewards, *further]) if path != named_reward]
         self._table, self._named = table, named_reward
         self._teams = _teams(table, [named_reward, *others], named_reward)
         paid = [path for team in self._teams for path in team.rewards]
@@ -109,7 +139,8 @@ class RestOfNStep:
                 found[path] = plain.discounted(held, table.flat(path), steps, own, n, gamma)
             early = (own < with_rank(taken, own.ndim)) & ~terminated
             if team.flags.keys() & {"truncated"} or len(team.flags) > 1:
-                for path in team.rewards:  # A terminated agent has no use for a discount.
+                # Each reward gets its own k. A terminated agent has no use for a discount.
+                for path in [p for p in team.rewards if p == self._named or p[-1] == "reward"]:
                     counts = with_rank(
                         own.where(early, with_rank(taken, own.ndim)), found[path].ndim
                     )

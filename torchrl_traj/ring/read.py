@@ -43,7 +43,7 @@ from torchrl_traj.keys import (
     path_or_none,
     show,
 )
-from torchrl_traj.ring.nstep import RestOfNStep, check_n_step
+from torchrl_traj.ring.nstep import RestOfNStep, check_n_step, next_entries, summed_entries
 from torchrl_traj.ring.table import Table
 from torchrl_traj.ring.targets import Target, check_target, entry_shape, goal_results, reward_path
 from torchrl_traj.ring.windows import Span, Stream
@@ -66,6 +66,7 @@ class Request(NamedTuple):
 
     paths: tuple[Path, ...] | None = None  # None is every entry.
     n_step: bool = False
+    sums: tuple[Path, ...] = ()  # what ``n_step`` sums beside the reward
     masks: bool = False  # Adds a mask, if none is stored.
     checks: bool = False  # Steps may be unusable. The mask is False for those.
     sliced: bool = False
@@ -161,10 +162,11 @@ class Plan:
         self._notes[ENDPOINT] = "end_place", (2,)
         if is_stored and table.like(reward).dtype in _SUMMED_BY_KERNELS:
             self._reward, self._notes[reward] = reward, ("total", shape)
-        rest = RestOfNStep(table, reward, summed=self._reward is not None or not is_stored)
+        is_summed = self._reward is not None or not is_stored
+        rest = RestOfNStep(table, reward, is_summed, summed_entries(table, self.request.sums))
         self._rest_of_n_step = rest if rest.has_work else None
         flags = {table.flag_paths[field] for field in END_FLAGS if field in table.flag_paths}
-        return flags | {path for path in table.paths if path[0] == "next"}
+        return flags | {*next_entries(table.paths)}
 
     def _plan_entry(self, path: Path, at_end: bool) -> None:
         table, shape = self._table, self._shape(path) or ()

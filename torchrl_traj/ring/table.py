@@ -32,11 +32,10 @@ from torchrl_traj.keys import (
     Path,
     flag_paths,
     locate,
-    observations,
     path_of,
-    renumbering,
     show,
 )
+from torchrl_traj.observations import observations_with_next, renumbering
 from torchrl_traj.ring.windows import Span, Stream, per_tensor, spans_per_tensor
 from torchrl_traj.tensors import Groups, Leaves, group_shape, own_copy, texts_of, under
 from torchrl_traj.text import Lookup
@@ -94,7 +93,7 @@ class AgeFollower(AgeKeeper):
         stored: Tensor | None = None, bits: int = 0,
     ) -> None:  # fmt: skip
         super().__init__(rule, rows, lanes, reach, array)
-        self._stored, self._bits = stored, bits
+        self._stored, self._bits = stored, 0 if stored is None else bits
         self._made_for: Head | None = None
 
     def current(self, head: Head) -> Ages:
@@ -103,8 +102,10 @@ class AgeFollower(AgeKeeper):
         if kept < head.length:
             row, steps = (head.oldest + kept) % ages.rows, head.length - kept
             if self._stored is not None:
-                cells = plain.cells_in_rows(ages, row, steps)
-                ages.marks[cells] = self._stored[cells]
+                start, stop = row * ages.lanes, (row + steps) * ages.lanes
+                ages.marks[start:stop] = self._stored[start:stop]
+                if (wrapped := stop - len(ages.marks)) > 0:
+                    ages.marks[:wrapped] = self._stored[:wrapped]
             self.ager(row, steps, kept > 0, self._bits, START * (not kept and head.intact))
         derives_starts = not self._bits & START and "is_init" not in self.rule.flags
         if kept and derives_starts and then is not None and then.serial != head.serial:
@@ -135,6 +136,7 @@ class Table:
         side_array: given by a store that makes ages as it writes. Others' are made on demand.
         spans: future windows and those at offsets, which are rebuilt too.
         lookup: gives the text that numbers stand for, if ``groups`` marks any as text.
+        seam_marks: of a stock storage, by cell: ``CUT_BEFORE`` where a seam was cut.
     """
 
     def __init__(
@@ -147,9 +149,11 @@ class Table:
         side_array: Allocator | None = None,
         spans: Sequence[Span] = (),
         lookup: Lookup | None = None,
+        seam_marks: Tensor | None = None,
     ) -> None:
         self.leaves, self.groups, self.keys = leaves, dict(groups), keys
         self.pools, self._side_array = pools or {}, side_array
+        self._seam_marks = seam_marks
         self._origin: Table | None = None  # the table that this is a variant of
         self._restriction: AgeKeeper | None = None  # ages under which some steps are padding
         self.is_sparse = False  # Most steps are known to be padding.
@@ -281,11 +285,11 @@ class Table:
 
     @cached_property
     def observations(self) -> list[Path]:
-        return observations({path: self.like(path) for path in self.stored}, self.keys)
+        return observations_with_next({path: self.like(path) for path in self.stored}, self.keys)
 
     @cached_property
     def renumbering(self) -> tuple[list[Path], dict[Path, list[Path]]]:
-        """See ``keys.renumbering``. Windows need it too, to look back over a lost life."""
+        """See ``observations.renumbering``. Windows need it too, to look back over a lost life."""
         if "traj_ids" not in self.flag_paths:
             return [], {}
         likes = {path: self.like(path) for path in self.stored}
@@ -304,7 +308,7 @@ class Table:
         return Rule(flags, list(map(self._rows, ends)), self.twins(seen))
 
     def twins(self, seen: Mapping[Path, list[Path]]) -> list[Twin]:
-        """For what ``keys.compared`` gives."""
+        """For what ``observations.compared`` gives."""
         return [
             Twin(
                 own=self._rows(path),
@@ -332,7 +336,7 @@ class Table:
         if origin is not None and self.keeps_marks:
             bits = SAVED_MARKS if self.keeps_starts else CUT_AFTER | CUT_BEFORE
             return AgeFollower(*subject, self._new_array, origin.age_keeper.ages.marks, bits)
-        return AgeFollower(*subject, self._new_array)
+        return AgeFollower(*subject, self._new_array, (origin or self)._seam_marks, CUT_BEFORE)
 
     def _has_rule_of(self, other: Table) -> bool:
         same_names = self.flag_paths == other.flag_paths and self.rule_paths == other.rule_paths

@@ -34,7 +34,7 @@ from torchrl_traj.store.stock import ScoreCarrier, store_of
 from torchrl_traj.store.values import head_of
 from torchrl_traj.tensors import Leaves, take_apart
 
-_FORMAT = Format("torchrl_traj.Sampler", version=1)
+SAMPLER_FORMAT = Format("torchrl_traj.Sampler", version=1)
 Progress = State | None
 
 
@@ -182,7 +182,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
     def state_dict(self) -> State:
         """The epoch under way and, for a stock buffer, which steps are unscored."""
         return {
-            **_FORMAT.header(),
+            **SAMPLER_FORMAT.header(),
             "sampler": repr(self),
             "progress": self._epoch_state(),
             "ledger": self._saved_scores(),
@@ -193,7 +193,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         if "format" not in state_dict:
             self._empty()
             return
-        _FORMAT.check(state_dict)
+        SAMPLER_FORMAT.check(state_dict)
         with well_formed():
             state = cloned(state_dict)
             alike = state["sampler"].partition("(")[0] == type(self).__name__
@@ -208,7 +208,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
     def loads(self, path: str | pathlib.Path) -> None:
         """Loads what ``dumps`` saved."""
         ours = (pathlib.Path(path) / files.MANIFEST).exists()
-        self.load_state_dict(files.load(path, _FORMAT).state if ours else {})
+        self.load_state_dict(files.load(path, SAMPLER_FORMAT).state if ours else {})
 
     def __getstate__(self) -> State:
         return super().__getstate__() | {"_scanned": None}

@@ -44,6 +44,21 @@ def device_of(*modules: object) -> torch.device | None:
     return None
 
 
+@contextmanager
+def in_eval_mode(modules: Iterable[object]) -> Iterator[None]:
+    """Afterwards, each of their parts has the mode that it had."""
+    modules = [module for module in modules if isinstance(module, nn.Module)]
+    modes = [(part, part.training) for module in modules for part in within(module, nn.Module)]
+    try:
+        for module in modules:
+            module.eval()  # type: ignore[attr-defined]
+        yield
+    finally:
+        for part, training in modes:  # A part comes after its parent, whose ``train`` sets it too.
+            if part.training != training:
+                part.train(training)
+
+
 def check_modules(actor: TensorDictModuleBase, critic: TensorDictModuleBase) -> None:
     if critic is not None and not hasattr(critic, "in_keys"):
         raise TypeError(
@@ -171,17 +186,8 @@ class Model:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        modes = [(m, m.training) for module in self.modules for m in within(module, nn.Module)]
-        try:
-            for module in self.modules:
-                if isinstance(module, nn.Module):
-                    module.eval()
-            with set_recurrent_mode(self.sequences):
-                yield
-        finally:
-            for part, training in modes:
-                if part.training != training:
-                    part.training = training
+        with in_eval_mode(self.modules), set_recurrent_mode(self.sequences):
+            yield
 
     def __call__(
         self, leaves: Leaves, batch: Sequence[int], acting: bool = True, every_state: bool = False

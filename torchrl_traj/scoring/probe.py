@@ -1,4 +1,4 @@
-"""Trying a module that may pass anything along time, on the start of one row."""
+"""Trying a user's module on a few real steps, to see what it passes from one step to another."""
 
 from __future__ import annotations
 
@@ -9,100 +9,177 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels import plain
-from torchrl_traj.keys import paths_of
+from torchrl_traj.keys import Path, paths_of
 from torchrl_traj.scoring.model import IS_INIT, Model
-from torchrl_traj.scoring.recurrent import (
-    is_transparent,
-)
-from torchrl_traj.tensors import Leaves, under
+from torchrl_traj.scoring.recurrent import is_transparent
+from torchrl_traj.tensors import Leaves, differs, moved, under
 
-_FEWEST, _MOST = 8, 64  # steps
-_TRIED_STEPS = 4
+_CANDIDATES = 32  # steps, among which the most different are picked
+_SEARCHED_AT_ONCE = 8192  # steps
+_FEWEST, _MOST = 8, 64  # steps in the row of a ``Probe``
+# Which picked step stands at each place of a trial. Picks 0 and 1 each follow the other once, so
+# that even a running maximum shows.
+_MIXED_ORDER = (2, 0, 1, 0)
+
+Run = Callable[[Sequence[int]], Leaves]  # gives the results of the picked steps, in this order
+
+
+def picked_inputs(model: Model) -> Leaves | None:
+    """The inputs of some usable steps: any one, and then those that differ most from it.
+
+    None if no step is usable.
+    """
+    source, ring = model.source, model.source.ring
+    usable = None if ring.all_usable else ring.usable().nonzero().view(-1)
+    if not (count := ring.size if usable is None else len(usable)):
+        return None
+    places = torch.randint(count, [_CANDIDATES], generator=torch.Generator(), device="cpu")
+    places = moved(places, ring.device)
+    steps = places if usable is None else usable[places]
+    leaves = source.inputs(model.inputs, steps)
+    actions = under(leaves, [*paths_of(ring.keys, "action"), *model.sampled])
+    telling = [path for path in leaves if path not in actions and path[-1] != IS_INIT]
+    constant = [path for path in telling if not _unlike_first(leaves[path]).any()]
+    if rare := [_step_unlike(model, path, leaves[path][:1], usable) for path in constant]:
+        leaves = source.inputs(model.inputs, torch.cat([steps, *rare]))
+    differences = torch.stack([_unlike_first(leaves[path]) for path in telling or leaves]).sum(0)
+    differences[0] = len(leaves) + 1
+    order = differences.argsort(descending=True, stable=True)
+    return {path: plain.rows_of(x, order) for path, x in leaves.items()}
+
+
+def _unlike_first(x: Tensor) -> Tensor:
+    return differs(x, x[:1].expand_as(x))
+
+
+def _step_unlike(model: Model, path: Path, common: Tensor, usable: Tensor | None) -> Tensor:
+    """The first usable step whose input ``path`` is not the ``common`` one; or no step."""
+    source = model.source
+    steps = source.ring.grid().view(-1) if usable is None else usable
+    for some in steps.split(_SEARCHED_AT_ONCE):
+        x = source.inputs({path: model.inputs[path]}, some)[path]
+        if len(found := some[differs(x, common.expand_as(x))]):
+            return found[:1]
+    return steps[:0]
+
+
+def mixes_steps(model: Model) -> bool:
+    """Whether a step's result depends on the other steps that the model gets with it."""
+    if all(map(is_transparent, model.modules)) or (picked := picked_inputs(model)) is None:
+        return False
+
+    def run(order: Sequence[int]) -> Leaves:
+        return model({path: _rows(x, order) for path, x in picked.items()}, [len(order)])
+
+    with model.evaluating(), torch.no_grad():
+        return _depends_on_others(model, run, model.source.ring.size)
+
+
+def _depends_on_others(model: Model, run: Run, most_steps: int) -> bool:
+    """A step keeps its place while the others are replaced, under the same random state."""
+    mixed = _MIXED_ORDER[-most_steps:]
+
+    def trial(order: Sequence[int]) -> Leaves:
+        with _same_random_state(model):
+            return run(order)
+
+    together = trial(mixed)
+    for pick in (0, 1):
+        copies = [pick] * len(mixed)
+        alone, places = trial(copies), [at for at, found in enumerate(mixed) if found == pick]
+        if not _agree(together, places, alone, places):
+            if not _agree(alone, slice(None), trial(copies), slice(None)):
+                raise ValueError(
+                    "The module gives other results for the same steps under the same random state "
+                    "of PyTorch, so it cannot be seen whether it has memory. Pass sequences=False "
+                    "if it treats each step alone, and sequences=True if it runs along time."
+                )
+            return True
+    if _agree(alone, slice(1, None), alone, slice(None, -1)):
+        return False
+    # Copies of one step got different results: either by chance, or because their place counts.
+    with _same_random_state(model):
+        return _agree(run(copies), slice(None), run(copies), slice(None))
 
 
 class Probe:
-    """Inputs get noise, since a quiet start would hide what the module does with them.
+    """Tries a model that runs along time on one row, made of steps that differ from one another.
 
     Args:
-        inputs: gives those of the row, from a time on and for a width.
         run: gives the results of inputs of a shape, going on from the results of a block before.
+        longest: the most steps that the model will get in a row.
     """
 
     def __init__(
         self,
         model: Model,
-        inputs: Callable[[int, int], tuple[Leaves, Tensor]],
         run: Callable[[Leaves, Sequence[int], Leaves], Leaves],
-        slots: int,
+        longest: int,
         chunk_size: int,
     ) -> None:
-        self._model, self._run = model, run
-        self._width = min(slots, max(min(chunk_size, _MOST), _FEWEST))
-        self._half, self._leaves = self._width // 2, inputs(0, self._width)[0]
-        self._random = torch.Generator().manual_seed(0)
-        actions = under(self._leaves, [*paths_of(model.source.ring.keys, "action"), *model.sampled])
-        fixed = {*actions, *model.states}
-        self._varied = [p for p, x in self._leaves.items() if p not in fixed and p[-1] != IS_INIT]
-        for path in self._varied:
-            self._leaves[path] = _noisy(self._leaves[path], self._random)
+        picked = picked_inputs(model)
+        assert picked is not None
+        self._model, self._run, self._picked = model, run, picked
+        width = min(longest, max(min(chunk_size, _MOST), _FEWEST))
+        self._order = [place % _CANDIDATES for place in range(width)]
+        self._half = width // 2
 
-    def _results(self, leaves: Leaves, times: slice, carried: Leaves) -> Leaves:
-        block = {path: x[:, times].clone() for path, x in leaves.items()}
-        with _own_randomness(self._model):
-            return self._run(block, [1, times.stop - times.start], carried)
+    def _row(self, order: Sequence[int], carried: Leaves | None = None) -> Leaves:
+        """The ``[1, time]`` results. The row begins an episode, unless states are ``carried``."""
+        leaves = {path: _rows(x, order).unsqueeze(0) for path, x in self._picked.items()}
+        for path in [path for path in leaves if path[-1] == IS_INIT]:
+            leaves[path].zero_()[:, 0] = carried is None
+        return self._run(leaves, [1, len(order)], carried or {})
+
+    def _scores(self, results: Leaves) -> Leaves:
+        """Those of a row's results that are no recurrent states, with time first."""
+        states = self._model.states.values()
+        return {path: x[0] for path, x in results.items() if path not in states}
+
+    def _trial(self, order: Sequence[int]) -> Leaves:
+        with _same_random_state(self._model):
+            return self._scores(self._row(order))
 
     def check_causal(self) -> None:
         """Padding and V' follow a row's steps, which is right only if no step sees later ones."""
-        whole, half, other = slice(0, self._width), self._half, dict(self._leaves)
-        for path in self._varied if half else ():
-            x = other[path]
-            other[path] = torch.cat([x[:, :half], _noisy(x.flip(1)[:, half:], self._random)], 1)
-        found = [self._results(leaves, whole, {}) for leaves in (self._leaves, other) if half]
-        if found and not self._agree(found[0], slice(half), found[1], slice(half)):
-            raise not_causal()
+        early, rest = self._order[: self._half], len(self._order) - self._half
+        if not early:
+            return
+        one, other = [self._trial(early + [pick] * rest) for pick in (0, 1)]
+        if not _agree(one, slice(len(early)), other, slice(len(early))):
+            again = self._trial(early + [0] * rest)
+            if _agree(one, slice(None), again, slice(None)):  # Otherwise it has drawn anew.
+                raise not_causal()
 
-    def can_cut(self) -> bool:
-        """Whether later steps come out the same when they are run from the carried states."""
-        if not (half := self._half):
-            return True
-        whole = self._results(self._leaves, slice(0, self._width), {})
-        early = self._results(self._leaves, slice(0, half), {})
-        late = self._results(self._leaves, slice(half, self._width), early)
-        return self._agree(whole, slice(half, None), late, slice(None))
+    def is_random(self) -> bool:
+        with _same_random_state(self._model):
+            one, other = [self._scores(self._row(self._order)) for _ in range(2)]
+        return not _agree(one, slice(None), other, slice(None))
 
-    def _agree(self, a: Leaves, in_a: slice, b: Leaves, in_b: slice) -> bool:
-        paths = a.keys() - {*self._model.states.values()}
-        return all(_is_close(a[path][:, in_a], b[path][:, in_b]) for path in paths)
-
-
-def mixes_steps(model: Model) -> bool:
-    """Whether a model that keeps no state passes anything from one row of its input to another."""
-    if model.states or all(map(is_transparent, model.modules)):
-        return False
-    count = min(model.source.ring.size, _TRIED_STEPS)
-    leaves, random = (
-        model.source.inputs(model.inputs, range(count)),
-        torch.Generator().manual_seed(0),
-    )
-    actions = under(leaves, [*paths_of(model.source.ring.keys, "action"), *model.sampled])
-    leaves = {p: x if p in actions else _noisy(x, random) for p, x in leaves.items()}
-    results = []
-    for order in (torch.arange(count), torch.arange(count).flip(0)):
-        rows = {path: plain.rows_of(x, order) for path, x in leaves.items()}
-        with model.evaluating(), _own_randomness(model), torch.no_grad():
-            results.append(model(rows, [count]))
-    forwards, backwards = results
-    return not all(_is_close(x, backwards[path].flip(0)) for path, x in forwards.items())
+    def has_memory_beside_states(self) -> bool:
+        """Whether later steps need more of the earlier ones than the recurrent states hold."""
+        if not self._half:
+            return False
+        if not self._model.states:
+            return _depends_on_others(
+                self._model, lambda order: self._scores(self._row(order)), len(self._order)
+            )
+        with _same_random_state(self._model):
+            early = self._row(self._order[: self._half])
+            late = self._scores(self._row(self._order[self._half :], carried=early))
+        return not _agree(self._trial(self._order), slice(self._half, None), late, slice(None))
 
 
-def _noisy(x: Tensor, random: torch.Generator) -> Tensor:
-    if not x.is_floating_point():
-        return x
-    return x + 0.1 * torch.rand(x.shape, generator=random, device="cpu").to(x)
+def _rows(x: Tensor, order: Sequence[int]) -> Tensor:
+    return plain.rows_of(x, moved(torch.tensor(order, device="cpu"), x.device))
 
 
-def _own_randomness(model: Model) -> AbstractContextManager[object]:
+def _same_random_state(model: Model) -> AbstractContextManager[object]:
     return torch.random.fork_rng([model.device] if model.device.type == "cuda" else [])
+
+
+def _agree(a: Leaves, in_a: slice | list[int], b: Leaves, in_b: slice | list[int]) -> bool:
+    return all(_is_close(x[in_a], b[path][in_b]) for path, x in a.items())
 
 
 def _is_close(x: Tensor, y: Tensor) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchrl.modules import GRUModule, LSTMModule, TransformerModule
 
 from torchrl_traj.keys import Path, as_path
+from torchrl_traj.observations import has_observation_name
 
 _MIXES_TIME = (nn.RNNBase, nn.MultiheadAttention, nn.Conv1d, nn.GroupNorm, nn.Softmax)
 _LIBRARIES = ("torch.nn.", "torchrl.", "tensordict.")
@@ -39,7 +40,7 @@ def states_of(module: TensorDictModuleBase) -> dict[Path, Path]:
     states = {
         path: ("next", *path)
         for path in reads
-        if ("next", *path) in writes and not path[-1].startswith(("obs", "pixels"))
+        if ("next", *path) in writes and not has_observation_name(path[-1:])
     }
     for rnn in rnns_in(module):
         states |= {path: out for path, out in rnn_states(rnn).items() if path in reads}

@@ -112,7 +112,8 @@ def refresh(
         keys: entry names; by default the ``TrajectoryBuffer``'s.
         sequences: True runs the modules along each segment, in TorchRL's recurrent mode, and
             replaces the stored recurrent states. False scores each step from its stored state.
-            None is True if a module has memory that no stored state holds.
+            None is True if a module has memory that no stored state holds. To learn that, it tries
+            a module of your own on a few of the steps, at each call.
         buffer_transforms: whether the modules and ``transform`` get the steps as the buffer's own
             transforms show them to the learner. What those rewrite is not stored.
 
@@ -134,8 +135,7 @@ def refresh(
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must be callable, got {type(transform).__name__}. Use Compose.")
     where = None if device is None else torch.device(device)
-    if not isinstance(sequences, bool | None):
-        raise TypeError(f"sequences must be True, False or None, got {sequences!r}.")
+    sequences = checked_sequences(sequences)
     if not isinstance(buffer_transforms, bool):
         raise TypeError(f"buffer_transforms must be True or False, got {buffer_transforms!r}.")
     size, keys = whole("chunk_size", chunk_size), checked_keys(keys)
@@ -154,6 +154,12 @@ def refresh(
     return data
 
 
+def checked_sequences(sequences: bool | None) -> bool | None:
+    if not isinstance(sequences, bool | None):
+        raise TypeError(f"sequences must be True, False or None, got {sequences!r}.")
+    return sequences
+
+
 def _on_cpu(module: TensorDictModuleBase | None) -> TensorDictModuleBase | None:
     device = device_of(module)
     there = module is None or device is None or device.type == "cpu"
@@ -165,13 +171,15 @@ def rollout_scores(
     time_dim: int,
     keys: Keys,
     chunk_size: int | None,
+    sequences: bool | None,
     actor: TensorDictModuleBase | None = None,
     critic: TensorDictModuleBase | None = None,
 ) -> Leaves:
     """What one module gives for a rollout. If it has memory, it runs along the segments."""
     check_modules(actor, critic)
     has_memory = bool(states_of(critic if actor is None else actor))
-    sequences = True if has_memory and STEPS_TO_NEXT not in data else None
+    if sequences is None and has_memory and STEPS_TO_NEXT not in data:
+        sequences = True
     job = _Job(actor, critic, None, chunk_size or _CHUNK_SIZE, None, keys, sequences, False, False)
     return _score_rollout(data, job, time_dim)[0]
 
@@ -205,9 +213,9 @@ def _score_rollout(data: TensorDictBase, job: _Job, time_dim: int | None) -> tup
         raise ValueError(
             f"{int(scores.unscored.sum())} steps belong to episodes that began before this data, "
             "and a module with memory needs them from their start, or a stored state. Run a "
-            "recurrent module in the "
-            "collector's policy, with its make_tensordict_primer() on the environment. Or collect "
-            "whole episodes; or refresh a buffer, which leaves such steps unscored."
+            "recurrent module in the collector's policy, with its make_tensordict_primer() on the "
+            "environment. Or collect whole episodes; or refresh a buffer, which leaves such steps "
+            "unscored."
         )
     shape = list(lined.shape)
     shape[dim], shape[last] = shape[last], shape[dim]

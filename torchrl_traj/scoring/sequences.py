@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -133,11 +132,34 @@ class Sequential:
         is_orphan = ~segments.begins_episode & bool(self._transformers)
         for state in model.states:
             is_orphan |= timeline.lacks_memory(state, segments)
+        self._needs_whole_rows = bool(self._transformers) or not model.states
+        if any(rnn.bidirectional for module in model.modules for rnn in within(module, nn.RNNBase)):
+            raise not_causal()
+        if not all(map(is_transparent, model.modules)) and not is_orphan.all():
+            is_orphan |= self._tried(segments.at(~is_orphan)) & ~segments.begins_episode
         self.orphans = segments.at(is_orphan)  # Their episode's start is needed, and is gone.
         segments = segments.at(~is_orphan)
         self._segments, self._slots = segments, segments.length + self._continued(segments)
         self._lasts = segments.first + (segments.length - 1) * self._ring.lanes
         self._lacking = self._source.lacks_next(model.next_inputs, self._lasts)
+
+    def _tried(self, segments: Segments) -> bool:
+        """Tries a user's own module. True if it needs each episode from its start."""
+        model, longest = self._model, int((segments.length + self._continued(segments)).max())
+        probe = Probe(model, self._run, longest, self._chunk_size)
+        probe.check_causal()
+        # A slice's burn-in stands for the start of its episode.
+        lacks_starts = not (self._ring.table.has(BURN_IN_MASK) or segments.begins_episode.all())
+        must_cut = not self._needs_whole_rows and (self._steps_singly or longest > self._chunk_size)
+        has_more_memory = (lacks_starts or must_cut) and probe.has_memory_beside_states()
+        self._needs_whole_rows |= has_more_memory or not must_cut
+        # Run in two pieces, a random module gives other results even if its states hold it all.
+        return lacks_starts and has_more_memory and not (model.states and probe.is_random())
+
+    @property
+    def _steps_singly(self) -> bool:
+        """Whether a stored state can be had at every step only by running one step at a time."""
+        return bool(self._stored.keys() - self._model.unrolled_states)
 
     def _continued(self, segments: Segments) -> Tensor:
         """Whether each row needs one slot more, for its V'."""
@@ -157,12 +179,13 @@ class Sequential:
         model, ring = self._model, self._ring
         slots, order = [x.cpu().numpy() for x in self._slots.sort(descending=True, stable=True)]
         if not len(slots):  # Nothing can be scored, but the columns still need their shapes.
-            leaves = self._source.inputs(model.inputs, range(1))
-            blank = {path: torch.full_like(x, path[-1] == IS_INIT) for path, x in leaves.items()}
-            self._allocate(model({path: x.unsqueeze(0) for path, x in blank.items()}, [1, 1]))
+            step = int(self.orphans.first[0]) if len(self.orphans.first) else 0
+            leaves = self._source.inputs(model.inputs, range(step, step + 1))
+            leaves = {p: torch.ones_like(x) if p[-1] == IS_INIT else x for p, x in leaves.items()}
+            self._allocate(model({p: x.unsqueeze(0).clone() for p, x in leaves.items()}, [1, 1]))
         else:
             rows = moved(torch.from_numpy(order), ring.device)
-            for start, stop, time, width in self._blocks(rows, slots):
+            for start, stop, time, width in self._blocks(slots):
                 self._score(rows[start:stop], time, width)
         scores = {path: x[: ring.size] for path, x in self._results.items()}
         for path in [path for path in model.heads if path in scores]:
@@ -174,19 +197,10 @@ class Sequential:
             scores |= self._new_states(path, out, scores.pop(out))
         return scores
 
-    def _blocks(self, rows: Tensor, slots: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
+    def _blocks(self, slots: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
         """(start, stop) among rows that have ``slots``, longest first; a time; and a width."""
         model, size = self._model, self._chunk_size
-        stepping = bool(self._stored.keys() - model.unrolled_states)
-        transparent = all(map(is_transparent, model.modules))
-        if any(rnn.bidirectional for module in model.modules for rnn in within(module, nn.RNNBase)):
-            raise not_causal()
-        if not transparent:
-            probe = Probe(model, partial(self._inputs, rows[:1]), self._run, int(slots[0]), size)
-            probe.check_causal()
-        cuts = bool(model.states) and not self._transformers
-        if cuts and not transparent:
-            cuts = (stepping or slots[0] > size) and probe.can_cut()
+        stepping, cuts = self._steps_singly, not self._needs_whole_rows
         if stepping and not cuts:
             raise ValueError(
                 f"refresh cannot get {show(next(iter(self._stored)))} at every step, since the "

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
-import multiprocessing.util
+import os
 import pathlib
-import shutil
 import tempfile
 import uuid
 from collections.abc import Collection, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from tensordict import MemoryMappedTensor
 from torch import Tensor
 
 from torchrl_traj.disk import mapped, reserve
+from torchrl_traj.store import shared_folder
 from torchrl_traj.store.strings import StringTable
 
 SHARED_HEADER = "ring.header"  # A shared folder has this array from the start.
@@ -60,8 +60,10 @@ class Arrays:
             return torch.zeros(shape, dtype=dtype, device=device)
         if self.folder is not None:
             self.check_folder()
-            with (self.folder / name).open("ab") as file:
-                reserve(file, size, self.folder)
+            (self.folder / name).touch()
+            with (self.folder / name).open("r+b") as file:
+                if os.fstat(file.fileno()).st_size != size:  # Otherwise others may be writing it.
+                    reserve(file, size, self.folder)
             return MemoryMappedTensor.from_filename(self.folder / name, dtype, shape)
         if self.disk is None:
             return torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(shape)
@@ -100,26 +102,20 @@ class Arrays:
 
     def shared(self) -> Arrays:
         """These arrays in a temporary folder, which lasts as long as the result does."""
-        result = Arrays()
-        result.folder = pathlib.Path(tempfile.mkdtemp(prefix="torchrl_traj_", dir=self.disk))
-        # Unlike ``weakref.finalize``, this runs when a forked job ends, and only in this process.
-        multiprocessing.util.Finalize(result, _remove, [result.folder], exitpriority=-1)
+        result = Arrays(self.disk)
+        result.folder = shared_folder.create(self.disk, owner=result)
         (result.folder / SHARED_HEADER).touch()
         for name, array in self._arrays.items():
             result.bare(name, array.shape, array.dtype).copy_(array)
         return result
 
     def __getstate__(self) -> dict[str, object]:
-        return {"disk": None, "folder": self.folder, "_arrays": {}}
+        return {"disk": self.disk, "folder": self.folder, "_arrays": {}}
 
-
-def _remove(folder: pathlib.Path) -> None:
-    """Child processes may still use a shared folder. It then stays until they have been joined."""
-    remove = partial(shutil.rmtree, folder, ignore_errors=True)
-    if multiprocessing.active_children():
-        multiprocessing.util.Finalize(None, remove, exitpriority=-1)
-    else:
-        remove()
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if self.folder is not None:
+            shared_folder.join(self.folder, user=self)
 
 
 def new_name() -> str:

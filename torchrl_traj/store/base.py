@@ -102,12 +102,13 @@ class Store(ABC):
     def refreshes(self) -> tuple[int, int]:
         """How many refreshes there were, and how many rows had been written by the last."""
 
-    def check_links(self) -> None:  # noqa: B027 (A stock buffer's writes are not compared.)
+    @abstractmethod
+    def check_links(self) -> None:
         """Call it before a read that follows links. Raises if most steps have lost theirs."""
 
+    @abstractmethod
     def why_unlinked(self) -> str:
         """What to add to an error if there is nothing to draw."""
-        return ""
 
     def run(self, change: Callable[[], Result]) -> Result:
         """Runs ``change`` to its end, even if it is interrupted.

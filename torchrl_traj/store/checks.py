@@ -22,7 +22,8 @@ from torchrl_traj.keys import (
     require_end_flags,
     show,
 )
-from torchrl_traj.ring.nstep import check_n_step
+from torchrl_traj.observations import require_observations
+from torchrl_traj.ring.nstep import check_n_step, summed_entries
 from torchrl_traj.ring.ring import Ring, rollout_ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.ring.targets import check_target
@@ -180,12 +181,14 @@ def check_first(table: Table, settings: Settings) -> None:
     """The columns of a first write must be enough for what the buffer was built to do."""
     flags, keys = table.flag_paths, settings.keys
     locate(keys, "reward", table.has)
+    require_observations(table.stored, keys)
     if settings.streams and "is_init" not in flags:
         require_end_flags(flags, keys, "history")
     if settings.spans and "is_init" not in flags:
         require_end_flags(flags, keys, f"The window {show(settings.spans[0].out)}")
     if settings.looks_ahead:
         check_n_step(table)
+        summed_entries(table, settings.sums)
     for target in settings.targets:
         check_target(table, target, settings.looks_ahead)
     for key in settings.store_once:

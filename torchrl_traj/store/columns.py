@@ -22,7 +22,7 @@ from torchrl_traj.store.arrays import Arrays, new_name
 from torchrl_traj.store.base import blank
 from torchrl_traj.store.once import OnceColumn
 from torchrl_traj.store.priorities import Priorities
-from torchrl_traj.store.seams import Seams
+from torchrl_traj.store.seams import OWN_CURE, Seams
 from torchrl_traj.store.values import Column, Counters, Layout, PoolLayout, Settings, unused_number
 from torchrl_traj.tensors import Groups, Leaves, assemble, home_device, take_apart
 
@@ -116,7 +116,7 @@ class Columns:
         self.slot = {path: number % _VERSION_SLOTS for number, path in enumerate(leaves)}
         self.optional_columns = {path for path, column in layout.columns.items() if column.optional}
         self.priorities = Priorities(arrays, rows, lanes, device)
-        self.seams = Seams(self.table, self.stale, arrays)
+        self.seams = Seams(self.table, self.stale, arrays, OWN_CURE)
         self.plans: dict[Hashable, WritePlan] = {}  # for each kind of write
         self.last_kind: LastWrite | None = None
         self._movable = [x for x in leaves.values() if x.is_cpu]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import pathlib
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import pairwise
 from multiprocessing.context import get_spawning_popen
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -18,7 +20,6 @@ from torch import Tensor
 from torchrl.data import LazyMemmapStorage, RoundRobinWriter, TensorStorage
 
 from torchrl_traj import compat
-from torchrl_traj.disk import scratch_folder
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.operands import CUT_AFTER, CUT_BEFORE, SAVED_MARKS, START, Head
 from torchrl_traj.keys import INDEX, Keys, Path, flag_paths, overlaid
@@ -28,7 +29,6 @@ from torchrl_traj.store.arrays import Arrays
 from torchrl_traj.store.base import Store, fill, fitted, stale_rows
 from torchrl_traj.store.columns import Columns, first_layout, score_column, widened_column
 from torchrl_traj.store.priorities import Change, Priorities
-from torchrl_traj.store.seams import CUT_CURE
 from torchrl_traj.store.sharing import Sharing
 from torchrl_traj.store.stock import StockStore
 from torchrl_traj.store.values import Counters, Layout, Put, Settings, head_of, unused_number
@@ -74,6 +74,7 @@ class OwnStore(Store):
     # A memmap's ``first`` and ``changes``, which tell a fork that it has fallen behind.
     _on_disk: np.ndarray | None = None
     opened: pathlib.Path | None = None  # the data folder of a checkpoint, if its columns lie there
+    saved_capacity = 0  # that of the buffer which saved this checkpoint
 
     def __init__(
         self,
@@ -86,14 +87,15 @@ class OwnStore(Store):
         self.settings, self._horizon, self.stale = settings, horizon, {}
         self.tracks_generations = writer.tracks_generations
         self.now = Counters(identity=unused_number())
-        on_disk = isinstance(storage, LazyMemmapStorage)
-        self.arrays = Arrays(scratch_folder(storage.scratch_dir) if on_disk else None)
-        if on_disk:
+        self.arrays = Arrays()
+        if isinstance(storage, LazyMemmapStorage):
+            self.arrays.disk = pathlib.Path(storage.scratch_dir or tempfile.gettempdir())
             self._on_disk = self.arrays.bare("ring.changes", [2], torch.int64).numpy()
         if compat.has_default_files(storage):
             compat.keep_files(storage)
         self._sharing: Sharing | None = None
         self._threads, self.pid = threading.RLock(), os.getpid()
+        self.lock_rank = unused_number()  # see ``lock_together``
         _stores.add(self)
 
     @property
@@ -104,6 +106,11 @@ class OwnStore(Store):
     def writer(self) -> RoundRobinWriter:
         """A stock buffer may go on reading the storage when ours, with its writer, is gone."""
         return self._writer() or _NO_WRITER
+
+    @property
+    def capacity(self) -> int:
+        """In steps. An opened store maps only the rows that were saved, but its copies get all."""
+        return self.saved_capacity or self.storage.max_size
 
     @property
     def is_shared(self) -> bool:
@@ -221,12 +228,15 @@ class OwnStore(Store):
         return self.now.refreshes, self.now.refreshed
 
     def check_links(self) -> None:
-        if self.columns is not None:
-            self.columns.seams.check(self.now.written * self.columns.layout.lanes)
+        if (columns := self.columns) is not None:
+            now, table = self.now, columns.table
+            if columns.seams.may_be_mostly_unlinked((now.written - now.first) * table.lanes):
+                columns.seams.check(Ring(table, head_of(now, table)), now.written * table.lanes)
 
     def why_unlinked(self) -> str:
-        has_cuts = self.columns is not None and self.columns.seams.tally[0] > 0
-        return CUT_CURE if has_cuts else ""
+        if (columns := self.columns) is None or not columns.seams.tally[0]:
+            return ""
+        return columns.seams.cause_of_cuts(Ring(columns.table, head_of(self.now, columns.table)))
 
     def bounds(self, newest: int | None = None) -> list[int]:
         """The times at which the held rollouts, or the ``newest`` few, begin; then the length."""
@@ -439,7 +449,7 @@ class OwnStore(Store):
                 generations[generations >= 0] += 1
             if columns is not None:
                 columns.priorities.forget()
-                columns.seams.restart(None, 0)
+                columns.seams.restart(None, written=0, held=0)
             self.publish(after)
             if columns is not None and columns.table.texts:
                 self.arrays.strings.release(after.total)
@@ -496,6 +506,7 @@ class OwnStore(Store):
         if ring.length:
             first, length = ring.head.oldest, ring.length
             columns.begins[0] = first
+            columns.table.age_keeper.ages.marks.copy_(ring.ages().marks & CUT_BEFORE)
             make_ages(columns.table, ring.head, has_starts=False)
             counts = {"written": first + length, "total": length, "write_count": length}
             self.publish(self.now._replace(first=first, rollouts=1, changes=1, **counts))
@@ -536,6 +547,7 @@ class OwnStore(Store):
             "tracks_generations",
             "settings",
             "pid",
+            "lock_rank",
             "_horizon",
             "arrays",
             "_sharing",
@@ -546,6 +558,16 @@ class OwnStore(Store):
         self._storage = weakref.ref(state.pop("storage"))
         self._writer = weakref.ref(state.pop("writer"))
         vars(self).update(state, stale={})
+
+
+def lock_together(stores: Iterable[OwnStore], stack: ExitStack) -> None:
+    """Locks several stores until the ``stack`` closes.
+
+    Every thread and process takes them in the order of their ``lock_rank``, which never changes.
+    So none can wait for another in a circle.
+    """
+    for store in sorted(stores, key=attrgetter("lock_rank")):
+        stack.enter_context(store.locked())
 
 
 def make_ages(table: Table, head: Head, has_starts: bool) -> None:

@@ -1,4 +1,5 @@
-"""Seams, where a write meets the one before: what is compared there, and what that has cut.
+"""Seams, where a write meets the one before: what is compared there, and the guard against a loop
+whose writes never agree.
 
 The cut itself is made with the ages, in each back end's ``kernels/*/ages.py``.
 """
@@ -10,22 +11,31 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import Later, on_backend, runs_ahead
 from torchrl_traj.kernels.jobs import Comparer
-from torchrl_traj.keys import Path, compared, is_named_observation
+from torchrl_traj.kernels.operands import CUT_AS_ASKED
+from torchrl_traj.keys import Path, show
+from torchrl_traj.observations import NAME_THEM, compared, observations_by_name
+from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.store.arrays import Arrays
+from torchrl_traj.tensors import differs
 
 _FEWEST_STEPS = 100  # Fewer may well be separate rollouts of one step.
 _FEWEST_STRAYS = 3
+_CUTS_EXAMINED = 64  # An error looks at so many of the newest cuts, to name their cause.
 
-CUT_CURE = (
-    "A write's first observation was not the last next observation of the write before, so the "
-    "link between them was cut. If the writes do go on from each other, as when a loop normalizes "
-    "observations anew, pass continues=True to add or extend. If not, pass continues=False. For a "
-    "flat dataset whose steps are in order, add an 'episode_index', or pass a list of episodes."
+OWN_CURE = (
+    "If the writes do go on from each other, as when a loop normalizes observations anew, pass "
+    "continues=True to add or extend. If not, pass continues=False. For a flat dataset whose steps "
+    "are in order, add an 'episode_index', or pass a list of episodes."
 )
-STRAY_CURE = (
+STOCK_CURE = (
+    "If the writes do go on from each other, as when a loop normalizes observations anew, build "
+    "the sampler with keys=Keys(observation=()), which compares nothing."
+)
+_STRAY_CURE = (
     "Several environments seem to share a lane. For flattened batches, build the buffer with "
     "num_envs= their number. From an AsyncBatchedCollector, take "
     "yield_completed_trajectories=True, and use add_episodes."
@@ -33,20 +43,31 @@ STRAY_CURE = (
 
 
 class Seams:
-    """Only the device knows the ``tally``. A GPU is asked when that could change the verdict."""
+    """Compares observations at the seams of one table, and counts the links that go missing.
 
-    def __init__(self, table: Table, scores: Collection[Path], arrays: Arrays) -> None:
-        self._table = table
+    The kernels add to ``tally`` both the links that a comparison cuts, and the *strays*: links that
+    are missing only because a trajectory id changes. Nothing is subtracted when steps leave, so the
+    tally is an upper bound for the steps held. Those are counted only once it passes half of them.
+    The tally is on the device, so a GPU is asked for it only when it might have come that far.
+
+    Args:
+        scores: the columns that ``refresh`` made, which are no observations.
+        cure: what users of this kind of buffer can do if their writes never agree.
+    """
+
+    def __init__(self, table: Table, scores: Collection[Path], arrays: Arrays, cure: str) -> None:
+        self._table, self._cure = table, cure
         likes = {path: table.like(path) for path in table.stored if path not in scores}
         self._compared = compared(likes, table.keys, 2)
         # A recurrent state also has a next entry, but ``refresh`` may have replaced the stored one.
-        self.replaceable = [path for path in self._compared if not is_named_observation(path)]
+        certain = observations_by_name(self._compared, table.keys)
+        self.replaceable = [path for path in self._compared if path not in certain]
         self.tally = arrays.bare("ring.tally", [2], torch.int64, table.device)
         self._comparers: dict[tuple[Path, ...], Comparer | None] = {}
         self.is_remote = runs_ahead(table.device)
-        self._counts = [0, 0] if self.is_remote else self.tally.numpy().data
-        self._counted_among = self._next_look = 0  # steps written
-        self._asked: tuple[int, Later] | None = None
+        self._known_tally = [0, 0] if self.is_remote else self.tally.numpy().data
+        self._next_look = self._next_count = 0  # in steps written
+        self._asked: tuple[int, int, Later] | None = None  # steps written and held, and the tally
 
     def comparer(self, replaced: tuple[Path, ...] = ()) -> Comparer | None:
         """None if there is nothing to compare."""
@@ -58,51 +79,104 @@ class Seams:
             self._comparers[replaced] = on_backend(table.device, "ages", make) if twins else None
         return self._comparers[replaced]
 
-    def note_written(self, steps: int) -> None:
-        if self.is_remote and steps >= self._next_look:
+    def note_written(self, written: int, held: int) -> None:
+        """Takes the numbers of steps after a write."""
+        if self.is_remote and written >= self._next_look:
             self._take_answer()
             if self._asked is None:
-                self._asked = steps, Later(self.tally)
+                self._asked = written, held, Later(self.tally)
                 self._take_answer()
 
-    def note_cuts(self, count: int, steps: int) -> None:
-        """Counts links that were cut inside a dataset, among all ``steps`` written."""
+    def note_cuts(self, count: int, written: int, held: int) -> None:
+        """Counts links that were cut inside a dataset."""
         self.tally[0] += count
-        self.restart(self.tally, steps)
+        self.restart(self.tally, written, held)
 
-    def _take_answer(self) -> None:
-        if self._asked is not None and self._asked[1].ready():
-            (steps, answer), self._asked = self._asked, None
-            self._counts, self._counted_among = answer.get().tolist(), steps
-            # Even if every step from now on loses its link, most will not have before this.
-            self._next_look = max(2 * (steps - max(self._counts)), steps * 9 // 8)
-            if steps < _FEWEST_STEPS:
-                self._next_look = min(self._next_look, _FEWEST_STEPS)
-
-    def check(self, steps: int) -> None:
-        """Raises if most of the ``steps`` written have lost their link, with no episode's end."""
-        if self.is_remote:
-            self._take_answer()
-            steps = self._counted_among
-        cuts, strays = self._counts
-        if 2 * cuts > steps >= _FEWEST_STEPS:
-            raise _mostly_unlinked(cuts, steps, CUT_CURE)
-        check_strays(strays, steps)
-
-    def restart(self, tally: Tensor | None, steps: int) -> None:
+    def restart(self, tally: Tensor | None, written: int, held: int) -> None:
         """After a load, or with no ``tally`` a clear."""
         self.tally.zero_() if tally is None else self.tally.copy_(tally)
-        self._asked, self._next_look = None, 0
-        self.note_written(steps)
+        self._asked, self._next_look, self._next_count = None, 0, 0
+        self.note_written(written, held)
+
+    def _take_answer(self) -> None:
+        if self._asked is None:
+            return
+        written, held, answer = self._asked
+        if not answer.ready():
+            return
+        self._asked, self._known_tally = None, answer.get().tolist()
+        # Even if every step from now on loses its link, most will not have before so many more.
+        margin = held - 2 * max(self._known_tally)
+        safe_steps = margin if held == written else margin // 2
+        self._next_look = written + max(safe_steps, held // 8)
+        if written < _FEWEST_STEPS:
+            self._next_look = min(self._next_look, _FEWEST_STEPS)
+
+    def may_be_mostly_unlinked(self, held: int) -> bool:
+        """A quick test, without which ``check`` would find nothing."""
+        if self.is_remote:
+            self._take_answer()
+        cuts, strays = self._known_tally
+        return 2 * cuts > held or 2 * strays > held
+
+    def check(self, ring: Ring, written: int) -> None:
+        """Raises if most of the steps held have lost their link, though no episode ends there."""
+        if written < self._next_count:
+            return
+        links, (most_cuts, most_strays) = ring.links(), self.tally.tolist()
+        cuts = min(int(_unasked_cuts(ring).sum()), most_cuts)
+        expected = (links.mask & ~links.done & ~links.cut)[:-1] & (links.mask & ~links.start)[1:]
+        strays = min(int((expected & ~links.link[:-1]).sum()), most_strays)
+        if 2 * cuts > ring.size and written >= _FEWEST_STEPS:
+            raise _mostly_unlinked(cuts, ring.size, self.cause_of_cuts(ring))
+        check_strays(strays, ring.size)
+        self.restart(torch.tensor([cuts, strays], device="cpu"), written, ring.size)
+        # A count reads every step, so one that stays near a half is not made at every write.
+        self._next_count = written + ring.size // 16 if written >= _FEWEST_STEPS else 0
+
+    def cause_of_cuts(self, ring: Ring) -> str:
+        """Names the entries that differ at the newest cuts, and the cure; "" if there are none."""
+        steps = _unasked_cuts(ring).view(-1).nonzero().view(-1)[-_CUTS_EXAMINED:]
+        before, after = ring.cells(steps), ring.cells(steps + ring.lanes)
+        differing = [
+            path
+            for path, twin in zip(self._compared, self._table.twins(self._compared))
+            if plain.jumps(twin, before, after).any()
+        ]
+        if not differing:
+            return self._cure if len(steps) else ""
+        names = " and ".join(map(show, differing))
+        cause = f"A write's first {names} was not the next one of the step before, so that link "
+        cause += "was cut."
+        if all(_equals_its_next(ring, path, steps) for path in differing):
+            return (
+                f"{cause} Each of those steps has the same {names} before and after it, as when a "
+                "simulator overwrites the tensor that it gave. Clone it before you step."
+            )
+        if self._table.keys.observation is None:
+            return f"{cause} {NAME_THEM} {self._cure}"
+        return f"{cause} {self._cure}"
+
+
+def _unasked_cuts(ring: Ring) -> Tensor:
+    """Which of the ``[length - 1, lanes]`` steps before the newest a comparison may have cut."""
+    links, marks = ring.links(), ring.by_time(ring.ages().marks)
+    was_asked = (marks[1:] & CUT_AS_ASKED).bool()
+    return (links.cut & links.mask & ~links.terminated)[:-1] & ~was_asked
+
+
+def _equals_its_next(ring: Ring, path: Path, steps: Tensor) -> bool:
+    own, following = ring.read(steps, [path])[path], ring.read(steps, [("next", *path)])
+    return not differs(own, following[("next", *path)].to(own.dtype)).any()
 
 
 def check_strays(strays: int, steps: int) -> None:
     if 2 * strays > steps and strays >= _FEWEST_STRAYS:
-        raise _mostly_unlinked(strays, steps, STRAY_CURE)
+        raise _mostly_unlinked(strays, steps, _STRAY_CURE)
 
 
-def _mostly_unlinked(count: int, steps: int, cure: str) -> RuntimeError:
+def _mostly_unlinked(count: int, steps: int, cause: str) -> RuntimeError:
     return RuntimeError(
         f"{count} of {steps} steps are not linked to the next, though no episode ends there, so "
-        f"returns, windows, slices and goals would stop short. {cure}"
+        f"returns, windows, slices and goals would stop short. {cause}"
     )

@@ -19,6 +19,7 @@ from torchrl_traj.ring.table import Table
 from torchrl_traj.store.arrays import Arrays
 from torchrl_traj.store.base import Store, blank, fill, fitted, stale_rows
 from torchrl_traj.store.priorities import Priorities
+from torchrl_traj.store.stock_seams import StockSeams
 from torchrl_traj.store.values import stock_head
 from torchrl_traj.tensors import Leaves, take_apart
 
@@ -47,6 +48,8 @@ class StockStore(Store):
         self._priorities: Priorities | None = None
         self._loaded_priorities: State | None = None  # They wait until they are used.
         self._table: tuple[Hashable, Table] | None = None
+        self._seams = StockSeams()
+        self.sampler_keys: Keys | None = None  # Seams are compared if one of our samplers draws.
 
     def locked(self) -> AbstractContextManager[object]:
         return nullcontext()  # The buffer's own lock serves.
@@ -75,9 +78,15 @@ class StockStore(Store):
         saved = self._priorities.saved(ring)
         return saved and cloned(saved) | {"written": ring.written}
 
-    @property
-    def has_state(self) -> bool:
-        return bool(self.stale or self._priorities or self._loaded_priorities)
+    def check_links(self) -> None:
+        seams = self._seams.seams
+        if seams is not None and seams.may_be_mostly_unlinked(len(self.storage)):
+            ring = self.ring(self.sampler_keys)
+            seams.check(ring, ring.written * ring.lanes)
+
+    def why_unlinked(self) -> str:
+        seams = self._seams.seams
+        return "" if seams is None else seams.cause_of_cuts(self.ring(self.sampler_keys))
 
     def edits(self) -> Hashable:
         return self._priorities
@@ -94,6 +103,7 @@ class StockStore(Store):
                 for _, rows in ring.runs(max(ring.length - new, 0)):
                     hard_flag(field, ring.table.leaves[ring.table.flag_paths[field]][rows])
             self._checked = ring.written
+        self._seams.catch_up(ring, self.sampler_keys, self.stale)
         if self.stale and ring.written != self._seen:
             self._catch_up(ring)
         return ring
@@ -110,7 +120,10 @@ class StockStore(Store):
                 grids = bare if storage.ndim == 2 else {p: x.unsqueeze(1) for p, x in bare.items()}
             # A table reads copies of columns that are not contiguous, so it cannot be kept.
             lasting = all(x.is_contiguous() for x in grids.values())
-            self._table = place if lasting else None, Table(grids, groups, DEFAULT_KEYS)  # type: ignore[assignment]
+            example = next(iter(grids.values()))
+            marks = self._seams.marks(example.shape[:2].numel(), example.device)
+            table = Table(grids, groups, DEFAULT_KEYS, seam_marks=marks)
+            self._table = place if lasting else None, table  # type: ignore[assignment]
         assert self._table is not None
         table = self.under_keys(self._table[1], keys)
         head = stock_head(table, len(storage), *compat.write_head(storage, table.rows))
@@ -151,6 +164,7 @@ class StockStore(Store):
                     for times, rows in ring.runs() if cells is None else ():
                         self.stale[path][rows] = stale[times] & x.is_floating_point()
             self._seen, self._refreshes = ring.written, refreshes
+            self._seams.note_replaced(values)
             compat.touch(self.storage)
             self._note_versions(ring)
 
@@ -161,9 +175,11 @@ class StockStore(Store):
         _, written = compat.write_head(self.storage, 1)
         self._appends += written > self._appended
         self._appended = written
+        steps = len(index) if getattr(index, "ndim", 0) else 1  # type: ignore[arg-type]
+        self._seams.note_write(written, steps, capacity=self.storage.max_size)
         if self.stale:
             ring = self._ring()
-            self._catch_up(ring, len(torch.atleast_1d(torch.as_tensor(index))) // ring.lanes)
+            self._catch_up(ring, steps // ring.lanes)
 
     def _catch_up(self, ring: Ring, at_least: int = 0) -> None:
         """Blanks the scores of the rows that were written without them since the last look."""
@@ -205,13 +221,16 @@ class StockStore(Store):
 
     def state_dict(self) -> State:
         self.finish()
+        if self._seams.has_waiting_writes:
+            self._seams.catch_up(self._ring(), self.sampler_keys, self.stale)
         columns = [
             {"key": list(path), "stale": stale.clone(), "prints": self._prints[path].clone()}
             for path, stale in self.stale.items()
         ]
         count, written = self._refreshes
         counts = {"seen": self._seen, "refreshes": count, "refreshed": written}
-        return counts | {"columns": columns, "priorities": self._saved_priorities()}
+        parts = {"priorities": self._saved_priorities(), "seams": self._seams.state_dict()}
+        return counts | {"columns": columns} | parts
 
     @torch.inference_mode(False)
     def load_state_dict(self, state: State) -> None:
@@ -224,6 +243,8 @@ class StockStore(Store):
             self.stale[path] = entry["stale"].to("cpu", copy=True)
             self._prints[path] = entry["prints"].to(ring.device, copy=True)
         self._priorities, self._loaded_priorities = None, state.get("priorities")
+        self._seams.load_state_dict(state.get("seams"))
+        self._table = None  # Its ages are those of the cuts before.
         self._seen, self._refreshes = state["seen"], (state.get("refreshes", 0), state["refreshed"])
 
     def __getstate__(self) -> State:
@@ -239,6 +260,7 @@ class StockStore(Store):
             path: entry["prints"] for path, entry in columns.items()
         }
         self._loaded_priorities = state.get("priorities")
+        self._seams.load_state_dict(state.get("seams"))
         self.stale = {path: rows.cpu() for path, rows in stale.items()}
         self._seen, self._refreshes = state["seen"], (state.get("refreshes", 0), state["refreshed"])
 
@@ -253,11 +275,12 @@ def _fingerprints(rows: Tensor) -> Tensor:
 class ScoreCarrier:
     """A sampler that takes a stock store's state into TorchRL's checkpoints, which omit it."""
 
+    keys: Keys | None
     _stock_store: StockStore | None = None
     _loaded_scores: State | None = None  # They wait here until a storage is known.
 
     def _saved_scores(self) -> State | None:
-        if self._loaded_scores is None and self._stock_store and self._stock_store.has_state:
+        if self._loaded_scores is None and self._stock_store is not None:
             return self._stock_store.state_dict()
         return self._loaded_scores
 
@@ -265,8 +288,9 @@ class ScoreCarrier:
         self._loaded_scores = state or _NO_SCORES
 
     def mark_update(self, index: object, *, storage: TensorStorage | None = None) -> None:
-        """Called by TorchRL after a write."""
-        if self._loaded_scores is not None and storage is not None:
+        """Called by TorchRL after a write. From then on, the store hears of each write too."""
+        is_new = self._stock_store is None or self._stock_store.storage is not storage
+        if isinstance(storage, TensorStorage) and (is_new or self._loaded_scores is not None):
             store_of(storage)
 
     def __setstate__(self, state: State) -> None:
@@ -289,4 +313,6 @@ def store_of(storage: TensorStorage, attach: bool = True) -> Store:
         stock.load_state_dict(loaded)
     for sampler in carriers:
         sampler._stock_store, sampler._loaded_scores = stock, None
+    if stock is not None and carriers:
+        stock.sampler_keys = carriers[0].keys or DEFAULT_KEYS
     return store

@@ -95,7 +95,7 @@ def concatenate(store: OwnStore, sources: list[OwnStore]) -> None:
     _join_priorities(store, sources)
     if sources and store.columns is not None:
         tallies = [x.columns.seams.tally.cpu() for x in sources if x.columns is not None]
-        store.columns.seams.restart(torch.stack(tallies).sum(0), store.size)
+        store.columns.seams.restart(torch.stack(tallies).sum(0), store.size, store.size)
 
 
 def _join_priorities(store: OwnStore, sources: list[OwnStore]) -> None:

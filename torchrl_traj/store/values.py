@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     spans: Sequence[Span] = ()
     targets: tuple[Target, ...] = ()
     relabeller: Relabeller | None = None
+    sums: tuple[Path, ...] = ()  # what n-step transitions sum beside the reward
 
     @property
     def reach(self) -> int:

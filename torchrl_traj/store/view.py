@@ -70,7 +70,7 @@ class View(NamedTuple):
             if ring.keys.mask is None:
                 leaves.pop(ring.table.mask_path, None)
             put_mask(leaves, ring.table.mask_path, ring.usable().view(ring.length, ring.lanes))
-        if isinstance(self.store, OwnStore):
+        if self.store is not None:
             cuts = ring.cuts()
             leaves |= {CUT_KEY: cuts} if cuts.any() else {}
 

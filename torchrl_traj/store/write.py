@@ -15,7 +15,7 @@ from torchrl_traj import compat
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import before_call, hard_flag, is_bare_memory, on_backend
 from torchrl_traj.kernels.jobs import Copy, PoolWriter, Writer
-from torchrl_traj.kernels.operands import CUT_AFTER, CUT_BEFORE, START, Seam
+from torchrl_traj.kernels.operands import CUT_AFTER, CUT_AS_ASKED, CUT_BEFORE, START, Seam
 from torchrl_traj.keys import (
     CUT_KEY,
     END_FLAGS,
@@ -116,7 +116,7 @@ def append(
     # 4. Their links. The seam is cut in the lanes that ``comparer`` finds to jump, or in all.
     has_seam = now.first < begin  # The row before is still held.
     jumps = comparer(row) if comparer and has_seam and continues is None else None
-    first_marks = CUT_BEFORE if has_seam and continues is False else 0
+    first_marks = CUT_BEFORE | CUT_AS_ASKED if has_seam and continues is False else 0
     if starts is True or (starts is None and not begin):
         first_marks |= START
     if marks is not None:
@@ -133,7 +133,7 @@ def append(
         store.move_cursors()
         raise
     if columns.seams.is_remote:
-        columns.seams.note_written(after.written * table.lanes)
+        columns.seams.note_written(after.written * table.lanes, store.size)
     if table.texts:
         store.arrays.strings.release(head_of(after, table).serial)
     return index

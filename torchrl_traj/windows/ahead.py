@@ -11,7 +11,16 @@ from torch import Tensor
 
 from torchrl_traj.checks import MOST_STEPS, Checked, one_of, unit, whole
 from torchrl_traj.kernels.jobs import ONE_STEP, Lookahead
-from torchrl_traj.keys import DEFAULT_KEYS, Key, Keys, as_path, checked_keys, keys_attribute, show
+from torchrl_traj.keys import (
+    DEFAULT_KEYS,
+    Key,
+    Keys,
+    Path,
+    as_path,
+    checked_keys,
+    keys_attribute,
+    show,
+)
 from torchrl_traj.ring.windows import Span
 from torchrl_traj.tensors import under
 from torchrl_traj.windows.build import build
@@ -105,14 +114,16 @@ class NStep:
     """n-step transitions, made when steps are read. ``n`` and ``gamma`` may be set at any time.
 
     From each step it follows links for k <= n steps in all, to an endpoint. The reward becomes the
-    discounted sum, every other ``"next"`` entry (flags and windows too) is the endpoint's,
-    ``steps_to_next_obs`` is k, shaped like the reward, and ``endpoint_index`` says where the
-    endpoint is. TorchRL's losses then bootstrap with ``gamma ** k``, so give them the same gamma.
+    discounted sum. Every other ``"next"`` entry (flags and windows too) is the endpoint's, as is a
+    ``next_x`` beside ``x`` at the root. ``steps_to_next_obs`` is k, shaped like the reward, and
+    ``endpoint_index`` says where the endpoint is. TorchRL's losses then bootstrap with
+    ``gamma ** k``, so give them the same gamma.
 
     Args:
         n: the most steps to take.
         gamma: the discount.
         incomplete: where k < n and the endpoint is not terminated, "shorten" or "drop" the step.
+        sums: further entries or groups to sum as the reward is, such as ``[("next", "cost")]``.
         keys: entry names; by default the ``TrajectoryBuffer``'s.
 
     Example:
@@ -125,21 +136,38 @@ class NStep:
     gamma = Checked(unit)
     incomplete = Checked(partial(one_of, choices=("shorten", "drop")))
     keys = keys_attribute()
+    _sums: tuple[Path, ...] = ()
 
     def __init__(
-        self, n: int, gamma: float, incomplete: str = "shorten", *, keys: Keys | None = None
+        self,
+        n: int,
+        gamma: float,
+        incomplete: str = "shorten",
+        *,
+        sums: Sequence[Key] = (),
+        keys: Keys | None = None,
     ) -> None:
         self.n, self.gamma, self.incomplete, self.keys = n, gamma, incomplete, keys
+        self._sums = tuple(map(as_path, [sums] if isinstance(sums, str) else sums))
+        if ("next",) in self._sums:
+            raise ValueError(f"sums takes a list of keys, such as [('next', 'cost')], got {sums}.")
+
+    @property
+    def sums(self) -> tuple[Path, ...]:
+        """The further entries that are summed."""
+        return self._sums
 
     def build(self, data: TensorDictBase, index: object = None) -> TensorDictBase:
         """The n-step transitions of a ``[B, T]`` rollout, or of ``data[index]``.
 
         ``endpoint_index`` is the endpoint's time index. Dropped steps have their mask False.
         """
-        return build(data, index, self.keys or DEFAULT_KEYS, "NStep.build", (), lookahead(self))
+        keys = self.keys or DEFAULT_KEYS
+        return build(data, index, keys, "NStep.build", (), lookahead(self), sums=self._sums)
 
     def __repr__(self) -> str:
-        return f"NStep(n={self.n}, gamma={self.gamma}, incomplete={self.incomplete!r})"
+        sums = f", sums={list(self._sums)}" if self._sums else ""
+        return f"NStep(n={self.n}, gamma={self.gamma}, incomplete={self.incomplete!r}{sums})"
 
 
 def lookahead(n_step: NStep | None) -> Lookahead:

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 
 from torchrl_traj import compat
 from torchrl_traj.kernels.jobs import ONE_STEP, Draw, Lookahead
-from torchrl_traj.keys import ENDPOINT, Keys, path_of, require_end_flags
+from torchrl_traj.keys import ENDPOINT, Keys, Path, path_of, require_end_flags
 from torchrl_traj.ring.read import Request
 from torchrl_traj.ring.ring import ring_of
 from torchrl_traj.ring.windows import Span, Stream
@@ -26,6 +26,7 @@ def build(
     streams: Sequence[Stream],
     ahead: Lookahead | None = None,
     spans: Sequence[Span] = (),
+    sums: tuple[Path, ...] = (),
 ) -> TensorDictBase:
     """A rollout, or its steps at ``index``, with what a buffer would add to them."""
     ring, steps = ring_of(data, require_time_dim(data, who), keys, streams, spans)
@@ -41,7 +42,7 @@ def build(
     if ahead is None:
         request, ahead = Request(tuple(table.rebuilt), checks=bool(streams)), ONE_STEP
     else:
-        request = Request(n_step=True, checks=True)
+        request = Request(n_step=True, sums=sums, checks=True)
     head = ring.head._replace(horizon=ahead.horizon)
     leaves = ring.plan(request).leaves(head, Draw(steps), ahead) if request.paths != () else {}
     if request.n_step:

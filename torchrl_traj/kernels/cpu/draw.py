@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -43,6 +45,7 @@ from torchrl_traj.kernels.operands import (
 
 _LARGEST = (1 << 63) - 1
 _AHEAD = 16  # Proposals whose ages are being loaded while one is tested.
+_ATTEMPTS_A_LISTING = 8  # Listing a segment costs about as much as so many proposals.
 
 
 @inline
@@ -76,27 +79,72 @@ def _draw(ring: CpuRing, slicing: Slicing | None, seed: int, windows: int, count
     return found
 
 
+@inline
+def _choices(ring: CpuRing, slicing: Slicing, first: int, size: int) -> int:
+    """How many windows a segment of ``size`` steps has, if ``first`` is its first usable step."""
+    if not opens_chain(ring, first) or not usable(ring, first):
+        return 0
+    return size + slicing.length - 1 if slicing.pad else size - slicing.length + 1
+
+
+@inline
+def _window_in(ring: CpuRing, slicing: Slicing, first: int, size: int, place: int) -> int:
+    inside, overhang = (place, 0) if place < size else (0, place - size + 1)
+    return (first + inside * ring.lanes) * slicing.length + overhang
+
+
 @kernel
 def _draw_by_segment(ring: CpuRing, slicing: Slicing, seed: int, windows: int, count: int) -> int:
-    """As ``_draw``, but it proposes a segment's first step, and then takes a window in it."""
-    length, found = slicing.length, 0
-    fair = _LARGEST // ring.size * ring.size
-    for attempt in range(64 * count + 512 + ring.size // 2):  # A scan costs about as much.
+    """As ``_draw``, but it proposes a segment's first step, and then takes a window in it.
+
+    It gives up once segments prove so few that listing them all costs less than finding them.
+    """
+    fair, found, attempt = _LARGEST // ring.size * ring.size, 0, 0
+    attempts_a_window = 64 + int(math.sqrt(_ATTEMPTS_A_LISTING * ring.size / count))
+    while found < count and attempt < (found + 8) * attempts_a_window:
         request(ring, random_bits(seed, attempt + _AHEAD) % ring.size)
         bits = random_bits(seed, attempt)
         first = bits % ring.size
-        if bits >= fair or not opens_chain(ring, first) or not usable(ring, first):
-            continue
-        size = ahead(ring, first, ring.rows) + 1
-        choices = size + length - 1 if slicing.pad else size - length + 1
-        if choices > 0:
-            place = random_bits(seed, -1 - attempt) % choices
-            inside, overhang = (place, 0) if place < size else (0, place - size + 1)
-            write(windows, found, (first + inside * ring.lanes) * length + overhang)
-            found += 1
-            if found == count:
-                break
+        if bits < fair and opens_chain(ring, first):
+            size = ahead(ring, first, ring.rows) + 1
+            choices = _choices(ring, slicing, first, size)
+            if choices > 0:
+                place = random_bits(seed, -1 - attempt) % choices
+                write(windows, found, _window_in(ring, slicing, first, size, place))
+                found += 1
+        attempt += 1
     return found
+
+
+@kernel
+def _list_segments(ring: CpuRing, slicing: Slicing, firsts: int, room: int) -> int:
+    """Counts the segments that hold a window, and writes the first steps of up to ``room``.
+
+    It leaps back along each lane by the ages, so it reads a few steps of each segment.
+    """
+    count = 0
+    for lane in range(ring.lanes):
+        last = ring.size - ring.lanes + lane
+        while last >= 0:
+            first = last - max(usable_behind(ring, last, ring.rows), 0) * ring.lanes
+            if _choices(ring, slicing, first, ahead(ring, first, ring.rows) + 1) > 0:
+                if count < room:
+                    write(firsts, count, first)
+                count += 1
+            last = first - ring.lanes
+    return count
+
+
+@kernel
+def _draw_from_list(
+    ring: CpuRing, slicing: Slicing, seed: int, firsts: int, listed: int, windows: int, count: int
+) -> int:
+    for i in range(count):
+        first = read(firsts, random_bits(seed, i) % listed, INT64)
+        size = ahead(ring, first, ring.rows) + 1
+        place = random_bits(seed, -1 - i) % _choices(ring, slicing, first, size)
+        write(windows, i, _window_in(ring, slicing, first, size, place))
+    return count
 
 
 @kernel
@@ -145,6 +193,26 @@ class Drawer:
         return False
 
 
+class SegmentDrawer(Drawer):
+    """Where segments are few and long, it lists them, at a cost that their lengths do not raise."""
+
+    def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
+        windows = super().__call__(head, count, rng)
+        if windows is not None:
+            return windows
+        ring, slicing = self._ring(head), self._slicing
+        list_segments = compiled(_list_segments, ring=RING, slicing=slicing)
+        listed = list_segments(ring, slicing, 0, 0)
+        if not listed:
+            return None
+        seed = integers(_LARGEST, 1, rng, self._ages.age.device)
+        firsts, windows = seed.new_empty(listed), seed.new_empty(count)
+        list_segments(ring, slicing, firsts.data_ptr(), listed)
+        draw = compiled(_draw_from_list, ring=RING, slicing=slicing)
+        draw(ring, slicing, seed.item(), firsts.data_ptr(), listed, windows.data_ptr(), count)
+        return windows
+
+
 class Slicer:
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ring = rings_of(ages)
@@ -162,4 +230,8 @@ class Slicer:
         return steps, roles
 
 
-drawer, slicer = Drawer, Slicer
+def drawer(ages: Ages, slicing: Slicing) -> Drawer:
+    return SegmentDrawer(ages, slicing) if slicing.by_segment else Drawer(ages, slicing)
+
+
+slicer = Slicer

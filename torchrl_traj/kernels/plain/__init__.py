@@ -15,7 +15,15 @@ from torchrl_traj.kernels.plain.ages import (
 )
 from torchrl_traj.kernels.plain.draw import Windows, all_windows, drawer, slicer
 from torchrl_traj.kernels.plain.held import Held, cells_of, coordinates
-from torchrl_traj.kernels.plain.links import Links, ended_any, endings, renumbered, stops, unlike
+from torchrl_traj.kernels.plain.links import (
+    Links,
+    ended_any,
+    endings,
+    jumps,
+    renumbered,
+    stops,
+    unlike,
+)
 from torchrl_traj.kernels.plain.priorities import TreeKernels
 from torchrl_traj.kernels.plain.read import (
     ROLE_NOTED,

@@ -1,0 +1,149 @@
+"""Which entries a mix's batch has, and what its members must agree on."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+
+from torchrl_traj.keys import INDEX, STEPS_TO_NEXT, WEIGHT, Keys, Path, path_of, paths_of, show
+from torchrl_traj.mixing.flags import Implied, implied_flags
+from torchrl_traj.observations import NAME_THEM, observations_of_batch
+from torchrl_traj.ring.read import Constant
+from torchrl_traj.tensors import Groups, texts_of, under
+
+SOURCE = ("source",)
+Kinds = dict[Path, tuple[tuple[int, ...], torch.dtype]]  # each entry's shape a step, and dtype
+
+
+class Origin(NamedTuple):
+    """The member that some rows come from."""
+
+    name: str
+    position: int
+    keys: Keys
+
+
+class Form(NamedTuple):
+    """What a member's rows are made of."""
+
+    origin: Origin
+    row_shape: tuple[int, ...]  # the batch dims after the first
+    timed: bool
+    device: torch.device
+    kinds: Kinds
+    groups: Groups
+
+
+class Entries(NamedTuple):
+    """Those of a batch; and for each member, those that it lacks and must fill in."""
+
+    kinds: Kinds
+    constants: list[list[Constant]]
+    implied: list[list[Implied]]
+
+
+def stand_ins(keys: Keys) -> dict[Path, int]:
+    """The entries that a batch has if any member gives them, with their value in other rows."""
+    return {
+        WEIGHT: 1,
+        STEPS_TO_NEXT: 1,
+        path_of(keys, "mask"): 1,
+        path_of(keys, "index_serial"): -1,
+    }
+
+
+def common_entries(forms: list[Form], wanted: Collection[Path]) -> Entries:
+    """``wanted`` are the entries of an ``out``, whose end flags any member can give."""
+    first = forms[0]
+    values: dict[Path, int] = {}
+    for form in forms:
+        if form.row_shape != first.row_shape:
+            shapes = [f"shaped {['rows', *x.row_shape]}" for x in (first, form)]
+            raise _disagreement("The batch", first, form, shapes, "Give them like samplers")
+        if SOURCE in form.kinds:
+            raise ValueError(f"The member {form.origin.name!r} has an entry 'source'. Rename it.")
+        values |= stand_ins(form.origin.keys)
+    implied = implied_flags([(form.kinds, form.origin.keys) for form in forms], wanted)
+    forms = [_with_implied(form, own) for form, own in zip(forms, implied)]
+    kinds: Kinds = {}
+    for path in dict.fromkeys(path for form in forms for path in form.kinds):
+        holders = [form for form in forms if path in form.kinds]
+        if len(holders) == len(forms) or path in values:
+            kinds[path] = _agreed_kind(path, holders, converts=path in values)
+    _check_observations(forms, kinds)
+    kinds[SOURCE] = (), torch.int64
+    constants = []
+    for form in forms:
+        own = values | {SOURCE: form.origin.position}
+        absent = [path for path in kinds if path not in form.kinds]
+        constants.append([Constant(path, *kinds[path], own[path]) for path in absent])
+    return Entries(kinds, constants, implied)
+
+
+def _with_implied(form: Form, implied: list[Implied]) -> Form:
+    """An implied flag has the shape and dtype of those that it follows from."""
+    kinds = {flag.path: form.kinds[next(iter(flag.sources.values()))] for flag in implied}
+    return form._replace(kinds=form.kinds | kinds)
+
+
+def _check_observations(forms: list[Form], common: Kinds) -> None:
+    named = [path for form in forms for path in paths_of(form.origin.keys, "observation")]
+    if any(form.origin.keys.observation is not None for form in forms):
+        # A name that no member's batch has is one that a transform has replaced.
+        for path in [path for form in forms for path in under(form.kinds, named)]:
+            lacking = [form.origin.name for form in forms if path not in form.kinds]
+            if lacking:
+                raise ValueError(
+                    f"Keys(observation=...) names {show(path)}, but the batch would not have it, "
+                    f"since the member {lacking[0]!r} lacks it. Give the members the same names."
+                )
+        if not named or under(common, named):
+            return
+    seen = {form.origin.name: _observations(form) for form in forms}
+    if any(seen.values()) and common.keys().isdisjoint(sum(seen.values(), [])):
+        found = "; ".join(
+            f"{name!r} has {', '.join(map(show, x)) or 'none'}" for name, x in seen.items()
+        )
+        raise ValueError(
+            f"The batch would have no observations, since the members share none: {found}. Give "
+            "them the same names. To bring the entries of Minari's Dict observations to the root, "
+            "load each episode e as {**e.observations, 'action': e.actions, 'reward': e.rewards, "
+            f"'terminated': e.terminations, 'truncated': e.truncations}}. {NAME_THEM}"
+        )
+
+
+def _observations(form: Form) -> list[Path]:
+    texts = texts_of(form.groups)
+    paths = [path for path in form.kinds if path[0] and path not in texts]
+    return observations_of_batch(paths, form.origin.keys)
+
+
+def _agreed_kind(
+    path: Path, forms: list[Form], converts: bool
+) -> tuple[tuple[int, ...], torch.dtype]:
+    first = forms[0]
+    if path == INDEX and {form.kinds[path][0] for form in forms} == {(), (2,)}:
+        return (2,), torch.int64
+    shape, dtype = first.kinds[path]
+    for form in forms:
+        own_shape, own_dtype = form.kinds[path]
+        if form.groups.get(path) != first.groups.get(path):
+            sides = ["text" if path in x.groups else "a tensor" for x in (first, form)]
+            raise _disagreement(show(path), first, form, sides, "Convert one")
+        if own_shape != shape or (own_dtype is not dtype and not converts):
+            sides, cure = (
+                [f"{dtype} {list(shape)}", f"{own_dtype} {list(own_shape)}"],
+                "Convert one",
+            )
+            if own_shape == shape and {dtype, own_dtype} == {torch.float32, torch.float64}:
+                wide = (first if dtype is torch.float64 else form).origin.name
+                cure = f"Call append_transform(DoubleToFloat()) on {wide!r}"
+            raise _disagreement(show(path), first, form, sides, cure)
+    return shape, dtype
+
+
+def _disagreement(what: str, one: Form, other: Form, sides: list[str], cure: str) -> ValueError:
+    found = " but ".join(f"{side} in {x.origin.name!r}" for x, side in zip((one, other), sides))
+    return ValueError(f"{what} is {found}. {cure}, so that their rows can be joined.")

@@ -1,0 +1,142 @@
+"""Which entries of the data are its observations.
+
+``Keys(observation=...)`` names them. Without it they are found by their names, or by having a next
+entry. Every error that comes of such a finding ends with ``NAME_THEM``.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import operator
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from torch import Tensor
+
+from torchrl_traj.keys import (
+    BURN_IN_MASK,
+    END_FLAGS,
+    ENDPOINT,
+    INDEX,
+    STEPS_TO_NEXT,
+    WEIGHT,
+    Keys,
+    Path,
+    path_of,
+    paths_of,
+    show,
+)
+from torchrl_traj.tensors import under
+
+NAME_THEM = "To say which entries are the observations, pass keys=Keys(observation=...)."
+
+# These have a next entry in TorchRL's data, and are no observations.
+_NOT_OBSERVED = {"reward", *END_FLAGS, "is_init", "policy_version"}
+# Collectors, draws and datasets add these to a batch.
+_BOOKKEEPING = (
+    "next",
+    "collector",
+    "step_count",
+    "episode_reward",
+    *END_FLAGS,
+    *INDEX,
+    *WEIGHT,
+    *STEPS_TO_NEXT,
+    *ENDPOINT,
+    *BURN_IN_MASK,
+)
+_LIKE_BOOKKEEPING = re.compile("(action|reward|timestamp).*|.*_(index|mask|offset)")
+
+
+def has_observation_name(path: Path) -> bool:
+    return any([part.startswith(("obs", "pixels")) for part in path])
+
+
+def observations_by_name(paths: Iterable[Path], keys: Keys) -> list[Path]:
+    """Those of ``paths`` that ``keys`` names or, if it names none, that are named like one."""
+    if keys.observation is not None:
+        return under(paths, paths_of(keys, "observation"))
+    return list(filter(has_observation_name, paths))
+
+
+def require_observations(paths: Collection[Path], keys: Keys) -> None:
+    """Raises if ``keys`` names an observation that is not among ``paths``."""
+    for path in paths_of(keys, "observation"):
+        if not under(paths, [path]):
+            raise KeyError(
+                f"Keys(observation=...) names {show(path)}, but the data has only "
+                f"{', '.join(map(show, paths))}. A tuple is one nested key; give several as a list."
+            )
+
+
+def observations_with_next(likes: Mapping[Path, Tensor], keys: Keys) -> list[Path]:
+    """The observations that have a next entry of their own shape.
+
+    If no name tells which they are, every entry that has such a next entry counts as one.
+    """
+    paired = [
+        path
+        for path, x in likes.items()
+        if ("next", *path) in likes
+        and path[-1] not in _NOT_OBSERVED
+        and path != path_of(keys, "value")
+        and x.shape == likes[("next", *path)].shape
+    ]
+    by_name = observations_by_name(paired, keys)
+    return by_name if by_name or keys.observation is not None else paired
+
+
+def observations_of_batch(paths: Iterable[Path], keys: Keys) -> list[Path]:
+    """For a batch that may have no next entries, and whose ``keys`` name no observation.
+
+    If no name tells which they are, every entry counts that is not known to be something else.
+    """
+    known = [path for field in dataclasses.fields(keys) for path in paths_of(keys, field.name)]
+    known += [(name,) for name in _BOOKKEEPING]
+    unknown = [
+        path
+        for path in paths
+        if not under([path], known) and not _LIKE_BOOKKEEPING.fullmatch(path[-1])
+    ]
+    return list(filter(has_observation_name, unknown)) or unknown
+
+
+def compared(likes: Mapping[Path, Tensor], keys: Keys, batch_dims: int) -> dict[Path, list[Path]]:
+    """The observations that tell if a step continues another, each with its agents' end flags.
+
+    An agent's reset changes what all of them share, so if some have such flags, only those count.
+    """
+    found = {
+        path: _ends_of_agents(likes, path, batch_dims)
+        for path in observations_with_next(likes, keys)
+    }
+    return {path: ends for path, ends in found.items() if ends} or found
+
+
+def _ends_of_agents(likes: Mapping[Path, Tensor], path: Path, batch_dims: int) -> list[Path]:
+    """Those of the nearest group around an observation that has a flag for each of its agents."""
+    shape = likes[path].shape[batch_dims:]
+    for depth in reversed(range(len(path))):
+        flags = [flag for name in END_FLAGS if (flag := ("next", *path[:depth], name)) in likes]
+        agents = math.prod(likes[flags[0]].shape[batch_dims:]) if flags else 1
+        if agents > 1 and agents in itertools.accumulate(shape, operator.mul):
+            return flags[:1] if flags[0][-1] == "done" else flags
+    return []
+
+
+def renumbering(
+    likes: Mapping[Path, Tensor], keys: Keys, batch_dims: int, always: bool = False
+) -> tuple[list[Path], dict[Path, list[Path]]]:
+    """The entries that tell a new trajectory id from a new trajectory: end flags, and observations.
+
+    TorchRL's collector gives a new id after any end flag, one agent's too. The environment went on
+    if the next observations are the following step's. Unless ``always``, only data with flags for
+    each agent needs these.
+    """
+    ends = [path for path in likes if path[0] == "next" and path[-1] in END_FLAGS]
+    agents = [len(p) > 2 or math.prod(likes[p].shape[batch_dims:]) > 1 for p in ends]
+    if not (any(agents) or (always and ends)):
+        return [], {}
+    return ends, compared(likes, keys, batch_dims)

@@ -1,0 +1,152 @@
+"""The seams of a storage that one of TorchRL's own buffers writes.
+
+Such a buffer tells of each write. The observations are compared when the steps are next read, so a
+write costs no more than a note.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.checkpoint.state import State
+from torchrl_traj.kernels.operands import CUT_BEFORE, Seam
+from torchrl_traj.keys import Keys, Path
+from torchrl_traj.observations import require_observations
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.ring.table import Table
+from torchrl_traj.store.arrays import Arrays
+from torchrl_traj.store.seams import STOCK_CURE, Seams
+
+_NO_CELLS = torch.zeros(0, dtype=torch.int64, device="cpu")
+
+
+class _Write(NamedTuple):
+    rows_written: int  # since the buffer was built or emptied, this write's included
+    steps: int  # of this write
+
+
+class _Comparison(NamedTuple):
+    """``seams`` serves the ``stored`` table under ``keys``, and marks its cuts in ``marked``."""
+
+    stored: Table
+    keys: Keys
+    marked: Table
+    seams: Seams
+
+
+class StockSeams:
+    """Remembers the writes that were not compared yet, and the cuts that were found."""
+
+    def __init__(self) -> None:
+        self._arrays = Arrays()
+        self._waiting: deque[_Write] = deque()
+        self._rows_written = 0  # as of the last write that was told
+        self._rows_marked = 0  # as of the last read. The marks of later rows are outdated.
+        self._replaced: set[Path] = set()  # what was overwritten since the last seam
+        self._comparison: _Comparison | None = None
+        self._marks: Tensor | None = None
+        self._loaded_cuts: Tensor | None = None  # They wait until the storage's shape is known.
+
+    def marks(self, cells: int, device: torch.device) -> Tensor:
+        """By cell, ``CUT_BEFORE`` where a step does not continue the one before it."""
+        self._marks = self._arrays.bare("ring.marks", [cells], torch.uint8, device)
+        return self._marks
+
+    def note_write(self, rows_written: int, steps: int, capacity: int) -> None:
+        if rows_written <= self._rows_written:  # The buffer was emptied, and counts from 0 again.
+            self._waiting.clear()
+            self._rows_marked = 0
+        self._waiting.append(_Write(rows_written, steps))
+        if len(self._waiting) > capacity:  # The steps of the oldest write are gone.
+            self._waiting.popleft()
+        self._rows_written = rows_written
+
+    def note_replaced(self, paths: Iterable[Path]) -> None:
+        self._replaced.update(path[1:] if path[0] == "next" else path for path in paths)
+
+    def catch_up(self, ring: Ring, keys: Keys | None, scores: Collection[Path]) -> None:
+        """Marks the rows that came since the last read. Without ``keys``, nothing is compared."""
+        is_current = ring.written == self._rows_marked and not self._waiting
+        if not ring.size or (is_current and self._loaded_cuts is None):
+            return
+        marks = self.marks(ring.table.rows * ring.lanes, ring.device)
+        if self._loaded_cuts is not None:
+            self._restore(self._loaded_cuts, marks)
+        is_later = ring.written >= self._rows_marked
+        first_new = max(self._rows_marked - ring.head.serial, 0) if is_later else 0
+        for _, rows in ring.runs(first_new):
+            marks[rows.start * ring.lanes : rows.stop * ring.lanes] = 0
+        if keys is not None and self._waiting:
+            self._compare(ring, self._comparison_for(ring.table, keys, scores))
+        self._waiting.clear()
+        self._rows_marked = ring.written
+
+    def _comparison_for(self, stored: Table, keys: Keys, scores: Collection[Path]) -> _Comparison:
+        known = self._comparison
+        if known is None or known.stored.leaves is not stored.leaves or known.keys is not keys:
+            require_observations(stored.stored, keys)
+
+            def side_array(name: str, dtype: torch.dtype) -> Tensor:
+                cells = stored.rows * stored.lanes
+                return self._arrays.bare(f"ring.{name}", [cells], dtype, stored.device)
+
+            marked = Table(stored.leaves, stored.groups, keys, side_array=side_array)
+            seams = Seams(marked, scores, self._arrays, STOCK_CURE)
+            known = self._comparison = _Comparison(stored, keys, marked, seams)
+        return known
+
+    def _compare(self, ring: Ring, comparison: _Comparison) -> None:
+        seams, ager = comparison.seams, comparison.marked.age_keeper.ager
+        for write in self._waiting:
+            time = write.rows_written - write.steps // ring.lanes - ring.head.serial
+            comparer = seams.comparer(tuple(x for x in seams.replaceable if x in self._replaced))
+            self._replaced.clear()
+            if comparer is not None and 0 < time < ring.length:
+                # Only a link that the flags allow is cut, so the row before needs its ages too.
+                ager(ring.row(time - 1), 1, follows=False, kept=CUT_BEFORE, first=0)
+                seam = Seam(comparer(ring.row(time)), seams.tally)
+                ager(ring.row(time), 1, follows=True, kept=0, first=0, seam=seam)
+        seams.note_written(ring.written * ring.lanes, ring.size)
+
+    @property
+    def seams(self) -> Seams | None:
+        """None until something has been compared."""
+        return None if self._comparison is None else self._comparison.seams
+
+    @property
+    def has_waiting_writes(self) -> bool:
+        return bool(self._waiting)
+
+    def state_dict(self) -> State:
+        """Call ``catch_up`` first: the writes that are waiting are not saved."""
+        cells = self._loaded_cuts
+        if cells is None:
+            marks = _NO_CELLS if self._marks is None else self._marks
+            cells = (marks & CUT_BEFORE).nonzero().view(-1).cpu()
+        replaced = sorted(map(list, self._replaced))
+        return {"cut_before": cells, "rows_written": self._rows_marked, "replaced": replaced}
+
+    def load_state_dict(self, state: State | None) -> None:
+        """With None, which is what earlier releases saved, no link is cut."""
+        state = state or {"cut_before": _NO_CELLS, "rows_written": 0, "replaced": []}
+        self._waiting.clear()
+        self._loaded_cuts, self._replaced = state["cut_before"], set(map(tuple, state["replaced"]))
+        self._rows_written = self._rows_marked = state["rows_written"]
+
+    def _restore(self, cells: Tensor, marks: Tensor) -> None:
+        marks.copy_(cuts_before(cells, len(marks)) * CUT_BEFORE)
+        tally = self._arrays.bare("ring.tally", [2], torch.int64, marks.device)
+        tally.copy_(torch.tensor([len(cells), 0], device="cpu"))
+        self._loaded_cuts = self._comparison = None
+
+
+def cuts_before(cells: Tensor, count: int) -> Tensor:
+    """From the saved ``cells`` to a flag for each of a storage's ``count`` cells."""
+    if len(cells) and not 0 <= cells.min() <= cells.max() < count:
+        raise ValueError("The sampler's checkpoint is of a larger storage. Load the buffer's own.")
+    return torch.zeros(count, dtype=torch.bool, device="cpu").index_fill_(0, cells.cpu(), True)
