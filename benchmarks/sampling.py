@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from harness import Report, main, race, steps
+from harness import Report, at_rest, main, race, steps
 from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 
 from torchrl_traj import Recorder, TrajectoryBuffer, TrajectorySliceSampler, trajectories
@@ -15,9 +15,9 @@ LANES, SLICES, LENGTH = 64, 64, 32
 TARGETS = {1 << 20: (6, 2), 1 << 23: (20, 6)}
 
 
-def write_and_draw(buffer: Any, data: Any) -> Any:
+def write_and_draw(buffer: Any, data: Any, slices: int = SLICES) -> Any:
     buffer.extend(data.copy())
-    return buffer.sample(SLICES * LENGTH)
+    return buffer.sample(slices * LENGTH)
 
 
 def slices(report: Report, device: str) -> None:
@@ -72,6 +72,26 @@ def slices(report: Report, device: str) -> None:
     report.table("A write of 64×4 steps, then a draw of 64 slices of 32", rows)
 
 
+def endless_episodes(report: Report, device: str) -> None:
+    large, small = [at_rest(steps(LANES, length, device, done=0)) for length in (625, 4)]
+    small["observation"] = small["next", "observation"] = large["observation"][:, :4]
+    rows = []
+    for size in (40_000, 4_000_000):
+        runners = {}
+        for uniform_over in ("episodes", "windows"):
+            sampler = TrajectorySliceSampler(LENGTH, uniform_over=uniform_over)
+            buffer = TrajectoryBuffer(size, sampler=sampler, device=device)
+            for _ in range(size // large.numel() + 1):
+                buffer.extend(large)
+            assert len(buffer.sample(256 * LENGTH)["index"][..., 1].unique()) > LANES // 2
+            runners[uniform_over] = partial(write_and_draw, buffer, small, slices=256)
+        times = race(runners, rounds=15)
+        rows.append({"steps": size} | {f"by {name}, ms": x * 1e3 for name, x in times.items()})
+    report.table("A write, then 256 slices, where no episode ends", rows)
+    growth = rows[1]["by episodes, ms"] / rows[0]["by episodes, ms"]
+    report.at_most("slices of endless episodes, 4M steps over 40,000", growth, 1.25)
+
+
 def flushing(report: Report, device: str) -> None:
     data = steps(LANES, 256, device)
     data["observation"][:, 0] = data["next", "observation"][:, -1] = 0
@@ -104,4 +124,4 @@ def flushing(report: Report, device: str) -> None:
 
 
 if __name__ == "__main__":
-    main(slices, flushing)
+    main(slices, endless_episodes, flushing)

@@ -139,7 +139,6 @@ def run(arguments: list[str] | None = None) -> dict[str, float]:
             part.load_state_dict(saved[key])
         curves = saved["curves"]
         vars(envs.return_rms).update(saved["reward_scale"])
-        collector.set_seed(args.seed * ENVS + saved["collector"]["frames"])
 
     for rollout in (bar := tqdm(collector, initial=schedule.last_epoch, unit="rollout")):
         if args.control:

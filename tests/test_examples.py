@@ -18,6 +18,7 @@ from examples import (
     recurrent_ppo,
 )
 from tests.conftest import HAS_GPU, ON_GPU
+from torchrl_traj import StandardizeTransform
 from torchrl_traj.gym import VectorCollector
 
 pytestmark = pytest.mark.slow
@@ -57,14 +58,28 @@ def test_it_runs(command, device, tmp_path, pytestconfig):
     assert (tmp_path / "ppo_reuse.png").exists() == (script == "ppo_reuse.py")
 
 
-def test_plain_ppo_learns(real_device):
-    """A random policy lasts about 22 steps."""
+def shuffle_advantages(example, monkeypatch):
+    """The control of a PPO example: each step gets the advantage of another in its minibatch."""
+
+    class Shuffling(StandardizeTransform):
+        def forward(self, batch):
+            advantage = super().forward(batch)["advantage"]
+            return batch.set("advantage", advantage[torch.randperm(len(batch))])
+
+    monkeypatch.setattr(example, "StandardizeTransform", Shuffling)
+
+
+def test_plain_ppo_learns_only_from_its_own_advantages(real_device, monkeypatch):
     assert ppo.run(["--frames", "40000", "--device", real_device]) > 120
+    shuffle_advantages(ppo, monkeypatch)
+    assert ppo.run(["--frames", "40000"]) < 60
 
 
-def test_the_main_example_learns():
+def test_the_main_example_learns_only_from_its_own_advantages(monkeypatch):
     args = ppo_reuse.parse(["--frames", "20000"])
     assert ppo_reuse.evaluate(ppo_reuse.train(args, progress=False)[0], args) > 150
+    shuffle_advantages(ppo_reuse, monkeypatch)
+    assert ppo_reuse.evaluate(ppo_reuse.train(args, progress=False)[0], args) < 100
 
 
 def test_recurrent_ppo_learns_only_with_memory():
@@ -77,13 +92,23 @@ def test_bit_flipping_is_learned_only_with_hindsight(real_device):
     assert hindsight.run(["--frames", "30000", "--keep", "1"]) < 0.1
 
 
-def test_sac_learns_from_a_mix(real_device):
-    assert offline_to_online.run(["--frames", "3000", "--device", real_device]) <= 3000
+def test_sac_learns_from_a_mix(real_device, monkeypatch):
+    """It gets a tenth of the usual online steps for each update, too few without the dataset."""
+
+    def fewer_steps(envs, policy, frames_per_batch, **options):
+        is_online = frames_per_batch == offline_to_online.UPDATES
+        frames_per_batch = 1 if is_online else frames_per_batch
+        return VectorCollector(envs, policy, frames_per_batch=frames_per_batch, **options)
+
+    monkeypatch.setattr(offline_to_online, "VectorCollector", fewer_steps)
+    monkeypatch.setattr(offline_to_online, "TRIAL_EVERY", 20)
+    assert offline_to_online.run(["--frames", "240", "--device", real_device]) <= 240
+    assert offline_to_online.run(["--frames", "240", "--offline", "0"]) == math.inf
 
 
-def test_r2d2_learns():
-    """Without memory it stays below 50."""
+def test_r2d2_learns_only_with_memory():
     assert r2d2.run(["--frames", "24000"]) > 80
+    assert r2d2.run(["--frames", "24000", "--no-memory"]) < 60
 
 
 def test_action_chunks_are_learned_from_a_minari_dataset(monkeypatch):
@@ -130,7 +155,6 @@ def test_exploration_records_the_probability_of_what_it_does():
 
 
 def test_mujoco_ppo_learns_and_resumes_where_it_was_stopped(tmp_path, monkeypatch):
-    """A random policy lasts about 5 steps."""
     arguments = ["--env", "InvertedPendulum-v5", "--frames", "24576", "--out", str(tmp_path)]
     monkeypatch.setattr(ppo_mujoco, "EVALUATE_EVERY", 4)
     evaluate, calls = ppo_mujoco.evaluate, []
@@ -149,3 +173,6 @@ def test_mujoco_ppo_learns_and_resumes_where_it_was_stopped(tmp_path, monkeypatc
     curve = torch.load(folder / "checkpoint.pt")["curves"]["evaluation"]
     assert [frames for frames, _ in curve] == [8192, 16384, 24576] and len(calls) == 4
     assert scores["last 100 training episodes"] > 30 and (folder / "curve.png").exists()
+    shuffle_advantages(ppo_mujoco, monkeypatch)
+    control = ppo_mujoco.run([*arguments[:-1], str(tmp_path / "control")])
+    assert control["last 100 training episodes"] < 20

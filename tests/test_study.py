@@ -129,6 +129,17 @@ def test_a_study_learns_and_resumes(tmp_path, monkeypatch):
     assert book.results(runs) == found  # A run that was repeated would have other times.
 
 
+@pytest.mark.slow
+def test_a_study_learns_nothing_from_shuffled_advantages(monkeypatch):
+    def shuffled(batch, run, minibatch=training.minibatch):
+        batch["advantage"] = batch["advantage"][torch.randperm(len(batch))]
+        return minibatch(batch, run)
+
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    monkeypatch.setattr(training, "minibatch", shuffled)
+    assert training.train(Run("Acrobot", "random", SETTINGS, 0))["returns"][-1] < -300
+
+
 def test_tuning_treats_methods_alike_and_lets_new_seeds_overrule_a_lucky_one():
     asked = []
 

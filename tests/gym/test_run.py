@@ -157,13 +157,6 @@ def test_evaluating_in_a_collectors_environments_repeats_none_of_its_episodes(se
     assert len(torch.stack(starts).unique(dim=0)) == 4
 
 
-def test_the_state_of_an_earlier_release_resumes_in_new_episodes():
-    resumed = VectorCollector(cartpoles(), frames_per_batch=56, seed=0)
-    resumed.load_state_dict({"frames": 56, "first_id": 8})
-    start = first_rollout(cartpoles(), seed=0)["observation"][:, 0]
-    assert not torch.isin(next(iter(resumed))["observation"], start).any()
-
-
 @pytest.mark.parametrize("role", ["observation_space", "action_space"])
 def test_a_space_of_varying_shape_is_refused(role):
     kind = type("Varying", (Levels,), {role: Dict(items=Sequence(Discrete(3)))})

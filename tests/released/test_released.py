@@ -7,13 +7,19 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.released import scenarios, second_release, third_release
+from tests.released import fourth_release, scenarios, second_release, third_release
+from tests.world import World, identity_critic
 from torchrl_traj import Recorder
 
 # By the name of each saved buffer: the module that made it, and its folder.
 RELEASES = {
     name: (release, folder)
-    for release, folder in ((scenarios, "."), (second_release, "second"), (third_release, "third"))
+    for release, folder in (
+        (scenarios, "."),
+        (second_release, "second"),
+        (third_release, "third"),
+        (fourth_release, "fourth"),
+    )
     for name in release.BUFFERS
 }
 
@@ -24,6 +30,7 @@ def saved(tmp_path_factory):
     shutil.unpack_archive(Path(__file__).with_name("version_1.zip"), folder)
     shutil.unpack_archive(Path(__file__).with_name("second_release.zip"), folder / "second")
     shutil.unpack_archive(Path(__file__).with_name("third_release.zip"), folder / "third")
+    shutil.unpack_archive(Path(__file__).with_name("fourth_release.zip"), folder / "fourth")
     return folder
 
 
@@ -84,3 +91,17 @@ def test_a_loader_of_slices(saved):
 def test_a_subset_keeps_its_episodes(saved):
     subset = pickle.loads((saved / "third/subset.pickle").read_bytes())
     assert third_release.observe_subset(subset) == torch.load(saved / "third/subset.seen")
+
+
+def test_a_collector_goes_on_in_new_episodes(saved):
+    first, resumed = next(iter(fourth_release.collector())), fourth_release.collector()
+    resumed.load_state_dict(torch.load(saved / "fourth/collector.state_dict"))
+    rollout = next(iter(resumed))
+    assert resumed.state_dict()["frames"] == 16 and rollout["collector", "traj_ids"].min() == 2
+    assert not torch.isin(rollout["observation"], first["observation"]).any()
+
+
+def test_an_estimator(saved):
+    estimator, data = pickle.loads((saved / "fourth/gae.pickle").read_bytes()), World(2).rollout(5)
+    estimator.value_network = identity_critic()
+    assert torch.equal(estimator(data)["state_value"], data["observation"])

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torchrl.data import Categorical, RandomSampler
+from torchrl.envs import RewardClipping, RewardScaling
 from torchrl.modules import ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
 from torchrl.objectives import DQNLoss, SACLoss
 
@@ -161,3 +162,25 @@ def test_what_cannot_be_summed_is_refused_at_the_first_write(key, words):
     with pytest.raises((KeyError, ValueError), match=words):
         buffer.extend(leanrl_steps(0, 5))
     assert not len(buffer)
+
+
+@pytest.mark.parametrize(
+    ("transform", "factor"),
+    [
+        (RewardClipping(-1, 1), None),
+        (RewardScaling(loc=1.0, scale=1.0), None),
+        (RewardScaling(loc=0.0, scale=2.0, in_keys=[("next", "reward")]), 2),
+        (RewardClipping(0, 1, in_keys=["observation"]), 1),
+    ],
+)
+def test_a_transform_of_rewards_is_refused_unless_it_commutes_with_the_sum(transform, factor):
+    data = World(1, ending=0).rollout(5)
+    data["next", "reward"][:] = 3
+    buffer = TrajectoryBuffer(5, n_step=NStep(3, 1.0), transform=transform)
+    buffer.extend(data)
+    if factor is None:
+        with pytest.raises(ValueError, match="n-step sums.*on the environment"):
+            buffer.sample(8)
+    else:
+        batch = buffer.sample(8)
+        assert_near(batch["next", "reward"], 3 * factor * batch["steps_to_next_obs"])

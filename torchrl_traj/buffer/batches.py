@@ -11,7 +11,14 @@ from torch import Tensor
 from torchrl.data import RandomSampler, ReplayBuffer, SliceSampler
 from torchrl.data.replay_buffers import Transition
 from torchrl.envs import Transform
-from torchrl.envs.transforms import ActionChunkTransform, BurnInTransform
+from torchrl.envs.transforms import (
+    ActionChunkTransform,
+    BinarizeReward,
+    BurnInTransform,
+    RewardClipping,
+    RewardScaling,
+    SignTransform,
+)
 
 from torchrl_traj import compat
 from torchrl_traj.buffer.out import Out
@@ -59,6 +66,7 @@ def transformed(part: Transform, batch: TensorDictBase, keys: Keys) -> TensorDic
 Info = dict[Key, Any]  # what one of TorchRL's samplers says of its draw
 _LARGEST = (1 << 63) - 1
 _CPU = torch.device("cpu")
+_OF_SINGLE_REWARDS = BinarizeReward, RewardClipping, RewardScaling, SignTransform
 
 
 def gather(
@@ -151,9 +159,24 @@ def run_transforms(
     """Without ``along_time``, the estimators are left out: the batch is in no order of time."""
     with lending_keys(keys):
         for part in parts_of(buffer.transform):
+            if along_time and buffer.n_step is not None:
+                _check_suits_sums(part, keys, buffer.n_step.n)
             if along_time or not isinstance(part, AlongTime):
                 batch = transformed(part, batch, keys)
     return batch
+
+
+def _check_suits_sums(part: Transform, keys: Keys, n: int) -> None:
+    """Refuses TorchRL's transforms of a reward that do not commute with its n-step sum."""
+    if n == 1 or not isinstance(part, _OF_SINGLE_REWARDS):
+        return
+    only_scales = isinstance(part, RewardScaling) and not part.loc.any()
+    reward = path_of(keys, "reward")
+    if not only_scales and any(as_path(key) in (reward, reward[1:]) for key in part.in_keys):
+        raise ValueError(
+            f"The buffer's {type(part).__name__} would get n-step sums, and not each reward. Put "
+            "it on the environment. To change the sums themselves, use a function of your own."
+        )
 
 
 # Drawing with TorchRL's samplers, which know nothing of masks, cuts or max_rollouts.

@@ -100,6 +100,7 @@ def load_members(members: Sequence[Saved], source: State | Checkpoint, also: Cha
                 changes.append((member.store, change))
         with ExitStack() as undoing:
             for buffer, load in outright:
+                undoing.enter_context(_keeping_its_generator(buffer))
                 undoing.enter_context(_taken_back_on_error(buffer))
                 load()
         try:
@@ -154,6 +155,19 @@ def _loader(
     if f"{position}/{MANIFEST}" in source.extra:  # A Ray actor may see only the original.
         return partial(buffer.loads, source.data_folder / str(position))
     return partial(buffer.loads, stack.enter_context(source.unpacked(str(position))))
+
+
+@contextmanager
+def _keeping_its_generator(buffer: ReplayBuffer) -> Iterator[None]:
+    """A stock load makes a new generator, but other members may draw from the one that it had."""
+    own_generator = None if compat.ray_actor(buffer) is not None else compat.generator_of(buffer)
+    try:
+        yield
+    finally:
+        if own_generator is not None:
+            loaded = compat.generator_of(buffer)
+            if loaded is not None and loaded.device == own_generator.device:
+                buffer.set_rng(own_generator.set_state(loaded.get_state()))
 
 
 @contextmanager

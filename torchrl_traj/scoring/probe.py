@@ -183,6 +183,8 @@ def _agree(a: Leaves, in_a: slice | list[int], b: Leaves, in_b: slice | list[int
 
 
 def _is_close(x: Tensor, y: Tensor) -> bool:
+    if torch.equal(x, y):  # This is the usual case, and five times quicker to see.
+        return True
     tolerance = max(1e-5, 4 * torch.finfo(x.dtype).eps) if x.is_cpu else 1e-2  # TF32
     return torch.allclose(x, y, tolerance, tolerance, equal_nan=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -175,7 +176,7 @@ class StockStore(Store):
         _, written = compat.write_head(self.storage, 1)
         self._appends += written > self._appended
         self._appended = written
-        steps = len(index) if getattr(index, "ndim", 0) else 1  # type: ignore[arg-type]
+        steps = index.shape[0] if isinstance(index, Tensor) and index.ndim else 1
         self._seams.note_write(written, steps, capacity=self.storage.max_size)
         if self.stale:
             ring = self._ring()
@@ -248,11 +249,12 @@ class StockStore(Store):
         self._seen, self._refreshes = state["seen"], (state.get("refreshes", 0), state["refreshed"])
 
     def __getstate__(self) -> State:
-        # Copies, or torch would share these tensors with a spawned process.
-        return {"storage": self.storage, **self.state_dict()}
+        # By value: a tensor's shared memory would be freed before a spawned process maps it.
+        return {"storage": self.storage, "pickled": pickle.dumps(self.state_dict())}
 
     def __setstate__(self, state: State) -> None:
         StockStore.__init__(self, state["storage"])
+        state = pickle.loads(state["pickled"]) if "pickled" in state else state
         columns = {tuple(column["key"]): column for column in state.get("columns", ())}
         # The first release saved ``stale`` and ``prints`` by key, in place of ``columns``.
         stale = state.get("stale") or {path: entry["stale"] for path, entry in columns.items()}

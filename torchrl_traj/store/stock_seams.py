@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +43,8 @@ class _Comparison(NamedTuple):
 class StockSeams:
     """Remembers the writes that were not compared yet, and the cuts that were found."""
 
+    _marks_to_clear: np.ndarray | Tensor
+
     def __init__(self) -> None:
         self._arrays = Arrays()
         self._waiting: deque[_Write] = deque()
@@ -55,6 +58,8 @@ class StockSeams:
     def marks(self, cells: int, device: torch.device) -> Tensor:
         """By cell, ``CUT_BEFORE`` where a step does not continue the one before it."""
         self._marks = self._arrays.bare("ring.marks", [cells], torch.uint8, device)
+        # NumPy clears a few cells several times faster.
+        self._marks_to_clear = self._marks.numpy() if self._marks.is_cpu else self._marks
         return self._marks
 
     def note_write(self, rows_written: int, steps: int, capacity: int) -> None:
@@ -74,13 +79,15 @@ class StockSeams:
         is_current = ring.written == self._rows_marked and not self._waiting
         if not ring.size or (is_current and self._loaded_cuts is None):
             return
-        marks = self.marks(ring.table.rows * ring.lanes, ring.device)
+        marks = self._marks
+        assert marks is not None  # The ring's table has them.
         if self._loaded_cuts is not None:
             self._restore(self._loaded_cuts, marks)
         is_later = ring.written >= self._rows_marked
         first_new = max(self._rows_marked - ring.head.serial, 0) if is_later else 0
+        cells = self._marks_to_clear
         for _, rows in ring.runs(first_new):
-            marks[rows.start * ring.lanes : rows.stop * ring.lanes] = 0
+            cells[rows.start * ring.lanes : rows.stop * ring.lanes] = 0
         if keys is not None and self._waiting:
             self._compare(ring, self._comparison_for(ring.table, keys, scores))
         self._waiting.clear()

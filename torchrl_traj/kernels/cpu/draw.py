@@ -101,7 +101,7 @@ def _draw_by_segment(ring: CpuRing, slicing: Slicing, seed: int, windows: int, c
     """
     fair, found, attempt = _LARGEST // ring.size * ring.size, 0, 0
     attempts_a_window = 64 + int(math.sqrt(_ATTEMPTS_A_LISTING * ring.size / count))
-    while found < count and attempt < (found + 8) * attempts_a_window:
+    while found < count and attempt < (found + 4) * attempts_a_window:
         request(ring, random_bits(seed, attempt + _AHEAD) % ring.size)
         bits = random_bits(seed, attempt)
         first = bits % ring.size
