@@ -88,6 +88,16 @@ def observations_with_next(likes: Mapping[Path, Tensor], keys: Keys) -> list[Pat
     return by_name if by_name or keys.observation is not None else paired
 
 
+def next_at_root(likes: Mapping[Path, Tensor], keys: Keys) -> dict[Path, Path]:
+    """The observations ``x`` that have a ``next_x`` of their shape beside them, each with that."""
+    pairs = {path: (f"next_{path[0]}", *path[1:]) for path in observations_by_name(likes, keys)}
+    return {
+        path: following
+        for path, following in pairs.items()
+        if following in likes and likes[following].shape == likes[path].shape
+    }
+
+
 def observations_of_batch(paths: Iterable[Path], keys: Keys) -> list[Path]:
     """For a batch that may have no next entries, and whose ``keys`` name no observation.
 

@@ -3,6 +3,7 @@ import pickle
 import pytest
 import torch
 from hypothesis import given
+from tensordict import TensorDict
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, WeightedRandomSampler
 from torchrl.data import LazyMemmapStorage
 from torchrl.envs.transforms import RewardScaling
@@ -126,10 +127,13 @@ def test_it_raises_after_a_write(shared):
             use(dataset)
 
 
-def test_a_data_loader_of_single_steps_gives_them_or_names_the_cure():
+def test_a_data_loader_of_single_steps_gives_them_or_names_the_cure(tmp_path):
     dataset = TrajectoryBuffer.from_episodes([{"action": [4, 5], "reward": [0, 1]}]).dataset()
     with pytest.raises(TypeError, match="collate_fn=dataset.collate"):
         next(iter(torch.utils.data.DataLoader(dataset, batch_size=None)))
     steps = list(torch.utils.data.DataLoader(dataset, batch_size=None, collate_fn=dataset.collate))
     assert [step["action"].item() for step in steps] == [4, 5]
     assert [step["next", "reward"].item() for step in torch.stack(steps)] == [0, 1]
+    torch.stack(steps).save(tmp_path / "steps"), steps[0].save(tmp_path / "step")
+    assert TensorDict.load(tmp_path / "step")["action"] == 4
+    assert len(TensorDict.load(tmp_path / "steps")) == 2

@@ -252,11 +252,12 @@ def test_a_stock_buffer_may_read_the_storage_but_not_write_it():
     assert uids(trajectories(buffer)) == held(world)
 
 
-@pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.parametrize("lanes", [1, 2, 5])
 def test_a_column_in_the_layout_of_indexing_is_refused_by_set_with_the_cure(lanes):
-    buffer, key = TrajectoryBuffer(12), ("next", "reward")
+    buffer, key = TrajectoryBuffer(25), ("next", "reward")
     buffer.extend(data := World(lanes).rollout(5))
     with pytest.raises(ValueError, match=r"write buffer\[key\] = values"):
         buffer.set_(key, buffer[key] - 1)
     buffer[key] = buffer[key] - 1
-    assert torch.equal(buffer[key], data[key] - 1)
+    buffer.set_(key, buffer[key].transpose(0, 1) - 1)
+    assert torch.equal(buffer[key], data[key] - 2)

@@ -47,14 +47,15 @@ def first_rollout(envs, policy=None, steps=14, **options):
     return next(iter(VectorCollector(envs, policy, frames_per_batch=frames, **options)))
 
 
-def with_modes():
-    return discrete_actor(
-        nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 2))
-    )
+def with_modes(scripted=False):
+    network = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 2))
+    return discrete_actor(torch.jit.script(network) if scripted else network)
 
 
-def test_an_unchanged_policy_with_batch_norm_and_dropout_has_a_rho_of_1(backend_device):
-    actor, buffer = with_modes(), TrajectoryBuffer(40, device=backend_device)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("scripted", [False, True])
+def test_an_unchanged_policy_with_batch_norm_and_dropout_has_a_rho_of_1(scripted, backend_device):
+    actor, buffer = with_modes(scripted), TrajectoryBuffer(40, device=backend_device)
     for rollout in VectorCollector(cartpoles(), actor, frames_per_batch=24, total_frames=72):
         assert all(part.training for part in actor.modules())
         buffer.extend(rollout)
@@ -86,6 +87,10 @@ def test_evaluating_changes_nothing_in_the_policy():
 
 
 class AddsCost(VectorWrapper):
+    def reset(self, **options):
+        observation, info = self.env.reset(**options)
+        return observation, info | {"cost": np.zeros(self.num_envs)}
+
     def step(self, actions):
         *rest, info = self.env.step(actions)
         return *rest, info | {"cost": np.full(self.num_envs, 2.0)}

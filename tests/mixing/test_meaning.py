@@ -12,8 +12,8 @@ from torchrl.envs import DoubleToFloat, RenameTransform
 from torchrl.modules import QValueActor
 from torchrl.objectives import DQNLoss
 
-from tests.world import World, make_buffer, seeded
-from torchrl_traj import Keys, MixedBuffer, NStep, TrajectoryBuffer
+from tests.world import World, assert_same, make_buffer, seeded
+from torchrl_traj import Keys, MixedBuffer, NStep, PrioritizedStepSampler, TrajectoryBuffer
 
 FLAGS = ("done", "terminated", "truncated")
 SETS = [set(x) for count in (1, 2, 3) for x in itertools.combinations(FLAGS, count)]
@@ -114,7 +114,7 @@ def test_members_must_sum_the_same_entries():
     data["next", "cost"] = data["next", "reward"]
     summing = holding(data, n_step=NStep(2, 0.5, sums=["cost"]))
     with pytest.raises(ValueError, match="same sums="):
-        mix_of(summing, holding(data, n_step=NStep(2, 0.5))).sample(4)
+        mix_of(summing, holding(data, n_step=NStep(2, 0.5)))
     assert len(mix_of(summing, holding(data)).sample(4)) == 4
 
 
@@ -141,6 +141,28 @@ def test_an_empty_stock_member_is_saved(kind, way, tmp_path):
     assert torch.equal(
         *[mix.buffers["1"].sample(20, True)[1]["index"][0] for mix in (saved, loaded)]
     )
+
+
+def test_a_subset_of_another_member_resumes_with_it(tmp_path):
+    def make(seed):
+        options = {"sampler": PrioritizedStepSampler(), "generator": seeded(seed)}
+        whole = holding(World(2).rollout(12), **options)
+        return mix_of(whole, whole.subset([0, 1]), generator=seeded(seed))
+
+    saved, loaded = make(0), make(1)
+    batch = saved.sample(16)
+    saved.update_tensordict_priority(batch.set("td_error", batch["action"].float()))
+    saved.dumps(tmp_path), loaded.loads(tmp_path)
+    assert_same(loaded.sample(32), saved.sample(32))
+
+
+def test_an_outdated_subset_without_a_share_does_not_stop_a_save(tmp_path):
+    whole = holding(data := World(2).rollout(12))
+    mix = mix_of(whole, whole.subset([0]))
+    mix.shares = {"0": 1, "1": 0}
+    whole.extend(data)
+    mix.dumps(tmp_path), mix.loads(tmp_path), mix.load_state_dict(mix.state_dict())
+    assert len(mix.sample(4)) == 4
 
 
 class Watched:
@@ -171,7 +193,11 @@ class LoadsItself(TrajectoryBuffer):
 def test_locks_are_taken_in_one_order_before_and_after_a_load():
     data, pairs = World(2).rollout(4), set()
     plain = [TrajectoryBuffer(8), TrajectoryBuffer(8), LoadsItself(8)]
-    members = [*plain, TrajectoryBuffer(8, transform=torch.clone), parent := TrajectoryBuffer(8)]
+    members = [
+        *plain,
+        TrajectoryBuffer(8, transform=torch.clone, n_step=NStep(2, 0.5)),
+        parent := TrajectoryBuffer(8),
+    ]
     for name, member in enumerate(members):
         member._store._threads = Watched(name, pairs)
         member.extend(data)

@@ -9,6 +9,7 @@ from torch import nn
 from tests.scoring.modules import critic_on, memory, with_states
 from tests.world import assert_near, discrete_actor
 from torchrl_traj import GAE, RhoTransform, TrajectoryBuffer, VTrace, refresh, trajectories
+from torchrl_traj.scoring.recurrent import is_transparent
 
 
 def episodes_of(observations):
@@ -144,3 +145,11 @@ def test_an_episode_that_lost_its_start_is_unscored_only_by_a_module_with_memory
         buffer.extend(actor(episodes_of(torch.randn(1, 7, 2))))
     refresh(buffer, actor=actor, transform=RhoTransform(), sequences=sequences)
     assert_near(trajectories(buffer)["rho"], [torch.nan if has_memory else 1] * 4 + [1] * 6)
+
+
+def test_a_batch_norm_without_statistics_of_its_own_is_refused():
+    network = nn.Sequential(nn.Flatten(0, -2), nn.BatchNorm1d(1, track_running_stats=False))
+    critic = critic_of(lambda x: network(x).view(x.shape))
+    assert not is_transparent(network)
+    with pytest.raises(ValueError, match="depends on later steps"):
+        refresh(episodes_of(torch.randn(2, 9, 1)), critic=critic)

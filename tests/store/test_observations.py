@@ -172,3 +172,19 @@ def test_a_named_observation_must_exist():
         TrajectoryBuffer(8, keys=Keys(observation=("state", "q"))).add(with_q(0))
     with pytest.raises(ValueError, match="without 'next'"):
         Keys(observation=("next", "state"))
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_an_emptied_stock_buffer_forgets_its_cuts(reads):
+    buffer = make_buffer("plain", 20, sampler=StepSampler())
+    buffer.extend(steps(0, 2)), buffer.extend(steps(100, 2))
+    assert not reads or lengths(buffer) == [2, 2]
+    buffer.empty(), buffer.extend(steps(0, 8))
+    assert lengths(buffer) == [8]
+
+
+def test_a_next_observation_at_the_root_is_compared_too(backend_device):
+    buffer = TrajectoryBuffer(8, device=backend_device)
+    for first in (-9, 0, 3, 100):
+        buffer.extend(steps(first, 3).rename_key_(("next", "observation"), "next_observation"))
+    assert lengths(buffer) == [5, 3]

@@ -15,6 +15,7 @@ from torchrl.envs.transforms import (
     ActionChunkTransform,
     BinarizeReward,
     BurnInTransform,
+    ClipTransform,
     RewardClipping,
     RewardScaling,
     SignTransform,
@@ -66,7 +67,7 @@ def transformed(part: Transform, batch: TensorDictBase, keys: Keys) -> TensorDic
 Info = dict[Key, Any]  # what one of TorchRL's samplers says of its draw
 _LARGEST = (1 << 63) - 1
 _CPU = torch.device("cpu")
-_OF_SINGLE_REWARDS = BinarizeReward, RewardClipping, RewardScaling, SignTransform
+_OF_SINGLE_REWARDS = BinarizeReward, ClipTransform, RewardClipping, RewardScaling, SignTransform
 
 
 def gather(

@@ -586,6 +586,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             ring = self._store.ring(one_step=True)
             steps = editing.steps_at(self._store, ring, slice(None) if by_key else index)
             paths = under(ring.table.paths, [as_path(index)]) if by_key else []
+            if by_key:
+                self._store.last_read_by_key = as_path(index), self._store.now.changes
             if paths and ring.table.mask_path not in paths and not len(self.transform):
                 return ring.assembled(ring.read(steps, paths), steps.shape)[index]
             batch = gather(

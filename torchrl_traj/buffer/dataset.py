@@ -33,6 +33,10 @@ class _Step(TensorDict):
             )
         return super().__iter__()
 
+    def memmap(self, *args: object, **kwargs: object) -> TensorDictBase:
+        """Saves a plain TensorDict, since ``load`` would not find this class."""
+        return TensorDict(dict(self.items()), self.shape, self.device).memmap(*args, **kwargs)
+
 
 class StepDataset(Dataset[TensorDictBase]):
     """What ``TrajectoryBuffer.dataset`` gives. Its index has two numbers for each segment."""

@@ -102,13 +102,25 @@ def set_at(store: OwnStore, leaves: Leaves, index: Index) -> None:
     cells = row[index] * ring.lanes + lane[index]
     for path, value in leaves.items():
         given, wanted = torch.as_tensor(value).shape, cells.shape + ring.table.like(path).shape[2:]
-        if not _broadcasts(given, wanted):
+        if not _broadcasts(given, wanted) or _is_as_read(store, path, value, cells):
             raise ValueError(
-                f"{show(path)} needs values of shape {list(wanted)} here, got {list(given)}. As in "
-                "TorchRL, set_, set_at_ and update_ go by [T, B], but buffer[key] gives [B, T]. "
+                f"{show(path)} needs [T, B] values of shape {list(wanted)}, got {list(given)}. As "
+                "in TorchRL, set_, set_at_ and update_ go by [T, B], but buffer[key] gives [B, T]. "
                 "To store what that gave, write buffer[key] = values."
             )
     _edit(store, ring, leaves, cells)
+
+
+def _is_as_read(store: OwnStore, path: Path, value: Tensor, cells: Tensor) -> bool:
+    """With as many rows as lanes, shapes cannot show that values lie as ``buffer[key]`` gave them.
+
+    They may if that column has just been read, and they were not transposed since.
+    """
+    is_square = cells.ndim == 2 and len(cells) == cells.shape[1] > 1
+    if not is_square or store.last_read_by_key != (path, store.now.changes):
+        return False
+    value = torch.as_tensor(value)
+    return value.shape[:2] == cells.shape and value.stride(0) > value.stride(1)
 
 
 def _broadcasts(shape: torch.Size, target: torch.Size) -> bool:

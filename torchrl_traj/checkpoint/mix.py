@@ -5,7 +5,7 @@ from __future__ import annotations
 import pathlib
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -30,6 +30,12 @@ class Saved(NamedTuple):
     buffer: ReplayBuffer
     store: OwnStore | None  # None for one of TorchRL's buffers, and for one in a Ray actor
     loads_itself: bool  # It has to be loaded through its own methods.
+    take_anew: Callable[[], OwnStore] | None  # binds a subset to its parent's present steps
+
+    @property
+    def has_read_only_state(self) -> bool:
+        """A subset whose parent has changed can give no batch, and so has nothing to save."""
+        return self.store is not None and self.store.is_read_only and not self.store.is_outdated
 
     @property
     def is_read_only(self) -> bool:
@@ -44,7 +50,9 @@ def members_state(members: Sequence[Saved]) -> State:
     """Their part of a mix's ``state_dict``."""
     return {
         "members": [None if x.is_read_only else x.buffer.state_dict() for x in members],
-        "read_only": [read_only.state_dict(x.buffer) if x.is_read_only else None for x in members],
+        "read_only": [
+            read_only.state_dict(x.buffer) if x.has_read_only_state else None for x in members
+        ],
     }
 
 
@@ -55,16 +63,16 @@ def save_members(members: Sequence[Saved], path: str | pathlib.Path, state: Stat
 
     def save_each(folder: pathlib.Path) -> None:
         for member in members:
-            if member.is_read_only:
+            if member.has_read_only_state:
                 read_only.dumps(member.buffer, folder / member.folder)
-            elif unwritten[member.position] is None:
+            elif not member.is_read_only and unwritten[member.position] is None:
                 member.buffer.dumps(folder / member.folder)
 
     files.save(path, state | {"unwritten": unwritten}, save_each)
 
 
 def _if_unwritten(buffer: ReplayBuffer) -> State | None:
-    if len(buffer) or owner_of(buffer.storage) is not None:
+    if owner_of(buffer.storage) is not None or len(buffer):
         return None
     return {"generator": own.saved_generator(compat.generator_of(buffer))}
 
@@ -83,10 +91,15 @@ def load_members(members: Sequence[Saved], source: State | Checkpoint, also: Cha
     """
     with ExitStack() as stack:
         lock_together([member.store for member in members if member.store is not None], stack)
-        changes, outright = [], []
+        changes, outright, subsets_of_members = [], [], []
+        loaded_locks = {x.store.lock_rank for x in members if x.store and not x.is_read_only}
         for member in members:
             if member.store is not None and member.is_read_only:
-                if (part := _read_only_part(source, member)) is not None:
+                if (part := _read_only_part(source, member)) is None:
+                    continue
+                if member.take_anew is not None and member.store.lock_rank in loaded_locks:
+                    subsets_of_members.append((member.buffer, member.take_anew, part))
+                else:
                     changes.append((member.store, read_only.prepare(member.buffer, part)))
             elif (empty := _unwritten_part(source, member)) is not None:
                 load = partial(call_with_buffer, member.buffer, _load_unwritten, empty)
@@ -108,6 +121,8 @@ def load_members(members: Sequence[Saved], source: State | Checkpoint, also: Cha
         except BaseException:  # After Ctrl-C, the members must not differ.
             _commit(changes, also)
             raise
+        for subset, take_anew, part in subsets_of_members:  # Their steps are there only now.
+            take_anew().run(read_only.prepare(subset, part))
 
 
 def _commit(changes: list[tuple[OwnStore, Change]], also: Change) -> None:

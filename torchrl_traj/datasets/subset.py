@@ -61,6 +61,10 @@ class SubsetStore(OwnStore):
     def is_read_only(self) -> bool:
         return True
 
+    @property
+    def is_outdated(self) -> bool:
+        return self._parent.is_outdated or self._parent.steps_stamp() != self._made_for
+
     def locked(self) -> AbstractContextManager[object]:
         return self._parent.locked()
 
@@ -158,10 +162,9 @@ class SubsetBehaviour(ReplayBuffer):
                 "generator": _offspring(compat.generator_of(parent), rows),
             }
             arguments["sampler"] = _checked(make_sampler(sampler or arguments["sampler"]))
-            subset, chosen = cls._from_blueprint(arguments | options), moved(rows, ring.device)
-            store = SubsetStore(subset.storage, whole, first[chosen], length[chosen])
-        compat.attached(subset.storage)[:] = [store]
-        vars(subset).update(_store=store, _made_from=(parent, rows))
+            subset = cls._from_blueprint(arguments | options)
+            subset._made_from = parent, rows
+            _hold(subset, whole, first, length)
         return subset
 
     def _read_only(self, *args: object, **kwargs: object) -> NoReturn:
@@ -203,6 +206,27 @@ class SubsetBehaviour(ReplayBuffer):
         """What may have been set since the subset was taken."""
         state = read_only.as_bytes(self)
         return {"transform": self.transform, "batch_size": self.batch_size, "state": state}
+
+
+def take_anew(subset: SubsetBehaviour) -> OwnStore:
+    """Makes a subset hold the same rows of its parent's episode table as it is now."""
+    parent, rows = subset._made_from
+    if isinstance(parent, SubsetBehaviour) and own_store(parent).is_outdated:
+        take_anew(parent)
+    whole = own_store(parent)
+    first, length = whole.ring(one_step=True).segments()
+    _rows(rows, len(first))  # Raises if the parent has too few episodes now.
+    return _hold(subset, whole, first, length)
+
+
+def _hold(subset: SubsetBehaviour, whole: OwnStore, first: Tensor, length: Tensor) -> OwnStore:
+    """Gives a subset the store of its rows among these segments of its parent."""
+    _, rows = subset._made_from
+    chosen = moved(rows, first.device)
+    store = SubsetStore(subset.storage, whole, first[chosen], length[chosen])
+    compat.attached(subset.storage)[:] = [store]
+    subset._store = store
+    return store
 
 
 def taken_again(

@@ -5,7 +5,7 @@ docs/recording.md lists the simulators, and where each puts its final observatio
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -231,6 +231,7 @@ class Transitions(VectorWrapper):
     _origins: np.ndarray | None = None  # see ``episode_origins``
     _reports_lost_lives = _keeps_due_resets = False
     _is_seeded = False
+    _names_of_reset: Collection[str] = ()
     _is_waiting = False  # for the environment. It stays True if that call raised.
 
     def __init__(self, env: VectorEnv) -> None:
@@ -280,16 +281,31 @@ class Transitions(VectorWrapper):
         last = _last_resets.get(self.unwrapped)
         return last is not None and last.by != id(self) and last.is_seeded
 
-    def gives_info_of_reset(self, info: Any) -> bool:
-        """Whether a step's ``info`` has, for the lanes that ended, the entries of their reset."""
-        if self.reset_mode != AutoresetMode.SAME_STEP:
-            return False
-        is_gymnasiums = isinstance(self.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
-        return is_gymnasiums or info_entry(info, "final_info") is not None
+    def comes_of_reset(self, name: str) -> bool:
+        """Whether the last step's entry ``name``, for a lane that ended, is that of its reset."""
+        return name in self._names_of_reset
 
-    @property
-    def has_wrappers(self) -> bool:
-        return isinstance(self.env, VectorWrapper)
+    def _step_noting_names(self, actions: Batch) -> Any:
+        """Steps, and notes which entries of ``info`` the environment gave, before any wrapper.
+
+        A lane that is reset in the same step has its reset's info there. A wrapper adds entries
+        beside those, which are of the episode that ended, and nothing else tells the two apart.
+        """
+        base = next(layer for layer in _layers(self.env) if not isinstance(layer, VectorWrapper))
+        own_step, step = vars(base).get("step"), base.step
+
+        def noting(actions: Batch) -> Any:
+            *_, info = result = step(actions)
+            self._names_of_reset = set(info) if "final_info" in info else set()
+            return result
+
+        base.step = noting
+        try:
+            return self.env.step(actions)
+        finally:
+            vars(base).pop("step")
+            if own_step is not None:
+                base.step = own_step
 
     def end_stuck_workers(self) -> None:
         """Gymnasium's ``close`` would wait for good for a worker that has died or not answered."""
@@ -321,10 +337,11 @@ class Transitions(VectorWrapper):
         """Where the environment's tensors are, if it gives any."""
         return next((x.device for x in arrays_in(self.present) if isinstance(x, Tensor)), None)
 
-    def advance(self, actions: Batch) -> Transition:
+    def advance(self, actions: Batch, reads_info: bool = False) -> Transition:
         before, actions = self.present, for_env(actions, self.tensor_device())
         self._is_waiting = True
-        result = self.env.step(actions)
+        notes_names = reads_info and self.reset_mode == AutoresetMode.SAME_STEP
+        result = self._step_noting_names(actions) if notes_names else self.env.step(actions)
         self._is_waiting = False
         observation, _, terminated, truncated, info = result
         self.present = after = copied(observation)

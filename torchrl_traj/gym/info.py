@@ -59,7 +59,7 @@ class InfoEntries:
         return list(self._zeros | self._stand_ins)
 
     def of_step(
-        self, info: Batch, done: Tensor, real: Tensor, comes_of_reset: Callable[[Path], bool]
+        self, info: Batch, done: Tensor, real: Tensor, comes_of_reset: Callable[[str], bool]
     ) -> Leaves:
         """Zeros on padding. A lane that was reset at once gives its ended episode's.
 
@@ -71,7 +71,7 @@ class InfoEntries:
         self._find_unseen(info)
         sources = {}
         for path in self.paths:
-            own = self._given(info, path, ~done if comes_of_reset(path) else None)
+            own = self._given(info, path, ~done if comes_of_reset(path[0]) else None)
             sources[path] = [own, self._given(info, ("final_info", *path), done)]
         return self._read(sources, done if self._only_at_ends else real)
 
@@ -133,15 +133,6 @@ def entries_under(info: Batch, path: Path, device: torch.device) -> dict[Path, G
         for inner, given in entries_under(info, (name,), device).items():
             both = [x for x in (lanes, given.lanes) if x is not None]
             found[(*path, *inner)] = Given(given.values, both[0] & both[-1] if both else None)
-    return found
-
-
-def paths_in(info: Batch) -> list[Path]:
-    """Those of all the entries of an ``info``, whatever they hold."""
-    found: list[Path] = []
-    for name in _names(info):
-        inner = paths_in(_child(info, name)[0])
-        found += [(name, *path) for path in inner] or [(name,)]
     return found
 
 

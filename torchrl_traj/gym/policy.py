@@ -75,11 +75,7 @@ class Policy:
         self.reads = [as_path(key) for key in module.in_keys]
         self.writes = [as_path(key) for key in getattr(module, "out_keys", ())]
         self.outdated = _outdated_log_probs(module)
-        self._layers_with_modes = [
-            layer
-            for layer in within(module, _LAYERS_WITH_MODES)
-            if not isinstance(layer, modules.ConsistentDropout)  # It is there to explore.
-        ]
+        self._layers_with_modes = list(filter(_has_modes, within(module, nn.Module)))
         self._primers = _primers_of(module)
         # Dropout masks, for one, are drawn anew for each episode.
         self.draws_states = any(callable(value) for _, value in self._primers.values())
@@ -240,6 +236,14 @@ class Policy:
             else:
                 entries[path] = x.clone()  # The module may write into it again.
         return entries
+
+
+def _has_modes(layer: nn.Module) -> bool:
+    kind = type(layer)
+    if isinstance(layer, torch.jit.ScriptModule):  # It keeps only the name of its class.
+        kind = getattr(nn, getattr(layer, "original_name", ""), kind)
+    # ``ConsistentDropout`` is there to explore.
+    return issubclass(kind, _LAYERS_WITH_MODES) and not issubclass(kind, modules.ConsistentDropout)
 
 
 def _parts(module: TensorDictModuleBase) -> list[TensorDictModuleBase]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from torchrl_traj.gym.envs import Flags, Transition, Transitions
-from torchrl_traj.gym.info import InfoEntries, StandIns, entries_under, paths_in
+from torchrl_traj.gym.info import InfoEntries, StandIns, entries_under
 from torchrl_traj.gym.policy import Policy
 from torchrl_traj.gym.spaces import ACTION_MASK, Actions, Batch, copied, observation_entries
 from torchrl_traj.kernels.recurrence import with_rank
@@ -101,7 +100,6 @@ class Stepper:
         if seed is not None:
             actions.seed(seed)
         (_, info), _ = envs.restart(seed, None)
-        self._given_at_reset = set(paths_in(info))
         self.lanes, self._space = envs.num_envs, envs.single_observation_space
         self.pads = envs.reset_mode == AutoresetMode.NEXT_STEP
         self.device = envs.tensor_device() or torch.device("cpu")
@@ -213,7 +211,7 @@ class Stepper:
     def step(self, random: bool, info: InfoEntries | None = None) -> tuple[Leaves, Outcome]:
         """A step's entries, with any ``info`` under "next", and what it brought."""
         step = self._act_at_random() if random or not self.policy else self._act(self.policy)
-        transition = self.envs.advance(self._actions.for_env(step))
+        transition = self.envs.advance(self._actions.for_env(step), reads_info=info is not None)
         _, reward, terminated, truncated, given = transition.result
         fresh = transition.done | ~transition.real if self.pads else transition.done
         outcome = Outcome(
@@ -223,18 +221,13 @@ class Stepper:
         following = self._observed(copied(transition.next_observation))
         if info is not None:
             done, real = self._flags(transition.done), self._flags(outcome.real)
-            following |= info.of_step(given, done, real, partial(self._comes_of_reset, given))
+            following |= info.of_step(given, done, real, self.envs.comes_of_reset)
         for path, x in following.items():
             step[("next", *path)] = x
         self._move_on(transition)
         if self._first_states or self._reread or self._tally:
             self._hand_on(step, outcome)
         return step, outcome
-
-    def _comes_of_reset(self, info: Batch, path: Path) -> bool:
-        """A vector wrapper adds its entries for the episode that ended beside those of a reset."""
-        is_a_wrappers = self.envs.has_wrappers and path not in self._given_at_reset
-        return self.envs.gives_info_of_reset(info) and not is_a_wrappers
 
     def _flags(self, flags: Flags) -> Tensor:
         return self._every_lane if flags is True else moved(torch.as_tensor(flags), self.device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
@@ -17,10 +18,10 @@ from torchrl_traj.buffer.buffer import TrajectoryBuffer
 from torchrl_traj.buffer.editing import write_back
 from torchrl_traj.buffer.sampling import BeforeDraw
 from torchrl_traj.checkpoint.mix import Saved
+from torchrl_traj.datasets.subset import SubsetBehaviour, take_anew
 from torchrl_traj.keys import DEFAULT_KEYS, INDEX, WEIGHT, Key, Keys, Path, as_path, path_of
 from torchrl_traj.mixing.entries import SOURCE, Origin
 from torchrl_traj.mixing.joining import Finished, Part, Unread
-from torchrl_traj.ring.nstep import summed_entries
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import draw_from, is_ours
 from torchrl_traj.samplers.prioritized import has_own_priorities, is_prioritized
@@ -44,15 +45,11 @@ def _gamma_of(buffer: ReplayBuffer) -> float | None:
     return n_step.gamma if isinstance(n_step, NStep) else None
 
 
-def _sums_of(buffer: ReplayBuffer) -> dict[Path, bool]:
-    """For n-step transitions, whether each stored entry is one of their further sums."""
-    if not isinstance(buffer, TrajectoryBuffer) or buffer.n_step is None or not len(buffer):
-        return {}
-    store = own_store(buffer)
-    with store.locked():
-        table = store.ring().table
-    summed = summed_entries(table, buffer.n_step.sums)
-    return {path: path in summed for path in table.stored}
+def _sums_of(buffer: ReplayBuffer) -> frozenset[Path] | None:
+    n_step = getattr(buffer, "n_step", None)
+    if not isinstance(n_step, NStep):
+        return None
+    return frozenset(path[1:] if path[0] == "next" else path for path in n_step.sums)
 
 
 def _write_count(buffer: ReplayBuffer) -> int:
@@ -103,7 +100,8 @@ class Member:
         return call_with_buffer(self.buffer, _gamma_of)
 
     @property
-    def sums(self) -> dict[Path, bool]:
+    def sums(self) -> frozenset[Path] | None:
+        """What its n-step returns sum beside the reward, if it has those."""
         return call_with_buffer(self.buffer, _sums_of)
 
     @property
@@ -152,7 +150,9 @@ class Member:
             for name in ("loads", "load_state_dict")
         )
         store = own_store(self.buffer) if self._own else None
-        return Saved(self.name, self.position, self.buffer, store, loads_itself=not inherits)
+        is_subset = isinstance(self.buffer, SubsetBehaviour)
+        retake = partial(take_anew, self.buffer) if is_subset else None
+        return Saved(self.name, self.position, self.buffer, store, not inherits, retake)
 
     def draw(
         self, store: OwnStore | None, rows: int, slice_len: int, strings: dict[int, str]

@@ -78,6 +78,7 @@ class MixedBuffer:
         # By position, the rows that rounding has so far withheld; negative if it has added some.
         self._owed = [0.0] * len(self._members)
         _check_gammas(self._members)
+        _check_sums(self._members)
         _check_offsets(self._members)
 
     @property
@@ -192,9 +193,7 @@ class MixedBuffer:
                 self._joints.clear()
             present = {part.origin.position for part in parts}
             absent = [member.keys for member in self._members if member.position not in present]
-            _check_sums([member for member in self._members if member.position in present])
-            joint = Joint(parts, out, absent)
-            self._joints[signature] = joint
+            joint = self._joints[signature] = Joint(parts, out, absent)
         return joint
 
     def _draw(
@@ -349,13 +348,11 @@ def _check_gammas(members: list[Member]) -> None:
 
 
 def _check_sums(members: list[Member]) -> None:
-    seen: dict[Path, bool] = {}
-    for member in members:
-        for path, is_summed in member.sums.items():
-            if seen.setdefault(path, is_summed) != is_summed:
-                raise ValueError(
-                    f"Only some members' n-step returns sum {show(path)}. Give them the same sums=."
-                )
+    if len({sums for member in members if (sums := member.sums) is not None}) > 1:
+        raise ValueError(
+            "The members' n-step returns sum different entries, so those would mean something else "
+            "from row to row. Give them all the same sums=."
+        )
 
 
 def _check_offsets(members: list[Member]) -> None:

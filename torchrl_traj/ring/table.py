@@ -307,12 +307,15 @@ class Table:
         ends, seen = self.renumbering
         return Rule(flags, list(map(self._rows, ends)), self.twins(seen))
 
-    def twins(self, seen: Mapping[Path, list[Path]]) -> list[Twin]:
-        """For what ``observations.compared`` gives."""
+    def twins(
+        self, seen: Mapping[Path, list[Path]], next_paths: Mapping[Path, Path] | None = None
+    ) -> list[Twin]:
+        """For what ``observations.compared`` gives. Next entries lie under "next" by default."""
+        next_paths = next_paths or {path: ("next", *path) for path in seen}
         return [
             Twin(
                 own=self._rows(path),
-                following=self.pools.get(("next", *path)) or self._rows(("next", *path)),
+                following=self.pools.get(next_paths[path]) or self._rows(next_paths[path]),
                 ended=list(map(self._rows, ends)),
             )
             for path, ends in seen.items()

@@ -53,6 +53,7 @@ def is_transparent(module: object) -> bool:
     return isinstance(module, nn.Module) and all(
         type(part).__module__.startswith(_LIBRARIES)
         and (part in known or not isinstance(part, _MIXES_TIME))
+        and getattr(part, "track_running_stats", True)  # Else a batch norm uses its batch in eval.
         and (not isinstance(part, TensorDictModule) or isinstance(part.module, nn.Module))
         for part in module.modules()
     )

@@ -74,6 +74,7 @@ class OwnStore(Store):
     # A memmap's ``first`` and ``changes``, which tell a fork that it has fallen behind.
     _on_disk: np.ndarray | None = None
     opened: pathlib.Path | None = None  # the data folder of a checkpoint, if its columns lie there
+    last_read_by_key: tuple[Path, int] | None = None  # by ``buffer[key]``; and ``changes`` then
     saved_capacity = 0  # that of the buffer which saved this checkpoint
 
     def __init__(
@@ -341,6 +342,11 @@ class OwnStore(Store):
     @property
     def is_read_only(self) -> bool:
         return self.opened is not None
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it is that of a subset whose parent's steps have changed."""
+        return False
 
     def require_writable(self) -> None:
         if self.opened is not None:

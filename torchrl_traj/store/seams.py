@@ -16,7 +16,7 @@ from torchrl_traj.kernels.backends import Later, on_backend, runs_ahead
 from torchrl_traj.kernels.jobs import Comparer
 from torchrl_traj.kernels.operands import CUT_AS_ASKED
 from torchrl_traj.keys import Path, show
-from torchrl_traj.observations import NAME_THEM, compared, observations_by_name
+from torchrl_traj.observations import NAME_THEM, compared, next_at_root, observations_by_name
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.store.arrays import Arrays
@@ -58,7 +58,10 @@ class Seams:
     def __init__(self, table: Table, scores: Collection[Path], arrays: Arrays, cure: str) -> None:
         self._table, self._cure = table, cure
         likes = {path: table.like(path) for path in table.stored if path not in scores}
-        self._compared = compared(likes, table.keys, 2)
+        at_root = next_at_root(likes, table.keys)
+        self._compared: dict[Path, list[Path]]
+        self._compared = {path: [] for path in at_root} or compared(likes, table.keys, 2)
+        self._next = {path: at_root.get(path, ("next", *path)) for path in self._compared}
         # A recurrent state also has a next entry, but ``refresh`` may have replaced the stored one.
         certain = observations_by_name(self._compared, table.keys)
         self.replaceable = [path for path in self._compared if path not in certain]
@@ -73,7 +76,9 @@ class Seams:
         """None if there is nothing to compare."""
         if replaced not in self._comparers:
             table, seen = self._table, self._compared
-            twins = table.twins({path: seen[path] for path in seen if path not in replaced})
+            twins = table.twins(
+                {path: seen[path] for path in seen if path not in replaced}, self._next
+            )
             ages = table.age_keeper.ages
             make = lambda backend: backend.comparer(twins, ages)  # noqa: E731
             self._comparers[replaced] = on_backend(table.device, "ages", make) if twins else None
@@ -140,7 +145,7 @@ class Seams:
         before, after = ring.cells(steps), ring.cells(steps + ring.lanes)
         differing = [
             path
-            for path, twin in zip(self._compared, self._table.twins(self._compared))
+            for path, twin in zip(self._compared, self._table.twins(self._compared, self._next))
             if plain.jumps(twin, before, after).any()
         ]
         if not differing:
@@ -148,7 +153,7 @@ class Seams:
         names = " and ".join(map(show, differing))
         cause = f"A write's first {names} was not the next one of the step before, so that link "
         cause += "was cut."
-        if all(_equals_its_next(ring, path, steps) for path in differing):
+        if all(_are_equal(ring, steps, path, self._next[path]) for path in differing):
             return (
                 f"{cause} Each of those steps has the same {names} before and after it, as when a "
                 "simulator overwrites the tensor that it gave. Clone it before you step."
@@ -165,9 +170,9 @@ def _unasked_cuts(ring: Ring) -> Tensor:
     return (links.cut & links.mask & ~links.terminated)[:-1] & ~was_asked
 
 
-def _equals_its_next(ring: Ring, path: Path, steps: Tensor) -> bool:
-    own, following = ring.read(steps, [path])[path], ring.read(steps, [("next", *path)])
-    return not differs(own, following[("next", *path)].to(own.dtype)).any()
+def _are_equal(ring: Ring, steps: Tensor, path: Path, other: Path) -> bool:
+    found = ring.read(steps, [path, other])
+    return not differs(found[path], found[other].to(found[path].dtype)).any()
 
 
 def check_strays(strays: int, steps: int) -> None:

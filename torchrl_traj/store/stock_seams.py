@@ -48,7 +48,6 @@ class StockSeams:
     def __init__(self) -> None:
         self._arrays = Arrays()
         self._waiting: deque[_Write] = deque()
-        self._rows_written = 0  # as of the last write that was told
         self._rows_marked = 0  # as of the last read. The marks of later rows are outdated.
         self._replaced: set[Path] = set()  # what was overwritten since the last seam
         self._comparison: _Comparison | None = None
@@ -63,13 +62,9 @@ class StockSeams:
         return self._marks
 
     def note_write(self, rows_written: int, steps: int, capacity: int) -> None:
-        if rows_written <= self._rows_written:  # The buffer was emptied, and counts from 0 again.
-            self._waiting.clear()
-            self._rows_marked = 0
         self._waiting.append(_Write(rows_written, steps))
         if len(self._waiting) > capacity:  # The steps of the oldest write are gone.
             self._waiting.popleft()
-        self._rows_written = rows_written
 
     def note_replaced(self, paths: Iterable[Path]) -> None:
         self._replaced.update(path[1:] if path[0] == "next" else path for path in paths)
@@ -83,15 +78,28 @@ class StockSeams:
         assert marks is not None  # The ring's table has them.
         if self._loaded_cuts is not None:
             self._restore(self._loaded_cuts, marks)
+        writes = self._writes_since_emptied(ring.lanes)
         is_later = ring.written >= self._rows_marked
         first_new = max(self._rows_marked - ring.head.serial, 0) if is_later else 0
         cells = self._marks_to_clear
         for _, rows in ring.runs(first_new):
             cells[rows.start * ring.lanes : rows.stop * ring.lanes] = 0
-        if keys is not None and self._waiting:
-            self._compare(ring, self._comparison_for(ring.table, keys, scores))
+        if keys is not None and writes:
+            self._compare(ring, writes, self._comparison_for(ring.table, keys, scores))
         self._waiting.clear()
         self._rows_marked = ring.written
+
+    def _writes_since_emptied(self, lanes: int) -> list[int]:
+        """The row at which each waiting write began. An emptied buffer may count from 0 again."""
+        begins: list[int] = []
+        end = self._rows_marked
+        for write in self._waiting:
+            begin = write.rows_written - write.steps // lanes
+            if begin < end:
+                begins, self._rows_marked = [], 0
+            begins.append(begin)
+            end = write.rows_written
+        return begins
 
     def _comparison_for(self, stored: Table, keys: Keys, scores: Collection[Path]) -> _Comparison:
         known = self._comparison
@@ -107,10 +115,10 @@ class StockSeams:
             known = self._comparison = _Comparison(stored, keys, marked, seams)
         return known
 
-    def _compare(self, ring: Ring, comparison: _Comparison) -> None:
+    def _compare(self, ring: Ring, begins: list[int], comparison: _Comparison) -> None:
         seams, ager = comparison.seams, comparison.marked.age_keeper.ager
-        for write in self._waiting:
-            time = write.rows_written - write.steps // ring.lanes - ring.head.serial
+        for begin in begins:
+            time = begin - ring.head.serial
             comparer = seams.comparer(tuple(x for x in seams.replaceable if x in self._replaced))
             self._replaced.clear()
             if comparer is not None and 0 < time < ring.length:
@@ -143,7 +151,7 @@ class StockSeams:
         state = state or {"cut_before": _NO_CELLS, "rows_written": 0, "replaced": []}
         self._waiting.clear()
         self._loaded_cuts, self._replaced = state["cut_before"], set(map(tuple, state["replaced"]))
-        self._rows_written = self._rows_marked = state["rows_written"]
+        self._rows_marked = state["rows_written"]
 
     def _restore(self, cells: Tensor, marks: Tensor) -> None:
         marks.copy_(cuts_before(cells, len(marks)) * CUT_BEFORE)
