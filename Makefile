@@ -1,6 +1,8 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
+# mjlab pins MuJoCo, so its tests get a virtual environment of their own.
+SIMULATORS_VENV ?= .venv-simulators
 # The torch release, as pip takes it: make test TORCH=torch==2.13.0
 TORCH ?= torch
 # More arguments for the target's program: make demo ARGS="--reuse none"
@@ -12,7 +14,7 @@ BIN := $(VENV)/bin
 RELEASE := $(shell printf %s '$(TORCH)' | tr -c 'A-Za-z0-9.' -)
 installed = $(VENV)/.installed-$(1)-$(RELEASE)
 
-.PHONY: demo test test-slow lint bench gpu
+.PHONY: demo test test-slow test-simulators lint bench gpu
 demo: $(call installed,examples)
 	$(BIN)/python examples/ppo_reuse.py --reuse topk $(ARGS)
 
@@ -21,6 +23,10 @@ test: $(call installed,dev)
 
 test-slow: $(call installed,dev)
 	$(UNDER) $(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+test-simulators:
+	$(MAKE) VENV=$(SIMULATORS_VENV) $(patsubst $(VENV)/%,$(SIMULATORS_VENV)/%,$(call installed,simulator-tests))
+	$(UNDER) $(SIMULATORS_VENV)/bin/python -m pytest tests/simulators $(ARGS)
 
 lint: $(call installed,dev)
 	$(BIN)/ruff check .
@@ -36,6 +42,6 @@ gpu: $(call installed,dev)
 $(call installed,%): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install '$(TORCH)'
-	$(BIN)/python -m pip install -e '.[$*]'
+	$(BIN)/python -m pip install '$(TORCH)' -e '.[$*]'
 	rm -f $(VENV)/.installed-$*-*
 	touch $@

@@ -21,7 +21,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+# The page on rsl_rl needs mjlab, and runs in tests/simulators.
+RUN_HERE = [page for page in PAGES if blocks(page, "python") and page.name != "rsl_rl.md"]
+
+
+@pytest.mark.parametrize("page", RUN_HERE, ids=lambda p: p.name)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

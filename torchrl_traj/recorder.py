@@ -243,6 +243,7 @@ class Recorder:
         self._waiting = torch.ones(self.num_envs, dtype=torch.bool)
         self._episodes = torch.zeros(self.num_envs, dtype=torch.int64)
         self._stopped = np.zeros(self.num_envs, bool)  # Such a lane holds no other back.
+        self._restarts_midway = False  # A restart gives a new id, but begins no episode.
         self._in_rollout = False
         self._write_count: int | None = None  # The buffer's, after this recorder's last write.
 
@@ -373,6 +374,7 @@ class Recorder:
         start = start & mask | restart
         episodes = start.cumsum(0) + moved(self._episodes, store.device)
         ids = (episodes - 1) * self.num_envs + torch.arange(self.num_envs, device=store.device)
+        start = start & ~restart if self._restarts_midway else start
         marks = {DONE: done, _MASK: mask, _IS_INIT: start.unsqueeze(-1), _IDS: ids.where(mask, -1)}
         return marks, waiting, episodes[-1]
 
@@ -492,6 +494,7 @@ class Recorder:
         total._lanes.device = (self if own else other)._lanes.device
         total._lanes.place(self._lanes, 0)
         total._lanes.place(other._lanes, self.num_envs)
+        total._restarts_midway = self._restarts_midway or other._restarts_midway
         total._restart = np.concatenate([self._restart, other._restart])
         total._waiting = torch.cat([self._waiting.cpu(), other._waiting.cpu()])
         total._episodes = torch.cat([self._episodes.cpu(), other._episodes.cpu()])
@@ -513,6 +516,7 @@ class Recorder:
                 "waiting": self._waiting,
                 "episodes": self._episodes,
                 "in_rollout": self._in_rollout,
+                "restarts_midway": self._restarts_midway,
                 "write_count": self._write_count,
             }
         )
@@ -539,6 +543,7 @@ class Recorder:
             store.add_column(path, data.flatten(0, 1))
             store.columns[path][:rows] = data
         counts = {f"_{n}": state[n] for n in ("waiting", "episodes", "in_rollout", "write_count")}
+        self._restarts_midway = state.get("restarts_midway", False)
         vars(self).update(counts, _lanes=store, _restart=state["restart"].cpu().numpy())
 
     def dumps(self, path: str | FilePath) -> None:
@@ -570,6 +575,11 @@ def pending_steps(recorder: Recorder) -> int:
 def end_episodes(recorder: Recorder, lanes: np.ndarray | slice) -> None:
     """The environments of ``lanes`` were reset."""
     recorder._restart[lanes] = True
+
+
+def restart_midway(recorder: Recorder) -> None:
+    """For environments that cannot be reset: the first step, and one after a reset, is no start."""
+    recorder._restarts_midway = True
 
 
 def check_step(recorder: Recorder, values: dict[str, object]) -> None:

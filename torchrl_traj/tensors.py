@@ -317,4 +317,21 @@ def check_keys(
     if added or lacking:
         faults = [f"has {', '.join(added)}, which earlier steps lack"] if added else []
         faults += [f"lacks {', '.join(lacking)}, which earlier steps have"] if lacking else []
-        raise ValueError(f"The data {', and '.join(faults)}. Give the same keys every time.")
+        cure = f"Give the same keys every time.{dict_observation_hint(new, old)}"
+        raise ValueError(f"The data {', and '.join(faults)}. {cure}")
+
+
+def dict_observation_hint(one: Collection[Path], other: Collection[Path]) -> str:
+    """A sentence to add to an error, if these entries differ as the gym package's two ways do."""
+    for grouped, at_root in ((one, other), (other, one)):
+        for path in grouped:
+            if path[0] == "observation" and path[1:] and path not in at_root:
+                # The collector calls a Dict's "state" the "observation".
+                renamed = ("observation", *path[2:]) if path[1] == "state" else None
+                if path[1:] in at_root or renamed in at_root:
+                    return (
+                        " RecordTrajectories keeps the entries of a Dict observation under "
+                        "'observation', and VectorCollector puts them at the root. Use one of the "
+                        "two for all, or move the entries with rename_key_."
+                    )
+    return ""

@@ -130,15 +130,14 @@ def test_steps_and_flushes_never_wait_for_the_gpu(kind):
     assert len(envs.recorder.buffer) == 52
 
 
-def test_without_final_observations_it_is_refused_or_warns():
+def test_without_final_observations_it_is_refused():
     env = IsaacLab()
     env.cfg = types.SimpleNamespace(compute_final_obs=False)
     with pytest.raises(ValueError, match="compute_final_obs"):
         RecordTrajectories(env)
-    env.cfg, env.metadata = None, {}
     with pytest.raises(ValueError, match="autoreset_mode"):
-        RecordTrajectories(env)
-    env.metadata, env.final_key = IsaacLab.metadata, None
+        RecordTrajectories(type("Silent", (NextStep,), {"metadata": {}})())
+    env.cfg, env.final_key = None, None
     with pytest.raises(ValueError, match="truncated and reset.*final_obs"):
         stepped(started(env), 4)
 

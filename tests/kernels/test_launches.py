@@ -15,6 +15,8 @@ from torchrl.modules import ProbabilisticActor
 
 import torchrl_traj
 from tests.conftest import HAS_GPU
+from tests.gym.test_adapters import VecEnv
+from tests.gym.test_simulators import IsaacLab
 from tests.launches import launches
 from tests.world import World, identity_critic, seeded
 from torchrl_traj import (
@@ -41,6 +43,7 @@ from torchrl_traj import (
     refresh,
     trajectories,
 )
+from torchrl_traj.gym import RecordTrajectories, VectorCollector
 from torchrl_traj.kernels import backends
 
 HISTORY = HistoryWindows({"observation": 3})
@@ -429,6 +432,38 @@ def _(device):
     step = {"observation": x, "action": x, "reward": x, "next_observation": x, "terminated": ended}
     while True:
         yield lambda: (recorder.append(**step), recorder.flush())
+
+
+@case("a step recorded from a VecEnv", "", 43)
+def _(device):
+    envs = RecordTrajectories(
+        VecEnv(device), TrajectoryBuffer(8, device=device), missing_final="repeat"
+    )
+    envs.reset()
+    actions = torch.ones(2, 1, device=device)
+    while True:
+        yield lambda: (envs.step(actions), envs.recorder.flush())
+
+
+def collecting(make_env):
+    def prepare(device):
+        policy = TensorDictModule(torch.neg, ["policy"], ["action"])
+        options = {"missing_final": "repeat", "track_episodes": True, "info_keys": {"absent": 0.0}}
+        rollouts = iter(VectorCollector(make_env(device), policy, frames_per_batch=2, **options))
+        while True:
+            yield lambda: next(rollouts)
+
+    return prepare
+
+
+def without_final_observations(device):
+    env = IsaacLab(device)
+    env.final_key = None
+    return env
+
+
+case("a step collected from a VecEnv", "", 58)(collecting(VecEnv))
+case("a step collected with no final observation", "", 50)(collecting(without_final_observations))
 
 
 @pytest.mark.parametrize("title", CASES)

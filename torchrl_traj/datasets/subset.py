@@ -225,7 +225,7 @@ def _hold(subset: SubsetBehaviour, whole: OwnStore, first: Tensor, length: Tenso
     chosen = moved(rows, first.device)
     store = SubsetStore(subset.storage, whole, first[chosen], length[chosen])
     compat.attached(subset.storage)[:] = [store]
-    subset._store = store
+    subset.__dict__["_store"] = store
     return store
 
 

@@ -20,7 +20,7 @@ from torchrl_traj.gym.info import InfoKeys, stand_ins_of
 from torchrl_traj.gym.policy import Policy, exploration_of
 from torchrl_traj.gym.rollouts import MASK, Rollouts
 from torchrl_traj.gym.spaces import Actions
-from torchrl_traj.gym.stepping import COUNT, RETURN, Stepper, streams_for
+from torchrl_traj.gym.stepping import COUNT, RETURN, Stepper, reset_all, streams_for
 from torchrl_traj.keys import Path, as_path
 from torchrl_traj.windows.history import HistoryWindows
 
@@ -32,6 +32,8 @@ class VectorCollector:
     ``GymWrapper(categorical_action_encoding=True)``, and lie where the environment's observations
     do. In NEXT_STEP mode, the steps that only reset a lane are masked. An exception closes the
     environments, as ``shutdown`` does.
+
+    The environments are reset when the collector is built, so what you then set in them holds.
 
     Args:
         envs: any environment that :class:`RecordTrajectories` takes.
@@ -50,6 +52,7 @@ class VectorCollector:
             that stands in where a lane lacks it, and gives its dtype and shape. Those that the
             policy reads are at the root too, and random actions keep to an ``action_mask``.
         exploration_type: how the policy's distributions and exploration modules act.
+        missing_final: as for :class:`RecordTrajectories`.
 
     Example:
         >>> import gymnasium
@@ -72,8 +75,9 @@ class VectorCollector:
         track_episodes: bool = False,
         info_keys: InfoKeys = (),
         exploration_type: InteractionType = InteractionType.RANDOM,
+        missing_final: str = "raise",
     ) -> None:
-        self._envs = envs = Transitions(envs)
+        self._envs = envs = Transitions(envs, missing_final)
         lanes = envs.num_envs
         self._frames_per_batch = whole("frames_per_batch", frames_per_batch)
         if frames_per_batch % lanes:
@@ -85,14 +89,15 @@ class VectorCollector:
         self._seed = None if seed is None else whole("seed", seed, minimum=0)
         self._exploration = exploration_of(exploration_type)
         self._policy = None if policy is None else Policy(policy, lanes, self._exploration)
-        self._actions = Actions(envs.action_space, envs.single_action_space, lanes)
+        self._actions = Actions(envs.adapter.action_space, envs.single_action_space, lanes)
         self._streams, self._track_episodes = streams_for(history), track_episodes
         self._info_keys = stand_ins_of(info_keys)
-        self._rollouts: Rollouts | None = None  # None until the environments are reset
+        self._rollouts: Rollouts | None = None  # None until the first step after a reset
         self._info_dtypes: dict[Path, torch.dtype] = {}
         self._frames = self._first_id = 0
         self._is_seed_used = False
         self._closed = False
+        self._reset()
 
     @property
     def frames_per_batch(self) -> int:
@@ -129,18 +134,39 @@ class VectorCollector:
         envs = self._envs
         modes = nullcontext() if self._policy is None else self._policy.collecting()
         with set_interaction_type(self._exploration), modes:
-            if self._rollouts is None or envs.was_taken_over():
-                first_id, seed = self._next_id(), self._next_seed()
-                if seed is None and self._rollouts is not None and envs.was_seeded_by_another():
-                    seed = _derived_seed(None, self._frames)
+            if envs.was_taken_over():
+                self._reset()
+            if self._rollouts is None:
                 stepper = Stepper(
-                    envs, self._actions, self._policy, self._streams, self._info_keys, seed,
+                    envs,
+                    self._actions,
+                    self._policy,
+                    self._streams,
+                    self._info_keys,
+                    self._first_info,
                     reserved=(RETURN, COUNT) if track_episodes else (),
-                )  # fmt: skip
-                self._rollouts = Rollouts(stepper, track_episodes, first_id, self._info_dtypes)
+                )
+                self._rollouts = Rollouts(
+                    stepper, track_episodes, self._first_id, self._info_dtypes
+                )
                 self._seed, self._is_seed_used = self._next_seed(), True
             random = self._frames < self.init_random_frames
             return self._rollouts.take(self._frames_per_batch // envs.num_envs, random)
+
+    @torch.no_grad()
+    def _reset(self) -> None:
+        """Resets every lane, for the next rollout to start from."""
+        if self._closed:
+            return
+        seed = self._next_seed()
+        if seed is None and self._rollouts is not None and self._envs.was_seeded_by_another():
+            seed = _derived_seed(None, self._frames)
+        self._first_id, self._rollouts = self._next_id(), None
+        try:
+            self._first_info = reset_all(self._envs, self._actions, seed)
+        except BaseException:
+            self.shutdown()
+            raise
 
     def _next_id(self) -> int:
         return self._first_id if self._rollouts is None else self._rollouts.ids_used()
@@ -159,11 +185,12 @@ class VectorCollector:
             self._envs.close()
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        """The next rollout begins with a reset under this seed. Returns the last lane's seed."""
+        """Resets the environments under this seed. Returns the last lane's seed."""
         if static_seed:
             raise ValueError("A vector environment gives each lane its own seed. Drop static_seed.")
         self._seed = whole("seed", seed, minimum=0)
-        self._first_id, self._rollouts, self._is_seed_used = self._next_id(), None, False
+        self._is_seed_used = False
+        self._reset()
         return seed + self._envs.num_envs - 1
 
     def state_dict(self) -> State:
@@ -187,6 +214,7 @@ class VectorCollector:
         else:  # The saved run may have begun with this collector's own seed.
             self._is_seed_used |= frames > 0
         self._frames, self._first_id, self._rollouts = frames, first_id, None
+        self._reset()
 
     def update_policy_weights_(self, weights: TensorDictBase | nn.Module | None = None) -> None:
         """Copies ``weights`` into the policy. One that is trained in place needs no such call."""
@@ -197,7 +225,7 @@ class VectorCollector:
         """For TorchRL's Trainers: ``full_action_spec_unbatched``, or the environment's own."""
         if name == "full_action_spec_unbatched":
             return compat.action_spec_of(self._envs.single_action_space)
-        return getattr(self._envs.env, name)
+        return getattr(self._envs.adapter.env, name)
 
 
 def _derived_seed(seed: int | None, frames: int) -> int:

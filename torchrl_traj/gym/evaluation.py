@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
@@ -10,11 +14,11 @@ from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction
 
 from torchrl_traj.checks import whole
 from torchrl_traj.gym.envs import Transitions
-from torchrl_traj.gym.info import InfoEntries, InfoKeys, stand_ins_of
+from torchrl_traj.gym.info import InfoEntries, InfoKeys, StandIns, stand_ins_of
 from torchrl_traj.gym.policy import Policy, exploration_of
 from torchrl_traj.gym.spaces import Actions, on_host
-from torchrl_traj.gym.stepping import COUNT, RETURN, Stepper, streams_for
-from torchrl_traj.keys import show
+from torchrl_traj.gym.stepping import COUNT, RETURN, Stepper, reset_all, streams_for
+from torchrl_traj.keys import Key, Path, show
 from torchrl_traj.scoring.model import in_eval_mode
 from torchrl_traj.tensors import Leaves, under
 from torchrl_traj.windows.history import HistoryWindows
@@ -32,13 +36,19 @@ def evaluate(
     history: HistoryWindows | None = None,
     exploration_type: InteractionType = InteractionType.DETERMINISTIC,
     info_keys: InfoKeys = (),
+    any_step: Iterable[Key] = (),
 ) -> TensorDictBase:
     """Resets ``envs``, runs whole episodes, and gives a row for each, on the CPU.
 
     The entries are ``return``, ``length``, ``terminated``, and each of ``info_keys`` at the last
-    step. Row i is an episode of lane ``i % num_envs``, so short episodes are not favoured. The
-    policy runs in eval mode, and the environments stay open. The other arguments are those of
-    :class:`VectorCollector`.
+    step. Row i is an episode of lane ``i % num_envs``, so short episodes are not favoured. Where
+    the environment cannot be reset, each lane first finishes the episode that is under way. The
+    policy runs in eval mode, and the environments stay open. The arguments that are not listed
+    here are those of :class:`VectorCollector`.
+
+    Args:
+        any_step: entries of ``info``, such as "success", that are True for an episode if they were
+            at any of its steps.
 
     Example:
         >>> import gymnasium
@@ -47,18 +57,19 @@ def evaluate(
         tensor([200, 200, 200])
     """
     episodes, stand_ins = whole("episodes", episodes), stand_ins_of(info_keys)
-    for path in under(stand_ins, [_RETURN, _LENGTH]):
+    ever = list(stand_ins_of(any_step))
+    for path in under([*stand_ins, *ever], [_RETURN, _LENGTH]):
         raise ValueError(f"evaluate has its own {show(path)}. Rename the info's in a wrapper.")
     seed = None if seed is None else whole("seed", seed, minimum=0)
-    exploration, envs = exploration_of(exploration_type), Transitions(envs)
+    exploration, envs = exploration_of(exploration_type), Transitions(envs, missing_final="repeat")
     actor = None if policy is None else Policy(policy, envs.num_envs, exploration)
-    actions = Actions(envs.action_space, envs.single_action_space, envs.num_envs)
+    actions = Actions(envs.adapter.action_space, envs.single_action_space, envs.num_envs)
     counted = {RETURN, COUNT} & set(actor.reads if actor else ())
     try:
-        with set_interaction_type(exploration), in_eval_mode([policy]):
-            stepper = Stepper(envs, actions, actor, streams_for(history), stand_ins, seed, counted)
-            info = InfoEntries(stand_ins, stepper.lanes, stepper.device, only_at_ends=True)
-            rows = _episodes(stepper, info, episodes)
+        with set_interaction_type(exploration), in_eval_mode([policy]), _own_seed(envs, seed):
+            first_info, streams = reset_all(envs, actions, seed), streams_for(history)
+            stepper = Stepper(envs, actions, actor, streams, stand_ins, first_info, counted)
+            rows = _episodes(stepper, stand_ins, ever, episodes)
     finally:
         envs.end_stuck_workers()
     return TensorDict(
@@ -66,23 +77,72 @@ def evaluate(
     )
 
 
-def _episodes(stepper: Stepper, info: InfoEntries, episodes: int) -> list[Leaves]:
+def _own_seed(envs: Transitions, seed: int | None) -> AbstractContextManager[object]:
+    """If the seed reaches PyTorch's generator, training would repeat its draws after each call."""
+    if seed is None or not envs.adapter.seeds_pytorch:
+        return nullcontext()
+    return torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized()))
+
+
+class _AnyStep:
+    """For each lane, whether entries of ``info`` have been True so far in its episode."""
+
+    def __init__(self, paths: list[Path], stand_ins: StandIns, stepper: Stepper) -> None:
+        absent = torch.tensor(math.nan, device="cpu")
+        self.info = InfoEntries(dict.fromkeys(paths, absent), stepper.lanes, stepper.device)
+        self.so_far = {path: np.zeros(stepper.lanes, bool) for path in paths}
+        # Without a stand-in, a name that no step has is taken for a mistake.
+        self._unseen = {path for path in paths if stand_ins.get(path) is None}
+
+    def take(self, step: Leaves, real: np.ndarray) -> None:
+        for path, so_far in self.so_far.items():
+            values = on_host(step[("next", *path)])
+            is_given = ~np.isnan(values) & real
+            so_far |= is_given & (values != 0)
+            self._unseen -= {path} if is_given.any() else set()
+
+    def check_seen(self) -> None:
+        if self._unseen:
+            name = show(min(self._unseen))
+            raise KeyError(
+                f"any_step names {name}, but no step's info had it. If the environment gives it "
+                f"only when it is True, pass info_keys={{{name}: False}} too."
+            )
+
+
+def _episodes(
+    stepper: Stepper, stand_ins: StandIns, any_step: list[Path], episodes: int
+) -> list[Leaves]:
     lanes = stepper.lanes
     rows: dict[int, Leaves] = {}
-    row_of_lane, lengths, returns = np.arange(lanes), np.zeros(lanes, np.int64), np.zeros(())
-    while len(rows) < episodes:
-        step, outcome = stepper.step(random=False, info=info)
+    of_last_step = {path: x for path, x in stand_ins.items() if path not in any_step}
+    at_end = InfoEntries(of_last_step, lanes, stepper.device, only_at_ends=True)
+    at_any = _AnyStep(any_step, stand_ins, stepper)
+    # An episode that is under way already has a negative row, and is not kept.
+    row_of_lane = np.arange(lanes) - (0 if stepper.envs.adapter.starts_episodes else lanes)
+    lengths, returns = np.zeros(lanes, np.int64), np.zeros(())
+    infos = [info for info, paths in ((at_end, of_last_step), (at_any.info, any_step)) if paths]
+    while row_of_lane.min() < episodes:
+        step, outcome = stepper.step(random=False, infos=infos)
         reward, terminated = on_host(outcome.reward), on_host(outcome.terminated).reshape(lanes)
+        real = np.broadcast_to(on_host(outcome.real), lanes)
         returns = returns + (reward.reshape(lanes) if reward.size == lanes else reward)
         lengths += 1
+        at_any.take(step, real)
         done = np.logical_or(terminated, on_host(outcome.truncated).reshape(lanes))
-        for lane in np.flatnonzero(done & (row_of_lane < episodes)):
-            rows[row_of_lane[lane]] = {
+        # If a game goes on after this end, its next end replaces the row.
+        for lane in np.flatnonzero(done & (row_of_lane >= 0) & (row_of_lane < episodes)):
+            row: Leaves = {
                 _RETURN: torch.tensor(returns[lane], dtype=torch.float32),
                 _LENGTH: torch.tensor(lengths[lane]),
                 _TERMINATED: torch.tensor(bool(terminated[lane])),
-            } | {path: step[("next", *path)][lane].cpu() for path in info.paths}
-        row_of_lane += lanes * done
-        fresh = on_host(outcome.fresh)
-        returns[fresh], lengths[fresh] = 0, 0
+            }
+            row |= {path: step[("next", *path)][lane].cpu() for path in at_end.paths}
+            row |= {path: torch.tensor(x[lane]) for path, x in at_any.so_far.items()}
+            rows[row_of_lane[lane]] = row
+        over = on_host(outcome.over)
+        row_of_lane += lanes * over
+        for counts in (returns, lengths, *at_any.so_far.values()):
+            counts[over | ~real] = 0
+    at_any.check_seen()
     return [rows[row] for row in range(episodes)]

@@ -45,7 +45,7 @@ class InfoEntries:
     def __init__(
         self, stand_ins: StandIns, lanes: int, device: torch.device, only_at_ends: bool = False
     ) -> None:
-        self._device, self._only_at_ends = device, only_at_ends
+        self._lanes, self._device, self._only_at_ends = lanes, device, only_at_ends
         self._unseen = [path for path, value in stand_ins.items() if value is None]
         self._stand_ins = {
             path: moved(value, device).expand(lanes, *value.shape)
@@ -82,16 +82,30 @@ class InfoEntries:
 
     def _find_unseen(self, info: Batch) -> None:
         for path in self._unseen:
-            found = entries_under(info, ("final_info", *path), self._device)
-            found = {p[1:]: x for p, x in found.items()} | entries_under(info, path, self._device)
+            found = self._under(info, ("final_info", *path))
+            found = {p[1:]: x for p, x in found.items()} | self._under(info, path)
             if not found:
                 raise _lacking(path)
             self._zeros |= {p: torch.zeros_like(x.values) for p, x in found.items()}
         self._unseen = []
 
+    def _under(self, info: Batch, path: Path) -> dict[Path, Given]:
+        """``entries_under``, where one number for all lanes is given to each."""
+        found = entries_under(info, path, self._device)
+        for inner, (values, lanes) in found.items():
+            if values.shape[:1] == (self._lanes,):
+                continue
+            if values.numel() != 1:
+                raise ValueError(
+                    f"The info's {show(inner)} has shape {list(values.shape)}, but needs a row for "
+                    f"each of the {self._lanes} lanes, or one number for all. Leave it out."
+                )
+            found[inner] = Given(values.reshape(()).expand(self._lanes), lanes)
+        return found
+
     def _given(self, info: Batch, path: Path, within: Tensor | None = None) -> Given | None:
         """An entry, in those lanes that have it and lie ``within`` a mask."""
-        given = entries_under(info, path, self._device).get(path)
+        given = self._under(info, path).get(path)
         if given is None or within is None:
             return given
         return Given(given.values, within if given.lanes is None else within & given.lanes)
@@ -114,6 +128,16 @@ class InfoEntries:
             result = result.bool() if path == ACTION_MASK else result
             leaves[path] = result.masked_fill(with_rank(~wanted, result.ndim), 0)
         return leaves
+
+
+def info_entry(info: Batch, *names: str) -> Batch:
+    """The first of these entries that ``info`` has, as it is. A list has an info for each lane."""
+    for name in names:
+        if isinstance(info, Mapping) and info.get(name) is not None:
+            return info[name]
+        if isinstance(info, (list, tuple)) and any(name in part for part in info):
+            return [part.get(name) for part in info]
+    return None
 
 
 def entries_under(info: Batch, path: Path, device: torch.device) -> dict[Path, Given]:

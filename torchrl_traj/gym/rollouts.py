@@ -43,20 +43,20 @@ class Rollouts:
     ) -> None:
         lanes, device = stepper.lanes, stepper.device
         self._stepper, self._info_dtypes = stepper, info_dtypes
-        self._info = InfoEntries(stepper.info_keys, lanes, device) if stepper.info_keys else None
+        self._infos = [InfoEntries(stepper.info_keys, lanes, device)] if stepper.info_keys else []
         self._tally = Tally(lanes, device) if track_episodes else None
         self._ids = torch.arange(lanes, device=device) + first_id  # of the episodes under way
 
     def take(self, length: int, random: bool) -> TensorDictBase:
         """The next ``[lanes, length]`` steps."""
         stepper, device = self._stepper, self._stepper.device
-        steps, outcomes = zip(*[stepper.step(random, self._info) for _ in range(length)])
+        steps, outcomes = zip(*[stepper.step(random, self._infos) for _ in range(length)])
         leaves = {path: _stacked([step[path] for step in steps], device) for path in steps[0]}
         if stepper.policy is not None:
             leaves = stepper.policy.with_log_prob(leaves)
         # As in TorchRL, a key that begins with an underscore is a module's own.
         leaves = {p: x for p, x in leaves.items() if not any(name.startswith("_") for name in p)}
-        for path in self._info.paths if self._info else ():
+        for path in [path for info in self._infos for path in info.paths]:
             dtype = self._info_dtypes.setdefault(path, leaves[("next", *path)].dtype)
             for place in leaves.keys() & {path, ("next", *path)}:
                 leaves[place] = in_dtype(path, leaves[place], dtype)

@@ -49,6 +49,11 @@ def arrays_in(value: Batch) -> list[Batch]:
     return [value] if parts is None else [x for part in parts.values() for x in arrays_in(part)]
 
 
+def tensor_device(value: Batch) -> torch.device | None:
+    """Where its tensors are, if it has any."""
+    return next((x.device for x in arrays_in(value) if isinstance(x, Tensor)), None)
+
+
 def copied(value: Batch) -> Batch:
     """A batch that the environment cannot overwrite."""
     if type(value) is np.ndarray:

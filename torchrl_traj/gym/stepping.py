@@ -35,6 +35,7 @@ class Outcome(NamedTuple):
     truncated: Flags
     fresh: Flags  # The lane's next step may begin an episode.
     real: Flags  # False where the step only reset its lane. A lone True stands for all lanes.
+    over: Flags  # see ``Transition``
 
 
 def outcome_entries(reward: Tensor, terminated: Tensor, truncated: Tensor, rank: int) -> Leaves:
@@ -78,10 +79,19 @@ class Tally:
         }
 
 
+def reset_all(envs: Transitions, actions: Actions, seed: int | None) -> Batch:
+    """Gives the reset's ``info``. The seed serves random actions too."""
+    if seed is not None:
+        actions.seed(seed)
+    (_, info), _ = envs.restart(seed, None)
+    return info
+
+
 class Stepper:
-    """Resets every lane, and keeps all that lasts from one step to the next.
+    """Keeps all that lasts from one step to the next, beginning just after a ``reset_all``.
 
     Args:
+        info: what that reset gave.
         info_keys: the policy gets those that it reads, and random actions an ``action_mask``.
         reserved: keys that the caller adds to the steps.
     """
@@ -93,13 +103,10 @@ class Stepper:
         policy: Policy | None,
         streams: Sequence[Stream],
         info_keys: StandIns,
-        seed: int | None,
+        info: Batch,
         reserved: Collection[Path] = (),
     ) -> None:
         self.envs, self.policy, self._actions = envs, policy, actions
-        if seed is not None:
-            actions.seed(seed)
-        (_, info), _ = envs.restart(seed, None)
         self.lanes, self._space = envs.num_envs, envs.single_observation_space
         self.pads = envs.reset_mode == AutoresetMode.NEXT_STEP
         self.device = envs.tensor_device() or torch.device("cpu")
@@ -109,7 +116,7 @@ class Stepper:
 
         # What an episode starts with, beside its observation. Each step hands these on.
         self._first_states = self._primed()
-        if streams or (policy and policy.needs_is_init()):
+        if streams or (policy and policy.needs_is_init()) or not envs.adapter.starts_episodes:
             self._first_states[IS_INIT] = self._every_lane.unsqueeze(1)
         observed = self._observed(envs.present)
         read = [*(policy.reads if policy else ()), *[_at_root(x.source) for x in streams]]
@@ -162,6 +169,8 @@ class Stepper:
             example |= {path: moved(x, self.device) for path, x in self._actions.zeros.items()}
             self._windows = StepWindows(streams, example | outcome_entries(zeros, zeros, zeros, 1))
             self._present |= self._windows.restart(self._every_lane, self._present)
+        if not self.envs.adapter.starts_episodes:
+            self._present[IS_INIT] = ~self._present[IS_INIT]
 
     def _learn_outputs(self, policy: Policy, streams: Sequence[Stream]) -> None:
         try:
@@ -208,26 +217,38 @@ class Stepper:
         step = self._present | blank | drawn | self._actions.log_probs(drawn, blank, mask)
         return step | {path: step[path].to(x.dtype) for path, x in blank.items()}
 
-    def step(self, random: bool, info: InfoEntries | None = None) -> tuple[Leaves, Outcome]:
-        """A step's entries, with any ``info`` under "next", and what it brought."""
+    def step(self, random: bool, infos: Sequence[InfoEntries] = ()) -> tuple[Leaves, Outcome]:
+        """A step's entries, with those of the ``infos`` under "next", and what it brought."""
         step = self._act_at_random() if random or not self.policy else self._act(self.policy)
-        transition = self.envs.advance(self._actions.for_env(step), reads_info=info is not None)
-        _, reward, terminated, truncated, given = transition.result
+        adapter = self.envs.adapter
+        adapter.reads_info = bool(infos)
+        transition = self.envs.advance(self._actions.for_env(step))
+        _, reward, terminated, truncated, _ = transition.result
         fresh = transition.done | ~transition.real if self.pads else transition.done
-        outcome = Outcome(
-            copied(reward), copied(terminated), copied(truncated), fresh, transition.real
-        )
+        flags = copied(terminated), copied(truncated), fresh, transition.real, transition.over
+        outcome = Outcome(copied(reward), *flags)
         # A copy, since the policy may change the next step's observation in place.
         following = self._observed(copied(transition.next_observation))
-        if info is not None:
-            done, real = self._flags(transition.done), self._flags(outcome.real)
-            following |= info.of_step(given, done, real, self.envs.comes_of_reset)
+        if adapter.completes_info_at_reset:
+            self._move_on(transition)
+            following |= self._entries_of_info(transition, infos)
+        else:  # A reset may overwrite the step's info.
+            following |= self._entries_of_info(transition, infos)
+            self._move_on(transition)
         for path, x in following.items():
             step[("next", *path)] = x
-        self._move_on(transition)
         if self._first_states or self._reread or self._tally:
             self._hand_on(step, outcome)
         return step, outcome
+
+    def _entries_of_info(self, transition: Transition, infos: Sequence[InfoEntries]) -> Leaves:
+        adapter = self.envs.adapter
+        found: Leaves = {}
+        for info in infos:
+            *_, given = transition.result
+            done, real = self._flags(transition.done), self._flags(transition.real)
+            found |= info.of_step(adapter.entries_of(given), done, real, adapter.comes_of_reset)
+        return found
 
     def _flags(self, flags: Flags) -> Tensor:
         return self._every_lane if flags is True else moved(torch.as_tensor(flags), self.device)
@@ -239,7 +260,9 @@ class Stepper:
             done = self._flags(transition.done)
             # A final state's action mask may be empty, so a lane that awaits its reset keeps its
             # last.
-            self._inform(transition.result[-1], ~done if resets or self.pads else self._every_lane)
+            *_, info = transition.result
+            lanes = ~done if resets or self.pads else self._every_lane
+            self._inform(self.envs.adapter.entries_of(info), lanes)
         reset_info = self.envs.restart_ended() if resets else None
         if self._state_info is not None and reset_info is not None:
             self._inform(reset_info, done)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchrl_traj.gym.envs import Transitions
 from torchrl_traj.gym.spaces import copied, mapped
-from torchrl_traj.recorder import Recorder, check_step, end_episodes, record_all
+from torchrl_traj.recorder import Recorder, check_step, end_episodes, record_all, restart_midway
 
 _RECORDED = {
     "observation",
@@ -33,8 +33,11 @@ class RecordTrajectories(Transitions):
     actions as tensors on the same device, and a step does not wait for that device.
 
     Args:
-        env: a Gymnasium vector environment, or one of Isaac Lab, ManiSkill, EnvPool or ale-py.
+        env: a Gymnasium vector environment, or that of a simulator which docs/recording.md lists.
         buffer, flush_every: for the :class:`Recorder`, which is ``self.recorder``.
+        missing_final: for an environment that resets a lane at a time limit without giving its
+            final observation. "raise" refuses it; with "repeat", the step's own observation
+            stands in.
 
     Example:
         >>> import gymnasium
@@ -45,9 +48,18 @@ class RecordTrajectories(Transitions):
         torch.Size([2, 1, 4])
     """
 
-    def __init__(self, env: VectorEnv, buffer: Any = None, *, flush_every: int = 32) -> None:
-        super().__init__(env)
+    def __init__(
+        self,
+        env: VectorEnv,
+        buffer: Any = None,
+        *,
+        flush_every: int = 32,
+        missing_final: str = "raise",
+    ) -> None:
+        super().__init__(env, missing_final)
         self.recorder = Recorder(self.num_envs, buffer, flush_every=flush_every)
+        if not self.adapter.starts_episodes:
+            restart_midway(self.recorder)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         """Resets all environments, or those of ``options["reset_mask"]`` or ``["env_idx"]``."""

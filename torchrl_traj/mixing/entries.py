@@ -11,7 +11,7 @@ from torchrl_traj.keys import INDEX, STEPS_TO_NEXT, WEIGHT, Keys, Path, path_of,
 from torchrl_traj.mixing.flags import Implied, implied_flags
 from torchrl_traj.observations import NAME_THEM, observations_of_batch
 from torchrl_traj.ring.read import Constant
-from torchrl_traj.tensors import Groups, texts_of, under
+from torchrl_traj.tensors import Groups, dict_observation_hint, texts_of, under
 
 SOURCE = ("source",)
 Kinds = dict[Path, tuple[tuple[int, ...], torch.dtype]]  # each entry's shape a step, and dtype
@@ -89,6 +89,7 @@ def _with_implied(form: Form, implied: list[Implied]) -> Form:
 
 
 def _check_observations(forms: list[Form], common: Kinds) -> None:
+    hint = max(dict_observation_hint(forms[0].kinds, form.kinds) for form in forms)
     named = [path for form in forms for path in paths_of(form.origin.keys, "observation")]
     if any(form.origin.keys.observation is not None for form in forms):
         # A name that no member's batch has is one that a transform has replaced.
@@ -98,6 +99,7 @@ def _check_observations(forms: list[Form], common: Kinds) -> None:
                 raise ValueError(
                     f"Keys(observation=...) names {show(path)}, but the batch would not have it, "
                     f"since the member {lacking[0]!r} lacks it. Give the members the same names."
+                    + hint
                 )
         if not named or under(common, named):
             return
@@ -110,7 +112,7 @@ def _check_observations(forms: list[Form], common: Kinds) -> None:
             f"The batch would have no observations, since the members share none: {found}. Give "
             "them the same names. To bring the entries of Minari's Dict observations to the root, "
             "load each episode e as {**e.observations, 'action': e.actions, 'reward': e.rewards, "
-            f"'terminated': e.terminations, 'truncated': e.truncations}}. {NAME_THEM}"
+            f"'terminated': e.terminations, 'truncated': e.truncations}}. {NAME_THEM}{hint}"
         )
 
 
