@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import importlib.util
 import json
 import os
 import platform
@@ -28,6 +29,8 @@ TARGET_RETURN = 475
 # The seconds after the start by which each round of stages must have ended.
 CHECKS_END = 220
 TIMINGS_END = {"gpu_buffer": 280, "gpu_ppo": 325, "gpu_td3": 365, "gpu_estimators": 465}
+# The comparison with rsl_rl runs last, where mjlab is installed, if it has this long to compile.
+SIMULATOR_SECONDS, SIMULATOR_END = 100, 470
 
 
 @dataclasses.dataclass
@@ -95,7 +98,12 @@ class Proof:
             self.timings.append(
                 Stage(name, arguments + ["--small"] * rehearsal, folder / f"{name}.log")
             )
-        self.stages = self.checks + self.timings
+        options = ["--device", device, "--json", str(folder / "simulator.json")]
+        options += ["--parts", "times_alone", *["--small"] * rehearsal]
+        self.simulator = Stage(
+            "beside rsl_rl", ["benchmarks/simulator.py", *options], folder / "simulator.log"
+        )
+        self.stages = [*self.checks, *self.timings, self.simulator]
         for stage in self.stages:  # Those of an earlier run.
             stage.log.unlink(missing_ok=True)
             stage.log.with_suffix(".json").unlink(missing_ok=True)
@@ -149,7 +157,7 @@ class Proof:
             for x in self.stages
             if x in self.checks or x.outcome == "FAILED"
         ]
-        results = [stage.results for stage in self.timings]
+        results = [stage.results for stage in (*self.timings, self.simulator)]
         targets, notes, tables = [
             [entry for found in results for entry in found.get(kind, [])]
             for kind in ("targets", "notes", "tables")
@@ -176,8 +184,15 @@ def main() -> None:
         proof.run(proof.checks, CHECKS_END)
         for stage in proof.timings:  # one at a time, with nothing else on the GPU
             proof.run([stage], TIMINGS_END[stage.name])
+        if importlib.util.find_spec("mjlab") is None:
+            proof.simulator.outcome = "left out: mjlab is not installed"
+        elif time.monotonic() - proof.start > SIMULATOR_END - SIMULATOR_SECONDS:
+            proof.simulator.outcome = "left out: too little time was left"
+        else:
+            proof.run([proof.simulator], SIMULATOR_END)
+        proof.write()
     print(f"\n{proof.file.read_text()}\nThis report is {proof.file}.")
-    sys.exit(any(stage.outcome != "passed" for stage in proof.stages))
+    sys.exit(not all(stage.outcome.startswith(("passed", "left out")) for stage in proof.stages))
 
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ def test_a_rehearsal_runs_every_stage_and_names_the_peers_that_it_lacks(command,
         "stacks of",
         "of its PPO iteration",
         "of its tiny TD3 iteration",
+        "mjlab is not installed",
     ):
         assert words in report
     assert "rl_triton was not run" in report and "fast_td3_utils was not run" in report
