@@ -1,21 +1,18 @@
-"""An offline run: a dataset's batches, a camera beside LeRobot, and opening 2 GB in place."""
+"""An offline run: a dataset's batches, and opening 2 GB in place."""
 
 from __future__ import annotations
 
 import tempfile
-from pathlib import Path
 
-import numpy as np
 import torch
 from harness import Report, main, race, resident
 from tensordict import TensorDictBase
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader
 from torchrl.data import LazyMemmapStorage
 
 from torchrl_traj import TrajectoryBuffer
 
 OFFSETS = {"observation.state": [-1, 0], "action": range(-1, 15)}
-CAMERA, FPS = "observation.images.top", 10
 
 
 def episode(length: int, width: int = 14) -> dict:
@@ -36,76 +33,6 @@ def batches(report: Report, device: str) -> None:
     times = race({"__getitems__": read, "sample": lambda: buffer.sample(64)}, rounds=21)
     report.table("64 steps with two windows, µs", [{name: t * 1e6 for name, t in times.items()}])
     report.at_most("__getitems__ / sample", times["__getitems__"] / times["sample"], 1.3)
-
-
-class Video:
-    """Decodes each distinct frame of a batch once, in one call of LeRobot's own decoder."""
-
-    def __init__(self, decoder: object) -> None:
-        self.decoder = decoder
-
-    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        numbers, places = batch["dataset_index_window"].unique(return_inverse=True)
-        return batch.set(CAMERA, self.decoder.get_frames_at(numbers).data[places] / 255)
-
-
-def camera(report: Report, device: str) -> None:
-    """PushT's sizes: 96×96 frames in LeRobot's default codec, and a window of two of them."""
-    lerobot, codec = map(report.peer, ("lerobot.datasets.lerobot_dataset", "torchcodec.decoders"))
-    if lerobot is None or codec is None:
-        return
-    import pyarrow.parquet
-
-    features = {name: {"dtype": "float32", "shape": (14,), "names": None} for name in OFFSETS}
-    axes = ["height", "width", "channels"]
-    features[CAMERA] = {"dtype": "video", "shape": (96, 96, 3), "names": axes}
-    with tempfile.TemporaryDirectory() as folder:
-        root = Path(folder, "dataset")
-        writer = lerobot.LeRobotDataset.create("local/benchmark", FPS, features, root=root)
-        for number in range(20):
-            steps = episode(100)
-            for t in range(100):
-                image = np.zeros((96, 96, 3), np.uint8)
-                image[t // 2 : t // 2 + 16, 4 * number : 4 * number + 16] = 255
-                frame = {name: x[t].numpy() for name, x in steps.items()}
-                writer.add_frame(frame | {CAMERA: image, "task": "move"})
-            writer.save_episode()
-        writer.finalize()
-
-        table = pyarrow.parquet.read_table(root / "data")
-        columns = {name: np.stack(table[name].to_numpy()) for name in table.column_names}
-        (video,) = root.rglob("*.mp4")
-        decode = Video(codec.VideoDecoder(video, seek_mode="approximate"))
-        rows = []
-        for with_camera in (True, False):
-            offsets = OFFSETS | ({CAMERA: [-1, 0]} if with_camera else {})
-            seconds = {name: [x / FPS for x in steps] for name, steps in offsets.items()}
-            theirs = lerobot.LeRobotDataset("local/benchmark", root, delta_timestamps=seconds)
-            if not with_camera:
-                del theirs.meta.info["features"][CAMERA]
-            ours = TrajectoryBuffer.from_episodes(
-                columns,
-                next_keys=(),
-                offsets=OFFSETS | {"dataset_index": [-1, 0]},
-                transform=decode if with_camera else None,
-            )
-            rows.append({"camera": with_camera} | _beside(ours.dataset(), theirs))
-    report.table("A batch of 64 with windows, beside LeRobotDataset", rows)
-    report.at_least("a batch with a camera, speed over LeRobotDataset", rows[0]["speed-up"], 3)
-
-
-def _beside(ours: Dataset, theirs: Dataset) -> dict[str, float]:
-    items = torch.randint(len(ours), (64,)).tolist()
-    runners = {
-        "ours": lambda: ours.__getitems__(items),
-        "LeRobot": lambda: default_collate([theirs[item] for item in items]),
-    }
-    found, expected = runners["ours"](), runners["LeRobot"]()
-    assert torch.equal(found["action_window"], expected["action"])
-    assert CAMERA not in expected or torch.allclose(found[CAMERA], expected[CAMERA])
-    times = race(runners)
-    milliseconds = {f"{name}, ms": t * 1e3 for name, t in times.items()}
-    return milliseconds | {"speed-up": times["LeRobot"] / times["ours"]}
 
 
 def _with_memory(batch: TensorDictBase) -> int:
@@ -152,4 +79,4 @@ def opening(report: Report, device: str) -> None:
 
 
 if __name__ == "__main__":
-    main(batches, camera, opening)
+    main(batches, opening)

@@ -7,7 +7,7 @@ import torchrl_traj
 import torchrl_traj.gym
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
-MODULES = torchrl_traj, torchrl_traj.functional, torchrl_traj.gym
+MODULES = torchrl_traj, torchrl_traj.functional, torchrl_traj.read, torchrl_traj.gym
 UNSEEN = ("self", "_ray_trace_ctx")  # Ray adds that one to the classes that it hosts.
 HEAD = """# API reference
 
@@ -52,7 +52,7 @@ def page():
     lines = [HEAD]
     for module in MODULES:
         lines.append(f"## `{module.__name__}`\n")
-        for name in sorted(set(module.__all__) - {"functional"}, key=str.lower):
+        for name in sorted(set(module.__all__) - {"functional", "read"}, key=str.lower):
             thing = getattr(module, name)
             is_class = inspect.isclass(thing)
             called = signature(name, thing.__init__ if is_class else thing)

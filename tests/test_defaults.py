@@ -246,8 +246,6 @@ def test_episodes_keep_the_order_in_which_they_were_given(backend_device):
     )
     assert [int(episode["action"][0]) for episode in episodes(buffer)] == [0, 1, 2, 3]
     assert seen(buffer.subset([0, 1]).sample(64)) == [0, 1]
-    with pytest.raises(ValueError, match="Episode 0 .* keep no step"):
-        TrajectoryBuffer.from_episodes([demonstration(9, 1), *dataset], next_keys=["observation"])
 
 
 def test_no_episode_is_overwritten():

@@ -68,5 +68,12 @@ def test_the_reference_is_up_to_date():
 
 @pytest.mark.parametrize("module", api_reference.MODULES)
 def test_every_public_name_has_an_example(module):
-    names = set(module.__all__) - {"functional"}
+    names = set(module.__all__) - {"functional", "read"}
     assert [name for name in names if ">>>" not in getattr(module, name).__doc__] == []
+
+
+def test_normalizing_stays_finite_where_a_component_never_changes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, names = blocks(ROOT / "docs/datasets.md", "python")[0], {}
+    exec(code.replace("np.random.randn(n, 7)", "np.ones((n, 7))"), names)
+    assert not names["inputs"].any()

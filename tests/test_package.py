@@ -24,6 +24,7 @@ LEVELS = [
     {"advantages", "datasets"},
     {"buffer"},
     {"mixing", "inspection", "gym", "checkpoint/migrations"},
+    {"read"},
     {"__init__"},
 ]
 ROOT = Path(torchrl_traj.__file__).parent

@@ -1,14 +1,15 @@
 """Exact, fast trajectories for TorchRL replay buffers.
 
-The names below, ``torchrl_traj.functional`` and ``torchrl_traj.gym`` are the public API.
+The names below, and those of ``functional``, ``read`` and ``gym``, are the public API.
 """
 
-from torchrl_traj import functional
+from torchrl_traj import functional, read
 from torchrl_traj.advantages import GAE, VTrace
 from torchrl_traj.buffer.buffer import TrajectoryBuffer
 from torchrl_traj.buffer.contents import episodes, trajectories
 from torchrl_traj.checkpoint import migrations
-from torchrl_traj.datasets.tables import episode_table, statistics
+from torchrl_traj.datasets.statistics import statistics
+from torchrl_traj.datasets.tables import episode_table
 from torchrl_traj.goals.goal import Goal
 from torchrl_traj.inspection.describe import describe
 from torchrl_traj.inspection.plot import plot
@@ -65,6 +66,7 @@ __all__ = [
     "episodes",
     "functional",
     "plot",
+    "read",
     "refresh",
     "statistics",
     "trajectories",

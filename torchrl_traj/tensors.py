@@ -222,7 +222,7 @@ def own_copy(x: Tensor) -> Tensor:
 
 # Checks on data that joins earlier data: the same keys, shapes, and no lossy dtype.
 
-_COARSE_FROM = 1 << 20  # From here on, float32 numbers lie an eighth or more apart.
+FLOAT64_FROM = 1 << 20  # From here on, float32 numbers lie an eighth or more apart.
 
 
 def tensors_of(
@@ -259,7 +259,7 @@ def _converted(path: Path, value: object, like: Tensor | None) -> Tensor:
             return torch.as_tensor(value, dtype=like.dtype)
         tensor = torch.as_tensor(value)
         if like is None and tensor.dtype is torch.float32:  # Time stamps, say, need all digits.
-            is_large = (tensor.nan_to_num(0, 0, 0).abs() >= _COARSE_FROM).any()
+            is_large = (tensor.nan_to_num(0, 0, 0).abs() >= FLOAT64_FROM).any()
             return torch.as_tensor(value, dtype=torch.float64) if is_large else tensor
         if like is not None and not tensor.is_floating_point():
             narrowed = tensor.to(like.dtype)

@@ -61,11 +61,12 @@ def numbered(path: Path, value: object, strings: dict[int, str]) -> Tensor | Non
         first = first[0]
     if not isinstance(first, str):
         return None
-    texts = np.array(value, dtype=object)
-    if not all(isinstance(text, str) for text in texts.flat):
+    array = np.array(value, dtype=object)
+    texts = array.ravel().tolist()
+    if not all(issubclass(kind, str) for kind in set(map(type, texts))):
         return None
-    numbers = {text: _number_of(path, text, strings) for text in set(texts.flat)}
-    return torch.tensor([numbers[text] for text in texts.flat], device="cpu").view(texts.shape)
+    numbers = {text: _number_of(path, text, strings) for text in set(texts)}
+    return torch.from_numpy(np.fromiter(map(numbers.get, texts), np.int64)).view(array.shape)
 
 
 def numbered_entry(path: Path, entry: TensorDictBase, strings: dict[int, str]) -> Tensor | None:

@@ -92,7 +92,7 @@ def test_tables_of_nothing_and_of_agents():
 
 @pytest.mark.parametrize("home", [None, *BUFFERS])
 def test_statistics_are_those_of_float64(home, monkeypatch):
-    monkeypatch.setattr("torchrl_traj.datasets.tables._NUMBERS_AT_ONCE", 14)
+    monkeypatch.setattr("torchrl_traj.datasets.statistics._NUMBERS_AT_ONCE", 14)
     data = World(3, padding=0.3).rollout(12)
     data["far"] = 1e8 + torch.randn(3, 12, 2, generator=seeded(), dtype=torch.float64)
     data["camera", "pixels"] = torch.randint(256, (3, 12, 2, 2), generator=seeded()).byte()

@@ -503,7 +503,7 @@ SETTING_OR_SAVING = ("set_", "register_", "state_dict", "load", "dumps")
 
 def test_each_public_call_is_counted_or_is_known_not_to_be_repeated():
     public = {f"functional.{name}" for name in functional.__all__}
-    for name in set(torchrl_traj.__all__) - {"functional"}:
+    for name in set(torchrl_traj.__all__) - {"functional", "read"}:
         thing = getattr(torchrl_traj, name)
         methods = [
             method

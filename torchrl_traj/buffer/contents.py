@@ -56,8 +56,9 @@ def episodes(
     """Each segment of a buffer or a rollout, as a 1-D TensorDict named "time".
 
     They come by their first step, and then by lane. The first and last of a lane may be parts of
-    episodes. Masked steps are left out. A buffer's segments are those of ``trajectories``, copied
-    one at a time; one that a write displaces meanwhile is left out. A rollout's are views.
+    episodes. Masked steps are left out. A buffer's segments are copied one at a time, and one that
+    a write displaces meanwhile is left out. They have history windows, which may reach back beyond
+    the segment, but no future windows and none at offsets. A rollout's segments are views.
 
     Args:
         data: a rollout, or any TorchRL replay buffer over a tensor storage.
@@ -111,4 +112,5 @@ def _segment(
         held = first >= 0 and first + (length - 1) * ring.lanes < ring.size
         if not held or (ring.head.reach and not ring.usable(steps[:1])):
             return None
-        return ring.assembled(ring.read(steps), [length], timed=True)
+        paths = [*ring.table.stored, *ring.table.windows]
+        return ring.assembled(ring.read(steps, paths), [length], timed=True)

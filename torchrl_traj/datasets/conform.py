@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchrl_traj.datasets.conventions import with_next_groups
 from torchrl_traj.datasets.flags import end_flags, implied_end_flags
 from torchrl_traj.datasets.forms import EpisodeReader
+from torchrl_traj.datasets.names import after_renaming, with_next_groups
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import (
@@ -44,6 +44,7 @@ class Conformer:
         columns, self._settings = store.current(), store.settings
         self._keys, self._next_keys = store.settings.keys, next_keys
         streams = {stream.out: stream.source for stream in store.settings.streams}
+        self.may_drop_steps = bool(next_keys)
         self._goal_sources = [streams.get(x.source, x.source) for x in store.settings.targets]
         self._optional: set[Path] = set()
         self._texts: list[Path] = []
@@ -100,21 +101,15 @@ class Conformer:
         batch = torch.Size([int(lengths.sum())])
         return write._replace(leaves=leaves, groups=groups, batch=batch), lengths
 
-    def check_last_step(self, leaves: Leaves, length: int) -> None:
+    def check_last_step(self, leaves: Leaves) -> None:
         """For an episode of the kind that was last conformed: it may lose a step only if asked."""
-        if not self._takes_next_from_steps or (self._next_keys is not None and length > 1):
+        if not self._takes_next_from_steps or self._next_keys is not None:
             return
         paths = flag_paths(self._keys, leaves.__contains__)
         ends = {field: leaves[paths[field]][-1].bool() for field in END_FLAGS if field in paths}
         is_padding = "mask" in paths and not leaves[paths["mask"]][-1].any()
-        if is_padding or (ends and plain.endings(ends)[1].all()):
-            return
-        if self._next_keys is None:
+        if not is_padding and not (ends and plain.endings(ends)[1].all()):
             raise _last_step_error(self._takes_next_from_steps)
-        raise ValueError(
-            "It would keep no step: its only one is not terminated, and has no next observation. "
-            "Leave it out, or pass next_keys=()."
-        )
 
     def _outcomes(self, leaves: Leaves) -> list[Path]:
         """Where the reward and the end flags are."""
@@ -153,13 +148,14 @@ class Conformer:
         """The observations that came without their next ones."""
         lone = [path for path in leaves if path[0] != "next" and ("next", *path) not in leaves]
         if self._next_keys is not None:
-            for key in self._next_keys:
+            next_keys = after_renaming(self._next_keys, leaves)
+            for key in next_keys:
                 if not under(leaves, [key]):
                     raise KeyError(
                         f"next_keys names {show(key)}, but the episode has only "
                         f"{', '.join(map(show, leaves))}. Name some of those."
                     )
-            return under(lone, self._next_keys)
+            return under(lone, next_keys)
         keys, seen = self._keys, observations_by_name(lone, self._keys)
         if self.likes:
             twins = [path for path in lone if ("next", *path) in self.likes]

@@ -9,16 +9,16 @@ from typing import TypeAlias
 import torch
 from tensordict import TensorDictBase
 
-from torchrl_traj.datasets.conventions import (
-    NAMES,
-    episode_starts,
-    is_of_steps,
-    laid_out,
-    moved_entries,
-    renamed,
-)
+from torchrl_traj.datasets import ambiguity, names
 from torchrl_traj.datasets.flags import truncated_at_jumps
-from torchrl_traj.datasets.mappings import as_floats, gather, tuples_as_groups, with_equal_lengths
+from torchrl_traj.datasets.mappings import (
+    as_floats,
+    dtypes_of_lists,
+    float64_lists,
+    gather,
+    tuples_as_groups,
+    with_equal_lengths,
+)
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import hard_flag
 from torchrl_traj.keys import (
@@ -32,7 +32,7 @@ from torchrl_traj.keys import (
     paths_of,
     show,
 )
-from torchrl_traj.observations import observations_by_name
+from torchrl_traj.observations import observations_by_name, observations_with_next
 from torchrl_traj.ring.ring import rollout_ring, runs_of
 from torchrl_traj.store.checks import Write, checked_write, write_of
 from torchrl_traj.tensors import (
@@ -62,7 +62,7 @@ def is_flat(episodes: Episodes) -> bool:
 
 
 class EpisodeReader:
-    """Reads episodes of any form and convention.
+    """Reads episodes of any form.
 
     Args:
         next_keys: the entries that get a next one, where an episode has one more than its steps.
@@ -80,26 +80,28 @@ class EpisodeReader:
         self._named = {path[0] for field in named(keys) for path in paths_of(keys, field)}
         self._ends = [path_of(keys, field) for field in END_FLAGS]
         self.knows_ends = True  # Each episode's last step is known, even if it has no flags.
+        self._list_dtypes: Leaves = {}  # See ``dtypes_of_lists``.
         self.jumps = 0  # how many links of flat data were cut, since the observations jump
 
     def each(self, episodes: Episodes) -> Iterator[object]:
         """The given episodes, or those that lie end to end in flat data. ``read`` takes them."""
         if not is_flat(episodes):
+            self._list_dtypes = dtypes_of_lists(episodes) if isinstance(episodes, Sequence) else {}
             yield from episodes
         elif whole := self.flat(episodes):
             yield from self._split(whole)
 
     def flat(self, data: object) -> Write | None:
         if isinstance(data, TensorDictBase):
-            return self._of_tensordict(data, time_dim_of(data) or 0)
+            return self._of_tensordict(data, time_dim_of(data) or 0, is_flat=True)
         assert isinstance(data, Mapping)
         if "next" not in data and all(isinstance(x, Mapping) for x in data.values()):
             raise TypeError("This looks like a dict of episodes. Pass its values().")
-        return self._of_mapping(data)
+        return self._of_mapping(data, is_flat=True)
 
     def _split(self, whole: Write) -> Iterator[Write]:
-        """By a convention's marks of episodes if there are any, and by the boundary rule."""
-        starts, is_foreign = episode_starts(whole), self._is_foreign(whole)
+        """Splits by the marks of episodes if there are any, and by the boundary rule."""
+        starts, is_foreign = names.episode_starts(whole), self._is_foreign(whole)
         if starts is not None and is_foreign:
             real = link = torch.ones_like(starts)
         else:
@@ -142,7 +144,7 @@ class EpisodeReader:
             return None
         if not self._is_foreign(write):
             return self._with_outcomes_next(write) if self.cleans or self.likes else write
-        if (starts := episode_starts(write)) is not None and starts[1:].any():
+        if (starts := names.episode_starts(write)) is not None and starts[1:].any():
             row = int(starts[1:].flatten().nonzero()[0]) + 1
             raise ValueError(
                 f"By its own marks, another episode begins at its row {row}. Pass episodes that "
@@ -153,31 +155,61 @@ class EpisodeReader:
             _check_single(write, self._keys)
         return write if write.steps else None
 
-    def _of_tensordict(self, data: TensorDictBase, time_dim: int) -> Write | None:
+    def _of_tensordict(
+        self, data: TensorDictBase, time_dim: int, is_flat: bool = False
+    ) -> Write | None:
         if not data.batch_size.numel():
             return None
         # In TorchRL's own data, "index" is where a buffer has stored or found the step.
         if INDEX in data and "next" not in data and "index_serial" not in data:
-            data = data.exclude(INDEX).set(NAMES["index"], data.get(INDEX))
+            data = data.exclude(INDEX).set(names.TORCHRL_NAMES["index"], data.get(INDEX))
         write = write_of(data, time_dim, self._keys)
         _check_outcomes_are_numbers(write)
         if self.cleans or self.likes or self._is_foreign(write):
-            return self._noting_change(write, renamed(write, self._kept()))
+            write = self._noting_change(write, self._renamed(write, self._kept()))
+        self._check_layout(write, self._has_next(write), is_flat)
         return write
 
-    def _of_mapping(self, data: Mapping) -> Write | None:
+    def _of_mapping(self, data: Mapping, is_flat: bool = False) -> Write | None:
         self.cleans, kept = True, self._kept()
         strings: dict[int, str] = {}
         found = Write({}, {}, torch.Size(), 0, strings)
-        names = [name for name in data if is_of_steps(name, data) or name in kept]
-        gather({name: data[name] for name in names}, (), found, strings)
-        found = renamed(found, kept | {"index"} if "index_serial" in data else kept)
+        by_step = {
+            name: data[name] for name in data if names.is_by_step(name, data) or name in kept
+        }
+        gather(by_step, (), found, strings, self._list_dtypes | float64_lists(by_step, self.likes))
+        found = self._renamed(found, kept | {"index"} if "index_serial" in data else kept)
         _check_outcomes_are_numbers(found)
         for path in found.leaves.keys() & self.likes.keys():
             found.leaves[path] = as_floats(found.leaves[path], self.likes[path].dtype)
-        next_keys = None if self.next_keys is None else self._next_keys_or([])
+        next_keys = None
+        if self.next_keys is not None:
+            next_keys = names.after_renaming(self._next_keys_or([]), found.leaves)
         write = with_equal_lengths(found, self._keys, next_keys)
-        return checked_write(write, self._keys) if write.steps else None
+        if not write.steps:
+            return None
+        has_one_more = any(x.ndim and len(x) > write.steps for x in found.leaves.values())
+        self._check_layout(write, has_one_more or self._has_next(write), is_flat)
+        return checked_write(write, self._keys)
+
+    def _could_be_anothers(self, write: Write) -> bool:
+        """Beside "episode_index", and in TorchRL's layout, every other entry is a plain column."""
+        has_torchrls_flags = any(path in write.leaves for path in self._ends if path[0] == "next")
+        return names.EPISODE_INDEX not in write.leaves and not has_torchrls_flags
+
+    def _renamed(self, write: Write, kept: set[str]) -> Write:
+        if self._could_be_anothers(write):
+            ambiguity.refuse_ambiguous_names(write.leaves, self._keys, kept)
+        return names.renamed(write, kept, ambiguity.has_reward(write.leaves, self._keys))
+
+    def _has_next(self, write: Write) -> bool:
+        return bool(observations_with_next(write.leaves, self._keys))
+
+    def _check_layout(self, write: Write, has_next: bool, is_flat: bool) -> None:
+        if not has_next and self._could_be_anothers(write):
+            ambiguity.refuse_first_row_of_nan(write, self._keys)
+        if is_flat:
+            ambiguity.refuse_flat_data_without_ends(write, self._keys, has_next)
 
     def _kept(self) -> set[str]:
         return self._named | {path[0] for path in self.likes}
@@ -189,7 +221,7 @@ class EpisodeReader:
 
     def _in_usual_layout(self, write: Write) -> Write:
         next_keys = self._next_keys_or(observations_by_name(write.leaves, self._keys))
-        result = laid_out(write, next_keys, self._kept())
+        result = names.without_starts(names.with_dotted_next(write, bool(next_keys)), self._kept())
         return self._noting_change(write, self._with_outcomes_next(result))
 
     def _next_keys_or(self, default: list[Path]) -> list[Path]:
@@ -207,7 +239,7 @@ class EpisodeReader:
             belongs = not self.likes or any([path in self.likes for path in paths])
             if belongs and not any([path in write.leaves for path in paths]):
                 moves |= {path[1:]: path for path in paths if path[0] == "next"}
-        return moved_entries(write, moves)
+        return names.moved_entries(write, moves)
 
 
 def _grids(write: Write) -> Leaves:
@@ -236,6 +268,6 @@ def _check_single(write: Write, keys: Keys) -> None:
     if done.any():
         raise ValueError(
             f"It ends at step {int(done.nonzero()[0])}, before its last step, {write.steps - 1}. "
-            "If the flag marks success, as robomimic's 'dones' does, rename it, or cut the episode "
-            "there. If these are several episodes end to end, pass them as one dict, not in a list."
+            "If the flag marks success, rename it, as read.robomimic does with 'dones'. "
+            "If these are several episodes end to end, pass them as one dict, not in a list."
         )

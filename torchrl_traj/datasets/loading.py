@@ -12,8 +12,10 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import ReplayBuffer
 
+from torchrl_traj import compat
 from torchrl_traj.checks import MOST_LANES, optional, whole
 from torchrl_traj.datasets.forms import EpisodeReader, Episodes, is_flat, naming_the_episode
+from torchrl_traj.datasets.reader import Reader
 from torchrl_traj.keys import DEFAULT_KEYS, Key, Keys, Path, as_path, checked_keys, show
 from torchrl_traj.store.view import call_with_buffer, own_store
 from torchrl_traj.windows.history import HistoryWindows, streams_of
@@ -57,9 +59,12 @@ def from_episodes(
 ) -> ReplayBuffer:
     measures = options.get("capacity") is None and options.get("storage") is None
     if measures:
-        episodes = episodes if is_flat(episodes) else listed(episodes)
+        can_measure = is_flat(episodes) or (isinstance(episodes, Reader) and episodes.lengths)
+        episodes = episodes if can_measure else listed(episodes)
         options = options | {"capacity": _capacity(episodes, next_keys, options)}
     buffer = build(**options)
+    if compat.ray_actor(buffer) is not None and not is_flat(episodes):
+        episodes = listed(episodes)  # The actor may lack this machine's files.
     call_with_buffer(buffer, _fill, write, episodes, next_keys, measures)
     return buffer
 
@@ -98,6 +103,8 @@ def _lengths(
     episodes: Episodes, keys: Keys, next_keys: list[Path] | None, splits: bool
 ) -> list[int]:
     """At least each episode's steps. Unless it ``splits``, flat data counts as one episode."""
+    if isinstance(episodes, Reader) and episodes.lengths:
+        return list(episodes.lengths())
     reader = EpisodeReader(keys, next_keys, likes={}, cleans=True)
     if is_flat(episodes) and not splits:
         flat = reader.flat(episodes)

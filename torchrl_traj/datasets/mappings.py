@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import NoneType
 
 import numpy as np
@@ -10,25 +10,31 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_traj.datasets.conventions import (
-    with_next_groups,
-)
+from torchrl_traj.datasets.names import after_renaming, with_next_groups
 from torchrl_traj.keys import (
     END_FLAGS,
     Keys,
     Path,
     as_path,
     path_of,
+    paths_of,
     show,
 )
 from torchrl_traj.store.checks import Write
 from torchrl_traj.tensors import (
+    FLOAT64_FROM,
     TEXT,
+    Leaves,
     take_apart_with_text,
     tensors_of,
     under,
 )
 from torchrl_traj.text import numbered
+
+_AN_EPISODE = (
+    "An episode is a dict of arrays whose first axis is time. If each dict is a single transition, "
+    "stack them into one dict, and pass that in place of the list."
+)
 
 
 def tuples_as_groups(value: object) -> object:
@@ -40,8 +46,14 @@ def tuples_as_groups(value: object) -> object:
     return value
 
 
-def gather(values: Mapping, prefix: Path, into: Write, strings: dict[int, str]) -> None:
-    """Adds nested arrays and text to the leaves and groups of a write."""
+def gather(
+    values: Mapping, prefix: Path, into: Write, strings: dict[int, str], list_dtypes: Leaves
+) -> None:
+    """Adds nested arrays and text to the leaves and groups of a write.
+
+    Args:
+        list_dtypes: for entries that are Python numbers, a tensor of the dtype that they get.
+    """
     for key, value in values.items():
         path = prefix + as_path(key)
         if hasattr(value, "__array__") and not isinstance(value, (Tensor, Mapping)):
@@ -55,17 +67,19 @@ def gather(values: Mapping, prefix: Path, into: Write, strings: dict[int, str]) 
             into.groups.update({path + p: TEXT for p, extra in groups.items() if extra == TEXT})
             into.groups[path] = tuple(value.batch_size[1:])
         elif isinstance(value, Mapping):
-            gather(value, path, into, strings)
+            gather(value, path, into, strings, list_dtypes)
         elif (numbers := numbered(path, value, strings)) is not None:
             into.leaves[path], into.groups[path] = numbers, TEXT
         else:
-            into.leaves.update(tensors_of({path: value}, {}))
+            into.leaves.update(tensors_of({path: value}, list_dtypes))
 
 
 def _decoded(path: Path, value: object) -> object:
     """HDF5 and TensorFlow give text as bytes."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "SO":
         value = value.tolist()
+    if isinstance(value, list) and set(map(type, value)) == {str}:
+        return value
     if isinstance(value, (list, tuple)) and value and isinstance(value[0], (bytes, str, NoneType)):
         value = [_decoded(path, x) for x in value]
         if len({isinstance(x, str) for x in value}) > 1:
@@ -81,8 +95,57 @@ def _decoded(path: Path, value: object) -> object:
         ) from None
 
 
+def dtypes_of_lists(episodes: Sequence[object]) -> Leaves:
+    """For each entry that is Python floats in some episode, an empty tensor that holds them all.
+
+    A list has no dtype of its own. One episode's may happen to hold only whole numbers, or none of
+    the large ones that need float64.
+    """
+    needs_float64: set[Path] = set()
+    has_floats: set[Path] = set()
+    for episode in episodes:
+        for path, value in _python_numbers(episode, ()):
+            try:
+                numbers = np.asarray(value)
+            except ValueError:  # The list is uneven, which is refused when the episode is read.
+                continue
+            if numbers.dtype.kind in "iuf":
+                has_floats |= {path} if numbers.dtype.kind == "f" else set()
+                is_large = np.isfinite(numbers) & (np.abs(numbers) >= FLOAT64_FROM)
+                needs_float64 |= {path} if is_large.any() else set()
+    dtypes = {
+        path: torch.float64 if path in needs_float64 else torch.float32 for path in has_floats
+    }
+    return {path: torch.zeros(0, dtype=dtype, device="cpu") for path, dtype in dtypes.items()}
+
+
+def _python_numbers(value: object, path: Path) -> Iterator[tuple[Path, object]]:
+    """The entries of nested dicts that are Python numbers, or nested lists of them."""
+    if isinstance(value, dict):
+        for key, x in value.items():
+            yield from _python_numbers(x, path + as_path(key))
+        return
+    first = value
+    while isinstance(first, (list, tuple)) and first:
+        first = first[0]
+    if type(first) in (int, float):
+        yield path, value
+
+
+def float64_lists(episode: Mapping, columns: Leaves) -> Leaves:
+    """The Python numbers of an episode that go into a float64 column, and so keep all digits."""
+    found = {}
+    for path, _ in _python_numbers(dict(episode), ()):
+        names = path[0], path[0].removeprefix("next_")
+        for key in after_renaming([(name, *path[1:]) for name in names], columns):
+            column = columns.get(key, columns.get(("next", *key)))
+            if column is not None and column.dtype is torch.float64:
+                found[path] = column
+    return found
+
+
 def as_floats(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A list that happens to hold only whole numbers fits a column of floats."""
+    """An array that happens to hold only whole numbers fits a column of floats."""
     fits = x.dtype is torch.int64 and dtype.is_floating_point and x.to(dtype).long().equal(x)
     return x.to(dtype) if fits else x
 
@@ -93,8 +156,10 @@ def with_equal_lengths(found: Write, keys: Keys, next_keys: Sequence[Path] | Non
     A single value serves all steps, but a single reward or end flag is the last step's.
     """
     lengths = {path: len(x) for path, x in found.leaves.items() if x.ndim}
-    if not lengths:
-        raise ValueError("It has no array with an entry for each step.")
+    if not lengths or any(
+        not found.leaves[p].ndim for p in under(found.leaves, paths_of(keys, "action"))
+    ):
+        raise ValueError(f"Its entries are not arrays with a row for each step. {_AN_EPISODE}")
     fields = [path_of(keys, field) for field in ("reward", *END_FLAGS)]
     outcomes = [name for field in fields for name in (field, field[1:] or field)]
     names = [path_of(keys, "action"), *outcomes, ("next",)]
@@ -117,7 +182,7 @@ def with_equal_lengths(found: Write, keys: Keys, next_keys: Sequence[Path] | Non
         else:
             raise ValueError(
                 f"{show(path)} has {len(x)} entries, but {show(measure)} has {steps}. Give one for "
-                "each step; only an observation may have one more."
+                f"each step; only an observation may have one more. {_AN_EPISODE}"
             )
     return found._replace(
         leaves=leaves, groups=with_next_groups(groups, leaves), batch=torch.Size([steps])

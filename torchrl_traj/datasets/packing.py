@@ -42,8 +42,10 @@ def pack(
         for position, episode in enumerate(conformer.reader.each(episodes)):
             with naming_the_episode(position, ", and only those before it are stored"):
                 if (write := conformer.reader.read(episode)) is None:
-                    raise ValueError("It has no step. Leave it out.")
-                if found := transformed(write):
+                    if not conformer.may_drop_steps:
+                        raise ValueError("It has no step. Leave it out.")
+                    packer.left_out += 1
+                elif found := transformed(write):
                     packer.take(write.leaves if found is write else _one_lane(found), found)
             if packer.overflows and copies:  # A generator may never end, so it is not measured.
                 break
@@ -53,6 +55,11 @@ def pack(
         written = store.now.written * columns.layout.lanes
         columns.seams.note_cuts(conformer.reader.jumps, written, store.size)
     packer.check_room()
+    if packer.left_out and not packer.placed:
+        raise ValueError(
+            "No episode keeps a step: with next_keys, a last step that is not terminated and has "
+            "no next observation is dropped. To keep every step, pass next_keys=()."
+        )
 
 
 def _one_lane(write: Write) -> Leaves:
@@ -94,6 +101,7 @@ class _Packer:
         self._room = self._rows - self._held
         self._fitting = self._fitting_rows = 0
         self.overflows = False  # From then on, episodes are only measured.
+        self.placed = self.left_out = 0  # These count the episodes that keep steps, and the others.
         # By lane, whether an episode ended in the last row that was written.
         self._ended = torch.ones(1, self._lanes, dtype=torch.bool, device="cpu")
         self._torn = False  # Steps are on their way, so an exception now would lose some.
@@ -141,7 +149,7 @@ class _Packer:
             self._conform(write._replace(leaves=leaves), torch.tensor([length], device="cpu"))
             self._kind, self._given_groups = kind, groups
             self._step_bytes = sum(x[0].nbytes for x in leaves.values())
-        self._conform.check_last_step(leaves, length)
+        self._conform.check_last_step(leaves)
         for number, text in write.strings.items():
             if self._strings.setdefault(number, text) != text:
                 raise collision(self._strings[number], text)
@@ -173,7 +181,10 @@ class _Packer:
         joined, sizes = self._conform(joined, torch.tensor(lengths, device="cpu"))
         leaves, self._groups = joined.leaves, joined.groups
         midway, self._midway = torch.tensor(self._midway, device="cpu")[sizes > 0], []
-        if not len(sizes := sizes[sizes > 0]):
+        sizes = sizes[sizes > 0]
+        self.placed += len(sizes)
+        self.left_out += len(taken) - len(sizes)
+        if not len(sizes):
             return
         origins, stops = [], sizes.cumsum(0)
         for size, stop in zip(sizes.tolist(), stops.tolist()):

@@ -125,7 +125,7 @@ def check_space(space: spaces.Space, role: str) -> None:
             check_space(part, role)
 
 
-def _is_stack(space: spaces.Space) -> bool:
+def is_stack(space: spaces.Space) -> bool:
     """Whether it is a tuple of like parts, which become one tensor."""
     if not isinstance(space, spaces.Tuple):
         return False
@@ -147,7 +147,7 @@ def _entries(value: Batch, space: spaces.Space | None, path: Path) -> Leaves:
         str(name): x
         for name, x in (enumerate(value) if isinstance(value, tuple) else value.items())
     }
-    if space is not None and _is_stack(space):
+    if space is not None and is_stack(space):
         return {path: torch.stack(list(map(torch.as_tensor, parts.values())), 1)}
     leaves: Leaves = {}
     for name, x in parts.items():
@@ -244,7 +244,7 @@ class Actions:
         action = action.clone()  # The environment may clip it in place.
         if path in self._starts:
             action = action + moved(self._starts[path], action.device)
-        return action.unbind(1) if _is_stack(space) else action
+        return action.unbind(1) if is_stack(space) else action
 
 
 def _refuse_fractions(path: Path, odd: Tensor) -> None:
@@ -266,7 +266,7 @@ def _start(space: Any) -> Tensor:
 
 def _spaces_of(space: Any, path: Path) -> list[tuple[Path, Any]]:
     """The space of each tensor of an action."""
-    if _is_stack(space) or not isinstance(space, (spaces.Dict, spaces.Tuple)):
+    if is_stack(space) or not isinstance(space, (spaces.Dict, spaces.Tuple)):
         return [(path, space)]
     parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
     return [found for name, part in parts for found in _spaces_of(part, (*path, str(name)))]

@@ -1,4 +1,4 @@
-"""Each project's layout gives the buffer that the same episodes give in TorchRL's."""
+"""Other projects' names give the buffer that the same episodes give under TorchRL's."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,6 @@ from tensordict import TensorDict
 from tests.datasets import lerobot
 from tests.world import assert_same
 from torchrl_traj import (
-    Goal,
     HistoryWindows,
     Keys,
     NStep,
@@ -44,33 +43,6 @@ def steps(states, **flags):
 
 def d4rl(states, ended):
     return steps(states, terminals=ended, timeouts=not ended)
-
-
-def rlpd(states, ended):
-    data = steps(states, dones=True)
-    return data | {"masks": 1.0 - at_last(len(states) - 1, ended)}
-
-
-def rlds(states, ended):
-    x, count = floats(states), len(states)
-    return {
-        "observation": x,
-        "action": floats(10 * x[1:], -1),
-        "reward": floats(x[1:], 0),
-        "is_first": np.arange(count) == 0,
-        "is_last": at_last(count),
-        "is_terminal": at_last(count, ended),
-    }
-
-
-def td_mpc2(states, ended):
-    x = floats(states)
-    return {
-        "observation": x,
-        "action": floats(NAN, 10 * x[1:]),
-        "reward": floats(NAN, x[1:]),
-        "terminated": floats(NAN, at_last(len(x) - 1, ended)),
-    }
 
 
 def lerobot_with_time_limits(states, ended):
@@ -126,17 +98,9 @@ def check_clean(buffer, times=1):
 
 @pytest.mark.parametrize("way_in", [TrajectoryBuffer.from_episodes, added])
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("layout", [d4rl, rlpd, rlds, td_mpc2, lerobot_with_time_limits])
+@pytest.mark.parametrize("layout", [d4rl, lerobot_with_time_limits])
 def test_each_layout_gives_the_clean_buffer(layout, form, way_in):
     check_clean(way_in(FORMS[form]([layout(*episode) for episode in EPISODES])))
-
-
-@pytest.mark.parametrize("layout", [rlpd, rlds, td_mpc2])
-def test_layouts_join_a_wrapped_ring(backend_device, layout):
-    buffer = TrajectoryBuffer(14, device=backend_device)
-    for own in (d4rl, layout, layout):
-        buffer.add_episodes(joined([own(*episode) for episode in EPISODES]))
-    check_clean(buffer, times=2)
 
 
 @pytest.mark.parametrize("keys", [None, Keys(traj_ids="episode_index")])
@@ -171,28 +135,6 @@ def test_an_expert_file_of_stable_baselines(tmp_path, keys):
     with np.load(tmp_path / "expert.npz") as file:
         buffer = TrajectoryBuffer.from_episodes(file, next_keys=(), keys=keys)
     assert episode_table(buffer)["return"].tolist() == [3, 2]
-
-
-def test_td_mpc2_s_files_are_episodes_by_rows():
-    """Its earlier versions have a random action in row 0, and no terminations."""
-    obs = torch.arange(8.0).view(2, 4)
-    reward = obs.clone().index_fill_(1, torch.tensor([0]), NAN)
-    data = TensorDict(obs=obs, action=10 * obs, reward=reward, batch_size=[2, 4])
-    first, second = episodes(TrajectoryBuffer.from_episodes(data))
-    assert first["action"].tolist() == [10, 20, 30] and first["obs"].tolist() == [0, 1, 2]
-    assert (
-        second["next", "obs"].tolist() == second["next", "reward"].flatten().tolist() == [5, 6, 7]
-    )
-    assert second["next", "truncated"].flatten().tolist() == [False, False, True]
-
-
-def test_a_reward_on_rlds_s_last_row_is_never_dropped():
-    data = rlds([0, 1, 2], True) | {"reward": floats(0, 0, 1), "task": [b"lift"] * 3}
-    with pytest.raises(ValueError, match=r"next_keys=\(\)"):
-        TrajectoryBuffer.from_episodes([data])
-    table = episode_table(TrajectoryBuffer.from_episodes([data], next_keys=()))
-    assert (table["length"], table["return"], table["terminated"]) == (3, 1, True)
-    assert list(table["task"]) == ["lift"]
 
 
 def test_a_file_of_robomimic(tmp_path):
@@ -252,8 +194,7 @@ def test_bytes_are_text(notes):
         ({"task": ["a", None]}, "'task' is text at only some"),
         ({"task": [None, "a"]}, "'task' is text at only some"),
         ({"image": [b"\xff\xd8"] * 2}, "'image' is bytes"),
-        ({"terminals": [NAN, 1]}, "must be 0 or 1"),
-        ({"dones": [0, 1], "masks": [1, 0.5]}, "'masks' must be 0 or 1"),
+        ({"terminals": [NAN, 1], "rewards": [0, 0]}, "must be 0 or 1"),
     ],
 )
 def test_bad_entries_are_named_with_their_episode(entry, message):
@@ -289,16 +230,9 @@ def test_quantiles_equal_numpy_s(device):
         statistics(buffer, quantiles=(1, 99))
 
 
-@pytest.mark.parametrize("layout", [rlds, td_mpc2])
-def test_a_goal_s_source_gets_its_final_state(layout):
-    parts = [layout(*episode) | {"achieved": floats(episode[0])} for episode in EPISODES]
-    buffer = TrajectoryBuffer.from_episodes(parts, goals={"goal": Goal("achieved", final=1)})
-    assert buffer.dataset()[range(7)]["goal"].tolist() == [3, 3, 3, 12, 12, 22, 22]
-
-
 @pytest.mark.parametrize(
     "marks",
-    [{"episode_index": [0, 0, 1]}, {"episode_starts": [1, 0, 1]}, {"action": [NAN, 1, NAN]}],
+    [{"episode_index": [0, 0, 1]}, {"episode_starts": [1, 0, 1]}],
 )
 def test_a_listed_item_must_be_one_episode(marks):
     with pytest.raises(ValueError, match="another episode begins at its row 2"):
@@ -321,3 +255,21 @@ def test_one_s_own_entries_stay_though_another_project_s_would_be_left_out():
     buffer = TrajectoryBuffer.from_episodes([episode])
     assert buffer["metadata", "robot"].tolist() == [[7, 7]]
     assert buffer["episode_returns"].tolist() == [[0, 1]]
+
+
+def test_statistics_of_a_window_and_of_a_transforms_result(backend_device):
+    def doubled(batch):
+        return batch.set("double", 2 * batch["action"]).set("action", -batch["action"])
+
+    options = {"offsets": {"action": [0, 1]}, "transform": doubled, "device": backend_device}
+    buffer = TrajectoryBuffer(5, **options)
+    for actions in ([9.0, 9], [1.0, 2, 3], [6.0, 8]):
+        buffer.add_episodes([{"action": actions}])
+    found = statistics(buffer, "action", "action_window", "double", quantiles=[0.5])
+    assert (found["action", "mean"], found["double", "mean"]) == (4, 8)
+    assert found["action_window", "quantiles"].tolist() == [[3, 3]]
+    assert found["action_window", "min"].tolist() == [1, 2]
+    assert episode_table(buffer, "action")["action"].tolist() == [1, 6]
+    for look in (statistics, episode_table):
+        with pytest.raises(KeyError, match="'absent'"):
+            look(buffer, "absent")

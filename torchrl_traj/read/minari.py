@@ -1,0 +1,70 @@
+"""Minari's datasets, under the keys that ``VectorCollector`` gives for the same environment."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchrl_traj.datasets.reader import Episode, Reader
+from torchrl_traj.read import arrays, files
+
+
+def minari(dataset: Any) -> Reader:
+    """The episodes of a Minari dataset, under the keys that ``VectorCollector`` gives.
+
+    So the entries of a Dict space lie at the root, its "state" is called "observation", and a
+    discrete action counts from 0. Like the collector's rollouts, the episodes have no infos.
+
+    Args:
+        dataset: a ``MinariDataset``, or the id of one that has been downloaded.
+
+    Example:
+        >>> TrajectoryBuffer.from_episodes(read.minari("D4RL/door/human-v2"))  # doctest: +SKIP
+    """
+    if isinstance(dataset, str):
+        dataset = files.library("minari").load_dataset(dataset)
+    return Reader(partial(_episodes, dataset), partial(_lengths, dataset))
+
+
+def _lengths(dataset: Any) -> list[int]:
+    with files.reading(Path(dataset.storage.data_path)):
+        found = dataset.storage.get_episode_metadata(dataset.episode_indices)
+        return [int(metadata["total_steps"]) for metadata in found]
+
+
+def _episodes(dataset: Any) -> Iterator[Episode]:
+    with files.reading(Path(dataset.storage.data_path)):
+        for episode in filter(len, dataset.iterate_episodes()):
+            observations = _entries(episode.observations, dataset.observation_space, False)
+            if not isinstance(episode.observations, dict):
+                observations = {"observation": observations}
+            elif "state" in observations and "observation" not in observations:
+                observations["observation"] = observations.pop("state")
+            actions = _entries(episode.actions, dataset.action_space, counts_from_zero=True)
+            if not isinstance(episode.actions, dict):
+                actions = {"action": actions}
+            outcomes = {"reward": episode.rewards}
+            outcomes |= arrays.ending(len(episode), terminated=episode.terminations[-1])
+            steps = observations | actions | outcomes
+            if len(steps) < len(observations) + len(actions) + len(outcomes):
+                raise ValueError(
+                    f"Two of its entries have one name: {[*observations, *actions, *outcomes]}. "
+                    "Pass dataset.iterate_episodes() to from_episodes, which keeps them in groups."
+                )
+            yield steps
+
+
+def _entries(value: Any, space: Any, counts_from_zero: bool) -> Any:
+    """A Tuple of like parts is stacked, and the parts of any other go under "0", "1" and so on."""
+    from torchrl_traj.gym.spaces import is_stack  # It needs Gymnasium, which Minari brings.
+
+    if isinstance(value, dict):
+        return {name: _entries(x, space[name], counts_from_zero) for name, x in value.items()}
+    if isinstance(value, tuple):
+        parts = [_entries(x, part, counts_from_zero) for x, part in zip(value, space)]
+        return np.stack(parts, 1) if is_stack(space) else {str(n): x for n, x in enumerate(parts)}
+    return value - space.start if counts_from_zero and hasattr(space, "start") else value
