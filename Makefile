@@ -21,7 +21,9 @@ demo: $(call installed,examples)
 test: $(call installed,dev)
 	$(UNDER) $(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
+# The first line fetches the pretrained model of a test, since the tests may have no network.
 test-slow: $(call installed,dev)
+	$(BIN)/python -c 'from examples.grpo_language import load_model; load_model()'
 	$(UNDER) $(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 test-simulators:

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 NAMES = ["estimators", "buffer", "training", "sampling", "windows"]
 NAMES += ["sequences", "priorities", "intake", "scaling", "gpu_work", "cold_start"]
 NAMES += ["whole_runs", "online", "advantages", "goals", "demonstrations", "offline"]
-NAMES += ["readers", "checkpoints"]
+NAMES += ["readers", "episodes", "checkpoints"]
 
 
 def hardware(device: str) -> str:

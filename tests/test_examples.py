@@ -9,6 +9,7 @@ import torch
 
 from examples import (
     camera_policy,
+    grpo,
     hindsight,
     offline_to_online,
     ppo,
@@ -119,6 +120,11 @@ def test_action_chunks_are_learned_from_a_minari_dataset(monkeypatch):
     validation_loss, mean_return = action_chunks.run(["--epochs", "8"])
     assert mean_return > 400
     assert validation_loss < 0.9 * action_chunks.run(["--epochs", "8", "--deaf"])[0]
+
+
+def test_grpo_learns_only_from_its_own_advantages():
+    assert grpo.run(["--frames", "60000"]) > 300
+    assert grpo.run(["--frames", "20000", "--shuffled"]) < 100
 
 
 def test_the_camera_policy_learns_only_with_images():

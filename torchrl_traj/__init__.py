@@ -11,6 +11,7 @@ from torchrl_traj.checkpoint import migrations
 from torchrl_traj.datasets.statistics import statistics
 from torchrl_traj.datasets.tables import episode_table
 from torchrl_traj.goals.goal import Goal
+from torchrl_traj.groups import GroupAdvantageTransform
 from torchrl_traj.inspection.describe import describe
 from torchrl_traj.inspection.plot import plot
 from torchrl_traj.keys import Keys
@@ -42,6 +43,7 @@ __all__ = [
     "GAE",
     "GAETransform",
     "Goal",
+    "GroupAdvantageTransform",
     "HistoryWindows",
     "Keys",
     "MixedBuffer",

@@ -15,11 +15,18 @@ from torchrl.objectives.value import ValueEstimatorBase
 
 from torchrl_traj import compat, functional
 from torchrl_traj.kernels.recurrence import with_rank
-from torchrl_traj.keys import DEFAULT_KEYS, INDEX, Key, Keys, as_path, path_of
+from torchrl_traj.keys import DEFAULT_KEYS, INDEX, Key, Keys, as_path, keys_in_force, path_of
 from torchrl_traj.ring.ring import ring_of
 from torchrl_traj.scoring.refresh import checked_sequences, rollout_scores
 from torchrl_traj.tensors import Leaves, moved, take_apart, under
-from torchrl_traj.transforms import Entries, Operands, RhoTransform, boundaries, standardized
+from torchrl_traj.transforms import (
+    Entries,
+    Operands,
+    RhoTransform,
+    boundaries,
+    refuse_skips,
+    standardized,
+)
 
 # One call of an estimator: its data under our keys, with values from its critic.
 
@@ -154,7 +161,8 @@ def _keys(names: Any, data: TensorDictBase) -> Keys:
     }
     if data.get(outcomes["terminated"], None) is None:
         del outcomes["terminated"]
-    return Keys(value=names.value, action_log_prob=names.sample_log_prob, **outcomes)
+    skip = keys_in_force(None).skip  # A buffer or refresh that runs the estimator may name it.
+    return Keys(value=names.value, action_log_prob=names.sample_log_prob, skip=skip, **outcomes)
 
 
 def _refuse_shuffled(data: TensorDictBase, keys: Keys, who: str) -> None:
@@ -269,7 +277,10 @@ class GAE(value.GAE):
             )
         advantage, value_target = self._estimate(operands)
         if self.average_gae:
-            advantage = call.standardized(advantage, operands["mask"], _GAE_LEAST_STD)
+            mask, skip = operands["mask"], operands.get("skip")
+            if skip is not None:
+                mask = ~skip if mask is None else mask.bool() & ~with_rank(skip, mask.ndim)
+            advantage = call.standardized(advantage, mask, _GAE_LEAST_STD)
         return call.finish(advantage, value_target)
 
     @torch.compiler.disable
@@ -341,6 +352,7 @@ class VTrace(value.VTrace):
     ) -> TensorDictBase:
         """Writes the advantage, the value target and the critic's values into ``tensordict``."""
         call = Call(self, tensordict, time_dim)
+        refuse_skips(call.keys, "VTrace")
         call.score_critic(params, target_params)
         scored, actor = call.work.copy(), self.actor_network
         compat.set_entries(scored, call.scores(actor, None, actor=actor).items())

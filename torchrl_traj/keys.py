@@ -34,6 +34,7 @@ SCORE_FIELDS = (
     "advantage",
     "value_target",
 )
+UNSET_BY_DEFAULT = ("observation", "skip")
 _HEADS = ("action", "action_log_prob", "target_log_prob")
 _IGNORABLE = ("traj_ids", "is_init", "mask", "env_index", "episode_start", "index_serial")
 _OUTCOMES = ("reward", "done", "terminated", "truncated")
@@ -65,6 +66,9 @@ class Keys:
     where one write meets another, get next entries when episodes are loaded, and must be in a
     mix's batches. ``()`` means that there are none. By default they are found by their names.
 
+    ``skip`` names a bool entry that is True at steps which are context and no action, such as a
+    prompt's tokens. They stay linked. Estimators pass over them, and draws mask them.
+
     Example:
         >>> Keys(reward=("next", "agents", "reward"), value=("agents", "state_value"))
         Keys(reward=('next', 'agents', 'reward'), value=('agents', 'state_value'))
@@ -91,14 +95,19 @@ class Keys:
     env_index: Key | None = _DefaultName("env_index")
     episode_start: Key | None = _DefaultName("episode_start")  # Slices bring it.
     index_serial: Key | None = _DefaultName("index_serial")  # a drawn step's lasting number
+    skip: Key | None = None
 
     def __post_init__(self) -> None:
-        paths, named = {}, []
+        paths: dict[str, tuple[Path, ...]] = {}
+        named = []
         for field in dataclasses.fields(self):
             key = getattr(self, field.name)
+            if key is None and field.name in UNSET_BY_DEFAULT:
+                paths[field.name] = ()
+                continue
             if field.name == "observation":
                 paths[field.name] = _observation_paths(key)
-                named += [] if key is None else [field.name]
+                named.append(field.name)
                 continue
             if not isinstance(key, (_DefaultName, _DefaultPath)):
                 named.append(field.name)
@@ -127,8 +136,8 @@ class Keys:
         return f"Keys({', '.join(f'{n}={getattr(self, n)!r}' for n in named(self))})"
 
 
-def _observation_paths(given: Key | list[Key] | None) -> tuple[Path, ...]:
-    if given is None or given == ():
+def _observation_paths(given: Key | list[Key]) -> tuple[Path, ...]:
+    if given == ():
         return ()
     paths = tuple(map(as_path, given if isinstance(given, list) else [given]))
     if any(path[0] == "next" for path in paths):
@@ -183,6 +192,11 @@ def locate(keys: Keys, field: str, has: Has) -> Path | None:
         if has(sibling):
             return sibling
     return path if has(path) else None
+
+
+def skip_path(keys: Keys, has: Has) -> Path | None:
+    """The entry that ``Keys(skip=...)`` names, which must be there; None if it names none."""
+    return None if keys.skip is None else require(keys, "skip", has)
 
 
 def require(keys: Keys, field: str, has: Has) -> Path:
@@ -287,9 +301,14 @@ def keys_in_force(own: Keys | None) -> Keys:
     return overlaid(_loan().keys, own)
 
 
+def is_laid_out_by_buffer() -> bool:
+    """Whether the running transform got its steps from a buffer's write, or from its refresh."""
+    return _loan().laid_out
+
+
 def time_dim_in_force(own: int | None) -> int | None:
     """A transform's ``time_dim`` describes the user's data, not what a buffer has laid out anew."""
-    return None if _loan().laid_out else own
+    return None if is_laid_out_by_buffer() else own
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor
 from torchrl.envs import Compose, Transform
 
 from torchrl_traj import compat, functional
-from torchrl_traj.checks import finite, nonnegative, unit
+from torchrl_traj.checks import finite, nonnegative, truth, unit
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.backends import hard_flag
+from torchrl_traj.kernels.backends import check_values, hard_flag
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import (
+    BURN_IN_MASK,
     END_FLAGS,
     STEPS_TO_NEXT,
     Key,
@@ -33,9 +35,11 @@ from torchrl_traj.keys import (
     require,
     require_end_flags,
     show,
+    skip_path,
     time_dim_in_force,
 )
 from torchrl_traj.observations import renumbering
+from torchrl_traj.skipping import skip_flags
 from torchrl_traj.tensors import moved, require_time_dim, take_apart
 
 # What the transforms share: keys, gradients, and the ways TorchRL calls them.
@@ -76,6 +80,21 @@ class Entries:
 
     def __getitem__(self, field: str) -> Tensor:
         return self.at(require(self.keys, field, self.has))
+
+    def skipped(self) -> Tensor | None:
+        """The flags that ``Keys(skip=...)`` names, in the batch's shape; None if it names none."""
+        path = skip_path(self.keys, self.has)
+        return None if path is None else skip_flags(path, self.at(path), self.data.shape)
+
+    def unpadded(self) -> Tensor | None:
+        """The mask, but True at the skipped steps that a draw of slices has masked."""
+        if (path := locate(self.keys, "mask", self.has)) is None:
+            return None
+        mask = self.at(path)
+        if (skipped := self.skipped()) is None or not self.has(BURN_IN_MASK):
+            return mask
+        context = self.at(BURN_IN_MASK) & skipped
+        return mask.bool() | with_rank(context, mask.ndim)
 
 
 class ScoreTransform(Transform):
@@ -154,7 +173,7 @@ class RhoTransform(ScoreTransform):
 
     Log-probabilities are summed over action heads, and over trailing axes that the value lacks,
     so rho is the ratio of the joint action that the value belongs to. It is shaped like the value
-    where one is present, and is 0 on masked steps. Steps may be in any order.
+    where one is present, and is 0 on masked steps and 1 on skipped ones. Steps may be in any order.
 
     Args:
         max_log_ratio: the default keeps rho finite in float32.
@@ -200,9 +219,10 @@ class RhoTransform(ScoreTransform):
         )
         if value is not None:
             rho = with_rank(rho, value.ndim).expand_as(value).contiguous()
-        mask = locate(entries.keys, "mask", entries.has)
-        if mask is not None:
-            real = entries.at(mask).bool()
+        if (skipped := entries.skipped()) is not None:
+            rho = rho.masked_fill(with_rank(skipped, rho.ndim), 1.0)
+        if (mask := entries.unpadded()) is not None:
+            real = mask.bool()
             rho = rho.where(with_rank(real.reshape(trimmed(real.shape, rank)), rho.ndim), 0.0)
         return (rho,)
 
@@ -290,7 +310,32 @@ def boundaries(entries: Entries, dim: int, who: str) -> Operands:
     if done.is_floating_point() and not torch.compiler.is_compiling():
         hard_flag("done", done)
     done, mask = plain.stops(done, flags, dim), flags.get("mask")
-    return {"done": done, "terminated": terminated, "mask": mask, "time_dim": dim}
+    rule = {"done": done, "terminated": terminated, "mask": mask, "time_dim": dim}
+    if entries.keys.skip is not None:
+        return rule | {"mask": entries.unpadded(), "skip": entries.skipped()}
+    if mask is not None and entries.has(BURN_IN_MASK) and not torch.compiler.is_compiling():
+        goes_on = mask.reshape(*entries.data.shape, -1).any(-1)
+        goes_on &= ~done.reshape(*entries.data.shape, -1).any(-1)
+        after_learning = goes_on & entries.at(BURN_IN_MASK).roll(-1, dim)
+        is_inside = after_learning.narrow(dim, 0, after_learning.shape[dim] - 1).any()
+        check_values(is_inside, partial(_refuse_unnamed_skips, who))
+    return rule
+
+
+def _refuse_unnamed_skips(who: str, found: Tensor) -> None:
+    if found:
+        raise ValueError(
+            f"These slices have skipped steps, which {who} would take for padding. Score the "
+            "buffer with refresh, or use a transform such as GAETransform with keys=Keys(skip=...)."
+        )
+
+
+def refuse_skips(keys: Keys, who: str) -> None:
+    if keys.skip is not None:
+        raise ValueError(
+            f"{who} cannot pass over the steps that Keys(skip=...) marks. Use GAETransform or "
+            "ReturnsTransform."
+        )
 
 
 def _renumbered(entries: Entries, flags: dict[str, Tensor], dim: int) -> Tensor | None:
@@ -353,11 +398,38 @@ class ReturnsTransform(AlongTime):
 
     def _estimate(self, inputs: Operands, **rule: Any) -> tuple[Tensor, ...]:
         value, next_value, rho = [inputs.get(field) for field in ("value", "next_value", "rho")]
-        return (
-            functional.returns(
-                inputs["reward"], value, next_value, gamma=self.gamma, rho=rho, **rule
-            ),
-        )
+        estimate = _returns_with_gaps if "skip" in rule else functional.returns
+        return (estimate(inputs["reward"], value, next_value, gamma=self.gamma, rho=rho, **rule),)
+
+
+def _returns_with_gaps(
+    reward: Tensor,
+    value: Tensor | None,
+    next_value: Tensor | None,
+    *,
+    gamma: float,
+    rho: Tensor | None,
+    **rule: Any,
+) -> Tensor:
+    """Returns that pass over skipped steps. They are GAE with λ = 1 and all values 0.
+
+    With rho, ``G = (1 - rho) * V + rho * r + rho * gamma * G'`` has that form too.
+    """
+    given = [x for x in (reward, value, next_value, rho, *rule.values()) if isinstance(x, Tensor)]
+    rank, dim = max([x.ndim for x in given]), rule["time_dim"]
+    reward, is_kept = with_rank(reward, rank), ~with_rank(rule["skip"], rank)
+    if rule["mask"] is not None:
+        is_kept = is_kept & with_rank(rule["mask"].bool(), rank)
+    discount: float | Tensor = gamma
+    if rho is not None and value is not None:
+        weight = with_rank(rho, rank).clamp(max=1).where(is_kept, 0)
+        reward, discount = (1 - weight) * with_rank(value, rank) + weight * reward, gamma * weight
+    bootstrap = zeros = torch.zeros_like(reward)
+    if next_value is not None:  # Where the next step is kept, its return takes the value's place.
+        has_follower = is_kept.roll(-1, dim) & ~with_rank(rule["done"].bool(), rank)
+        has_follower.select(dim, -1).fill_(False)
+        bootstrap = with_rank(next_value, rank).where(~has_follower, 0)
+    return functional.gae(reward, zeros, bootstrap, gamma=discount, lmbda=1.0, **rule)[0]
 
 
 class GAETransform(AlongTime):
@@ -428,6 +500,8 @@ class VTraceTransform(AlongTime):
         self.rho_max, self.c_max = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
 
     def _estimate(self, inputs: Operands, **rule: Any) -> tuple[Tensor, ...]:
+        if "skip" in rule:
+            refuse_skips(keys_in_force(self.keys), "VTraceTransform")
         return functional.vtrace(
             **inputs,
             **rule,
@@ -446,10 +520,11 @@ class StandardizeTransform(Transform):
     """Gives an entry mean 0 and standard deviation 1 over unmasked steps, and 0 elsewhere.
 
     The result is ``(x - mean) / (std + eps)``, with Bessel's correction. Trailing axes, such as
-    agents, count as more steps.
+    agents, count as more steps. Skipped steps are left out, and get 0.
 
     Args:
         key: the entry. "advantage" follows ``Keys(advantage=...)``.
+        per_head: give each value head, along the last axis, a mean and a spread of its own.
         keys: entry names, over those of the buffer or ``refresh`` that runs it.
 
     Example:
@@ -459,10 +534,18 @@ class StandardizeTransform(Transform):
         tensor([-1.,  0.,  1.,  0.])
     """
 
+    per_head = False  # Pickles of earlier releases lack it.
+
     def __init__(
-        self, key: Key = "advantage", eps: float = 1e-8, *, keys: Keys | None = None
+        self,
+        key: Key = "advantage",
+        eps: float = 1e-8,
+        *,
+        per_head: bool = False,
+        keys: Keys | None = None,
     ) -> None:
         super().__init__()
+        self.per_head = truth("per_head", per_head)
         self.key, self.eps, self.keys = as_path(key), finite("eps", eps), checked_keys(keys)
         names = keys_in_force(keys)
         self.in_keys, self.out_keys = (
@@ -483,7 +566,19 @@ class StandardizeTransform(Transform):
         if mask_path is not None:
             mask = entries.at(mask_path)
             mask = mask.reshape(trimmed(mask.shape, tensordict.ndim))
-        compat.set_entries(tensordict, [(path, standardized(x, mask, self.eps))])
+        if (skipped := entries.skipped()) is not None:
+            mask = ~skipped if mask is None else mask.bool() & ~with_rank(skipped, mask.ndim)
+        if self.per_head and x.ndim > tensordict.ndim:
+            masks = (
+                [None] * x.shape[-1]
+                if mask is None
+                else with_rank(mask, x.ndim).expand_as(x).unbind(-1)
+            )
+            heads = [standardized(head, own, self.eps) for head, own in zip(x.unbind(-1), masks)]
+            result = torch.stack(heads, -1)
+        else:
+            result = standardized(x, mask, self.eps)
+        compat.set_entries(tensordict, [(path, result)])
         return tensordict
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:

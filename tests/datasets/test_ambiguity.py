@@ -94,9 +94,9 @@ def test_a_vault_is_not_one_step(flags):
         from_episodes({name: x[None] for name, x in (STEPS | flags).items()}, next_keys=())
 
 
-@pytest.mark.parametrize("action", [np.ones(3), 1])
+@pytest.mark.parametrize("action", [np.ones(3), 1, np.ones(11)])
 def test_a_list_of_transitions_is_told_what_an_episode_is(action):
-    step = {"obs": np.ones(11), "action": action, "reward": 1.0, "next_obs": np.ones(11)}
+    step = {"obs": np.ones(11), "action": action, "reward": 1.0, "next_obs": np.zeros(11)}
     with pytest.raises(ValueError, match="An episode is a dict of arrays"):
         from_episodes([step] * 2)
 

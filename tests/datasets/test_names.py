@@ -269,7 +269,9 @@ def test_statistics_of_a_window_and_of_a_transforms_result(backend_device):
     assert (found["action", "mean"], found["double", "mean"]) == (4, 8)
     assert found["action_window", "quantiles"].tolist() == [[3, 3]]
     assert found["action_window", "min"].tolist() == [1, 2]
-    assert episode_table(buffer, "action")["action"].tolist() == [1, 6]
+    table = episode_table(buffer, "action", "double")
+    assert table["action"].tolist() == [1, 6] and table["double"].tolist() == [2, 12]
+    assert episode_table(buffer.subset([1]), "double")["double"].tolist() == [12]
     for look in (statistics, episode_table):
         with pytest.raises(KeyError, match="'absent'"):
             look(buffer, "absent")

@@ -490,6 +490,7 @@ def test_a_repeated_call_takes_few_launches(title, gpu):
 # Public calls that a loop does not make at each step, or that launch nothing of their own.
 NOT_REPEATED = """
     describe plot episode_table statistics episodes trajectories Goal Keys Window
+    GroupAdvantageTransform
     StepSampler TopKAdvantageSampler TrajectorySliceSampler TrajectorySampler Steps
     PrioritizedStepSampler PrioritizedTrajectorySliceSampler HistoryWindows.transform
     TrajectoryBuffer.add_episodes TrajectoryBuffer.from_episodes TrajectoryBuffer.subset

@@ -259,6 +259,21 @@ def test_td_mpc2s_files_have_an_episode_in_each_row():
         list(read.td_mpc2(data.set("reward", obs)))
 
 
+def test_rows_that_go_on_after_an_end_are_refused(tmp_path):
+    two = {"steps": rlds(range(3), True)["steps"] + rlds(range(3), False)["steps"]}
+    np.savez(tmp_path / "a.npz", action=np.arange(4), is_terminal=[0, 0, 1, 0])
+    late = {"action": [NAN, 1, 2, 3], "terminated": [NAN, 0, 1, 0]}
+    for reader in (read.rlds([two]), read.dreamer(tmp_path), read.td_mpc2(late)):
+        with pytest.raises(ValueError, match="goes on after its row|has 'is_first'"):
+            list(reader)
+
+
+def test_rlpd_links_observations_of_two_dtypes():
+    x = np.arange(4) / 10
+    columns = {"observations": np.float32(x[:-1]), "next_observations": x[1:], "masks": [1, 1, 0]}
+    assert len(list(read.rlpd(columns | {"dones": [0, 0, 1]}))) == 1
+
+
 class Spaces(gym.Env):
     """Each of its spaces is one that the collector renames, stacks or counts from 0."""
 

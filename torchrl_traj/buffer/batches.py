@@ -32,6 +32,7 @@ from torchrl_traj.keys import BURN_IN_MASK, INDEX, WEIGHT, Key, Keys, as_path, l
 from torchrl_traj.ring.read import Plan, Request, put_mask, replaced_by_draw
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import is_ours, require_steps, reseed_in_worker
+from torchrl_traj.skipping import mask_skipped
 from torchrl_traj.store.base import candidates
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.tensors import moved
@@ -78,17 +79,27 @@ def gather(
     sampled: bool = True,
     out: Out | None = None,
 ) -> TensorDictBase:
-    """The batch at ``draw``, under the lock. A ``sampled`` one has n-step, goals and index.
+    """The batch at ``draw``, under the lock.
 
+    A ``sampled`` one has n-step returns, goals and an index, and its skipped steps are masked.
     With an ``out``, it is either that TensorDict, filled, or a batch for ``deliver`` to copy.
     """
+    batch = _read(buffer, store, ring, draw, sampled, out)
+    if sampled and ring.keys.skip is not None:
+        mask_skipped(batch, ring.keys, is_sliced=draw.roles is not None)
+    return batch
+
+
+def _read(
+    buffer: ReplayBuffer, store: OwnStore, ring: Ring, draw: Draw, sampled: bool, out: Out | None
+) -> TensorDictBase:
     plan, draw, ahead = prepare_read(buffer, store, ring, draw, sampled)
     request, change = plan.request, None
     if request.targets and store.settings.relabeller is not None:
         change = partial(
             store.settings.relabeller, ring, draw.steps, ahead if request.n_step else None
         )
-    elif out is not None and not compat.changes_batches(buffer):
+    elif out is not None and ring.keys.skip is None and not compat.changes_batches(buffer):
         if out.read_straight(ring, plan, draw, ahead):
             return out.data
         plan = ring.plan(request._replace(only=out.form.wanted))
@@ -131,6 +142,7 @@ def prepare_read(
 def only_reads(buffer: ReplayBuffer, store: OwnStore) -> bool:
     """Whether a buffer's batch is just what a read gives at the steps that our sampler draws."""
     adds_entries = store.settings.relabeller is not None or store.tracks_generations
+    adds_entries = adds_entries or store.settings.keys.skip is not None
     is_changed = adds_entries or compat.changes_batches(buffer) or compat.pins_memory(buffer)
     return is_ours(compat.sampler_of(buffer)) and not is_changed
 
@@ -212,9 +224,8 @@ def draw_stock(
     # Without max_rollouts, rows that are not held remain only after an interrupted write.
     dropped = store.settings.max_rollouts or ring.length < min(store.now.written, ring.table.rows)
     checks = bool(dropped or not ring.all_usable or buffer.n_step or ring.table.windows)
-    data = gather(
-        buffer, store, ring, Draw(steps, unchecked=checks), out=out and out._replace(by_copy=True)
-    )
+    by_copy = out and out._replace(by_copy=True)
+    data = _read(buffer, store, ring, Draw(steps, unchecked=checks), sampled=True, out=by_copy)
     data.set(INDEX, torch.stack([row, lane], -1))
     for key, value in info.items():
         value = torch.as_tensor(value, device=ring.device)
@@ -223,11 +234,12 @@ def draw_stock(
         if as_path(key) == WEIGHT and ring.table.has(WEIGHT):
             raise replaced_by_draw(WEIGHT)
         data.set(key, value.expand(data.shape) if not value.ndim else value)
-    if isinstance(sampler, SliceSampler) or not isinstance(
-        options["sample_unit"], Transition | None
-    ):
+    has_long_units = not isinstance(options["sample_unit"], Transition | None)
+    is_sliced = isinstance(sampler, SliceSampler) or has_long_units
+    if is_sliced:
         store.check_links()
         _mask_beyond_missing_links(data, ring, steps, info)
+    mask_skipped(data, ring.keys, is_sliced)
     return compat.name_sample(sampler, data), info | {"index": (row, lane)}
 
 

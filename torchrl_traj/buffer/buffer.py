@@ -423,6 +423,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         cross_episodes: bool = False,
         num_minibatches: int | None = None,
         out: TensorDictBase | None = None,
+        whole_episodes: bool = False,
     ) -> Loader:
         """A re-iterable of ``[batch_size]`` minibatches with a ``len``; each pass is a new epoch.
 
@@ -443,6 +444,9 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             num_minibatches: in place of ``batch_size``, serve the whole epoch in exactly so many
                 batches, whose sizes differ by at most one step or slice.
             out: a batch to fill in place and yield each time, as for ``sample``.
+            whole_episodes: serve whole episodes, one to a row, laid out as padded slices.
+                ``batch_size`` is then the most rows times steps in a batch. Episodes of like
+                length go together, and ``num_minibatches`` divides the episodes.
 
         Example:
             >>> buffer = TrajectoryBuffer(1000)
@@ -462,6 +466,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             cross_episodes=cross_episodes,
             num_minibatches=num_minibatches,
             out=out,
+            whole_episodes=whole_episodes,
         )
 
     def dataset(self) -> StepDataset:

@@ -9,6 +9,7 @@ from typing import SupportsIndex
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 from torch.utils.data import Dataset
 from torchrl.data import ReplayBuffer
 
@@ -49,10 +50,11 @@ class StepDataset(Dataset[TensorDictBase]):
             require_steps(ring)
             self._made_for = self._stamp(ring)
             scored = store.scored_steps(ring, getattr(buffer.sampler, "unscored", "raise"))
-            first, length = [x.cpu().numpy() for x in scored.segments()]
+            served = scored.without_skipped(scored.usable())
+            first, length = [x.cpu().numpy() for x in scored.segments(served)]
         if not len(first):
             raise no_usable_step(ring)
-        self._stops = length.cumsum()
+        self._stops, self._lanes = length.cumsum(), ring.lanes
         # Item i of a segment is the step ``origin + i * lanes``.
         self._origins = first - (self._stops - length) * ring.lanes
 
@@ -85,14 +87,20 @@ class StepDataset(Dataset[TensorDictBase]):
     @torch.compiler.disable
     def __getitems__(self, items: Sequence[int] | np.ndarray) -> TensorDictBase:
         """One batch, in one read."""
-        buffer, store, numbers = self._buffer, self._store, self._checked(items)
-        reseed_in_worker(compat.generator_of(buffer))
+        numbers = self._checked(items)
         origins = self._origins[self._stops.searchsorted(numbers, side="right")]
+        return self.at_steps(torch.from_numpy(origins + numbers * self._lanes), unchecked=False)
+
+    def at_steps(self, steps: Tensor, unchecked: bool) -> TensorDictBase:
+        """The batch at these steps of the ring. If ``unchecked``, unusable ones come masked."""
+        buffer, store = self._buffer, self._store
+        reseed_in_worker(compat.generator_of(buffer))
         with store.locked():
             ring = self._ring()
             before_call(ring.device, "dataset")
-            steps = moved(torch.from_numpy(origins + numbers * ring.lanes), ring.device)
-            batch = gather(buffer, store, ring, Draw(steps))
+            batch = gather(
+                buffer, store, ring, Draw(moved(steps, ring.device), unchecked=unchecked)
+            )
         return deliver(buffer, store.settings.keys, batch)
 
     def _checked(self, items: Sequence[int] | np.ndarray) -> np.ndarray:

@@ -14,7 +14,13 @@ from torchrl_traj import compat
 from torchrl_traj.buffer.batches import deliver, gather
 from torchrl_traj.buffer.out import batch_size_of, copy_back, out_for
 from torchrl_traj.buffer.sampling import RandomState
-from torchrl_traj.checks import MOST_BATCH, one_of, optional, whole
+from torchrl_traj.buffer.whole_episodes import (
+    WHOLE_EPISODES,
+    batches_by_length,
+    held_episodes,
+    padded,
+)
+from torchrl_traj.checks import MOST_BATCH, one_of, optional, truth, whole
 from torchrl_traj.kernels.backends import before_call
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import Slicing
@@ -35,7 +41,7 @@ from torchrl_traj.samplers.topk import top_steps
 from torchrl_traj.store.base import UNSCORED_POLICIES, NothingToDraw, candidates
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.view import call_with_buffer, own_store
-from torchrl_traj.tensors import take_apart
+from torchrl_traj.tensors import moved, take_apart
 
 
 class _Wanted(NamedTuple):
@@ -75,7 +81,14 @@ class Loader:
         cross_episodes: bool = False,
         num_minibatches: int | None = None,
         out: TensorDictBase | None = None,
+        whole_episodes: bool = False,
     ) -> None:
+        cuts_slices = slice_len is not None or burn_in or cross_episodes
+        if truth("whole_episodes", whole_episodes) and (cuts_slices or out is not None):
+            raise ValueError(
+                "whole_episodes=True serves batches of many shapes, with one episode in each row. "
+                "Leave out slice_len, burn_in, cross_episodes and out."
+            )
         if out is not None:
             steps_a_row = 1 if slice_len is None else whole("slice_len", slice_len)
             batch_size = batch_size_of(out, batch_size, steps_a_row)
@@ -91,7 +104,7 @@ class Loader:
         self._batch_size = (
             None if batch_size is None else whole("batch_size", batch_size, most=MOST_BATCH)
         )
-        slicing = None
+        slicing = WHOLE_EPISODES if whole_episodes else None
         if slice_len is not None:
             like = TrajectorySliceSampler(slice_len, burn_in=burn_in)
             check_batch_size(like, self._batch_size or 0)
@@ -111,7 +124,9 @@ class Loader:
 
     def _batches(self, count: int) -> int:
         """How many batches there are in ``count`` steps, or slices."""
-        unit = "slices" if self._request.slicing else "steps"
+        unit = (
+            "episodes" if self._serves_episodes else "slices" if self._request.slicing else "steps"
+        )
         if self._batch_size is None:
             wanted = self._num_minibatches or 1
             if count < wanted:
@@ -127,8 +142,15 @@ class Loader:
             )
         return batch_count(count, self._rows, self._drop_last)
 
+    @property
+    def _serves_episodes(self) -> bool:
+        return self._request.slicing == WHOLE_EPISODES
+
     def _split(self, order: Tensor) -> Sequence[Tensor]:
-        """The steps, or slices, of each batch."""
+        """The steps, slices or episodes of each batch."""
+        if self._serves_episodes:
+            count = self._batches(len(order)) if self._batch_size is None else 0
+            return batches_by_length(order, self._batch_size, count)
         batches = self._batches(len(order))
         if self._batch_size is None:
             return order.tensor_split(batches)
@@ -155,26 +177,29 @@ class Loader:
         if not self._request.slicing:
             return self._batches(epoch.steps)
         random = self._request.reuse == "random"
-        return self._batches(len(self._order(epoch) if random else epoch.selection.steps))
+        return len(self._split(self._order(epoch) if random else epoch.selection.steps))
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         epoch, slicing = self._planned(), self._request.slicing
         before = None if self._out is None else call_with_buffer(self._buffer, _random_state)
         order, self._drawn = self._order(epoch), None
-        count = self._batches(len(order))
+        batches = self._split(order)
+        if self._serves_episodes:
+            numbers = call_with_buffer(self._buffer, _permutation, len(batches))
+            batches = [batches[number] for number in numbers]
         moment = epoch._replace(selection=epoch.selection._replace(steps=torch.empty(0)))
         try:
-            self._under_way = count if slicing and self._request.reuse == "random" else None
+            self._under_way = len(batches) if slicing and self._request.reuse == "random" else None
             if self._out is None:
-                yield from self._new_batches(order, moment)
+                yield from self._new_batches(batches, moment)
             else:
                 yield from self._filled_batches(order, moment, before)
         finally:
             self._under_way = None
 
-    def _new_batches(self, order: Tensor, epoch: _Epoch) -> Iterator[TensorDictBase]:
+    def _new_batches(self, batches: Sequence[Tensor], epoch: _Epoch) -> Iterator[TensorDictBase]:
         slicing = self._request.slicing
-        for number, chosen in enumerate(self._split(order)):
+        for number, chosen in enumerate(batches):
             batch = call_with_buffer(self._buffer, _serve, chosen, epoch, slicing, number == 0)
             if batch is not None:
                 yield batch
@@ -233,13 +258,27 @@ def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> 
             nonlocal count
             count = sum(store.sizes(wanted.num_rollouts))
             since = store.bounds(wanted.num_rollouts)[0] if wanted.reuse == "none" else 0
-            allowed = candidates(store, ring, wanted.unscored, since, training=True)
+            is_whole = wanted.slicing == WHOLE_EPISODES
+            allowed = (
+                None if is_whole else candidates(store, ring, wanted.unscored, since, training=True)
+            )
             if not count:
                 raise NothingToDraw("The newest rollouts are all padding. Raise num_rollouts.")
             if (slicing := wanted.slicing) is not None:
-                pieces = cut(ring, allowed, checked_slicing(ring, slicing), since)
+                checked_slicing(ring, slicing)
+                pieces = (
+                    held_episodes(store, ring, wanted.unscored, since)
+                    if is_whole
+                    else cut(ring, allowed, slicing, since)
+                )
                 topk = wanted.reuse == "topk"
                 return pieces.best(ring, count, slicing.length) if topk else pieces.windows
+            newest = store.bounds(wanted.num_rollouts)[0]
+            if (skipped := ring.skipped(newest)) is not None:
+                count -= int((skipped & ring.links().mask[newest:].view(-1)).sum())
+                allowed = ring.without_skipped(allowed, since)
+            if not count:
+                raise NothingToDraw("The newest rollouts are all skipped. Raise num_rollouts.")
             if wanted.reuse == "topk":
                 return top_steps(ring, allowed, count)
             return steps_among(ring, allowed, since)
@@ -277,6 +316,11 @@ def _shuffle(buffer: ReplayBuffer, epoch: _Epoch, wanted: _Wanted) -> Tensor:
     if wanted.slicing is None:
         return order[: epoch.steps]
     return enough(order, epoch.steps, wanted.slicing.length) if wanted.reuse == "random" else order
+
+
+def _permutation(buffer: ReplayBuffer, count: int) -> list[int]:
+    with own_store(buffer).locked():
+        return shuffled(torch.arange(count, device="cpu"), compat.generator_of(buffer)).tolist()
 
 
 def _random_state(buffer: ReplayBuffer) -> RandomState:
@@ -325,14 +369,17 @@ def _serve(
     with store.locked():
         ring = store.ring(one_step=slicing is not None)
         before_call(ring.device, "A loader")
-        held = _survivors(store, ring, chosen, epoch, slicing)
+        held = _survivors(store, ring, moved(chosen, ring.device), epoch, slicing)
         if held.numel() < (1 if data is None else chosen.numel()):
             return None
         checks_scores = is_first and slicing is None
         if checks_scores and data is not None:
             _check_scored(data, ring.keys)
         out = out_for(data, ring.table, buffer.priority_key)
-        draw = ring.slices(slicing, held) if slicing else Draw(held)
+        if slicing == WHOLE_EPISODES:
+            draw = padded(ring, held)
+        else:
+            draw = ring.slices(slicing, held) if slicing else Draw(held)
         batch = gather(buffer, store, ring, draw, out=out)
     batch = deliver(buffer, ring.keys, batch, out=out)
     if checks_scores and data is None and isinstance(batch, TensorDictBase):

@@ -24,6 +24,7 @@ from torchrl_traj import compat
 from torchrl_traj.checks import MOST_LANES, optional, whole
 from torchrl_traj.goals.goal import Goal, targets_of
 from torchrl_traj.goals.relabel import Relabeller
+from torchrl_traj.groups import GroupAdvantageTransform, refused_in_buffer
 from torchrl_traj.keys import (
     DEFAULT_KEYS,
     Key,
@@ -156,6 +157,8 @@ def check_parts(buffer: ReplayBuffer) -> None:
         )
     if buffer.dim_extend != 1:
         raise ValueError("A TrajectoryBuffer finds time itself. Leave out dim_extend=.")
+    if any(isinstance(part, GroupAdvantageTransform) for part in buffer.transform.modules()):
+        raise refused_in_buffer()
 
 
 _REFUSED = {

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchrl_traj.checkpoint.state import Derived, State, mismatch, pieces
 from torchrl_traj.kernels.operands import CUT_AFTER, CUT_BEFORE, START
-from torchrl_traj.keys import Keys, Path, path_of, paths_of, show
+from torchrl_traj.keys import UNSET_BY_DEFAULT, Keys, Path, named, path_of, paths_of, show
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.store.columns import Columns, score_column, widened_column
 from torchrl_traj.store.once import loaded_pool
@@ -39,7 +39,7 @@ def saved_settings(settings: Settings) -> State:
             field.name: getattr(settings.keys, field.name)
             and [list(path) for path in paths_of(settings.keys, field.name)]
             for field in dataclasses.fields(settings.keys)
-            if field.name != "observation" or settings.keys.observation is not None
+            if field.name not in UNSET_BY_DEFAULT or field.name in named(settings.keys)
         },
     }
 

@@ -184,6 +184,20 @@ def with_equal_lengths(found: Write, keys: Keys, next_keys: Sequence[Path] | Non
                 f"{show(path)} has {len(x)} entries, but {show(measure)} has {steps}. Give one for "
                 f"each step; only an observation may have one more. {_AN_EPISODE}"
             )
+    if any(not found.leaves[path].ndim for path in found.leaves.keys() & outcomes):
+        _refuse_single_transition(found.leaves)
     return found._replace(
         leaves=leaves, groups=with_next_groups(groups, leaves), batch=torch.Size([steps])
     )
+
+
+def _refuse_single_transition(leaves: Leaves) -> None:
+    """Beside a single reward or end flag, a vector and its next one may be one observation each."""
+    for path, x in leaves.items():
+        following = leaves.get(("next", *path))
+        if following is None or x.ndim != 1 or x.shape != following.shape:
+            continue
+        if not torch.allclose(following[:-1].double(), x[1:].double(), equal_nan=True):
+            raise ValueError(
+                f"Its next {show(path)} is not that of the following row. {_AN_EPISODE}"
+            )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -14,7 +14,8 @@ from torchrl_traj.inspection.subject import Subject, examine, is_empty
 from torchrl_traj.kernels.operands import DONE, START, TERMINATED
 from torchrl_traj.keys import Key, Keys, Path, as_path, locate, show
 from torchrl_traj.ring.ring import Ring
-from torchrl_traj.store.view import View
+from torchrl_traj.store.own import OwnStore
+from torchrl_traj.store.view import View, call_with_buffer
 from torchrl_traj.tensors import Leaves, under
 
 
@@ -38,7 +39,8 @@ def episode_table(data: Subject, *entries: Key, keys: Keys | None = None) -> Ten
 
     Args:
         data: a ``[B, T]`` rollout, a replay buffer over a tensor storage, or a ``Recorder``.
-        *entries: keys of more entries or groups to give, at each segment's first step.
+        *entries: keys of more entries or groups to give, at each segment's first step. They may
+            be windows, or results of a ``TrajectoryBuffer``'s transforms.
         keys: entry names; by default the ``TrajectoryBuffer``'s.
 
     Example:
@@ -51,10 +53,22 @@ def episode_table(data: Subject, *entries: Key, keys: Keys | None = None) -> Ten
         kinds = {"length": torch.int64, "return": torch.float32}
         kinds |= {"terminated": torch.bool, "whole": torch.bool}
         return TensorDict({name: torch.zeros(0, dtype=kind) for name, kind in kinds.items()}, [0])
-    return examine(data, keys, partial(_table, list(map(as_path, entries))))
+    table, not_stored, first = examine(data, keys, partial(_table, list(map(as_path, entries))))
+    if not_stored:
+        first_steps = call_with_buffer(data, _batch_at, first)
+        for entry in not_stored:
+            if entry not in first_steps:
+                raise KeyError(f"Neither the buffer nor its transforms have {show(entry)}.")
+        table.update(first_steps.select(*not_stored))
+    return table
 
 
-def _table(entries: Sequence[Path], view: View) -> TensorDictBase:
+def _batch_at(buffer: Any, steps: Tensor) -> TensorDictBase:
+    return buffer.dataset().at_steps(steps, unchecked=True)
+
+
+def _table(entries: Sequence[Path], view: View) -> tuple[TensorDictBase, list[Path], Tensor]:
+    """The table; the entries that only a buffer's transforms could give; and each first step."""
     ring, found = view.ring, segments(view.ring)
     table, count = ring.table, len(found.first)
     leaves: Leaves = {
@@ -66,12 +80,12 @@ def _table(entries: Sequence[Path], view: View) -> TensorDictBase:
         returns = found.returns.to(torch.promote_types(table.like(reward).dtype, torch.float32))
         leaves[("return",)] = returns.squeeze(-1) if returns.ndim > 1 else returns
     others = view.non_tensors(found.first) if count else {}
-    for entry in entries:
-        if not under([*table.paths, *others], [entry]) and count:
-            raise KeyError(
-                f"episode_table was asked for {show(entry)}, but the data has only "
-                f"{', '.join(map(show, table.paths))}."
-            )
+    not_stored = [x for x in entries if count and not under([*table.paths, *others], [x])]
+    if not_stored and not isinstance(view.store, OwnStore):
+        raise KeyError(
+            f"episode_table was asked for {show(not_stored[0])}, but the data has only "
+            f"{', '.join(map(show, table.paths))}."
+        )
     paths = under(table.paths, [*table.texts, *entries])
     for path in [*paths, *others]:
         if path[:1] in leaves:
@@ -81,18 +95,24 @@ def _table(entries: Sequence[Path], view: View) -> TensorDictBase:
     result = ring.assembled(leaves, [count])
     for path, entry in others.items():
         result.set(path, entry)
-    return result
+    return result, not_stored, found.first
 
 
 def segments(ring: Ring) -> Segments:
     first, length = ring.segments()
     held, last = ring.held(), first + (length - 1) * ring.lanes
-    done = held.marked(last, DONE)
-    whole = done & held.marked(first, START)
+    done, terminated = held.marked(last, DONE), held.marked(last, TERMINATED)
+    whole = are_whole(ring, first, last)
+    return Segments(first, length, done, terminated, whole, _returns(ring, first, length))
+
+
+def are_whole(ring: Ring, first: Tensor, last: Tensor) -> Tensor:
+    """Whether the segments with these first and last steps have an episode's start and its end."""
+    held = ring.held()
+    whole = held.marked(last, DONE) & held.marked(first, START)
     if not ring.table.keeps_marks and "is_init" not in ring.table.flag_paths:
         whole &= (first >= ring.lanes) | _begins_episodes(ring)[first % ring.lanes]
-    terminated = held.marked(last, TERMINATED)
-    return Segments(first, length, done, terminated, whole, _returns(ring, first, length))
+    return whole
 
 
 def _begins_episodes(ring: Ring) -> Tensor:

@@ -18,11 +18,13 @@ from torchrl_traj.checks import whole
 from torchrl_traj.gym.envs import Transitions
 from torchrl_traj.gym.info import InfoKeys, stand_ins_of
 from torchrl_traj.gym.policy import Policy, exploration_of
-from torchrl_traj.gym.rollouts import MASK, Rollouts
+from torchrl_traj.gym.rollouts import MASK, Rollouts, padded_episodes
 from torchrl_traj.gym.spaces import Actions
 from torchrl_traj.gym.stepping import COUNT, RETURN, Stepper, reset_all, streams_for
 from torchrl_traj.keys import Path, as_path
 from torchrl_traj.windows.history import HistoryWindows
+
+_GROUP = ("group",)
 
 
 class VectorCollector:
@@ -41,6 +43,11 @@ class VectorCollector:
             copied, so it is always up to date. Its dropout, normalization, attention and
             recurrent layers act in eval mode. Without a policy, actions are random.
         frames_per_batch: steps in a rollout, masked ones included; a multiple of ``num_envs``.
+        episodes_per_batch: in place of ``frames_per_batch``, a multiple of ``num_envs``. Each batch
+            then has one whole episode in each of so many rows, padded to the longest and masked.
+            All of them begin under the present policy. Only their real steps count as frames.
+        group_size: with ``episodes_per_batch``, so many consecutive rows share a reset seed, and a
+            number in "group". It needs a ``SyncVectorEnv`` or an ``AsyncVectorEnv``.
         total_frames: stop after the rollout that reaches so many; -1 never stops.
         init_random_frames: rollouts that begin before so many steps have random actions, with
             their own log-probability, and zeros for the policy's other outputs.
@@ -67,7 +74,9 @@ class VectorCollector:
         envs: VectorEnv,
         policy: TensorDictModuleBase | None = None,
         *,
-        frames_per_batch: int,
+        frames_per_batch: int | None = None,
+        episodes_per_batch: int | None = None,
+        group_size: int | None = None,
         total_frames: int = -1,
         init_random_frames: int = 0,
         seed: int | None = None,
@@ -79,11 +88,11 @@ class VectorCollector:
     ) -> None:
         self._envs = envs = Transitions(envs, missing_final)
         lanes = envs.num_envs
-        self._frames_per_batch = whole("frames_per_batch", frames_per_batch)
-        if frames_per_batch % lanes:
-            raise ValueError(
-                f"frames_per_batch must be a multiple of num_envs={lanes}, got {frames_per_batch}."
-            )
+        self._frames_per_batch = _multiple_of_lanes("frames_per_batch", frames_per_batch, lanes)
+        self._episodes = _multiple_of_lanes("episodes_per_batch", episodes_per_batch, lanes)
+        if (frames_per_batch is None) == (episodes_per_batch is None):
+            raise TypeError("Give either frames_per_batch or episodes_per_batch.")
+        self._group_size = _checked_group_size(group_size, self._episodes, envs)
         self.total_frames = whole("total_frames", total_frames, minimum=-1)
         self.init_random_frames = whole("init_random_frames", init_random_frames or 0, minimum=0)
         self._seed = None if seed is None else whole("seed", seed, minimum=0)
@@ -96,17 +105,19 @@ class VectorCollector:
         self._info_dtypes: dict[Path, torch.dtype] = {}
         self._frames = self._first_id = 0
         self._is_seed_used = False
+        self._first_group_seed = _derived_seed(self._seed, 0)  # Each later group's is one higher.
+        self._first_info: object = None  # What the last reset of all lanes gave.
         self._closed = False
         self._reset()
 
     @property
-    def frames_per_batch(self) -> int:
-        """The steps in a rollout."""
+    def frames_per_batch(self) -> int | None:
+        """The steps in a rollout; None with ``episodes_per_batch``."""
         return self._frames_per_batch
 
     def __len__(self) -> int:
-        if self.total_frames < 0:
-            raise TypeError("A collector without total_frames has no length.")
+        if self.total_frames < 0 or self._frames_per_batch is None:
+            raise TypeError("A collector has a length only with total_frames and frames_per_batch.")
         return -(-self.total_frames // self._frames_per_batch)
 
     def __iter__(self) -> Iterator[TensorDictBase]:
@@ -123,8 +134,8 @@ class VectorCollector:
             if logged is not None and ("next", *as_path(logged)) not in rollout.keys(True):
                 rollout["next", logged] = rollout["next", RETURN]
             # A Trainer counts only unmasked steps, and cannot take a rollout that has none.
-            masked = trainer is not None and MASK in rollout.keys(True)
-            frames = int(rollout[MASK].sum()) if masked else self._frames_per_batch
+            masked = self._episodes or (trainer is not None and MASK in rollout.keys(True))
+            frames = int(rollout[MASK].sum()) if masked else rollout.numel()
             self._frames += frames
             if frames:
                 yield rollout
@@ -134,24 +145,53 @@ class VectorCollector:
         envs = self._envs
         modes = nullcontext() if self._policy is None else self._policy.collecting()
         with set_interaction_type(self._exploration), modes:
+            random = self._frames < self.init_random_frames
+            if self._episodes is not None:
+                return self._next_episodes(self._episodes, random, track_episodes)
             if envs.was_taken_over():
                 self._reset()
-            if self._rollouts is None:
-                stepper = Stepper(
-                    envs,
-                    self._actions,
-                    self._policy,
-                    self._streams,
-                    self._info_keys,
-                    self._first_info,
-                    reserved=(RETURN, COUNT) if track_episodes else (),
-                )
-                self._rollouts = Rollouts(
-                    stepper, track_episodes, self._first_id, self._info_dtypes
-                )
-                self._seed, self._is_seed_used = self._next_seed(), True
-            random = self._frames < self.init_random_frames
+            assert self._frames_per_batch is not None
+            self._rollouts = self._rollouts or self._start_rollouts(track_episodes)
             return self._rollouts.take(self._frames_per_batch // envs.num_envs, random)
+
+    def _start_rollouts(self, track_episodes: bool) -> Rollouts:
+        """Begins to step from the last reset."""
+        reserved = [RETURN, COUNT] if track_episodes else []
+        stepper = Stepper(
+            self._envs,
+            self._actions,
+            self._policy,
+            self._streams,
+            self._info_keys,
+            self._first_info,
+            reserved=reserved + ([_GROUP] if self._group_size else []),
+        )
+        self._seed, self._is_seed_used = self._next_seed(), True
+        self._is_reset = False
+        return Rollouts(stepper, track_episodes, self._first_id, self._info_dtypes)
+
+    def _next_episodes(self, count: int, random: bool, track_episodes: bool) -> TensorDictBase:
+        envs, lanes, size = self._envs, self._envs.num_envs, self._group_size
+        if size is None:
+            if envs.was_taken_over() or not self._is_reset:
+                self._reset()
+            rollouts = self._start_rollouts(track_episodes)
+            leaves = padded_episodes(
+                [rollouts.take_episodes(count // lanes, random)], self._first_id
+            )
+        else:
+            self._first_id = -(-self._first_id // size) * size
+            groups, parts = (self._first_id + torch.arange(count, device="cpu")) // size, []
+            for of_lanes in groups.split(lanes):  # Each episode needs a reset with its own seed.
+                seeds = (self._first_group_seed + of_lanes).tolist()
+                (_, self._first_info), _ = envs.restart(seeds, None)
+                rollouts = self._start_rollouts(track_episodes)
+                parts.append(rollouts.take_episodes(1, random))
+            leaves = padded_episodes(parts, self._first_id)
+            mask = leaves[MASK]
+            leaves[_GROUP] = groups.unsqueeze(1).repeat(1, mask.shape[1]).to(mask.device)
+        self._first_id += count
+        return rollouts.assembled(leaves, leaves[MASK].shape)
 
     @torch.no_grad()
     def _reset(self) -> None:
@@ -159,9 +199,9 @@ class VectorCollector:
         if self._closed:
             return
         seed = self._next_seed()
-        if seed is None and self._rollouts is not None and self._envs.was_seeded_by_another():
+        if seed is None and self._is_seed_used and self._envs.was_seeded_by_another():
             seed = _derived_seed(None, self._frames)
-        self._first_id, self._rollouts = self._next_id(), None
+        self._first_id, self._rollouts, self._is_reset = self._next_id(), None, True
         try:
             self._first_info = reset_all(self._envs, self._actions, seed)
         except BaseException:
@@ -189,7 +229,7 @@ class VectorCollector:
         if static_seed:
             raise ValueError("A vector environment gives each lane its own seed. Drop static_seed.")
         self._seed = whole("seed", seed, minimum=0)
-        self._is_seed_used = False
+        self._is_seed_used, self._first_group_seed = False, _derived_seed(self._seed, 0)
         self._reset()
         return seed + self._envs.num_envs - 1
 
@@ -200,7 +240,8 @@ class VectorCollector:
         """
         dtypes = [[list(path), str(dtype)] for path, dtype in self._info_dtypes.items()]
         counts = {"frames": self._frames, "first_id": self._next_id()}
-        return counts | {"seed": self._next_seed(), "info_dtypes": dtypes}
+        seeds = {"seed": self._next_seed(), "first_group_seed": self._first_group_seed}
+        return counts | seeds | {"info_dtypes": dtypes}
 
     def load_state_dict(self, state_dict: State) -> None:
         """Goes on counting from a ``state_dict``, in new episodes with new ids."""
@@ -213,6 +254,7 @@ class VectorCollector:
             self._seed, self._is_seed_used = int(seed), False
         else:  # The saved run may have begun with this collector's own seed.
             self._is_seed_used |= frames > 0
+        self._first_group_seed = int(state_dict.get("first_group_seed", self._first_group_seed))
         self._frames, self._first_id, self._rollouts = frames, first_id, None
         self._reset()
 
@@ -226,6 +268,28 @@ class VectorCollector:
         if name == "full_action_spec_unbatched":
             return compat.action_spec_of(self._envs.single_action_space)
         return getattr(self._envs.adapter.env, name)
+
+
+def _multiple_of_lanes(name: str, count: int | None, lanes: int) -> int | None:
+    if count is not None and whole(name, count) % lanes:
+        raise ValueError(f"{name} must be a multiple of num_envs={lanes}, got {count}.")
+    return None if count is None else whole(name, count)
+
+
+def _checked_group_size(size: int | None, episodes: int | None, envs: Transitions) -> int | None:
+    if size is None:
+        return None
+    if episodes is None or episodes % whole("group_size", size, minimum=2):
+        raise ValueError(
+            f"group_size={size} needs an episodes_per_batch that is a multiple of it, got "
+            f"{episodes}."
+        )
+    if not envs.adapter.seeds_by_lane:
+        raise ValueError(
+            "group_size resets each lane with its group's seed, but this environment cannot be "
+            'seeded by lane. Use gymnasium.make_vec(..., vectorization_mode="sync") or "async".'
+        )
+    return int(size)
 
 
 def _derived_seed(seed: int | None, frames: int) -> int:

@@ -17,7 +17,7 @@ from torchrl_traj.gym.envs import Transitions
 from torchrl_traj.gym.info import InfoEntries, InfoKeys, StandIns, stand_ins_of
 from torchrl_traj.gym.policy import Policy, exploration_of
 from torchrl_traj.gym.spaces import Actions, on_host
-from torchrl_traj.gym.stepping import COUNT, RETURN, Stepper, reset_all, streams_for
+from torchrl_traj.gym.stepping import COUNT, RETURN, Stepper, first_episodes, reset_all, streams_for
 from torchrl_traj.keys import Key, Path, show
 from torchrl_traj.scoring.model import in_eval_mode
 from torchrl_traj.tensors import Leaves, under
@@ -118,8 +118,7 @@ def _episodes(
     of_last_step = {path: x for path, x in stand_ins.items() if path not in any_step}
     at_end = InfoEntries(of_last_step, lanes, stepper.device, only_at_ends=True)
     at_any = _AnyStep(any_step, stand_ins, stepper)
-    # An episode that is under way already has a negative row, and is not kept.
-    row_of_lane = np.arange(lanes) - (0 if stepper.envs.adapter.starts_episodes else lanes)
+    row_of_lane = first_episodes(stepper.envs)
     lengths, returns = np.zeros(lanes, np.int64), np.zeros(())
     infos = [info for info, paths in ((at_end, of_last_step), (at_any.info, any_step)) if paths]
     while row_of_lane.min() < episodes:

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_traj.gym.info import InfoEntries, in_dtype
-from torchrl_traj.gym.spaces import Batch
+from torchrl_traj.gym.spaces import Batch, on_host
 from torchrl_traj.gym.stepping import (
     DONE,
     IS_INIT,
@@ -18,10 +18,12 @@ from torchrl_traj.gym.stepping import (
     Outcome,
     Stepper,
     Tally,
+    first_episodes,
     outcome_entries,
 )
+from torchrl_traj.kernels.plain import indexable, rows_of
 from torchrl_traj.keys import DEFAULT_KEYS, END_FLAGS, Path, path_of
-from torchrl_traj.tensors import assemble, moved
+from torchrl_traj.tensors import Leaves, assemble, moved
 
 MASK, _IDS = path_of(DEFAULT_KEYS, "mask"), path_of(DEFAULT_KEYS, "traj_ids")
 
@@ -49,8 +51,41 @@ class Rollouts:
 
     def take(self, length: int, random: bool) -> TensorDictBase:
         """The next ``[lanes, length]`` steps."""
+        taken = [self._stepper.step(random, self._infos) for _ in range(length)]
+        return self.assembled(self._laid_out(taken), [self._stepper.lanes, length])
+
+    def take_episodes(self, in_each_lane: int, random: bool) -> tuple[Leaves, Tensor]:
+        """The steps of whole episodes, end to end, and each one's length. Call it after a reset.
+
+        Episode i is of lane ``i % lanes``, and every lane gives as many, so short episodes are not
+        favoured. Where the environment cannot be reset, those under way are not kept.
+        """
+        stepper, lanes = self._stepper, self._stepper.lanes
+        episode_of_lane = first_episodes(stepper.envs)
+        taken, episodes = [], []
+        while episode_of_lane.min() < in_each_lane * lanes:
+            step, outcome = stepper.step(random, self._infos)
+            taken.append((step, outcome))
+            episodes.append(np.where(on_host(outcome.real), episode_of_lane, -1))
+            episode_of_lane = episode_of_lane + lanes * on_host(outcome.over)
+        episode = torch.from_numpy(np.stack(episodes, 1)).view(-1)
+        kept = ((episode >= 0) & (episode < in_each_lane * lanes)).nonzero().view(-1)
+        kept = kept[episode[kept].argsort(stable=True)]
+        leaves = {
+            p: rows_of(x.flatten(0, 1), moved(kept, x.device))
+            for p, x in self._laid_out(taken).items()
+        }
+        return leaves, episode[kept].bincount()
+
+    def assembled(self, leaves: Leaves, batch: Sequence[int]) -> TensorDictBase:
+        stepper = self._stepper
+        groups = stepper.policy.groups if stepper.policy else {}
+        return assemble(leaves, groups, batch, stepper.envs.tensor_device(), timed=True)
+
+    def _laid_out(self, taken: list[tuple[Leaves, Outcome]]) -> Leaves:
+        """The entries of consecutive steps, as ``[lanes, T]``."""
         stepper, device = self._stepper, self._stepper.device
-        steps, outcomes = zip(*[stepper.step(random, self._infos) for _ in range(length)])
+        steps, outcomes = zip(*taken)
         leaves = {path: _stacked([step[path] for step in steps], device) for path in steps[0]}
         if stepper.policy is not None:
             leaves = stepper.policy.with_log_prob(leaves)
@@ -74,15 +109,13 @@ class Rollouts:
             leaves |= {MASK: real, _IDS: leaves[_IDS].where(real, -1)}
             if IS_INIT in leaves:
                 leaves[IS_INIT] &= real.unsqueeze(2)
-        groups, batch = stepper.policy.groups if stepper.policy else {}, (stepper.lanes, length)
-        return assemble(leaves, groups, batch, stepper.envs.tensor_device(), timed=True)
+        return leaves
 
     def _numbered(self, done: Tensor) -> Tensor:
         """The trajectory ids of ``[lanes, T]`` steps."""
         lanes = self._stepper.lanes
-        if (
-            self._stepper.pads
-        ):  # The id then tells the lane, even after a Trainer has dropped the padding.
+        if self._stepper.pads:
+            # The id then tells the lane, even after a Trainer has dropped the padding.
             ended = done.cumsum(1) * lanes + self._ids.unsqueeze(1)
             self._ids = ended[:, -1]
             return ended - done * lanes
@@ -96,6 +129,20 @@ class Rollouts:
         """A multiple of the lanes that is above every id so far."""
         lanes = self._stepper.lanes
         return (int(self._ids.max()) // lanes + 1) * lanes
+
+
+def padded_episodes(parts: list[tuple[Leaves, Tensor]], first_id: int) -> Leaves:
+    """``[episodes, T]`` entries from what ``take_episodes`` gave. Padding is masked, and zero."""
+    lengths = torch.cat([lengths for _, lengths in parts])
+    is_real = torch.arange(int(lengths.max()), device="cpu") < lengths.unsqueeze(1)
+    padded: Leaves = {}
+    for path in parts[0][0]:
+        steps = torch.cat([leaves[path] for leaves, _ in parts])
+        padded[path] = steps.new_zeros(*is_real.shape, *steps.shape[1:])
+        indexable(padded[path])[moved(is_real, steps.device)] = indexable(steps)
+    ids = (torch.arange(len(lengths), device="cpu") + first_id).unsqueeze(1).where(is_real, -1)
+    device = padded[DONE].device
+    return padded | {MASK: moved(is_real, device), _IDS: moved(ids, device)}
 
 
 def _stacked(values: Sequence[Batch], device: torch.device) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
@@ -85,6 +86,14 @@ def reset_all(envs: Transitions, actions: Actions, seed: int | None) -> Batch:
         actions.seed(seed)
     (_, info), _ = envs.restart(seed, None)
     return info
+
+
+def first_episodes(envs: Transitions) -> np.ndarray:
+    """The number of each lane's first episode after a reset; its next is ``lanes`` higher.
+
+    An episode that was under way already has a negative number.
+    """
+    return np.arange(envs.num_envs) - (0 if envs.adapter.starts_episodes else envs.num_envs)
 
 
 class Stepper:

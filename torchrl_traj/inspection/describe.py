@@ -54,13 +54,17 @@ def _lines(view: View) -> list[str]:
     lines = [
         f"{ring.lanes} lanes x {ring.length} steps: {real} unmasked, {ring.size - real} masked"
     ]
+    acted = links.mask.reshape(-1)
+    if (skipped := ring.skipped()) is not None:
+        lines[0] += f"; {int((acted & skipped).sum())} of the unmasked are skipped"
+        acted = acted & ~skipped
     if view.store is not None:
         rows, head = ring.table.rows, ring.row(ring.length)
         lines.append(f"ring: capacity {rows * ring.lanes}, write head at row {head} of {rows}")
     lines += _table(view)
     if not ring.table.has(STEPS_TO_NEXT):  # Those count an episode's end several times.
         lines += _episodes(ring)
-    fresh = links.mask.reshape(-1)
+    fresh = acted
     unscored = view.store.unscored(ring) if view.store is not None else None
     warnings = []
     if unscored is not None and (count := int((unscored & fresh).sum())):
@@ -75,7 +79,7 @@ def _lines(view: View) -> list[str]:
         if effective < _COLLAPSED * len(rho):
             warnings.append("rho's effective sample size has collapsed; keep fewer rollouts")
     for path in filter(ring.table.has, paths_of(ring.keys, "action_log_prob")):
-        zero = (ring.column(path) == 0).reshape(ring.size, -1).all(1) & links.mask.reshape(-1)
+        zero = (ring.column(path) == 0).reshape(ring.size, -1).all(1) & acted
         if count := int(zero.sum()):
             warnings.append(
                 f"{show(path)} is exactly 0 at {count} steps, so rho is wrong there unless the "
@@ -150,6 +154,11 @@ def _faults(view: View, links: plain.Links) -> Iterator[str]:
         if not ring.table.like(path).is_floating_point():
             continue
         counted = links.mask
+        if (
+            path in paths_of(ring.keys, "action_log_prob")
+            and (skipped := ring.skipped()) is not None
+        ):
+            counted = counted & ~skipped.view_as(counted)
         if view.store is not None and path in view.store.stale:
             stale = moved(ring.in_order(view.store.stale[path]), ring.device)
             counted = counted & ~stale.unsqueeze(1)

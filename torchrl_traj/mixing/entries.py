@@ -47,6 +47,7 @@ class Entries(NamedTuple):
 def stand_ins(keys: Keys) -> dict[Path, int]:
     """The entries that a batch has if any member gives them, with their value in other rows."""
     return {
+        **dict.fromkeys(paths_of(keys, "skip"), 0),
         WEIGHT: 1,
         STEPS_TO_NEXT: 1,
         path_of(keys, "mask"): 1,

@@ -58,6 +58,14 @@ def flags(name: str, x: Any) -> np.ndarray:
     return x.astype(bool)
 
 
+def last_flag(name: str, x: Any) -> bool:
+    """Whether an episode's last row has an end flag. Rows that go on after one are an error."""
+    found = flags(name, x)
+    if (found[:-1] > found[1:]).any():
+        raise ValueError(f"An episode goes on after its row {found.argmax()}, which has {name!r}.")
+    return bool(found[-1])
+
+
 def ending(steps: int, terminated: bool) -> Episode:
     """The end flags of an episode whose last step is terminated, or else truncated."""
     is_last = np.arange(steps) == steps - 1
@@ -92,7 +100,9 @@ def jumps(observations: Any, next_observations: Any) -> np.ndarray:
     """For each row, whether its next observation differs from the following row's observation."""
 
     def differs(present: np.ndarray, following: np.ndarray) -> np.ndarray:
-        a, b = [x.reshape(len(x), -1) for x in (present, following)]
+        # If their dtypes differ, one may be the other, rounded.
+        dtype = min(present.dtype, following.dtype, key=lambda x: x.itemsize)
+        a, b = [x.astype(dtype, copy=False).reshape(len(x), -1) for x in (present, following)]
         found = np.append((a[1:] != b[:-1]).any(1), False)
         for row in np.flatnonzero(found):  # NaN equals NaN here.
             found[row] = ((a[row + 1] != b[row]) & (b[row] == b[row])).any()

@@ -37,6 +37,7 @@ def _lengths(found: list[Path]) -> Iterator[int]:
 
 
 def _episodes(found: list[Path]) -> Iterator[Episode]:
+    shapes_of_first = None
     for file in found:
         with files.npz_arrays(file) as columns:
             steps, rows = arrays.count_rows(columns) - 1, arrays.rows(columns, slice(None))
@@ -46,8 +47,12 @@ def _episodes(found: list[Path]) -> Iterator[Episode]:
                 )
             if steps < 1:
                 continue
+            shapes = {name: x.shape[1:] for name, x in rows.items()}
+            shapes_of_first = shapes_of_first or shapes
+            if shapes != shapes_of_first:
+                raise ValueError(f"Its rows have {shapes}, but earlier files' {shapes_of_first}.")
             if "is_terminal" in rows:
-                terminated = arrays.flags("is_terminal", rows["is_terminal"])[-1]
+                terminated = arrays.last_flag("is_terminal", rows["is_terminal"])
             else:
                 terminated = "discount" in rows and not rows["discount"][-1].any()
             states = {name: x for name, x in rows.items() if name not in _FLAGS}

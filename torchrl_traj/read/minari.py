@@ -49,10 +49,10 @@ def _episodes(dataset: Any) -> Iterator[Episode]:
                 actions = {"action": actions}
             outcomes = {"reward": episode.rewards}
             outcomes |= arrays.ending(len(episode), terminated=episode.terminations[-1])
-            steps = observations | actions | outcomes
-            if len(steps) < len(observations) + len(actions) + len(outcomes):
+            steps = observations | actions | {"next": outcomes}
+            if len(steps) < len(observations) + len(actions) + 1:
                 raise ValueError(
-                    f"Two of its entries have one name: {[*observations, *actions, *outcomes]}. "
+                    f"Two of its entries have one name: {[*observations, *actions, 'next']}. "
                     "Pass dataset.iterate_episodes() to from_episodes, which keeps them in groups."
                 )
             yield steps

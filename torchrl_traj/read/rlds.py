@@ -37,10 +37,13 @@ def _episodes(episodes: arrays.Source, keep_last_row: bool) -> Iterator[Episode]
         given = [arrays.each_array(np.array, row) for row in episode["steps"]]
         if not given:
             raise ValueError(f"Episode {position} has no rows. An iterator gives its rows once.")
-        rows = arrays.each_array(lambda *values: np.stack(values), *given)
-        terminated = "is_terminal" in rows and arrays.flags("is_terminal", rows["is_terminal"])[-1]
-        for name in ("is_first", "is_last", "is_terminal"):
-            rows.pop(name, None)
+        try:
+            rows = arrays.each_array(lambda *values: np.stack(values), *given)
+            terminated = _take_flags(rows)
+        except (KeyError, ValueError) as error:
+            raise ValueError(
+                f"The rows of episode {position} do not fit together: {error}"
+            ) from error
         if keep_last_row:
             yield rows | arrays.ending(len(given), terminated)
         elif "reward" in rows and np.nan_to_num(rows["reward"][-1]).any():
@@ -52,3 +55,14 @@ def _episodes(episodes: arrays.Source, keep_last_row: bool) -> Iterator[Episode]
         elif len(given) > 1:
             steps = arrays.rows(rows, slice(-1)) | arrays.ending(len(given) - 1, terminated)
             yield steps | {"observation": rows["observation"]}
+
+
+def _take_flags(rows: Episode) -> bool:
+    """Removes RLDS's flags from the rows of an episode, and returns whether it is terminated."""
+    if arrays.flags("is_first", rows.pop("is_first", [True]))[1:].any():
+        raise ValueError("A row after the first has 'is_first'.")
+    arrays.last_flag("is_last", rows.pop("is_last", [True]))
+    is_terminal = arrays.flags("is_terminal", rows.pop("is_terminal", [False]))
+    # On the last row it marks the final state, and on the row before, the step that led there.
+    is_terminal[-1] = is_terminal[-2:].any()
+    return arrays.last_flag("is_terminal", is_terminal)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -28,6 +29,11 @@ def td_mpc2(episodes: Iterable[Mapping[str, Any]] | Mapping[str, Any]) -> Reader
         >>> episode["obs"], episode["action"]
         (array([0, 1, 2]), array([10., 11.]))
     """
+    if isinstance(episodes, (str, os.PathLike)):
+        raise TypeError(
+            "TD-MPC2's files are pickles, which no reader runs. If you trust this one, pass "
+            "torch.load(path, weights_only=False)."
+        )
     parts = [episodes] if isinstance(episodes, Mapping) else episodes
     return Reader(partial(_episodes, arrays.Source(parts)))
 
@@ -50,5 +56,5 @@ def _episodes(parts: arrays.Source) -> Iterator[Episode]:
                 episode = arrays.rows(rows, slice(-1))
                 episode |= {name: rows[name][1:] for name in _OF_THE_STEP_BEFORE if name in rows}
                 episode |= {name: x for name, x in rows.items() if name in ("obs", "observation")}
-                ends = arrays.flags("terminated", episode.get("terminated", [False]))
-                yield episode | arrays.ending(steps, terminated=ends[-1])
+                terminated = arrays.last_flag("terminated", episode.get("terminated", [False]))
+                yield episode | arrays.ending(steps, terminated)

@@ -26,10 +26,11 @@ from torchrl_traj.kernels.operands import (
     Slicing,
     TreeKernels,
 )
-from torchrl_traj.keys import END_FLAGS, Keys, Path, path_or_none
+from torchrl_traj.keys import END_FLAGS, Keys, Path, path_or_none, skip_path
 from torchrl_traj.ring.read import Plan, Request
 from torchrl_traj.ring.table import Table
 from torchrl_traj.ring.windows import Span, Stream
+from torchrl_traj.skipping import skip_flags
 from torchrl_traj.tensors import (
     Groups,
     Leaves,
@@ -197,10 +198,34 @@ class Ring:
         """``links().cut``."""
         return _cuts(self.by_time(self.ages().marks))
 
-    def segments(self) -> tuple[Tensor, Tensor]:
-        """The first step and the length of each run of usable, linked steps, as ``runs_of``."""
+    def segments(self, among: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The first step and the length of each run of linked steps, as ``runs_of`` gives them.
+
+        Args:
+            among: by step, whether it may be part of a run. By default, the usable ones may.
+        """
         link = _of_next_step(self.by_time(self.ages().age) > 0)
-        return runs_of(self.usable().view(self.length, self.lanes), link)
+        among = self.usable() if among is None else among
+        return runs_of(among.view(self.length, self.lanes), link)
+
+    def steps_of_runs(self, first: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        """The steps of such runs, end to end, and the number of the run that each is in."""
+        run = torch.repeat_interleave(length)
+        times = torch.arange(len(run), device=self.device) - (length.cumsum(0) - length)[run]
+        return first[run] + times * self.lanes, run
+
+    def skipped(self, since: int = 0) -> Tensor | None:
+        """Whether each step from the time ``since`` on is skipped; None without a skip key."""
+        if (path := skip_path(self.keys, self.table.has)) is None:
+            return None
+        column = self.column(path, since * self.lanes)
+        return skip_flags(path, column, [len(column)])
+
+    def without_skipped(self, allowed: Tensor | None, since: int = 0) -> Tensor | None:
+        """``allowed``, which goes by step from the time ``since`` on, or is None to allow all."""
+        if (skipped := self.skipped(since)) is None:
+            return allowed
+        return ~skipped if allowed is None else allowed & ~skipped
 
     def awaits_start(self) -> Tensor:
         """By lane, whether the first unmasked step after the newest will start an episode."""

@@ -28,6 +28,7 @@ from torchrl_traj.kernels.operands import Slicing
 from torchrl_traj.keys import WEIGHT, Keys, keys_attribute, path_or_none
 from torchrl_traj.ring.read import replaced_by_draw, slice_entries
 from torchrl_traj.ring.ring import Ring
+from torchrl_traj.skipping import mask_skipped
 from torchrl_traj.store.base import UNSCORED_POLICIES, NothingToDraw, Store, Unscored
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.stock import ScoreCarrier, store_of
@@ -167,6 +168,9 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
                 compat.set_entries(data, changes.items())
                 data.names = [None, "time"]
         compat.set_entries(data, left.entries.items())
+        if left.keys.skip is not None:
+            with data.unlock_() if data.is_locked else nullcontext():
+                mask_skipped(data, left.keys, is_sliced=left.roles is not None)
         return data
 
     def _empty(self) -> None:
@@ -266,6 +270,8 @@ def require_steps(ring: Ring) -> None:
 
 def no_usable_step(ring: Ring) -> NothingToDraw:
     causes, head = ["masked"], ring.head
+    if ring.keys.skip is not None:
+        causes.append("skipped")
     if head.reach:
         causes.append(f"without the {head.reach} earlier steps that their history windows need")
     if head.horizon > 1:

@@ -14,7 +14,7 @@ from torchrl_traj.checkpoint.state import State
 from torchrl_traj.checks import Checked, truth
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import Head
-from torchrl_traj.keys import Path
+from torchrl_traj.keys import Path, paths_of
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import Progress, RingSampler, no_usable_step
 from torchrl_traj.store.base import NothingToDraw, Store
@@ -37,7 +37,7 @@ def select(
     known: Selection | None,
 ) -> Selection:
     """``known``, or a new one if the steps or the columns it ``reads`` changed."""
-    stamp = store.stamp(reads), ring.head
+    stamp = store.stamp([*reads, *paths_of(ring.keys, "skip")]), ring.head
     return known if known and known.stamp == stamp else Selection(stamp, choose(), ring.head)
 
 

@@ -18,12 +18,20 @@ class Pieces(NamedTuple):
     steps: Tensor  # those of all pieces, end to end
 
     def best(self, ring: Ring, count: int, length: int) -> Tensor:
-        """The windows of greatest mean |advantage|, until they have ``count`` steps."""
+        """The windows of greatest mean |advantage|, until they have ``count`` steps.
+
+        The mean leaves skipped steps out.
+        """
         scores = ranking(ring, self.steps)
+        skipped, sizes = ring.skipped(), sizes_of(self.windows, length)
+        counts = (
+            torch.ones_like(scores, dtype=torch.bool) if skipped is None else ~skipped[self.steps]
+        )
+        scores = scores.where(counts, 0)
         refuse_nan(ring, scores)
-        totals = scores.double().nan_to_num(posinf=1e290)
-        sizes = sizes_of(self.windows, length)
-        score = torch.segment_reduce(totals, "mean", lengths=sizes, unsafe=True)
+        addends = torch.stack([scores.double().nan_to_num(posinf=1e290), counts.double()], 1)
+        total, counted = torch.segment_reduce(addends, "sum", lengths=sizes, unsafe=True).unbind(1)
+        score = total / counted.clamp(min=1)
         newest_first = self.windows.argsort(descending=True)
         order = newest_first[score[newest_first].argsort(descending=True, stable=True)]
         return enough(self.windows[order], count, length)

@@ -31,12 +31,13 @@ from torchrl_traj.kernels.operands import (
     Weighting,
 )
 from torchrl_traj.kernels.recurrence import with_rank
-from torchrl_traj.keys import Key, Keys, Path, as_path, path_or_none, require, show
+from torchrl_traj.keys import Key, Keys, Path, as_path, path_or_none, require, show, skip_path
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import mask_within_steps
 from torchrl_traj.samplers.base import Progress, RingSampler
 from torchrl_traj.samplers.slices import TrajectorySliceSampler
 from torchrl_traj.samplers.topk import mean_of_real
+from torchrl_traj.skipping import skip_flags
 from torchrl_traj.store.base import Store, candidates
 from torchrl_traj.store.stock import store_of
 from torchrl_traj.tensors import moved, own_copy
@@ -380,6 +381,12 @@ def update_from_batch(sampler: Prioritized, store: Store, batch: TensorDictBase,
             f"The batch has no {key!r}. TorchRL's losses write it into the batch that they are "
             "given: pass that, not the loss's output. Or set it yourself."
         )
+    if batch.ndim == 1 and (skip := skip_path(ring.keys, batch.__contains__)):
+        # A skipped step has no error. Left as it is, its first priority would get it drawn often.
+        skipped = skip_flags(skip, batch.get(skip), batch.shape)
+        errors = errors.masked_fill(with_rank(moved(skipped, errors.device), errors.ndim), 0)
+        drawn = batch.get(ring.table.mask_path)
+        batch = batch.copy().set(ring.table.mask_path, drawn | with_rank(skipped, drawn.ndim))
     mask = compat.entry_at(batch, ring.table.mask_path)
     if mask is not None and (mask := mask_within_steps(mask, errors, batch.ndim)) is not None:
         errors = errors.where(with_rank(moved(mask, errors.device).bool(), errors.ndim), 0)

@@ -22,6 +22,11 @@ _STEPS = Slicing()
 _LARGE = 1 << 15  # steps. Shuffling fewer takes well under a millisecond.
 
 
+def _steps_of_an_epoch(ring: Ring) -> Tensor | None:
+    """By step, whether an epoch serves it; None if it serves all."""
+    return ring.without_skipped(None if ring.all_usable else ring.usable())
+
+
 class StepSampler(EpochSampler):
     """Draws ``[batch_size]`` steps, uniformly over those that are usable.
 
@@ -69,15 +74,14 @@ class StepSampler(EpochSampler):
         return (batch_size,) if self.replacement else None
 
     def _select(self, store: Store, ring: Ring) -> Tensor:
-        return steps_among(ring, None if ring.all_usable else ring.usable())
+        return steps_among(ring, _steps_of_an_epoch(ring))
 
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
         if not ring.all_usable:
             self._windows(store, ring, _STEPS, 1, torch.Generator())
         if self.drop_last and not self.replacement:
-            self._require_a_batch(
-                ring.size if ring.all_usable else int(ring.usable().sum()), batch_size
-            )
+            allowed = _steps_of_an_epoch(ring)
+            self._require_a_batch(ring.size if allowed is None else int(allowed.sum()), batch_size)
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
         if self.replacement:
@@ -86,7 +90,8 @@ class StepSampler(EpochSampler):
         outdated = self._drawn is not None and self._drawn_for not in (None, subject)
         if outdated or (self._written, self._refreshes) != counts:
             self._empty()
-            if ring.size >= _LARGE and not runs_ahead(ring.device):  # It looks for repeats.
+            # Drawing the order in parts looks for repeats, for which a GPU would have to wait.
+            if ring.size >= _LARGE and ring.keys.skip is None and not runs_ahead(ring.device):
                 self._drawn = self._rest = torch.empty(0, dtype=torch.int64, device=ring.device)
                 self._written, self._refreshes = counts
         self._drawn_for = subject

@@ -79,7 +79,7 @@ class TopKAdvantageSampler(EpochSampler):
         return [path_of(ring.keys, "advantage")]
 
     def _select(self, store: Store, ring: Ring) -> Tensor:
-        allowed = candidates(store, ring, self.unscored)
+        allowed = ring.without_skipped(candidates(store, ring, self.unscored))
         if self.k is not None:
             return top_steps(ring, allowed, self.k, self.signed)
         # As the ratio that was meant: in floats, 0.07 * 100 rounds up to 8.

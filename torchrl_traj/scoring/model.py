@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torchrl.modules import set_recurrent_mode
 
 from torchrl_traj import compat
-from torchrl_traj.keys import Key, Path, as_path, named, paths_of, show
+from torchrl_traj.keys import Key, Keys, Path, as_path, named, paths_of, show
 from torchrl_traj.scoring.recurrent import (
     network_of,
     rnn_states,
@@ -65,11 +65,27 @@ def check_modules(actor: TensorDictModuleBase, critic: TensorDictModuleBase) -> 
             f"critic must be a TensorDict module, got {type(critic).__name__}. Wrap it: "
             'ValueOperator(network, in_keys=["observation"]).'
         )
-    if actor is not None and not (hasattr(actor, "get_dist") and hasattr(actor, "in_keys")):
-        raise TypeError(
-            f"actor must be probabilistic, like ProbabilisticActor, got {type(actor).__name__}."
-            " Pass the actor itself, without its exploration module."
-        )
+    if actor is not None and not hasattr(actor, "in_keys"):
+        raise _no_actor(actor)
+
+
+def _no_actor(actor: object) -> TypeError:
+    return TypeError(
+        f"actor must be probabilistic, like ProbabilisticActor, got {type(actor).__name__}. Pass "
+        "the actor itself, without its exploration module; or a TensorDict module that reads the "
+        "stored action and writes 'target_log_prob'."
+    )
+
+
+def _writes_log_prob(actor: Module, keys: Keys) -> bool:
+    """Whether an actor without a distribution scores the stored action. Raises if it cannot."""
+    if hasattr(actor, "get_dist"):
+        return False
+    written = {as_path(key) for key in getattr(actor, "out_keys", ())}
+    draws = bool(within(actor, ProbabilisticTensorDictModule))  # It would score a new action.
+    if draws or not written.issuperset(paths_of(keys, "target_log_prob")):
+        raise _no_actor(actor)
+    return True
 
 
 def share_a_trunk(actor: Module, critic: Module) -> bool:
@@ -128,7 +144,10 @@ class Model:
             self.critic_inputs = self._inputs(critic, (), "critic")
             self.inputs |= self.critic_inputs
             self.next_inputs = self._inputs(critic, ("next",), "critic")
-        if actor is not None:
+        self._scores_itself = actor is not None and _writes_log_prob(actor, source.ring.keys)
+        if actor is not None and self._scores_itself:
+            self.inputs |= self._inputs(actor, (), "actor")
+        elif actor is not None:
             keys, table = source.ring.keys, source.ring.table
             self._actions = paths_of(keys, "action")
             renamed = "action" in named(keys) and len(self._actions) == 1
@@ -150,7 +169,9 @@ class Model:
         self._valuing, self._acting, self._policy = valuing, [], actor
         while len(acting) > 1 and not within(acting[0], ProbabilisticTensorDictModule):
             self._acting.append(acting.pop(0))
-        if actor is not None and (self._trunk or self._acting):
+        if self._scores_itself:
+            self._acting += acting
+        elif actor is not None and (self._trunk or self._acting):
             composite = actor.return_composite
             self._policy = ProbabilisticTensorDictSequential(*acting, return_composite=composite)
         parts = [*self._trunk, *self._valuing, *self._acting]
@@ -224,13 +245,13 @@ class Model:
     def _log_probs(self, data: TensorDictBase) -> Leaves:
         keys, table, policy = self.source.ring.keys, self.source.ring.table, self._policy
         assert policy is not None
-        if self._sampled:
-            result = policy.log_prob(data)
-        else:
-            action = data.get(self._actions[0])
-            result = policy.get_dist(data).log_prob(action)
-        heads = [result] if isinstance(result, Tensor) else list(take_apart(result)[0].values())
         targets = paths_of(keys, "target_log_prob")
+        if self._scores_itself:
+            heads = [data.get(path) for path in targets]
+        elif self._sampled:
+            heads = _heads_of(policy.log_prob(data))
+        else:
+            heads = _heads_of(policy.get_dist(data).log_prob(data.get(self._actions[0])))
         if len(targets) not in (1, len(heads)):
             raise ValueError(
                 f"Keys names {len(targets)} target_log_prob entries, but the actor has "
@@ -242,6 +263,10 @@ class Model:
             if shape is not None and shape.numel() == heads[number].shape[data.ndim :].numel():
                 heads[number] = heads[number].reshape(data.shape + shape)
         return dict(zip(targets, heads))
+
+
+def _heads_of(log_prob: Tensor | TensorDictBase) -> list[Tensor]:
+    return [log_prob] if isinstance(log_prob, Tensor) else list(take_apart(log_prob)[0].values())
 
 
 def _joint(heads: list[Tensor]) -> Tensor:

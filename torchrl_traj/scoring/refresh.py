@@ -102,7 +102,8 @@ def refresh(
 
     Args:
         data: a rollout TensorDict, or any TorchRL replay buffer over a tensor storage.
-        actor: a probabilistic TensorDict module.
+        actor: a probabilistic TensorDict module; or one without a distribution, which reads the
+            stored action and writes ``target_log_prob`` itself.
         critic: a TensorDict module. It sees a next observation only where that is not the
             following step's own.
         transform: gets ``[B, T]`` steps with the scalar columns and its ``in_keys``. A bare
@@ -248,7 +249,7 @@ def _refresh_rollout(data: TensorDictBase, job: _Job) -> None:
         compat.set_entries(work, written.items())
         shapes = {path: x.shape[len(batch) :] for path, x in (leaves | written).items()}
         needed = {*transform_inputs(job.transform, shapes, keys), *ring.table.rule_paths}
-        work = work.select(*needed) if len(needed) < len(shapes) else work
+        work = work.exclude(*(shapes.keys() - needed))
         results = job.transformed(work, ring, written, laid_out=False)
         written |= {path: x if path in leaves else _widened(x) for path, x in results.items()}
     compat.set_entries(data, written.items())

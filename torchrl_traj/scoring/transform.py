@@ -12,6 +12,7 @@ from torchrl.envs import Transform
 
 from torchrl_traj.kernels import plain
 from torchrl_traj.keys import (
+    BURN_IN_MASK,
     CUT_KEY,
     REWRITTEN,
     SCORE_FIELDS,
@@ -104,7 +105,7 @@ def transform_inputs(
     transform: Transform | None, shapes: Mapping[Path, torch.Size | None], keys: Keys
 ) -> list[Path]:
     """Which entries a transform gets, given their shapes a step (None for windows)."""
-    wanted = [STEPS_TO_NEXT, (REWRITTEN,)]
+    wanted = [STEPS_TO_NEXT, BURN_IN_MASK, (REWRITTEN,)]
     for part in parts_of(transform):
         if isinstance(part, ScoreTransform):
             names = overlaid(keys, part.keys)
@@ -112,6 +113,7 @@ def transform_inputs(
                 path for field in (*fields_read(part), "value") for path in paths_of(names, field)
             ]
             wanted += flag_paths(names, shapes.__contains__).values()
+            wanted += [*paths_of(names, "skip"), *map(as_path, part.in_keys)]
         elif getattr(part, "in_keys", None):
             read = [as_path(key) for key in part.in_keys]
             wanted += [

@@ -21,12 +21,14 @@ from torchrl_traj.keys import (
     path_or_none,
     require_end_flags,
     show,
+    skip_path,
 )
 from torchrl_traj.observations import require_observations
 from torchrl_traj.ring.nstep import check_n_step, summed_entries
 from torchrl_traj.ring.ring import Ring, rollout_ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.ring.targets import check_target
+from torchrl_traj.skipping import skip_flags
 from torchrl_traj.store.values import Settings
 from torchrl_traj.tensors import (
     Groups,
@@ -182,6 +184,8 @@ def check_first(table: Table, settings: Settings) -> None:
     flags, keys = table.flag_paths, settings.keys
     locate(keys, "reward", table.has)
     require_observations(table.stored, keys)
+    if skip := skip_path(keys, table.has):
+        skip_flags(skip, table.like(skip), [table.rows, table.lanes])
     if settings.streams and "is_init" not in flags:
         require_end_flags(flags, keys, "history")
     if settings.spans and "is_init" not in flags:

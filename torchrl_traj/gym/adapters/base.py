@@ -24,6 +24,7 @@ class Adapter(VectorEnv):
     """Serves a ``VectorEnv`` of a class that has no adapter of its own. The others subclass it."""
 
     starts_episodes = True  # False if ``reset`` only looks at the episodes that are under way
+    seeds_by_lane = False  # ``reset`` takes a list with a seed for each lane.
     seeds_pytorch = False  # A reset with a seed also seeds PyTorch's own generator.
     completes_info_at_reset = False  # A partial reset adds to the ``info`` of the step before it.
     reads_info = False  # The caller sets this if it will ask ``comes_of_reset``.

@@ -17,6 +17,8 @@ _due_resets: WeakKeyDictionary[AsyncVectorEnv, np.ndarray] = WeakKeyDictionary()
 
 
 class SyncOrAsync(Adapter):
+    seeds_by_lane = True
+
     @staticmethod
     def serves(env: Any) -> bool:
         return isinstance(innermost(env), (SyncVectorEnv, AsyncVectorEnv))

@@ -1,0 +1,73 @@
+"""``loader(whole_episodes=True)``: choosing episodes, batching them by length, and padding them.
+
+An episode is held as one integer, as any window of a ``Slicing`` is: that of a slice so long that
+every episode fits.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.datasets.tables import are_whole
+from torchrl_traj.kernels.jobs import Draw
+from torchrl_traj.kernels.operands import BEGINS, LEARNING, OPENS, Slicing
+from torchrl_traj.ring.ring import Ring
+from torchrl_traj.samplers.pieces import Pieces, sizes_of
+from torchrl_traj.store.base import NothingToDraw, Store, candidates
+
+WHOLE_EPISODES = Slicing(length=1 << 28, pad=True, by_segment=True)
+
+
+def held_episodes(store: Store, ring: Ring, unscored: str, since: int) -> Pieces:
+    """The whole, scored episodes that end at the time ``since`` or later."""
+    first, length = ring.segments()
+    last = first + (length - 1) * ring.lanes
+    is_wanted = are_whole(ring, first, last) & (last >= since * ring.lanes)
+    first, length = first[is_wanted], length[is_wanted]
+    steps, episode = ring.steps_of_runs(first, length)
+    if len(first) and store.stale:
+        since = int(first.min()) // ring.lanes
+        allowed = candidates(store, ring, unscored, since, training=True)
+        if allowed is not None:
+            is_scored = torch.ones_like(first, dtype=torch.bool)
+            is_scored[episode[~allowed[steps - since * ring.lanes]]] = False
+            first, length, steps = first[is_scored], length[is_scored], steps[is_scored[episode]]
+    if not len(first):
+        raise NothingToDraw(
+            "The epoch has no whole episode: one is served only if its start and its end are both "
+            "held, and all of it is scored. Write more steps, or raise num_rollouts or capacity."
+        )
+    return Pieces((first + 1) * WHOLE_EPISODES.length - length, steps)
+
+
+def batches_by_length(episodes: Tensor, most_slots: int | None, count: int) -> list[Tensor]:
+    """The episodes of each batch, on the CPU, from the longest to the shortest.
+
+    Args:
+        most_slots: the most rows times steps of a batch. With None, there are ``count`` batches.
+    """
+    episodes = episodes.cpu()
+    lengths, order = sizes_of(episodes, WHOLE_EPISODES.length).sort(descending=True, stable=True)
+    if most_slots is None:
+        return list(episodes[order].tensor_split(count))
+    if lengths[0] > most_slots:
+        raise ValueError(
+            f"An episode has {int(lengths[0])} steps, but batch_size={most_slots} is the most that "
+            "a batch may hold. Raise batch_size, or cut episodes with slice_len."
+        )
+    rows, start, longest_from = [], 0, lengths.tolist()
+    while start < len(episodes):
+        rows.append(min(most_slots // longest_from[start], len(episodes) - start))
+        start += rows[-1]
+    return list(episodes[order].split(rows))
+
+
+def padded(ring: Ring, episodes: Tensor) -> Draw:
+    """A row for each episode, laid out as a padded slice. Padding repeats the last step."""
+    lengths = sizes_of(episodes, WHOLE_EPISODES.length).unsqueeze(1)
+    times = torch.arange(int(lengths.max()), device=ring.device)
+    first = episodes.unsqueeze(1) // WHOLE_EPISODES.length
+    roles = (times < lengths).to(torch.uint8) * LEARNING
+    roles[:, 0] |= OPENS | BEGINS
+    return Draw(first + times.minimum(lengths - 1) * ring.lanes, roles)
