@@ -68,6 +68,12 @@ def test_gae_over_a_tools_tokens_equals_verls(backend_device):
     assert_near(found["value_target"][kept, 0], torch.tensor(GAE_CASE["outputs"]["returns"])[kept])
 
 
+def test_one_text_for_the_whole_batch():
+    data = padded([[1.0], [3.0]], [0, 0]).exclude("group").set_non_tensor("group", "a prompt")
+    found = refresh(data, transform=GroupAdvantageTransform(standardize=False))
+    assert found["advantage"].flatten().tolist() == [-1, 1]
+
+
 @pytest.mark.parametrize("eps", [0, 1e-6])
 @pytest.mark.parametrize("reward", [10.1, 1e30, 0.0])
 def test_equal_returns_give_exactly_zero(reward, eps):

@@ -6,6 +6,7 @@ from typing import NamedTuple, NoReturn
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from torchrl_traj.checks import finite, one_of, truth
@@ -112,7 +113,7 @@ class GroupAdvantageTransform(ScoreTransform):
     def _groups(self, entries: Entries, found: _Episodes, device: torch.device) -> Tensor:
         """For each episode, the number of its group, counted from 0."""
         data, names = entries.data, entries.data.get(self.group, None)
-        if isinstance(names, TensorDictBase):
+        if is_non_tensor(names):
             names = numbered_entry(self.group, names, {})
         if not isinstance(names, Tensor):
             raise KeyError(

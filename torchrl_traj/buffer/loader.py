@@ -41,7 +41,7 @@ from torchrl_traj.samplers.topk import top_steps
 from torchrl_traj.store.base import UNSCORED_POLICIES, NothingToDraw, candidates
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.view import call_with_buffer, own_store
-from torchrl_traj.tensors import moved, take_apart
+from torchrl_traj.tensors import take_apart
 
 
 class _Wanted(NamedTuple):
@@ -369,7 +369,7 @@ def _serve(
     with store.locked():
         ring = store.ring(one_step=slicing is not None)
         before_call(ring.device, "A loader")
-        held = _survivors(store, ring, moved(chosen, ring.device), epoch, slicing)
+        held = _survivors(store, ring, chosen, epoch, slicing)
         if held.numel() < (1 if data is None else chosen.numel()):
             return None
         checks_scores = is_first and slicing is None

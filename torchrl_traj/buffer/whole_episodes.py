@@ -6,6 +6,7 @@ every episode fits.
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from torchrl_traj.kernels.operands import BEGINS, LEARNING, OPENS, Slicing
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.pieces import Pieces, sizes_of
 from torchrl_traj.store.base import NothingToDraw, Store, candidates
+from torchrl_traj.tensors import moved
 
 WHOLE_EPISODES = Slicing(length=1 << 28, pad=True, by_segment=True)
 
@@ -65,9 +67,11 @@ def batches_by_length(episodes: Tensor, most_slots: int | None, count: int) -> l
 
 def padded(ring: Ring, episodes: Tensor) -> Draw:
     """A row for each episode, laid out as a padded slice. Padding repeats the last step."""
-    lengths = sizes_of(episodes, WHOLE_EPISODES.length).unsqueeze(1)
-    times = torch.arange(int(lengths.max()), device=ring.device)
-    first = episodes.unsqueeze(1) // WHOLE_EPISODES.length
-    roles = (times < lengths).to(torch.uint8) * LEARNING
+    # On arrays this small, NumPy is several times quicker than PyTorch.
+    first, unused = np.divmod(episodes.cpu().numpy()[:, None], WHOLE_EPISODES.length)
+    lengths = WHOLE_EPISODES.length - unused
+    times = np.arange(lengths.max())
+    steps = first + np.minimum(times, lengths - 1) * ring.lanes
+    roles = (times < lengths) * np.uint8(LEARNING)
     roles[:, 0] |= OPENS | BEGINS
-    return Draw(first + times.minimum(lengths - 1) * ring.lanes, roles)
+    return Draw(*[moved(torch.from_numpy(x), ring.device) for x in (steps, roles)])

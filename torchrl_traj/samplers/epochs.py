@@ -52,7 +52,7 @@ def surviving(selection: Selection, steps: Tensor, ring: Ring, length: int = 1) 
     then, now = selection.head, ring.head
     if then == now:
         return steps
-    steps = steps + (then.serial - now.serial) * ring.lanes * length
+    steps = moved(steps, ring.device) + (then.serial - now.serial) * ring.lanes * length
     return steps[(steps >= 0) & ring.usable(steps.clamp(min=0) // length)]
 
 
