@@ -1,6 +1,8 @@
 """Each example runs to its end. docs/learning.md has what full runs reach."""
 
 import math
+import os
+import re
 import subprocess
 import sys
 
@@ -182,3 +184,15 @@ def test_mujoco_ppo_learns_and_resumes_where_it_was_stopped(tmp_path, monkeypatc
     shuffle_advantages(ppo_mujoco, monkeypatch)
     control = ppo_mujoco.run([*arguments[:-1], str(tmp_path / "control")])
     assert control["last 100 training episodes"] < 20
+
+
+def test_a_language_model_learns_to_use_a_word(pytestconfig):
+    """``make test-slow`` has fetched the model. Before training, it is the control."""
+    pytest.importorskip("transformers")
+    script = pytestconfig.rootpath / "examples/grpo_language.py"
+    command = [sys.executable, script, "--iterations", "10", "--reuse", "topk"]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    result = subprocess.run(command, capture_output=True, text=True, env=offline)
+    assert result.returncode == 0, result.stderr[-3000:]
+    before, after = map(float, re.findall(r"\d\.\d+", result.stdout.splitlines()[-1]))
+    assert before < 0.2 and after > 0.3

@@ -30,7 +30,7 @@ _MOVED = {
     "inspection._describe": "inspection.describe",
     "inspection._episodes": "datasets.tables",
     "inspection._plot": "inspection.plot",
-    "inspection._statistics": "datasets.tables",
+    "inspection._statistics": "datasets.statistics",
     "kernels._ring": "kernels.operands",
     "recording._recorder": "recorder",
     "samplers._custom": "samplers.custom",
