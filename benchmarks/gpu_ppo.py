@@ -155,8 +155,8 @@ def bare_work(learner: Learner, rollout: TensorDict, minibatches: list) -> Calla
     def work() -> int:
         with torch.no_grad():
             for _ in range(rollout.shape[1]):
-                law = IndependentNormal(*learner.body(simulator.state))
-                law.log_prob(action := law.sample())
+                distribution = IndependentNormal(*learner.body(simulator.state))
+                distribution.log_prob(action := distribution.sample())
                 simulator.step(action)
             learner.critic.module(rollout["observation"])
         return learner.learn(minibatches)

@@ -111,9 +111,9 @@ def clean_rl(lanes: int) -> Callable[[], int]:
     def collect() -> None:
         seen[0] = seen[-1]
         for t in range(steps):
-            law, values[t] = Normal(*agent(seen[t])), agent.value(seen[t]).flatten()
-            actions[t] = action = law.sample()
-            log_probs[t] = law.log_prob(action).sum(1)
+            distribution, values[t] = Normal(*agent(seen[t])), agent.value(seen[t]).flatten()
+            actions[t] = action = distribution.sample()
+            log_probs[t] = distribution.log_prob(action).sum(1)
             observation, reward, terminated, truncated, _ = envs.step(action.numpy())
             seen[t + 1], rewards[t] = torch.from_numpy(observation), torch.from_numpy(reward)
             dones[t] = torch.from_numpy(terminated | truncated)

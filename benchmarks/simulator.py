@@ -78,17 +78,17 @@ def loss_like_its_own(actor: Any, critic: Any, ppo: Any) -> ppo_simulator.Loss:
     gaussian, values, clip = actor[0].module, critic.module, ppo.clip_param
 
     def loss(batch: TensorDictBase) -> tuple[Tensor, Tensor]:
-        law = torch.distributions.Normal(*gaussian(batch["actor"]), validate_args=False)
+        distribution = torch.distributions.Normal(*gaussian(batch["actor"]), validate_args=False)
         with torch.no_grad():
             acted = torch.distributions.Normal(batch["loc"], batch["scale"], validate_args=False)
-            kl = torch.distributions.kl_divergence(acted, law).sum(1).mean()
-        ratio = (law.log_prob(batch["action"]).sum(1) - batch["action_log_prob"]).exp()
+            kl = torch.distributions.kl_divergence(acted, distribution).sum(1).mean()
+        ratio = (distribution.log_prob(batch["action"]).sum(1) - batch["action_log_prob"]).exp()
         advantage = batch["advantage"].squeeze(1)
         gain = torch.minimum(advantage * ratio, advantage * ratio.clamp(1 - clip, 1 + clip))
         value, before, target = values(batch["critic"]), batch["state_value"], batch["value_target"]
         clipped = before + (value - before).clamp(-clip, clip)
         error = torch.maximum((value - target).square(), (clipped - target).square())
-        entropy = law.entropy().sum(1).mean()
+        entropy = distribution.entropy().sum(1).mean()
         return ppo.value_loss_coef * error.mean() - gain.mean() - ppo.entropy_coef * entropy, kl
 
     return loss

@@ -55,12 +55,12 @@ def torchrl_ppo(name: str, ours: bool, mode: str = "SameStep", compiled: bool = 
     envs = make_envs(name, mode)
     inputs, space = envs.single_observation_space.shape[0], envs.single_action_space
     if isinstance(space, gym.spaces.Discrete):
-        body, names, law = mlp(inputs, int(space.n)), ["logits"], Categorical
+        body, names, distribution = mlp(inputs, int(space.n)), ["logits"], Categorical
     else:
         body = nn.Sequential(mlp(inputs, 1), AddStateIndependentNormalScale(1))
-        names, law = ["loc", "scale"], IndependentNormal
+        names, distribution = ["loc", "scale"], IndependentNormal
     module = TensorDictModule(body, ["observation"], names)
-    actor = ProbabilisticActor(module, names, distribution_class=law, return_log_prob=True)
+    actor = ProbabilisticActor(module, names, distribution_class=distribution, return_log_prob=True)
     critic = ValueOperator(mlp(inputs, 1))
     loss = ClipPPOLoss(actor, critic, normalize_advantage=True)
     optimizer = torch.optim.Adam(loss.parameters(), RATE, fused=True)
@@ -117,7 +117,7 @@ def bare_ppo(name: str) -> Callable:
     log_probs, rewards, dones, values = torch.zeros(4, STEPS, LANES)
     seen[-1] = torch.from_numpy(envs.reset()[0])
 
-    def law(x: Tensor) -> Any:
+    def distribution(x: Tensor) -> Any:
         return Categorical(logits=actor(x)) if discrete else Normal(actor(x), log_std.exp())
 
     def joint(x: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ def bare_ppo(name: str) -> Callable:
     def collect() -> Tensor:
         seen[0] = seen[-1]
         for t in range(STEPS):
-            policy, values[t] = law(seen[t]), critic(seen[t]).flatten()
+            policy, values[t] = distribution(seen[t]), critic(seen[t]).flatten()
             actions[t] = action = policy.sample()
             log_probs[t] = joint(policy.log_prob(action))
             observation, reward, terminated, truncated, _ = envs.step(action.numpy())
@@ -150,7 +150,7 @@ def bare_ppo(name: str) -> Callable:
         for _ in range(EPOCHS):
             for rows in torch.randperm(SIZE).chunk(MINIBATCHES):
                 observation, action, old, advantage, target = [x[rows] for x in columns]
-                policy = law(observation)
+                policy = distribution(observation)
                 ratio = (joint(policy.log_prob(action)) - old).exp()
                 advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
                 gain = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()

@@ -46,10 +46,10 @@ class _Reads(TorchFunctionMode):
 @contextlib.contextmanager
 def launches(on_host=()):
     """Counts our kernels too. Reading a tensor that lies ``on_host`` even with a GPU is no wait."""
-    from torchrl_traj.kernels.backends import Later
+    from torchrl_traj.kernels.backends import AsyncHostCopy
     from torchrl_traj.kernels.gpu.launch import Launch
 
-    counted, on_host, launch, get = Counted(), list(on_host), Launch.__call__, Later.get
+    counted, on_host, launch, get = Counted(), list(on_host), Launch.__call__, AsyncHostCopy.get
 
     def counted_launch(self, *arguments):
         counted.operations.append(self._kernel.__name__)
@@ -62,7 +62,7 @@ def launches(on_host=()):
 
     with (
         patch.object(Launch, "__call__", counted_launch),
-        patch.object(Later, "get", arrived),
+        patch.object(AsyncHostCopy, "get", arrived),
         _Reads(counted, on_host),
         counted,
     ):

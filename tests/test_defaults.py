@@ -346,7 +346,7 @@ def test_what_could_have_no_effect_is_refused():
     sampler = TrajectorySliceSampler(2, pad=True)
     flat = ReplayBuffer(storage=LazyTensorStorage(9), sampler=sampler)
     flat.extend(steps(0, 1, 2)[0])
-    for call, cure in [
+    for call, advice in [
         (
             lambda: ReplayBufferEnsemble(flat, flat, batch_size=4, sample_from_all=True).sample(),
             "MixedBuffer",
@@ -356,7 +356,7 @@ def test_what_could_have_no_effect_is_refused():
         (lambda: TrajectoryBuffer(9, shared=True).share(False), "copy"),
         (lambda: type("Mine", (GAE,), {"_normalize_advantage": print}), "never calls"),
     ]:
-        with pytest.raises((TypeError, ValueError), match=cure):
+        with pytest.raises((TypeError, ValueError), match=advice):
             call()
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torchrl_traj
 
-# A room, or a file that is named here, imports only from the lines above its own.
+# A room imports only from the lines above its own.
 LEVELS = [
-    {"checks", "disk", "compat", "checkpoint/state"},
-    {"keys", "checkpoint/files"},
+    {"checks", "disk", "compat"},
+    {"keys", "saving"},
     {"text"},
     {"tensors"},
     {"kernels", "observations"},
@@ -20,10 +20,10 @@ LEVELS = [
     {"store"},
     {"samplers", "windows", "transforms"},
     {"scoring", "checkpoint", "recorder", "groups"},
-    {"inspection/subject", "buffer/options"},
+    {"subject"},
     {"advantages", "datasets"},
     {"buffer"},
-    {"mixing", "inspection", "gym", "checkpoint/migrations"},
+    {"mixing", "inspection", "gym", "migrations"},
     {"read"},
     {"__init__"},
 ]
@@ -52,10 +52,7 @@ for use in (
 
 def imports(tree):
     """The package's own modules that a file imports, at any depth."""
-    only_types = [
-        x for x in tree.body if isinstance(x, ast.If) and "TYPE_CHECKING" in ast.dump(x.test)
-    ]
-    for node in (node for x in tree.body if x not in only_types for node in ast.walk(x)):
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("torchrl_traj"):
             parent = tuple(node.module.split(".")[1:])
             for alias in node.names:
@@ -69,7 +66,7 @@ def test_imports_point_one_way():
     for module, tree in TREES.items():
         for other in imports(tree):
             if other[0] != module[0]:
-                lower, upper = [level.get("/".join(x), level[x[0]]) for x in (other, module)]
+                lower, upper = [level[x[0]] for x in (other, module)]
                 assert lower < upper, f"{module} imports {other}"
 
 

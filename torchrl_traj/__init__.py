@@ -3,13 +3,12 @@
 The names below, and those of ``functional``, ``read`` and ``gym``, are the public API.
 """
 
-from torchrl_traj import functional, read
+from torchrl_traj import functional, migrations, read
 from torchrl_traj.advantages import GAE, VTrace
 from torchrl_traj.buffer.buffer import TrajectoryBuffer
 from torchrl_traj.buffer.contents import episodes, trajectories
-from torchrl_traj.checkpoint import migrations
+from torchrl_traj.datasets.episode_table import episode_table
 from torchrl_traj.datasets.statistics import statistics
-from torchrl_traj.datasets.tables import episode_table
 from torchrl_traj.goals.goal import Goal
 from torchrl_traj.groups import GroupAdvantageTransform
 from torchrl_traj.inspection.describe import describe

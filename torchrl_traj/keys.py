@@ -207,7 +207,7 @@ def require(keys: Keys, field: str, has: Has) -> Path:
     return path
 
 
-_CURES = {
+_ADVICE = {
     "value": "Write it with refresh(data, critic=...)",
     "next_value": "Write it with refresh(data, critic=...)",
     "target_log_prob": "Write it with refresh(data, actor=...)",
@@ -220,8 +220,8 @@ _CURES = {
 
 
 def missing(field: str, path: Path) -> KeyError:
-    cure = _CURES.get(field, "Add it")
-    return KeyError(f"The data has no {show(path)}. {cure}, or name it with Keys({field}=...).")
+    advice = _ADVICE.get(field, "Add it")
+    return KeyError(f"The data has no {show(path)}. {advice}, or name it with Keys({field}=...).")
 
 
 DEFAULT_KEYS = Keys()

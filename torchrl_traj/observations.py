@@ -71,30 +71,30 @@ def require_observations(paths: Collection[Path], keys: Keys) -> None:
             )
 
 
-def observations_with_next(likes: Mapping[Path, Tensor], keys: Keys) -> list[Path]:
+def observations_with_next(templates: Mapping[Path, Tensor], keys: Keys) -> list[Path]:
     """The observations that have a next entry of their own shape.
 
     If no name tells which they are, every entry that has such a next entry counts as one.
     """
     paired = [
         path
-        for path, x in likes.items()
-        if ("next", *path) in likes
+        for path, x in templates.items()
+        if ("next", *path) in templates
         and path[-1] not in _NOT_OBSERVED
         and path != path_of(keys, "value")
-        and x.shape == likes[("next", *path)].shape
+        and x.shape == templates[("next", *path)].shape
     ]
     by_name = observations_by_name(paired, keys)
     return by_name if by_name or keys.observation is not None else paired
 
 
-def next_at_root(likes: Mapping[Path, Tensor], keys: Keys) -> dict[Path, Path]:
+def next_at_root(templates: Mapping[Path, Tensor], keys: Keys) -> dict[Path, Path]:
     """The observations ``x`` that have a ``next_x`` of their shape beside them, each with that."""
-    pairs = {path: (f"next_{path[0]}", *path[1:]) for path in observations_by_name(likes, keys)}
+    pairs = {path: (f"next_{path[0]}", *path[1:]) for path in observations_by_name(templates, keys)}
     return {
         path: following
         for path, following in pairs.items()
-        if following in likes and likes[following].shape == likes[path].shape
+        if following in templates and templates[following].shape == templates[path].shape
     }
 
 
@@ -113,31 +113,33 @@ def observations_of_batch(paths: Iterable[Path], keys: Keys) -> list[Path]:
     return list(filter(has_observation_name, unknown)) or unknown
 
 
-def compared(likes: Mapping[Path, Tensor], keys: Keys, batch_dims: int) -> dict[Path, list[Path]]:
+def compared(
+    templates: Mapping[Path, Tensor], keys: Keys, batch_dims: int
+) -> dict[Path, list[Path]]:
     """The observations that tell if a step continues another, each with its agents' end flags.
 
     An agent's reset changes what all of them share, so if some have such flags, only those count.
     """
     found = {
-        path: _ends_of_agents(likes, path, batch_dims)
-        for path in observations_with_next(likes, keys)
+        path: _ends_of_agents(templates, path, batch_dims)
+        for path in observations_with_next(templates, keys)
     }
     return {path: ends for path, ends in found.items() if ends} or found
 
 
-def _ends_of_agents(likes: Mapping[Path, Tensor], path: Path, batch_dims: int) -> list[Path]:
+def _ends_of_agents(templates: Mapping[Path, Tensor], path: Path, batch_dims: int) -> list[Path]:
     """Those of the nearest group around an observation that has a flag for each of its agents."""
-    shape = likes[path].shape[batch_dims:]
+    shape = templates[path].shape[batch_dims:]
     for depth in reversed(range(len(path))):
-        flags = [flag for name in END_FLAGS if (flag := ("next", *path[:depth], name)) in likes]
-        agents = math.prod(likes[flags[0]].shape[batch_dims:]) if flags else 1
+        flags = [flag for name in END_FLAGS if (flag := ("next", *path[:depth], name)) in templates]
+        agents = math.prod(templates[flags[0]].shape[batch_dims:]) if flags else 1
         if agents > 1 and agents in itertools.accumulate(shape, operator.mul):
             return flags[:1] if flags[0][-1] == "done" else flags
     return []
 
 
 def renumbering(
-    likes: Mapping[Path, Tensor], keys: Keys, batch_dims: int, always: bool = False
+    templates: Mapping[Path, Tensor], keys: Keys, batch_dims: int, always: bool = False
 ) -> tuple[list[Path], dict[Path, list[Path]]]:
     """The entries that tell a new trajectory id from a new trajectory: end flags, and observations.
 
@@ -145,8 +147,8 @@ def renumbering(
     if the next observations are the following step's. Unless ``always``, only data with flags for
     each agent needs these.
     """
-    ends = [path for path in likes if path[0] == "next" and path[-1] in END_FLAGS]
-    agents = [len(p) > 2 or math.prod(likes[p].shape[batch_dims:]) > 1 for p in ends]
+    ends = [path for path in templates if path[0] == "next" and path[-1] in END_FLAGS]
+    agents = [len(p) > 2 or math.prod(templates[p].shape[batch_dims:]) > 1 for p in ends]
     if not (any(agents) or (always and ends)):
         return [], {}
-    return ends, compared(likes, keys, batch_dims)
+    return ends, compared(templates, keys, batch_dims)

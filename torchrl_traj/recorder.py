@@ -12,13 +12,13 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
 from torchrl_traj import compat
-from torchrl_traj.checkpoint import files
-from torchrl_traj.checkpoint.state import Format, State, cloned, well_formed
 from torchrl_traj.checks import whole
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import hard_flag
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import DEFAULT_KEYS, Key, Path, path_of, show
+from torchrl_traj.saving import files
+from torchrl_traj.saving.state import Format, State, cloned, well_formed
 from torchrl_traj.tensors import Leaves, assemble, check_fits, check_keys, moved, tensors_of
 
 # Steps packed lane by lane, in storage that is allocated ahead.

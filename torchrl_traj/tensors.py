@@ -317,8 +317,8 @@ def check_keys(
     if added or lacking:
         faults = [f"has {', '.join(added)}, which earlier steps lack"] if added else []
         faults += [f"lacks {', '.join(lacking)}, which earlier steps have"] if lacking else []
-        cure = f"Give the same keys every time.{dict_observation_hint(new, old)}"
-        raise ValueError(f"The data {', and '.join(faults)}. {cure}")
+        advice = f"Give the same keys every time.{dict_observation_hint(new, old)}"
+        raise ValueError(f"The data {', and '.join(faults)}. {advice}")
 
 
 def dict_observation_hint(one: Collection[Path], other: Collection[Path]) -> str:

@@ -346,8 +346,8 @@ def _renumbered(entries: Entries, flags: dict[str, Tensor], dim: int) -> Tensor 
     )
     if not grouped and all([x.numel() <= data.batch_size.numel() for x in flags.values()]):
         return None
-    likes = take_apart(data)[0]
-    ends, seen = renumbering(likes, entries.keys, data.ndim)
+    templates = take_apart(data)[0]
+    ends, seen = renumbering(templates, entries.keys, data.ndim)
     if not ends:
         return None
 
@@ -356,8 +356,8 @@ def _renumbered(entries: Entries, flags: dict[str, Tensor], dim: int) -> Tensor 
 
     result = torch.stack([by_step(entries.at(path)).bool().any(-1) for path in ends]).any(0)
     for path, agent_ends in seen.items():
-        following, own = by_step(likes[("next", *path)]), by_step(likes[path]).roll(-1, dim)
-        ended = [moved(by_step(likes[flag]), own.device) for flag in agent_ends]
+        following, own = by_step(templates[("next", *path)]), by_step(templates[path]).roll(-1, dim)
+        ended = [moved(by_step(templates[flag]), own.device) for flag in agent_ends]
         result = result & ~moved(plain.unlike(following, own, ended), result.device)
     return result
 

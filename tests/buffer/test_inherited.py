@@ -67,7 +67,7 @@ def held(world, field="uid"):
 
 
 @pytest.mark.parametrize(
-    ("options", "cure"),
+    ("options", "advice"),
     [
         ({"consume_after_n_samples": 1}, r"StepSampler\(replacement=False\)"),
         ({"delayed_init": True}, "Leave out delayed_init="),
@@ -76,8 +76,8 @@ def held(world, field="uid"):
         ({"batch_size": 10**12}, "at most 268,435,456"),
     ],
 )
-def test_arguments_that_could_not_take_effect_are_refused(options, cure):
-    with pytest.raises(ValueError, match=cure):
+def test_arguments_that_could_not_take_effect_are_refused(options, advice):
+    with pytest.raises(ValueError, match=advice):
         TrajectoryBuffer(20, **options)
 
 

@@ -188,9 +188,9 @@ def test_a_subset_takes_no_more_than_8_bytes_a_step():
     subset = buffer.subset(range(8))
     subset.sample(4)
     table, own = buffer._store.ring().table, subset._store.ring().table
-    assert own.leaves is table.leaves and own.age_keeper.ages.marks is table.age_keeper.ages.marks
+    assert own.leaves is table.leaves and own.age_source.ages.marks is table.age_source.ages.marks
     listed = subset.sampler._scanned[1].anchors
-    assert own.age_keeper.ages.age.nbytes + listed.nbytes <= 8 * len(buffer)
+    assert own.age_source.ages.age.nbytes + listed.nbytes <= 8 * len(buffer)
 
 
 @pytest.mark.parametrize(

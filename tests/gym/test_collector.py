@@ -46,11 +46,11 @@ def tanh_actor(**options):
     return ProbabilisticActor(module, ["loc", "scale"], distribution_class=TanhNormal, **options)
 
 
-def normal_actor(law=IndependentNormal, inputs=3, actions=1):
+def normal_actor(distribution=IndependentNormal, inputs=3, actions=1):
     network = nn.Sequential(nn.Linear(inputs, 2 * actions), NormalParamExtractor())
     module = TensorDictModule(network, ["observation"], ["loc", "scale"])
     return ProbabilisticActor(
-        module, ["loc", "scale"], distribution_class=law, return_log_prob=True
+        module, ["loc", "scale"], distribution_class=distribution, return_log_prob=True
     )
 
 

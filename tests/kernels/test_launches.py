@@ -605,7 +605,7 @@ def test_what_the_cpu_refuses_is_refused_on_any_device(fault, device):
 def test_a_fault_that_is_found_late_is_raised_by_a_save_at_the_latest(fault, gpu, tmp_path):
     buffer = Loop(gpu, sampler=PrioritizedStepSampler()).buffer
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backends.Later, "ready", lambda self: False)
+        patch.setattr(backends.AsyncHostCopy, "ready", lambda self: False)
         fault(buffer, gpu)
         buffer.sample(4)
         with pytest.raises((ValueError, IndexError), match=f"{FAULTS[fault]}.*an earlier one"):

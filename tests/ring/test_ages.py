@@ -10,7 +10,7 @@ from torchrl_traj import NStep, TrajectoryBuffer, TrajectorySliceSampler, episod
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import on_backend
 from torchrl_traj.kernels.operands import CUT_AFTER, CUT_BEFORE, SAVED_MARKS, START, Ages, Rule
-from torchrl_traj.ring.table import AgeKeeper
+from torchrl_traj.ring.table import AgeSource
 
 FLAGS = ["done", "terminated", "truncated", "mask", "is_init", "traj_ids"]
 ROWS, LANES = 7, 3
@@ -36,10 +36,10 @@ def test_the_compiled_path_agrees_with_the_rule(backend_device):
         found, expected = [
             Ages(ROWS, LANES, marks.int(), marks.clone(), marks.int()) for _ in range(2)
         ]
-        ager, row = on_backend(marks.device, "ages", lambda x: x.ager(rule, found)), 0
+        age_updater, row = on_backend(marks.device, "ages", lambda x: x.age_updater(rule, found)), 0
         for steps, follows, kept, first in writes:
             arguments = row, steps, follows and row > 0, kept, first
-            ager(*arguments), plain.make_ages(rule, expected, *arguments)
+            age_updater(*arguments), plain.make_ages(rule, expected, *arguments)
             row = (row + steps) % ROWS
         for name in ("age", "marks", "memory"):
             assert torch.equal(getattr(found, name), getattr(expected, name)), name
@@ -77,16 +77,16 @@ def test_an_edit_in_place_outlasts_the_next_write_and_a_load():
 
 @pytest.mark.parametrize("kind", ["tensordict", "plain"])
 def test_a_stock_buffers_ages_are_made_for_the_new_rows_alone(kind, monkeypatch):
-    made, make = [], AgeKeeper.ager.func
+    made, make = [], AgeSource.age_updater.func
 
     def counted(keeper):
-        def ager(row, steps, *rest, **named):
+        def age_updater(row, steps, *rest, **named):
             made.append(steps)
             make(keeper)(row, steps, *rest, **named)
 
-        return ager
+        return age_updater
 
-    monkeypatch.setattr(AgeKeeper, "ager", property(counted))
+    monkeypatch.setattr(AgeSource, "age_updater", property(counted))
     world, buffer = World(2), make_buffer(kind, 40, sampler=TrajectorySliceSampler(2))
     for steps in (15, 3, 4, 2):
         buffer.extend(world.rollout(steps))

@@ -119,7 +119,9 @@ def test_chances_follow_writes_and_updates(backend_device):
             masses, counts = masses_of(lanes, model.priorities, sampler, 2 * history, 2)
             assert buffer.can_sample(max(length, 1)) == bool(masses)
             total = sum(masses[window] * count for window, count in counts.items())
-            assert float(sampler._tree_keeper._tree.levels[-1].sum()) == pytest.approx(total, 1e-6)
+            assert float(sampler._priority_tree._tree.levels[-1].sum()) == pytest.approx(
+                total, 1e-6
+            )
             if masses:
                 check_weights(batch := buffer.sample(3 * max(length, 1)), masses, 0.5)
                 soon, _ = masses_of(lanes, model.priorities, sampler, 2 * history)

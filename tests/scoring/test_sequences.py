@@ -187,7 +187,7 @@ def looking_ahead():
 
 
 @pytest.mark.parametrize(
-    ("modules", "cure"),
+    ("modules", "advice"),
     [
         (lambda: {"critic": looking_ahead(), "sequences": True}, "causal"),
         (lambda: {"critic": critic_on(trunk("transformer")), "sequences": False}, "sequences=True"),
@@ -195,11 +195,11 @@ def looking_ahead():
         (lambda: {"critic": critic_on(trunk("transformer"))}, "max_seq_len"),
     ],
 )
-def test_what_cannot_be_scored_rightly_is_refused_and_stores_nothing(modules, cure):
+def test_what_cannot_be_scored_rightly_is_refused_and_stores_nothing(modules, advice):
     buffer = TrajectoryBuffer(100)
     buffer.extend(rollout(World(1, ending=0), 64))
     before = trajectories(buffer)
-    with pytest.raises(ValueError, match=cure):
+    with pytest.raises(ValueError, match=advice):
         refresh(buffer, **modules())
     assert_same(trajectories(buffer), before)
 

@@ -111,7 +111,7 @@ def prepare_read(
     buffer: ReplayBuffer, store: OwnStore, ring: Ring, draw: Draw, sampled: bool = True
 ) -> tuple[Plan, Draw, Lookahead]:
     """The plan of a buffer's batch; the draw, with a seed for any goals; and how far it looks."""
-    table, sliced, weighted = ring.table, draw.roles is not None, draw.odds is not None
+    table, sliced, weighted = ring.table, draw.roles is not None, draw.probabilities is not None
     n_step = buffer.n_step if sampled and not sliced else None
     targets = store.settings.targets if sampled else ()
     if sampled and (sliced or table.rebuilt or targets or (n_step and n_step.n > 1)):
@@ -208,7 +208,7 @@ def draw_stock(
     reseed_in_worker(options["generator"])
     compat.lend_generator(buffer, ring.device)
     info: Info = {}
-    if type(sampler) is RandomSampler and ring.length < min(store.now.written, ring.table.rows):
+    if type(sampler) is RandomSampler and ring.length < min(store.now.next_row, ring.table.rows):
         index = ring.index(
             integers(ring.size, batch_size, options["generator"], ring.device)
         ).unbind(-1)
@@ -222,7 +222,7 @@ def draw_stock(
     row, lane = row % ring.table.rows, lane % ring.lanes
 
     # Without max_rollouts, rows that are not held remain only after an interrupted write.
-    dropped = store.settings.max_rollouts or ring.length < min(store.now.written, ring.table.rows)
+    dropped = store.settings.max_rollouts or ring.length < min(store.now.next_row, ring.table.rows)
     checks = bool(dropped or not ring.all_usable or buffer.n_step or ring.table.windows)
     by_copy = out and out._replace(by_copy=True)
     data = _read(buffer, store, ring, Draw(steps, unchecked=checks), sampled=True, out=by_copy)

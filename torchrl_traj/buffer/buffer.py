@@ -47,14 +47,13 @@ from torchrl_traj.buffer.options import (
 )
 from torchrl_traj.buffer.out import batch_size_of
 from torchrl_traj.buffer.sampling import draw_batch
+from torchrl_traj.buffer.subset import SubsetBehaviour
 from torchrl_traj.buffer.write import write_episodes, write_steps
 from torchrl_traj.checkpoint import buffer as checkpoint
 from torchrl_traj.checkpoint import opening
-from torchrl_traj.checkpoint.state import State, cloned
 from torchrl_traj.checks import MOST_BATCH, missing_extra, nonnegative, optional, whole
 from torchrl_traj.datasets.forms import Episodes
 from torchrl_traj.datasets.loading import from_episodes, next_paths
-from torchrl_traj.datasets.subset import SubsetBehaviour
 from torchrl_traj.goals.goal import Goal
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.keys import CUT_KEY, Key, Keys, Path, as_path, path_or_none
@@ -66,6 +65,7 @@ from torchrl_traj.samplers.prioritized import (
     update_from_batch,
 )
 from torchrl_traj.samplers.slices import steps_a_row
+from torchrl_traj.saving.state import State, cloned
 from torchrl_traj.store.own import OwnStore, lock_together
 from torchrl_traj.store.stock import store_of
 from torchrl_traj.store.transfer import concatenate, take_over
@@ -232,8 +232,8 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
     def write_count(self) -> int:
         """The rows written so far, as TorchRL counts them."""
         with self._store.locked():
-            self._store.current()
-            return self._store.now.write_count
+            self._store.catch_up()
+            return self._store.now.torchrl_write_count
 
     def stats(self) -> dict[str, object]:
         """TorchRL's figures, for the steps that are held."""
@@ -592,7 +592,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             steps = editing.steps_at(self._store, ring, slice(None) if by_key else index)
             paths = under(ring.table.paths, [as_path(index)]) if by_key else []
             if by_key:
-                self._store.last_read_by_key = as_path(index), self._store.now.changes
+                self._store.last_read_by_key = as_path(index), self._store.now.change_count
             if paths and ring.table.mask_path not in paths and not len(self.transform):
                 return ring.assembled(ring.read(steps, paths), steps.shape)[index]
             batch = gather(

@@ -93,7 +93,7 @@ def set_at(store: OwnStore, leaves: Leaves, index: Index) -> None:
     ring = store.ring()
     before_call(ring.device, "An edit")
     _check_editable(ring.table, leaves)
-    rows = torch.arange(min(store.now.written, ring.table.rows), device=ring.device)
+    rows = torch.arange(min(store.now.next_row, ring.table.rows), device=ring.device)
     row, lane = torch.meshgrid(rows, torch.arange(ring.lanes, device=ring.device), indexing="ij")
     index = index_on(index, ring.device)
     parts = index if isinstance(index, tuple) else (index,)
@@ -117,7 +117,7 @@ def _is_as_read(store: OwnStore, path: Path, value: Tensor, cells: Tensor) -> bo
     They may if that column has just been read, and they were not transposed since.
     """
     is_square = cells.ndim == 2 and len(cells) == cells.shape[1] > 1
-    if not is_square or store.last_read_by_key != (path, store.now.changes):
+    if not is_square or store.last_read_by_key != (path, store.now.change_count):
         return False
     value = torch.as_tensor(value)
     return value.shape[:2] == cells.shape and value.stride(0) > value.stride(1)
@@ -177,7 +177,7 @@ def steps_at(store: OwnStore, ring: Ring, index: Index) -> Tensor:
     index = index_on(index, ring.device)
     if isinstance(index, tuple) and len(index) == 1:
         index = index[0]
-    filled, lanes = min(store.now.written, ring.table.rows), ring.lanes
+    filled, lanes = min(store.now.next_row, ring.table.rows), ring.lanes
     rows = torch.arange(filled, device=ring.device)
     by_row = isinstance(index, tuple) and len(index) == 2 and not isinstance(index[1], slice)
     if ring.length < filled and not (by_row and index[1] is not Ellipsis):

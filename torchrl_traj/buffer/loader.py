@@ -291,7 +291,7 @@ def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> 
         if known is not None and selection is known.selection:
             return known
         count = count if wanted.slicing else min(count, len(selection.steps))
-        return _Epoch(selection, count, store.now.generation)
+        return _Epoch(selection, count, store.now.reset_count)
 
 
 def _check_scored(batch: TensorDictBase, keys: Keys) -> None:
@@ -335,7 +335,7 @@ def _survivors(
     store: OwnStore, ring: Ring, chosen: Tensor, epoch: _Epoch, slicing: Slicing | None
 ) -> Tensor:
     """Those steps or windows that no write has displaced since the epoch's plan."""
-    if store.now.generation != epoch.generation:
+    if store.now.reset_count != epoch.generation:
         return chosen[:0]
     return surviving(epoch.selection, chosen, ring, slicing.length if slicing else 1)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj.datasets.tables import are_whole
+from torchrl_traj.datasets.episode_table import are_whole
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import BEGINS, LEARNING, OPENS, Slicing
 from torchrl_traj.ring.ring import Ring
@@ -74,4 +74,6 @@ def padded(ring: Ring, episodes: Tensor) -> Draw:
     steps = first + np.minimum(times, lengths - 1) * ring.lanes
     roles = (times < lengths) * np.uint8(LEARNING)
     roles[:, 0] |= OPENS | BEGINS
-    return Draw(*[moved(torch.from_numpy(x), ring.device) for x in (steps, roles)])
+    return Draw(
+        moved(torch.from_numpy(steps), ring.device), moved(torch.from_numpy(roles), ring.device)
+    )

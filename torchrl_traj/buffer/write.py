@@ -23,7 +23,7 @@ from torchrl_traj.store.checks import Write, time_of_write, write_of
 from torchrl_traj.store.own import FORKED_UNSHARED, OwnStore
 from torchrl_traj.store.values import Settings
 from torchrl_traj.store.view import own_store
-from torchrl_traj.store.write import append, remember
+from torchrl_traj.store.write import append
 from torchrl_traj.tensors import assemble
 
 
@@ -47,12 +47,12 @@ def write_steps(
     tensors, kind = compat.tensors_and_kind(data)
     is_plain = kind is not None and not compat.has_transforms(buffer)
     with store.locked():
-        columns = store.readable_columns()
-        last = columns.last_kind if columns and is_plain and store.now.written else None
-        if last and last.kind == kind and last.single == single:
-            write = last.form._replace(leaves=dict(zip(last.paths, tensors)))
-            if write.flat_lanes == 1 or is_plainly_in_order(write, last.plan.table):
-                index = append(store, write, last.plan, continues, new_rollout)
+        columns = store.sync_columns()
+        may_repeat = is_plain and store.now.next_row
+        if columns and may_repeat and (repeated := columns.plans.repeat(tensors, kind, single)):
+            write, plan = repeated
+            if write.flat_lanes == 1 or is_plainly_in_order(write, plan.table):
+                index = append(store, write, plan, continues, new_rollout)
                 _tell_samplers(buffer, store, write, index, prioritize)
                 return index
 
@@ -66,7 +66,8 @@ def write_steps(
         write = reconciled(store, converted) if store.now.has_episodes else converted
         index = append(store, write, None, continues, new_rollout)
         if is_plain and [*map(id, write.leaves.values())] == [*map(id, tensors)]:
-            remember(store, write, kind, single)
+            assert store.columns is not None
+            store.columns.plans.remember(write, kind, single)
         _tell_samplers(buffer, store, write, index, prioritize)
         return index
 

@@ -20,13 +20,14 @@ from torchrl.data import ReplayBuffer, TensorStorage
 from torchrl.data.replay_buffers import Sampler, StorageCheckpointerBase
 
 from torchrl_traj import compat
-from torchrl_traj.checkpoint import files, stock
-from torchrl_traj.checkpoint.files import Checkpoint
+from torchrl_traj.checkpoint import stock
 from torchrl_traj.checkpoint.ring import check_settings, prepare_ring, saved_ring, saved_settings
-from torchrl_traj.checkpoint.state import Format, State, cloned, mismatch, well_formed
 from torchrl_traj.kernels.backends import raise_faults
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import is_ours, restart
+from torchrl_traj.saving import files
+from torchrl_traj.saving.files import Checkpoint
+from torchrl_traj.saving.state import Format, State, cloned, mismatch, well_formed
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.priorities import Change
 from torchrl_traj.store.view import owner_of

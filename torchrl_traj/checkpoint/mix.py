@@ -14,9 +14,10 @@ from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
 from torchrl_traj.checkpoint import buffer as own
-from torchrl_traj.checkpoint import files, read_only
-from torchrl_traj.checkpoint.files import MANIFEST, Checkpoint
-from torchrl_traj.checkpoint.state import State, well_formed
+from torchrl_traj.checkpoint import read_only
+from torchrl_traj.saving import files
+from torchrl_traj.saving.files import MANIFEST, Checkpoint
+from torchrl_traj.saving.state import State, well_formed
 from torchrl_traj.store.own import OwnStore, lock_together
 from torchrl_traj.store.priorities import Change
 from torchrl_traj.store.view import call_with_buffer, owner_of

@@ -12,11 +12,12 @@ import torch
 from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
-from torchrl_traj.checkpoint import files, read_only
+from torchrl_traj.checkpoint import read_only
 from torchrl_traj.checkpoint.buffer import FORMAT
 from torchrl_traj.checkpoint.ring import arguments_for, check_consistent, groups_of, prepare_ring
-from torchrl_traj.checkpoint.state import State, well_formed
 from torchrl_traj.samplers.base import restart
+from torchrl_traj.saving import files
+from torchrl_traj.saving.state import State, well_formed
 from torchrl_traj.store.checks import check_first
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.view import own_store

@@ -12,9 +12,9 @@ import pickle
 from torchrl.data import ReplayBuffer
 
 from torchrl_traj.checkpoint.buffer import capture_draws, prepare_draws, save_with_sampler
-from torchrl_traj.checkpoint.files import Checkpoint
 from torchrl_traj.checkpoint.ring import check_priorities
-from torchrl_traj.checkpoint.state import Format, State, cloned, mismatch, well_formed
+from torchrl_traj.saving.files import Checkpoint
+from torchrl_traj.saving.state import Format, State, cloned, mismatch, well_formed
 from torchrl_traj.store.priorities import Change
 from torchrl_traj.store.view import own_store
 

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj.checkpoint.state import Derived, State, mismatch, pieces
 from torchrl_traj.kernels.operands import CUT_AFTER, CUT_BEFORE, START
 from torchrl_traj.keys import UNSET_BY_DEFAULT, Keys, Path, named, path_of, paths_of, show
 from torchrl_traj.ring.ring import Ring
+from torchrl_traj.saving.state import Derived, State, mismatch, pieces
 from torchrl_traj.store.columns import Columns, score_column, widened_column
 from torchrl_traj.store.once import loaded_pool
 from torchrl_traj.store.own import OwnStore, make_ages
@@ -65,16 +65,25 @@ def arguments_for(saved: State) -> State:
 
 def saved_ring(store: OwnStore) -> State | None:
     """It copies nothing that grows with the steps: use it before the store changes."""
-    ring, columns, now = store.ring(), store.current(), store.now
+    ring, columns, now = store.ring(), store.catch_up(), store.now
     if columns is None:
         return None
-    table, filled = ring.table, min(now.written, ring.table.rows)
+    table, filled = ring.table, min(now.next_row, ring.table.rows)
     continuing = torch.zeros(ring.lanes, dtype=torch.bool, device=ring.device)
-    if table.keeps_starts and now.written:
+    if table.keeps_starts and now.next_row:
         continuing = ~ring.awaits_start() if ring.length else ~continuing
-    counters = ("written", "first", "total", "writes", "refreshed", "refreshes")
-    saved = {name: getattr(now, name) for name in (*counters, "has_episodes", "is_dataset")}
-    saved |= {"has_cuts": 1, "tally": columns.seams.tally}
+    saved: State = {  # These names are part of the format, and so stay as they were first saved.
+        "written": now.next_row,
+        "first": now.oldest_row,
+        "total": now.rows_written,
+        "writes": now.write_calls,
+        "refreshed": now.rows_written_at_refresh,
+        "refreshes": now.refresh_count,
+        "has_episodes": int(now.has_episodes),
+        "is_dataset": int(now.is_dataset),
+        "has_cuts": 1,
+        "tally": columns.seams.tally,
+    }
     if table.texts:
         saved["text"] = {
             "keys": [list(path) for path in table.texts],
@@ -101,7 +110,7 @@ def saved_ring(store: OwnStore) -> State | None:
         "once": [
             {
                 "key": list(path),
-                "slots": keeper.saved_slots(ring, filled),
+                "slots": keeper.saved_entry_ids(ring, filled),
                 "pool": keeper.pool.entries,
             }
             for path, keeper in columns.pools.items()
@@ -112,14 +121,16 @@ def saved_ring(store: OwnStore) -> State | None:
 def _saved_rollouts(columns: Columns, now: Counters) -> Derived:
     """The number of the first row that is held of each rollout."""
     begins, held = columns.begins, range(0)
-    if now.written > now.first:
-        known = range(max(now.rollouts - columns.layout.rows, 0), now.rollouts)
-        begun = bisect_right(known, now.first, key=lambda rollout: begins[rollout % len(begins)])
+    if now.next_row > now.oldest_row:
+        known = range(max(now.rollout_count - columns.layout.rows, 0), now.rollout_count)
+        begun = bisect_right(
+            known, now.oldest_row, key=lambda rollout: begins[rollout % len(begins)]
+        )
         held = known[max(begun - 1, 0) :]
 
     def first_rows(start: int, stop: int) -> Tensor:
         rollouts = np.arange(start, stop) + held.start
-        return torch.from_numpy(begins[rollouts % len(begins)].clip(min=now.first))
+        return torch.from_numpy(begins[rollouts % len(begins)].clip(min=now.oldest_row))
 
     return Derived((len(held),), torch.int64, first_rows)
 
@@ -189,7 +200,7 @@ def check_priorities(priorities: State, length: int, lanes: int) -> None:
 
 
 def _check_fits(store: OwnStore, ring: State) -> None:
-    columns, rows, lanes = store.current(), ring["rows"], ring["lanes"]
+    columns, rows, lanes = store.catch_up(), ring["rows"], ring["lanes"]
     known = columns.layout.lanes if columns else store.settings.num_envs or lanes
     if known != lanes:
         raise mismatch("number of lanes", lanes, known)
@@ -237,12 +248,15 @@ def prepare_ring(store: OwnStore, ring: State | None, writer: State) -> Change:
     check_consistent(ring)
     _check_fits(store, ring)
     counters = Counters(
-        rollouts=len(ring["rollouts"]),
-        write_count=int(writer["_write_count"] if writer else ring["total"]),
-        refreshes=int(ring.get("refreshes", 0)),
-        is_dataset=int(ring.get("is_dataset", 0)),
-        has_episodes=int(ring.get("has_episodes", 0)),
-        **{name: int(ring[name]) for name in ("written", "first", "total", "refreshed")},
+        oldest_row=int(ring["first"]),
+        next_row=int(ring["written"]),
+        rows_written=int(ring["total"]),
+        torchrl_write_count=int(writer["_write_count"] if writer else ring["total"]),
+        rollout_count=len(ring["rollouts"]),
+        refresh_count=int(ring.get("refreshes", 0)),
+        rows_written_at_refresh=int(ring["refreshed"]),
+        has_episodes=bool(ring.get("has_episodes")),
+        is_dataset=bool(ring.get("is_dataset")),
     )
     columns = store.prepare_columns(_layout_for(store, ring, counters))
     if ring.get("priorities"):
@@ -261,10 +275,10 @@ def prepare_ring(store: OwnStore, ring: State | None, writer: State) -> Change:
 def _layout_for(store: OwnStore, ring: State, counters: Counters) -> Layout:
     """The store's columns, with those that only the checkpoint has, and with its pools."""
     saved = {tuple(column["key"]): column for column in ring["columns"]}
-    columns = store.current()
+    columns = store.catch_up()
     if columns is None or store.columns_may_change:
-        likes = {path: c["data"] for path, c in saved.items() if c["stale"] is None}
-        columns = store.prepare_columns(store.first_layout(likes, groups_of(ring), scores={}))
+        templates = {path: c["data"] for path, c in saved.items() if c["stale"] is None}
+        columns = store.prepare_columns(store.first_layout(templates, groups_of(ring), scores={}))
     layout, table, kinds = columns.layout, columns.table, {}
     for path, column in saved.items():
         x, kind = column["data"], layout.columns.get(path)
@@ -317,7 +331,7 @@ def _fill(
     if generations is not None:
         store.generations(columns.layout).copy_(generations)
 
-    marks = table.age_keeper.ages.marks.view(table.rows, table.lanes)
+    marks = table.age_source.ages.marks.view(table.rows, table.lanes)
     # Without ``has_cuts``, the first release left old marks in place.
     for rows, cut in pieces(saved["marks"]["cut"]):
         marks[rows].copy_(cut).clamp_(max=1).mul_(CUT_AFTER if saved.get("has_cuts") else 0)
@@ -325,11 +339,11 @@ def _fill(
     for rows, start in pieces(saved["marks"]["start"]) if has_starts else ():
         marks[rows].bitwise_or_(start.bool().to(marks) * START)
     if awaiting_start is not None:
-        newest = marks[(counters.written - 1) % table.rows]
+        newest = marks[(counters.next_row - 1) % table.rows]
         newest |= awaiting_start.to(newest) * START
     make_ages(table, ring.head, has_starts)
 
-    columns.seams.restart(saved.get("tally"), counters.written * table.lanes, ring.size)
+    columns.seams.restart(saved.get("tally"), counters.next_row * table.lanes, ring.size)
     columns.priorities.load(ring, saved.get("priorities"))
     if table.texts:
         store.arrays.strings.keep_only(loaded_strings(saved["text"]))

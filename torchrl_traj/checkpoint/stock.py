@@ -10,13 +10,13 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, RoundRobinWriter
 
-from torchrl_traj.checkpoint.files import MANIFEST, STOCK_METADATA, check_files_of, load
 from torchrl_traj.checkpoint.ring import saved_ring
-from torchrl_traj.checkpoint.state import State
 from torchrl_traj.keys import CUT_KEY, DEFAULT_KEYS, INDEX, SCORE_FIELDS, paths_of, show
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.samplers.base import SAMPLER_FORMAT
+from torchrl_traj.saving.files import MANIFEST, STOCK_METADATA, check_files_of, load
+from torchrl_traj.saving.state import State
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.stock_seams import cuts_before
 from torchrl_traj.store.transfer import append_ring
@@ -79,7 +79,7 @@ def _ring(contents: TensorDictBase, size: int, cursor: int, sampler: State) -> R
 
 def as_saved_ring(store: OwnStore, ring: Ring) -> State | None:
     """What a store like ``store`` would save, if it had these steps as one rollout."""
-    capacity, columns = store.storage.max_size, store.current()
+    capacity, columns = store.storage.max_size, store.catch_up()
     if ring.length > -(-capacity // ring.lanes):
         raise ValueError(
             f"The TorchRL checkpoint holds {ring.size} steps, but capacity is {capacity}. Build "

@@ -41,7 +41,7 @@ class Conformer:
     """
 
     def __init__(self, store: OwnStore, next_keys: Sequence[Path] | None, cleans: bool) -> None:
-        columns, self._settings = store.current(), store.settings
+        columns, self._settings = store.catch_up(), store.settings
         self._keys, self._next_keys = store.settings.keys, next_keys
         streams = {stream.out: stream.source for stream in store.settings.streams}
         self.may_drop_steps = bool(next_keys)
@@ -49,14 +49,16 @@ class Conformer:
         self._optional: set[Path] = set()
         self._texts: list[Path] = []
         self._takes_next_from_steps: list[Path] = []
-        self.likes: Leaves = {}  # [0, ...] for each column, once they are known
+        self.templates: Leaves = {}  # [0, ...] for each column, once they are known
         self.added: list[Path] = []  # new columns that the episodes lacked, and later writes may
         if columns is not None and not store.columns_may_change:
-            self.likes = {path: columns.table.like(path)[0, :0] for path in columns.table.stored}
+            self.templates = {
+                path: columns.table.like(path)[0, :0] for path in columns.table.stored
+            }
             self._optional, self._texts = set(columns.stale), columns.table.texts
         cleans = cleans or next_keys is not None
         self.reader = EpisodeReader(
-            self._keys, self._leading(), self.likes, cleans, self._goal_sources
+            self._keys, self._leading(), self.templates, cleans, self._goal_sources
         )
 
     @property
@@ -65,10 +67,10 @@ class Conformer:
 
     def _leading(self) -> Sequence[Path] | None:
         """The entries that get a next one, where an episode gives one more than it has steps."""
-        if not self.likes or self._next_keys == []:
+        if not self.templates or self._next_keys == []:
             return self._next_keys
-        outcomes = self._outcomes(self.likes)
-        stored = [path[1:] for path in self.likes if path[0] == "next" and path not in outcomes]
+        outcomes = self._outcomes(self.templates)
+        stored = [path[1:] for path in self.templates if path[0] == "next" and path not in outcomes]
         return [*stored, *(self._next_keys or ())]
 
     def __call__(self, write: Write, lengths: Tensor) -> tuple[Write, Tensor]:
@@ -77,27 +79,27 @@ class Conformer:
         rebuilt = [path for stream in settings.streams for path in (stream.out, stream.next_out)]
         rebuilt = under(leaves, rebuilt + [p for x in settings.spans for p in (x.out, x.mask)])
         leaves = {path: x for path, x in leaves.items() if path not in rebuilt}
-        if self._cleans or self.likes:
+        if self._cleans or self.templates:
             leaves |= self._clean_outcomes(leaves)
         leaves |= self._missing_ends(leaves, lengths)
         lacking = self._lacking_next(leaves)
         if lacking:  # Otherwise a final goal would be the state before the last.
             sources = [p for p in self._goal_sources if p in leaves and ("next", *p) not in leaves]
-            lacking += [p for p in sources if not self.likes or ("next", *p) in self.likes]
+            lacking += [p for p in sources if not self.templates or ("next", *p) in self.templates]
         self._takes_next_from_steps = lacking = list(dict.fromkeys(lacking))
         if lacking:
             may_drop = self._next_keys is not None
             leaves, lengths = _with_next(leaves, groups, keys, lacking, lengths, may_drop)
             groups = with_next_groups(groups, leaves)
-        if self.likes:
+        if self.templates:
             leaves = self._fitted(self._with_stored_flags(leaves, lengths), groups)
         else:
             grids = {path: x[None] for path, x in leaves.items()}
             table = Table(grids, groups, keys, settings.streams, spans=settings.spans)
             check_first(table, settings)
-            self.likes = {path: x[:0].clone() for path, x in leaves.items() if path != CUT_KEY}
+            self.templates = {path: x[:0].clone() for path, x in leaves.items() if path != CUT_KEY}
             self._texts = texts_of(groups)
-            self.reader.likes, self.reader.next_keys = self.likes, self._leading()
+            self.reader.templates, self.reader.next_keys = self.templates, self._leading()
         batch = torch.Size([int(lengths.sum())])
         return write._replace(leaves=leaves, groups=groups, batch=batch), lengths
 
@@ -120,7 +122,7 @@ class Conformer:
         reward, result = locate(self._keys, "reward", leaves.__contains__), {}
         for path in self._outcomes(leaves):
             x = leaves[path].unsqueeze(1) if leaves[path].ndim == 1 else leaves[path]
-            stored = self.likes[path].dtype if path in self.likes else torch.float32
+            stored = self.templates[path].dtype if path in self.templates else torch.float32
             if path != reward:
                 result[path] = x.bool()
             else:
@@ -129,18 +131,20 @@ class Conformer:
 
     def _missing_ends(self, leaves: Leaves, lengths: Tensor) -> Leaves:
         """An episode that has no end flags ends as truncated."""
-        keys, likes = self._keys, self.likes
+        keys, templates = self._keys, self.templates
         if flag_paths(keys, leaves.__contains__).keys() & END_FLAGS:
-            return implied_end_flags(leaves, keys) if self._cleans and not likes else {}
+            return implied_end_flags(leaves, keys) if self._cleans and not templates else {}
         has_own = any((field,) in leaves for field in END_FLAGS)  # at the root, and left there
-        lacks_columns = likes and not flag_paths(keys, likes.__contains__).keys() & END_FLAGS
+        lacks_columns = (
+            templates and not flag_paths(keys, templates.__contains__).keys() & END_FLAGS
+        )
         if has_own or lacks_columns or not self.reader.knows_ends:
             return {}
         device = next(iter(leaves.values())).device
         done = torch.zeros(int(lengths.sum()), 1, dtype=torch.bool, device=device)
         done.index_fill_(0, moved(lengths.cumsum(0) - 1, device), True)
-        ends = end_flags(done, torch.zeros_like(done), keys, likes or leaves)
-        if not likes and not self._cleans:
+        ends = end_flags(done, torch.zeros_like(done), keys, templates or leaves)
+        if not templates and not self._cleans:
             self.added = list(ends)
         return ends
 
@@ -157,9 +161,13 @@ class Conformer:
                     )
             return under(lone, next_keys)
         keys, seen = self._keys, observations_by_name(lone, self._keys)
-        if self.likes:
-            twins = [path for path in lone if ("next", *path) in self.likes]
-            return twins if set(twins) & set(observations_with_next(self.likes, keys)) else []
+        if self.templates:
+            observation_pairs = [path for path in lone if ("next", *path) in self.templates]
+            return (
+                observation_pairs
+                if set(observation_pairs) & set(observations_with_next(self.templates, keys))
+                else []
+            )
         has_next = keys.observation is None and observations_with_next(leaves, keys)
         if has_next and not under(lone, self._settings.store_once):
             return []
@@ -169,10 +177,10 @@ class Conformer:
     def _fitted(self, leaves: Leaves, groups: Groups) -> Leaves:
         """In the shapes and dtypes of the store's columns."""
         given, outcomes = [path for path in leaves if path != CUT_KEY], self._outcomes(leaves)
-        check_keys(given, self.likes, self._optional)
+        check_keys(given, self.templates, self._optional)
         check_texts(given, groups, self._texts)
         for path in given:
-            x, like = leaves[path], self.likes[path]
+            x, like = leaves[path], self.templates[path]
             if path in outcomes and x.shape[1:].numel() == like.shape[1:].numel():
                 x = x.reshape(len(x), *like.shape[1:])
             check_fits(path, x, like, 1)
@@ -181,9 +189,9 @@ class Conformer:
 
     def _with_stored_flags(self, leaves: Leaves, lengths: Tensor) -> Leaves:
         """Adds the flags that the store has, and drops those that it can do without."""
-        keys, likes, count = self._keys, self.likes, int(lengths.sum())
+        keys, templates, count = self._keys, self.templates, int(lengths.sum())
         device = next(iter(leaves.values())).device
-        own, stored = [flag_paths(keys, side.__contains__) for side in (leaves, likes)]
+        own, stored = [flag_paths(keys, side.__contains__) for side in (leaves, templates)]
         made: Leaves = {}
         if ends := {field: leaves[own[field]].bool() for field in END_FLAGS if field in own}:
             done, terminated = plain.endings(ends)
@@ -206,12 +214,12 @@ class Conformer:
         spare = made.keys() - {path_of(keys, "mask")}
         if not stored.keys() & END_FLAGS:
             spare -= {own.get(field) for field in END_FLAGS}
-        result = {path: x for path, x in leaves.items() if path in likes or path not in spare}
+        result = {path: x for path, x in leaves.items() if path in templates or path not in spare}
         if stored.get("done") and not stored.keys() & {"terminated", "truncated"} and len(ends) > 1:
             result.pop(stored["done"], None)
         omissible = self._optional - {path_of(keys, field) for field in (*END_FLAGS, "is_init")}
-        for path in (made.keys() & likes.keys()) - result.keys() - omissible:
-            x, like = made[path], likes[path]
+        for path in (made.keys() & templates.keys()) - result.keys() - omissible:
+            x, like = made[path], templates[path]
             x = (
                 x.view(count, *like.shape[1:])
                 if x[:1].numel() == like.shape[1:].numel()

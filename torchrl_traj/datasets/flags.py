@@ -45,7 +45,7 @@ def truncated_at_jumps(write: Write, keys: Keys) -> tuple[Write, int]:
     ring = rollout_ring(grids, write.groups, keys)
     links, lanes = ring.links(), ring.lanes
     jumps = torch.zeros_like(links.link)
-    for own, following, ended in ring.table.twins(compared(ring.table.leaves, keys, 2)):
+    for own, following, ended in ring.table.observation_pairs(compared(ring.table.leaves, keys, 2)):
         assert isinstance(following, Tensor)
         unlike = plain.unlike(following[:-lanes], own[lanes:], [x[:-lanes] for x in ended])
         jumps[:-1] |= unlike.view(-1, lanes)

@@ -72,10 +72,10 @@ class EpisodeReader:
     """
 
     def __init__(
-        self, keys: Keys, next_keys: Sequence[Path] | None, likes: Leaves, cleans: bool,
+        self, keys: Keys, next_keys: Sequence[Path] | None, templates: Leaves, cleans: bool,
         goal_sources: Sequence[Path] = (),
     ) -> None:  # fmt: skip
-        self._keys, self.next_keys, self.likes, self.cleans = keys, next_keys, likes, cleans
+        self._keys, self.next_keys, self.templates, self.cleans = keys, next_keys, templates, cleans
         self._goal_sources = goal_sources
         self._named = {path[0] for field in named(keys) for path in paths_of(keys, field)}
         self._ends = [path_of(keys, field) for field in END_FLAGS]
@@ -143,7 +143,7 @@ class EpisodeReader:
         if write is None:
             return None
         if not self._is_foreign(write):
-            return self._with_outcomes_next(write) if self.cleans or self.likes else write
+            return self._with_outcomes_next(write) if self.cleans or self.templates else write
         if (starts := names.episode_starts(write)) is not None and starts[1:].any():
             row = int(starts[1:].flatten().nonzero()[0]) + 1
             raise ValueError(
@@ -165,7 +165,7 @@ class EpisodeReader:
             data = data.exclude(INDEX).set(names.TORCHRL_NAMES["index"], data.get(INDEX))
         write = write_of(data, time_dim, self._keys)
         _check_outcomes_are_numbers(write)
-        if self.cleans or self.likes or self._is_foreign(write):
+        if self.cleans or self.templates or self._is_foreign(write):
             write = self._noting_change(write, self._renamed(write, self._kept()))
         self._check_layout(write, self._has_next(write), is_flat)
         return write
@@ -177,11 +177,13 @@ class EpisodeReader:
         by_step = {
             name: data[name] for name in data if names.is_by_step(name, data) or name in kept
         }
-        gather(by_step, (), found, strings, self._list_dtypes | float64_lists(by_step, self.likes))
+        gather(
+            by_step, (), found, strings, self._list_dtypes | float64_lists(by_step, self.templates)
+        )
         found = self._renamed(found, kept | {"index"} if "index_serial" in data else kept)
         _check_outcomes_are_numbers(found)
-        for path in found.leaves.keys() & self.likes.keys():
-            found.leaves[path] = as_floats(found.leaves[path], self.likes[path].dtype)
+        for path in found.leaves.keys() & self.templates.keys():
+            found.leaves[path] = as_floats(found.leaves[path], self.templates[path].dtype)
         next_keys = None
         if self.next_keys is not None:
             next_keys = names.after_renaming(self._next_keys_or([]), found.leaves)
@@ -212,12 +214,12 @@ class EpisodeReader:
             ambiguity.refuse_flat_data_without_ends(write, self._keys, has_next)
 
     def _kept(self) -> set[str]:
-        return self._named | {path[0] for path in self.likes}
+        return self._named | {path[0] for path in self.templates}
 
     def _is_foreign(self, write: Write) -> bool:
         """Data is in TorchRL's layout if it has an end flag where TorchRL, or the store, has."""
         has_ends = any([path in write.leaves for path in self._ends])
-        return not has_ends and write.leaves.keys() != self.likes.keys()
+        return not has_ends and write.leaves.keys() != self.templates.keys()
 
     def _in_usual_layout(self, write: Write) -> Write:
         next_keys = self._next_keys_or(observations_by_name(write.leaves, self._keys))
@@ -226,7 +228,7 @@ class EpisodeReader:
 
     def _next_keys_or(self, default: list[Path]) -> list[Path]:
         chosen = default if self.next_keys is None else self.next_keys
-        return [*chosen, *self._goal_sources] if chosen and not self.likes else [*chosen]
+        return [*chosen, *self._goal_sources] if chosen and not self.templates else [*chosen]
 
     def _noting_change(self, given: Write, result: Write) -> Write:
         self.cleans = self.cleans or given.leaves.keys() != result.leaves.keys()
@@ -236,7 +238,7 @@ class EpisodeReader:
         """Moves a reward and end flags from the root to where they belong, if none is there."""
         moves: dict[Path, Path] = {}
         for paths in ([path_of(self._keys, "reward")], self._ends):
-            belongs = not self.likes or any([path in self.likes for path in paths])
+            belongs = not self.templates or any([path in self.templates for path in paths])
             if belongs and not any([path in write.leaves for path in paths]):
                 moves |= {path[1:]: path for path in paths if path[0] == "next"}
         return names.moved_entries(write, moves)

@@ -105,7 +105,7 @@ def _lengths(
     """At least each episode's steps. Unless it ``splits``, flat data counts as one episode."""
     if isinstance(episodes, Reader) and episodes.lengths:
         return list(episodes.lengths())
-    reader = EpisodeReader(keys, next_keys, likes={}, cleans=True)
+    reader = EpisodeReader(keys, next_keys, templates={}, cleans=True)
     if is_flat(episodes) and not splits:
         flat = reader.flat(episodes)
         return [flat.batch.numel() if flat else 0]

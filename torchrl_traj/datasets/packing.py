@@ -51,8 +51,8 @@ def pack(
                 break
     finally:
         packer.finish()
-    if conformer.reader.jumps and (columns := store.current()) is not None:
-        written = store.now.written * columns.layout.lanes
+    if conformer.reader.jumps and (columns := store.catch_up()) is not None:
+        written = store.now.next_row * columns.layout.lanes
         columns.seams.note_cuts(conformer.reader.jumps, written, store.size)
     packer.check_room()
     if packer.left_out and not packer.placed:
@@ -91,7 +91,7 @@ class _Packer:
     ) -> None:
         self._store, self._on_write, self._conform = store, on_write, conformer
         ring, contents = store.ring(), compat.contents(store.storage)
-        self._copies, self._count = copies, store.now.total
+        self._copies, self._count = copies, store.now.rows_written
         self._lanes = store.settings.num_envs or 1 if contents is None else contents.shape[1]
         self._rows, self._keys = -(-store.storage.max_size // self._lanes), store.settings.keys
         self._heights = [(0, lane) for lane in range(self._lanes)]  # a heap
@@ -129,8 +129,8 @@ class _Packer:
     def take(self, leaves: Leaves, write: Write) -> None:
         """Checks an episode, which will then be stored."""
         groups, length, mask = write.groups, write.steps, path_of(self._keys, "mask")
-        likes = self._conform.likes
-        if likes and mask in leaves and mask not in likes and leaves[mask].all():
+        templates = self._conform.templates
+        if templates and mask in leaves and mask not in templates and leaves[mask].all():
             leaves = {path: x for path, x in leaves.items() if path != mask}
         if length > self._rows:
             raise ValueError(
@@ -243,7 +243,7 @@ class _Packer:
             leaves.setdefault(mask, torch.ones(real.numel(), dtype=torch.bool, device="cpu"))
             for x in leaves.values():
                 plain.indexable(x).index_fill_(0, moved(padding, x.device), 0)
-            if mask not in self._conform.likes:
+            if mask not in self._conform.templates:
                 optional[mask] = True
                 if (ring := store.ring()).table.leaves and not ring.table.has(mask):
                     store.put({mask: real.new_ones(ring.length, ring.lanes)})
@@ -290,14 +290,16 @@ class _Packer:
                 self._write(self._fitting_rows)
                 self._torn = False
         finally:
-            if self._store.now.total > self._count:
+            if self._store.now.rows_written > self._count:
                 self._store.note_episodes()
                 needs_padding = self._keys.mask is not None and (self._torn or self._misleads())
                 if needs_padding and self._written == self._room and not self._torn:
                     self._heights.append((self._room + 1, 0))
                 elif needs_padding:
-                    likes = self._conform.likes | {CUT_KEY: self._awaits_start}
-                    padding = {p: x.new_zeros(self._lanes, *x.shape[1:]) for p, x in likes.items()}
+                    templates = self._conform.templates | {CUT_KEY: self._awaits_start}
+                    padding = {
+                        p: x.new_zeros(self._lanes, *x.shape[1:]) for p, x in templates.items()
+                    }
                     self._store_rows(
                         padding, self._awaits_start.new_zeros(1, self._lanes), first=False
                     )

@@ -12,11 +12,11 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchrl_traj.checks import unit
-from torchrl_traj.inspection.subject import Subject, examine, is_empty
 from torchrl_traj.kernels import plain
 from torchrl_traj.keys import Key, Keys, Path, as_path, show
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.view import View, call_with_buffer
+from torchrl_traj.subject import Subject, examine, is_empty
 from torchrl_traj.tensors import take_apart, under
 
 _NUMBERS_AT_ONCE = 1 << 18

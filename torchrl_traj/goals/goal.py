@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from torchrl_traj.checks import MOST_STEPS, unit, whole
-from torchrl_traj.kernels.operands import SCALE_UNIT, WHOLE, Aim
+from torchrl_traj.kernels.operands import SCALE_UNIT, WHOLE, GoalSpec
 from torchrl_traj.keys import (
     Key,
     as_path,
@@ -87,15 +87,15 @@ class Goal:
                 raise TypeError(f"{name} must be a function of (achieved, goal), or None.")
 
 
-def _aim(goal: Goal, before: int) -> Aim:
+def _goal_spec(goal: Goal, before: int) -> GoalSpec:
     if goal.steps is not None:
-        return Aim(final=WHOLE, episode=WHOLE, steps=int(goal.steps), before=before)
+        return GoalSpec(final=WHOLE, episode=WHOLE, steps=int(goal.steps), before=before)
     *sums, total = itertools.accumulate(float(getattr(goal, name)) for name in _SHARES)
     scale = 0
     if goal.discount is not None:  # At the least scale, every draw is 1.
         scale = max(round(-SCALE_UNIT / math.log(goal.discount)), 1) if goal.discount else 1
     shares = {name: round(part / total * WHOLE) for name, part in zip(_SHARES, sums)}
-    return Aim(**shares, scale=min(scale, WHOLE))
+    return GoalSpec(**shares, scale=min(scale, WHOLE))
 
 
 def targets_of(goals: Mapping[Key, Goal] | None) -> tuple[Target, ...]:
@@ -123,7 +123,7 @@ def targets_of(goals: Mapping[Key, Goal] | None) -> tuple[Target, ...]:
     for name in order:
         goal, before = named[name], order.index(needs[name][0]) if needs[name] else -1
         replaces = {"rewards": goal.reward is not None, "ends": goal.terminated is not None}
-        targets.append(Target(name, as_path(goal.source), _aim(goal, before), **replaces))
+        targets.append(Target(name, as_path(goal.source), _goal_spec(goal, before), **replaces))
     paths = [path for target in targets for path in target.paths]
     if len(set(paths)) < len(paths):
         raise ValueError("One goal is named like another's offset or mask. Rename it.")

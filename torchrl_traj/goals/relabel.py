@@ -78,7 +78,7 @@ class _Outcomes:
         if goal.terminated is not None:
             copies = own_copy(achieved), own_copy(wanted)  # The function may work in place.
             ended = _judged("terminated", goal.terminated, *copies, along.ndim)
-            if self._target.aim.keep:
+            if self._target.goal_spec.keep:
                 ended = ended & ~leaves[self._target.kept_key].unsqueeze(-1)
             last = (~ended).cumprod(-1).sum(-1, keepdim=True).minimum(last)
             self._move_endpoint(ring, leaves, (steps + last * ring.lanes).squeeze(-1))
@@ -119,7 +119,7 @@ class _Outcomes:
         if new.is_floating_point() and not old.is_floating_point():  # a reward stored as integers
             old = old.to(new.dtype)
         new = with_rank(new, old.ndim)
-        if self._target.aim.keep:
+        if self._target.goal_spec.keep:
             if new.dtype is not torch.bool:  # ``where`` converts flags itself.
                 new = new.to(old.dtype)
             leaves[path] = old.where(with_rank(leaves[self._target.kept_key], old.ndim), new)

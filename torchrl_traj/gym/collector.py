@@ -13,7 +13,6 @@ from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction
 from torch import nn
 
 from torchrl_traj import compat
-from torchrl_traj.checkpoint.state import State
 from torchrl_traj.checks import whole
 from torchrl_traj.gym.envs import Transitions
 from torchrl_traj.gym.info import InfoKeys, stand_ins_of
@@ -22,6 +21,7 @@ from torchrl_traj.gym.rollouts import MASK, Rollouts, padded_episodes
 from torchrl_traj.gym.spaces import Actions
 from torchrl_traj.gym.stepping import COUNT, RETURN, Stepper, reset_all, streams_for
 from torchrl_traj.keys import Path, as_path
+from torchrl_traj.saving.state import State
 from torchrl_traj.windows.history import HistoryWindows
 
 _GROUP = ("group",)

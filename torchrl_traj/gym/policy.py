@@ -122,8 +122,11 @@ class Policy:
         if part is None or as_path(part.log_prob_key) in steps:
             return steps
         parameters = {name: steps[path] for name, path in _parameters_of(part).items()}
-        law, action = part.distribution_class(**parameters), as_path(part.dist_sample_keys[0])
-        return steps | {as_path(part.log_prob_key): law.log_prob(steps[action])}
+        distribution, action = (
+            part.distribution_class(**parameters),
+            as_path(part.dist_sample_keys[0]),
+        )
+        return steps | {as_path(part.log_prob_key): distribution.log_prob(steps[action])}
 
     def needs_is_init(self) -> bool:
         """Ornstein-Uhlenbeck noise reads it too, though its ``in_keys`` do not say so."""
@@ -192,11 +195,13 @@ class Policy:
             if not all(path in entries for path in reads.values()):
                 return policy._on_tensordict(entries, part)
             parameters = {name: entries[path] for name, path in reads.items()}
-            law = part.distribution_class(**parameters, **part.distribution_kwargs)
+            distribution = part.distribution_class(**parameters, **part.distribution_kwargs)
             if part.return_log_prob:
-                drawn = sample_and_log_prob(law, reparameterize=law.has_rsample)
+                drawn = sample_and_log_prob(distribution, reparameterize=distribution.has_rsample)
             else:
-                drawn = (law.rsample() if law.has_rsample else law.sample(),)
+                drawn = (
+                    distribution.rsample() if distribution.has_rsample else distribution.sample(),
+                )
             return policy._written(entries, writes, drawn)
 
         return stage

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchrl_traj.datasets.tables import segments
-from torchrl_traj.inspection.subject import Subject, examine, is_empty
+from torchrl_traj.datasets.episode_table import segments
 from torchrl_traj.kernels import plain
 from torchrl_traj.keys import STEPS_TO_NEXT, Keys, Path, path_of, paths_of, show
 from torchrl_traj.recorder import Recorder, pending_steps
 from torchrl_traj.ring.ring import Ring, jumps
 from torchrl_traj.store.view import View
+from torchrl_traj.subject import Subject, examine, is_empty
 from torchrl_traj.tensors import moved
 
 _BYTES_AT_ONCE = 1 << 25
@@ -97,7 +97,7 @@ def _table(view: View) -> list[str]:
         if path in ring.table.pools:  # The newest row's entries are always kept.
             older = ring.cells(ring.grid()[:-1].reshape(-1))
             size = x.nbytes * (
-                int(ring.table.pools[path].slots[older].count_nonzero()) + ring.lanes
+                int(ring.table.pools[path].entry_ids[older].count_nonzero()) + ring.lanes
             )
         note = "rebuilt" if path in ring.table.rebuilt and not size else f"{size:,} bytes"
         kind = "text" if path in ring.table.texts else str(x.dtype).removeprefix("torch.")

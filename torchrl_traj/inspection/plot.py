@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from torchrl_traj.checks import missing_extra, whole
-from torchrl_traj.inspection.subject import Subject, examine, is_empty
 from torchrl_traj.keys import Key, Keys, as_path, path_of, require, show
 from torchrl_traj.samplers.topk import TopKAdvantageSampler, selected_by, top_steps
 from torchrl_traj.store.base import NothingToDraw, candidates
 from torchrl_traj.store.view import View
+from torchrl_traj.subject import Subject, examine, is_empty
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

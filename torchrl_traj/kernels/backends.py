@@ -111,7 +111,7 @@ def bare_values(x: Tensor) -> Tensor:
 Check = Callable[[Tensor], None]  # raises if the numbers, which are on the CPU, show a fault
 
 
-class Later:
+class AsyncHostCopy:
     """Numbers on their way to the host."""
 
     def __init__(self, numbers: Tensor) -> None:
@@ -133,7 +133,7 @@ class Later:
 
 
 class _Pending(NamedTuple):
-    numbers: Later
+    numbers: AsyncHostCopy
     check: Check
 
 
@@ -147,7 +147,7 @@ def check_values(numbers: Tensor, check: Check) -> None:
     if not runs_ahead(numbers.device):
         check(numbers)
     elif not capturing(numbers.device):
-        _pending.append(_Pending(Later(numbers), check))
+        _pending.append(_Pending(AsyncHostCopy(numbers), check))
         raise_faults()
 
 

@@ -15,7 +15,15 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels.operands import Aim, Head, Odds, Pool, Rule, Seam, Twin
+from torchrl_traj.kernels.operands import (
+    DrawProbabilities,
+    GoalSpec,
+    Head,
+    ObservationPair,
+    Pool,
+    Rule,
+    Seam,
+)
 
 # What the first stage finds is ``4 * place`` with these bits, or NOTHING for an entry of zeros.
 ASIDE = 1  # The place is in the column of next entries, or in the pool.
@@ -42,7 +50,7 @@ class Draw(NamedTuple):
 
     steps: Tensor  # of any shape
     roles: Tensor | None = None  # for slices: each slot's bits LEARNING, BURN_IN, OPENS and BEGINS
-    odds: Odds | None = None
+    probabilities: DrawProbabilities | None = None
     unchecked: bool = False  # Some steps may not be usable, and are to come masked.
     seed: Tensor | None = None  # for its goals: one int64, on the device of the steps
 
@@ -142,7 +150,7 @@ class RouteRecord(NamedTuple):
     goal: int
     offsets: int  # their address, or 0
     follows: int  # Its takes have a ``following``.
-    slots: int  # the address of ``Pool.slots``, or 0
+    entry_ids: int  # the address of ``Pool.entry_ids``, or 0
     capacity: int  # of the pool
     start: int  # What is found for it lies this many entries a step after the first route's.
 
@@ -173,7 +181,7 @@ class Reading(NamedTuple):
     reward: Tensor | None = None  # [cells, ...], float32 or float64, for the note ``total``
     checks: bool = False  # Works out which steps are valid. One that is not held reads time 0.
     sliced: bool = False  # Each read comes with roles.
-    aims: Sequence[Aim] = ()
+    goal_specs: Sequence[GoalSpec] = ()
 
     @property
     def looks_back(self) -> bool:
@@ -192,7 +200,7 @@ class Reading(NamedTuple):
     @property
     def needs_ages(self) -> bool:
         asks = any(take.route.serves == UNMASKED_STEPS for take in self.takes)
-        asks = asks or bool(self.aims)
+        asks = asks or bool(self.goal_specs)
         return asks or self.checks or self.looks_back or self.sight > 0 or "taken" in self.notes
 
     def results(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
@@ -218,14 +226,14 @@ class Reading(NamedTuple):
         routes: dict[tuple[object, ...], RouteRecord] = {}
         takes = []
         for _, column, route, following, _ in [*self.takes, *filter(None, kept)]:
-            aside = slots = capacity = 0
+            aside = entry_ids = capacity = 0
             if isinstance(following, Pool):
-                aside, slots = following.entries.data_ptr(), following.slots.data_ptr()
+                aside, entry_ids = following.entries.data_ptr(), following.entry_ids.data_ptr()
                 capacity = following.capacity
             elif following is not None:
                 aside = following.data_ptr()
             numbers = route._replace(offsets=addresses.get(route.offsets, 0))  # type: ignore[arg-type]
-            kind = *numbers, following is not None, slots, capacity
+            kind = *numbers, following is not None, entry_ids, capacity
             start = sum(known.times for known in routes.values())
             size, element = column[0].nbytes, column.element_size()
             unit = math.gcd(16, size, column.data_ptr(), aside)
@@ -290,12 +298,12 @@ class SimpleFlags(NamedTuple):
         return cls(**{field: x.data_ptr() for field, x in rule.flags.items()})
 
 
-class TwinRecord(NamedTuple):
-    """A ``Twin``, as compiled kernels read it from a table."""
+class PairRecord(NamedTuple):
+    """A ``ObservationPair``, as compiled kernels read it from a table."""
 
     own: int  # an address
     following: int  # that of the column of next entries, or of a pool's entries
-    slots: int  # that of ``Pool.slots``, or 0
+    entry_ids: int  # that of ``Pool.entry_ids``, or 0
     capacity: int  # of the pool
     numbers: int  # in an entry
     element: int  # bytes of each
@@ -305,9 +313,9 @@ class TwinRecord(NamedTuple):
     also_ended: int
 
     @classmethod
-    def of(cls, twin: Twin) -> TwinRecord | None:
+    def of(cls, pair: ObservationPair) -> PairRecord | None:
         """None unless both sides have one real dtype, and any flags are bool."""
-        own, following, ended = twin
+        own, following, ended = pair
         pool = following if isinstance(following, Pool) else None
         entries = following.entries if isinstance(following, Pool) else following
         odd_flags = any(x.dtype is not torch.bool for x in ended)
@@ -317,7 +325,7 @@ class TwinRecord(NamedTuple):
         return cls(
             own=own.data_ptr(),
             following=entries.data_ptr(),
-            slots=pool.slots.data_ptr() if pool else 0,
+            entry_ids=pool.entry_ids.data_ptr() if pool else 0,
             capacity=pool.capacity if pool else 1,
             numbers=own.shape[1],
             element=own.element_size(),
@@ -328,7 +336,7 @@ class TwinRecord(NamedTuple):
         )
 
 
-class Ager(Protocol):
+class AgeUpdater(Protocol):
     def __call__(
         self, row: int, steps: int, follows: bool, kept: int, first: int, seam: Seam | None = None
     ) -> None:
@@ -397,14 +405,16 @@ class Allocator:
     def __init__(
         self, kinds: Sequence[tuple[tuple[int, ...], torch.dtype]], goals: int, device: torch.device
     ) -> None:
-        self._likes = [(shape, torch.empty(0, dtype=kind, device=device)) for shape, kind in kinds]
+        self._templates = [
+            (shape, torch.empty(0, dtype=kind, device=device)) for shape, kind in kinds
+        ]
         self._goals, self._device = goals, device
         self._makers: tuple[torch.Size | None, list[Callable[..., Tensor]]] = None, []
 
     def __call__(self, batch: torch.Size, pin: bool) -> Outputs:
         known, makers = self._makers
         if batch != known:  # Of PyTorch's ways to allocate, this takes the least time to parse.
-            makers = [partial(x.new_empty, *((*batch, *s) or [()])) for s, x in self._likes]
+            makers = [partial(x.new_empty, *((*batch, *s) or [()])) for s, x in self._templates]
             self._makers = batch, makers
         results = [make(pin_memory=True) for make in makers] if pin else [make() for make in makers]
         if not self._goals:
@@ -421,7 +431,7 @@ class Results:
     """Allocates the results of a ``Reading``, and tells a kernel where they lie."""
 
     def __init__(self, reading: Reading, device: torch.device) -> None:
-        self.allocate = Allocator(reading.results(), len(reading.aims), device)
+        self.allocate = Allocator(reading.results(), len(reading.goal_specs), device)
         places = {name: len(reading.takes) + at for at, name in enumerate(reading.notes)}
         self._shared = [at for at, take in enumerate(reading.takes) if take.kept is not None]
         self._take_count = len(reading.takes)

@@ -57,7 +57,7 @@ class Pool(NamedTuple):
     newest row. The rest is a ring: entries are numbered as they come, and leave oldest first.
     """
 
-    slots: Tensor  # int64 [cells]: 1 + the number of the cell's entry, or 0 if it has none
+    entry_ids: Tensor  # int64 [cells]: 1 + the number of the cell's entry, or 0 if it has none
     entries: Tensor
     lanes: int
 
@@ -70,7 +70,7 @@ class Pool(NamedTuple):
         return numbers % self.capacity + 2 * self.lanes
 
 
-class Twin(NamedTuple):
+class ObservationPair(NamedTuple):
     """An observation and its next one. A step *continues* another if it has that one's next.
 
     NaN equals NaN, and a next observation that is all NaN was not given, so it fits any.
@@ -89,7 +89,7 @@ class Rule(NamedTuple):
     # A new id after a step is no missing link if one of ``ends`` is set there, and the step after
     # it continues it in all ``twins``.
     ends: Sequence[Tensor] = ()
-    twins: Sequence[Twin] = ()
+    observation_pairs: Sequence[ObservationPair] = ()
 
 
 class Seam(NamedTuple):
@@ -163,7 +163,7 @@ MOST_TRIES = 1 << 24  # If so many proposals are all padding, a random goal is t
 INCREMENT, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
-class Aim(NamedTuple):
+class GoalSpec(NamedTuple):
     """How one goal is chosen. Each share is the sum of itself and those before it."""
 
     keep: int = 0
@@ -180,7 +180,7 @@ class Aim(NamedTuple):
 
 # What the kernels that draw by priority are told.
 #
-# A *slot* is lane * rows + row, so that the steps of one slice lie together. A valid window's
+# A *tree index* is lane * rows + row, so that the steps of one slice lie together. A valid window's
 # *chance* is its priority ** alpha, to which draws are proportional. A slot's is the sum over the
 # windows that are anchored there.
 
@@ -190,7 +190,7 @@ LEAST_PRIORITY, MOST_PRIORITY = torch.finfo(torch.float32).tiny, torch.finfo(tor
 LEAST_CHANCE, MOST_CHANCE = 1e-280, 1e280
 
 
-class Odds(NamedTuple):
+class DrawProbabilities(NamedTuple):
     """The chances with which the rows of a batch were drawn."""
 
     chances: Tensor  # float64
@@ -211,8 +211,8 @@ class SumTree:
     A sum is always made anew from its group, so it depends on no history and cannot drift.
     """
 
-    def __init__(self, slots: int, device: torch.device) -> None:
-        sizes = [-(-slots // FAN_OUT) * FAN_OUT]
+    def __init__(self, tree_indices: int, device: torch.device) -> None:
+        sizes = [-(-tree_indices // FAN_OUT) * FAN_OUT]
         while sizes[-1] > FAN_OUT:
             sizes.append(-(-sizes[-1] // FAN_OUT**2) * FAN_OUT)
         with torch.inference_mode(False):
@@ -252,7 +252,7 @@ class Update(NamedTuple):
     eps: float
 
 
-class LoggedSlots(NamedTuple):
+class LoggedIndices(NamedTuple):
     """``size`` entries of a log from ``start`` on, and around its end."""
 
     log: Tensor  # int64 slots; one beyond the ring stands for none
@@ -273,9 +273,9 @@ class TreeKernels(Protocol):
         """Gives the new steps their priority."""
 
     def update(
-        self, head: Head, update: Update, priorities: StepPriorities, slots: LoggedSlots
+        self, head: Head, update: Update, priorities: StepPriorities, tree_indices: LoggedIndices
     ) -> Tensor | None:
-        """Stores an update, and logs its ``slots``. A step that occurs twice gets the greater one.
+        """Stores an update, and logs its ``tree_indices``. A step that occurs twice gets the greater one.
 
         It finds the ``greatest`` anew, among the steps that some window can hold. The others are
         never updated, so they would hand an outlier on for good.
@@ -284,11 +284,11 @@ class TreeKernels(Protocol):
         """
 
     def update_tree(
-        self, head: Head, weighting: Weighting, slots: LoggedSlots, times: Times
+        self, head: Head, weighting: Weighting, tree_indices: LoggedIndices, times: Times
     ) -> None:
         """Renews each chance and sum that depends on these slots, or on any step of these times."""
 
     def pick(
         self, head: Head, weighting: Weighting, uniforms: Tensor, beta: float
-    ) -> tuple[Tensor, Odds]:
+    ) -> tuple[Tensor, DrawProbabilities]:
         """The windows that ``[2, count]`` uniform float64 numbers choose, and their chances."""

@@ -136,17 +136,17 @@ def _agreed_kind(
             sides = ["text" if path in x.groups else "a tensor" for x in (first, form)]
             raise _disagreement(show(path), first, form, sides, "Convert one")
         if own_shape != shape or (own_dtype is not dtype and not converts):
-            sides, cure = (
+            sides, advice = (
                 [f"{dtype} {list(shape)}", f"{own_dtype} {list(own_shape)}"],
                 "Convert one",
             )
             if own_shape == shape and {dtype, own_dtype} == {torch.float32, torch.float64}:
                 wide = (first if dtype is torch.float64 else form).origin.name
-                cure = f"Call append_transform(DoubleToFloat()) on {wide!r}"
-            raise _disagreement(show(path), first, form, sides, cure)
+                advice = f"Call append_transform(DoubleToFloat()) on {wide!r}"
+            raise _disagreement(show(path), first, form, sides, advice)
     return shape, dtype
 
 
-def _disagreement(what: str, one: Form, other: Form, sides: list[str], cure: str) -> ValueError:
+def _disagreement(what: str, one: Form, other: Form, sides: list[str], advice: str) -> ValueError:
     found = " but ".join(f"{side} in {x.origin.name!r}" for x, side in zip((one, other), sides))
-    return ValueError(f"{what} is {found}. {cure}, so that their rows can be joined.")
+    return ValueError(f"{what} is {found}. {advice}, so that their rows can be joined.")

@@ -17,8 +17,8 @@ from torchrl_traj.buffer.batches import only_reads, prepare_read
 from torchrl_traj.buffer.buffer import TrajectoryBuffer
 from torchrl_traj.buffer.editing import write_back
 from torchrl_traj.buffer.sampling import BeforeDraw
+from torchrl_traj.buffer.subset import SubsetBehaviour, take_anew
 from torchrl_traj.checkpoint.mix import Saved
-from torchrl_traj.datasets.subset import SubsetBehaviour, take_anew
 from torchrl_traj.keys import DEFAULT_KEYS, INDEX, WEIGHT, Key, Keys, Path, as_path, path_of
 from torchrl_traj.mixing.entries import SOURCE, Origin
 from torchrl_traj.mixing.joining import Finished, Part, Unread

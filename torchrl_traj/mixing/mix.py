@@ -17,14 +17,14 @@ from torchrl.data import ReplayBuffer
 from torchrl_traj import compat
 from torchrl_traj.buffer.out import Out, OutRules, batch_size_of
 from torchrl_traj.buffer.out_memory import Misfit
-from torchrl_traj.checkpoint import files
 from torchrl_traj.checkpoint.mix import Saved, load_members, members_state, save_members
-from torchrl_traj.checkpoint.state import Format, State, well_formed
 from torchrl_traj.checks import MOST_BATCH, optional, unit, whole
 from torchrl_traj.keys import Key, Path, as_path, path_of, show
 from torchrl_traj.mixing.joining import Joint, Part
 from torchrl_traj.mixing.member import Member
 from torchrl_traj.samplers.base import reseed_in_worker
+from torchrl_traj.saving import files
+from torchrl_traj.saving.state import Format, State, well_formed
 from torchrl_traj.store.base import NothingToDraw, Unscored
 from torchrl_traj.store.own import lock_together
 from torchrl_traj.store.view import is_buffer

@@ -127,7 +127,7 @@ class RestOfNStep:
         self, leaves: Leaves, head: Head, steps: Tensor, n: int, gamma: float, read: Read
     ) -> None:
         table, batch, steps = self._table, steps.shape, steps.reshape(-1)
-        held = plain.Held(table.age_keeper.ages, head)
+        held = plain.Held(table.age_source.ages, head)
         steps = steps.where((steps >= 0) & (steps < held.size), steps % held.lanes)
         taken = held.ahead(steps, n - 1) + 1
         found: Leaves = {}

@@ -28,7 +28,7 @@ from torchrl_traj.kernels.jobs import (
     Share,
     Take,
 )
-from torchrl_traj.kernels.operands import LEARNING, Ages, Aim, Head
+from torchrl_traj.kernels.operands import LEARNING, Ages, GoalSpec, Head
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import (
     BURN_IN_MASK,
@@ -95,7 +95,7 @@ class Plan:
         for path in table.paths if request.paths is None else request.paths:
             if path != self._reward:
                 self._plan_entry(path, path in ending)
-        aims = [self._plan_goal(number, x) for number, x in enumerate(request.targets)]
+        goal_specs = [self._plan_goal(number, x) for number, x in enumerate(request.targets)]
         if request.masks or request.checks or request.sliced:
             self._plan_mask()
         if request.sliced:
@@ -121,14 +121,14 @@ class Plan:
         self._assembly = Assembly([None if p[0] == "" else p for p in self.paths], table.groups)
         reward = table.flat(self._reward) if self._reward and self._reward in self._notes else None
         takes, notes = list(self._takes.values()), dict(self._notes.values())
-        reading = Reading(takes, notes, reward, request.checks, request.sliced, aims)
+        reading = Reading(takes, notes, reward, request.checks, request.sliced, goal_specs)
         self.kinds = dict(zip(self.paths, reading.results()))  # each shape for a step, and dtype
         for target in request.targets:
             self.kinds |= {target.offset: ((), torch.int64), target.mask: ((), torch.bool)}
         has_text = not self.kinds.keys().isdisjoint(table.texts)
         self.needs_finishing = bool(self._finishers or self._rest_of_n_step or has_text)
         self._needs_ages = reading.needs_ages
-        self._reader = _reader(table.age_keeper.ages, reading)
+        self._reader = _reader(table.age_source.ages, reading)
 
     def _keep(self, paths: frozenset[Path]) -> None:
         """Drops every other result. What serves to finish ``path`` has the key ``("", *path)``."""
@@ -206,7 +206,7 @@ class Plan:
         route = Route(first, length, at_end, stream.repeat)
         self._takes[path] = Take(shape, column, route, following)
 
-    def _plan_goal(self, number: int, target: Target) -> Aim:
+    def _plan_goal(self, number: int, target: Target) -> GoalSpec:
         """Its takes read the source as at the step itself, but along a route that goals move."""
         table, source = self._table, target.source
         check_target(table, target, self.request.n_step)
@@ -220,7 +220,7 @@ class Plan:
         new = Take(entry_shape(table, source), table.flat(stored), route, following)
         own = self._takes.get(target.name)
         for path in (target.name, ("next", *target.name)):
-            kept = self._takes.get(path, own) if target.aim.keep else None
+            kept = self._takes.get(path, own) if target.goal_spec.keep else None
             kept = kept and kept._replace(route=kept.route._replace(serves=KEPT_GOALS, goal=number))
             self._takes[path] = new._replace(kept=kept)
         for function, is_given in (("reward", target.rewards), ("terminated", target.ends)):
@@ -229,7 +229,7 @@ class Plan:
                 self._takes[goal] = self._takes[target.name]
                 if has_next:
                     self._takes[achieved] = self._takes[("next", *source)]
-        return target.aim._replace(has_next=has_next, needs_history=stream is not None)
+        return target.goal_spec._replace(has_next=has_next, needs_history=stream is not None)
 
     def _plan_span(self, path: Path, span: Span) -> None:
         table, source, length = self._table, span.source, len(span.offsets)
@@ -297,7 +297,7 @@ class Plan:
     ) -> list[Tensor]:
         """What the kernels give, in the order of ``paths``."""
         if self._needs_ages:
-            self._table.age_keeper.current(head)
+            self._table.age_source.current(head)
         if not draw.steps.is_contiguous():
             draw = draw._replace(steps=draw.steps.contiguous())
         return self._reader(head, draw, ahead, pin, share)

@@ -170,7 +170,7 @@ class Ring:
 
     def ages(self, cross: bool = False) -> Ages:
         """By cell. ``cross`` asks for the count that slices need to cross episodes."""
-        keeper = self.table.age_keeper
+        keeper = self.table.age_source
         return keeper.chained(self.head) if cross else keeper.current(self.head)
 
     def held(self, cross: bool = False) -> plain.Held:

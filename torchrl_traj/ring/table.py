@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl_traj import compat
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import is_bare_memory, on_backend
-from torchrl_traj.kernels.jobs import Ager
+from torchrl_traj.kernels.jobs import AgeUpdater
 from torchrl_traj.kernels.operands import (
     CUT_AFTER,
     CUT_BEFORE,
@@ -21,9 +21,9 @@ from torchrl_traj.kernels.operands import (
     START,
     Ages,
     Head,
+    ObservationPair,
     Pool,
     Rule,
-    Twin,
 )
 from torchrl_traj.keys import (
     DEFAULT_KEYS,
@@ -45,7 +45,7 @@ from torchrl_traj.text import Lookup
 Allocator = Callable[[str, torch.dtype], Tensor]  # gives the array of that name, one entry a cell
 
 
-class AgeKeeper:
+class AgeSource:
     """Holds the ``Ages`` of a rule, which a store makes as it writes."""
 
     def __init__(self, rule: Rule, rows: int, lanes: int, reach: int, array: Allocator) -> None:
@@ -55,11 +55,13 @@ class AgeKeeper:
         self._chained_for: Head | None = None
 
     @cached_property
-    def ager(self) -> Ager:
+    def age_updater(self) -> AgeUpdater:
         rule, ages = self.rule, self.ages
         if all(map(is_bare_memory, rule.flags.values())):
-            return on_backend(ages.age.device, "ages", lambda backend: backend.ager(rule, ages))
-        return plain.ager(rule, ages)
+            return on_backend(
+                ages.age.device, "ages", lambda backend: backend.age_updater(rule, ages)
+            )
+        return plain.age_updater(rule, ages)
 
     def current(self, head: Head) -> Ages:
         """The ages, right for the rows that ``head`` names."""
@@ -80,7 +82,7 @@ class AgeKeeper:
         return self._with_chain
 
 
-class AgeFollower(AgeKeeper):
+class LazyAgeSource(AgeSource):
     """Makes ages when they are asked for, for the rows that have changed since they last were.
 
     Args:
@@ -106,7 +108,7 @@ class AgeFollower(AgeKeeper):
                 ages.marks[start:stop] = self._stored[start:stop]
                 if (wrapped := stop - len(ages.marks)) > 0:
                     ages.marks[:wrapped] = self._stored[:wrapped]
-            self.ager(row, steps, kept > 0, self._bits, START * (not kept and head.intact))
+            self.age_updater(row, steps, kept > 0, self._bits, START * (not kept and head.intact))
         derives_starts = not self._bits & START and "is_init" not in self.rule.flags
         if kept and derives_starts and then is not None and then.serial != head.serial:
             plain.forget_starts(ages, head)  # What is known must not depend on when one looked.
@@ -155,7 +157,7 @@ class Table:
         self.pools, self._side_array = pools or {}, side_array
         self._seam_marks = seam_marks
         self._origin: Table | None = None  # the table that this is a variant of
-        self._restriction: AgeKeeper | None = None  # ages under which some steps are padding
+        self._restriction: AgeSource | None = None  # ages under which some steps are padding
         self.is_sparse = False  # Most steps are known to be padding.
         example = next(iter(leaves.values())) if leaves else torch.empty(1, 1, device="cpu")
         self.rows, self.lanes, self.device = *example.shape[:2], example.device
@@ -236,10 +238,10 @@ class Table:
 
     def restricted(self, age: Tensor, is_sparse: bool) -> Table:
         """The same columns under other ages, which are -1 for the steps that it leaves out."""
-        table, ages = self.variant(self.leaves, self.keys), self.age_keeper.ages
+        table, ages = self.variant(self.leaves, self.keys), self.age_source.ages
         arrays = {"ages": age, "memory": ages.memory, "marks": ages.marks}
         shape = self.rows, self.lanes, self.reach
-        table._restriction = AgeKeeper(self.rule, *shape, lambda name, _: arrays[name])
+        table._restriction = AgeSource(self.rule, *shape, lambda name, _: arrays[name])
         table.is_sparse = is_sparse
         return table
 
@@ -292,8 +294,8 @@ class Table:
         """See ``observations.renumbering``. Windows need it too, to look back over a lost life."""
         if "traj_ids" not in self.flag_paths:
             return [], {}
-        likes = {path: self.like(path) for path in self.stored}
-        return renumbering(likes, self.keys, 2, self.reach > 0 and "is_init" in self.flag_paths)
+        templates = {path: self.like(path) for path in self.stored}
+        return renumbering(templates, self.keys, 2, self.reach > 0 and "is_init" in self.flag_paths)
 
     @cached_property
     def rule_paths(self) -> list[Path]:
@@ -305,15 +307,15 @@ class Table:
     def rule(self) -> Rule:
         flags = {field: self._rows(path) for field, path in self.flag_paths.items()}
         ends, seen = self.renumbering
-        return Rule(flags, list(map(self._rows, ends)), self.twins(seen))
+        return Rule(flags, list(map(self._rows, ends)), self.observation_pairs(seen))
 
-    def twins(
+    def observation_pairs(
         self, seen: Mapping[Path, list[Path]], next_paths: Mapping[Path, Path] | None = None
-    ) -> list[Twin]:
+    ) -> list[ObservationPair]:
         """For what ``observations.compared`` gives. Next entries lie under "next" by default."""
         next_paths = next_paths or {path: ("next", *path) for path in seen}
         return [
-            Twin(
+            ObservationPair(
                 own=self._rows(path),
                 following=self.pools.get(next_paths[path]) or self._rows(next_paths[path]),
                 ended=list(map(self._rows, ends)),
@@ -326,20 +328,20 @@ class Table:
         return x.view(len(x), math.prod(x.shape[1:]))
 
     @cached_property
-    def age_keeper(self) -> AgeKeeper:
+    def age_source(self) -> AgeSource:
         origin, subject = self._origin, (self.rule, self.rows, self.lanes, self.reach)
         if self._side_array is not None:
-            return AgeKeeper(*subject, self._side_array)
+            return AgeSource(*subject, self._side_array)
         if origin is not None and self._restriction is not None:
             if self.rule_paths != origin.rule_paths:
                 raise ValueError("A subset has its parent's episodes. Leave out keys= for flags.")
             return self._restriction
         if origin is not None and self._has_rule_of(origin):
-            return origin.age_keeper
+            return origin.age_source
         if origin is not None and self.keeps_marks:
             bits = SAVED_MARKS if self.keeps_starts else CUT_AFTER | CUT_BEFORE
-            return AgeFollower(*subject, self._new_array, origin.age_keeper.ages.marks, bits)
-        return AgeFollower(*subject, self._new_array, (origin or self)._seam_marks, CUT_BEFORE)
+            return LazyAgeSource(*subject, self._new_array, origin.age_source.ages.marks, bits)
+        return LazyAgeSource(*subject, self._new_array, (origin or self)._seam_marks, CUT_BEFORE)
 
     def _has_rule_of(self, other: Table) -> bool:
         same_names = self.flag_paths == other.flag_paths and self.rule_paths == other.rule_paths

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchrl_traj.kernels.operands import Aim
+from torchrl_traj.kernels.operands import GoalSpec
 from torchrl_traj.keys import (
     BURN_IN_MASK,
     END_FLAGS,
@@ -32,7 +32,7 @@ from torchrl_traj.tensors import group_shape, under
 class Target(NamedTuple):
     name: Path
     source: Path
-    aim: Aim
+    goal_spec: GoalSpec
     rewards: bool  # It replaces the reward.
     ends: bool  # It replaces the end flags.
 
@@ -105,13 +105,13 @@ def check_target(table: Table, target: Target, n_step: bool) -> None:
         )
     if group_shape(table.groups, name[:-1]):
         raise ValueError(f"{who} lies among agents, who share its offset. Name it outside them.")
-    if target.aim.keep and not table.has(name):
+    if target.goal_spec.keep and not table.has(name):
         raise KeyError(f"{who} has a share to keep, but the data has no {show(name)}. Store it.")
 
     wanted_dtype, wanted_shape = _kind(table, source)
     for path in filter(table.has, (name, ("next", *name))):
         dtype, shape = _kind(table, path)
-        if shape != wanted_shape or (target.aim.keep and dtype != wanted_dtype):
+        if shape != wanted_shape or (target.goal_spec.keep and dtype != wanted_dtype):
             raise ValueError(
                 f"{who} is drawn from {show(source)}, which is {wanted_dtype} {wanted_shape}, but "
                 f"the stored {show(path)} is {dtype} {shape}. Make them alike, or rename the goal."

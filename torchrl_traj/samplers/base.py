@@ -18,8 +18,6 @@ from torchrl.data import TensorStorage
 from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
-from torchrl_traj.checkpoint import files
-from torchrl_traj.checkpoint.state import Format, State, cloned, well_formed
 from torchrl_traj.checks import MOST_BATCH, Checked, one_of, whole
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import before_call
@@ -28,6 +26,8 @@ from torchrl_traj.kernels.operands import Slicing
 from torchrl_traj.keys import WEIGHT, Keys, keys_attribute, path_or_none
 from torchrl_traj.ring.read import replaced_by_draw, slice_entries
 from torchrl_traj.ring.ring import Ring
+from torchrl_traj.saving import files
+from torchrl_traj.saving.state import Format, State, cloned, well_formed
 from torchrl_traj.skipping import mask_skipped
 from torchrl_traj.store.base import UNSCORED_POLICIES, NothingToDraw, Store, Unscored
 from torchrl_traj.store.own import OwnStore
@@ -136,10 +136,10 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
             entries = {}
             if roles is not None:
                 store.check_links()
-            if draw.odds is not None:
+            if draw.probabilities is not None:
                 if ring.table.has(WEIGHT):
                     raise replaced_by_draw(WEIGHT)
-                entries[WEIGHT] = draw.odds.weights(steps.shape)
+                entries[WEIGHT] = draw.probabilities.weights(steps.shape)
                 if serial := path_or_none(ring.keys, "index_serial"):
                     entries[serial] = steps + ring.first_serial
             _this_thread.unfinished = _Unfinished(ring.keys, roles, entries)
@@ -255,8 +255,8 @@ def draw_from(sampler: RingSampler, store: Store, ring: Ring, batch_size: int) -
 def explained(error: NothingToDraw, store: Store) -> NothingToDraw:
     """With the cure, if cuts at seams may be why there is nothing to draw."""
     store.check_links()
-    cure = "" if isinstance(error, Unscored) else store.why_unlinked()
-    return NothingToDraw(f"{error} {cure}") if cure else error
+    advice = "" if isinstance(error, Unscored) else store.why_unlinked()
+    return NothingToDraw(f"{error} {advice}") if advice else error
 
 
 def check_batch_size(sampler: RingSampler, batch_size: int) -> None:
@@ -294,6 +294,6 @@ def restart(sampler: Sampler, store: OwnStore) -> None:
     """Makes a sampler treat all that is held as newly written."""
     compat.reset_sampler(sampler)
     now, columns = store.now, store.columns  # ``ring()`` may not be called during a change.
-    if columns and now.first < now.written and not is_ours(sampler):
+    if columns and now.oldest_row < now.next_row and not is_ours(sampler):
         ring = Ring(columns.table, head_of(now, columns.table))
         announce(sampler, store, ring.index(ring.grid().view(-1)))

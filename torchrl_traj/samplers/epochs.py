@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_traj.checkpoint.state import State
 from torchrl_traj.checks import Checked, truth
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import Head
 from torchrl_traj.keys import Path, paths_of
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import Progress, RingSampler, no_usable_step
+from torchrl_traj.saving.state import State
 from torchrl_traj.store.base import NothingToDraw, Store
 from torchrl_traj.tensors import moved
 

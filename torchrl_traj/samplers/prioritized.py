@@ -16,14 +16,13 @@ from torchrl.data import PrioritizedSampler, TensorStorage
 from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
-from torchrl_traj.checkpoint.state import State
 from torchrl_traj.checks import Checked, finite, unit
 from torchrl_traj.kernels.backends import before_call, check_values, runs_ahead
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import (
     LEAST_PRIORITY,
+    DrawProbabilities,
     Head,
-    Odds,
     Slicing,
     StepPriorities,
     SumTree,
@@ -37,6 +36,7 @@ from torchrl_traj.ring.table import mask_within_steps
 from torchrl_traj.samplers.base import Progress, RingSampler
 from torchrl_traj.samplers.slices import TrajectorySliceSampler
 from torchrl_traj.samplers.topk import mean_of_real
+from torchrl_traj.saving.state import State
 from torchrl_traj.skipping import skip_flags
 from torchrl_traj.store.base import Store, candidates
 from torchrl_traj.store.stock import store_of
@@ -53,7 +53,7 @@ class _Known(NamedTuple):
     place: tuple[int, int]  # how far the log had come
 
 
-class TreeKeeper:
+class PriorityTree:
     """One sampler's own, in one process. All of it can be made again from the store."""
 
     def __init__(self, store: Store, ring: Ring, by: Path | None, eps: float) -> None:
@@ -125,8 +125,10 @@ class TreeKeeper:
         for start, stop in times:
             for _, some in ring.runs(start, min(stop, ring.length)):
                 self._ranked[:-1].view(table.lanes, rows)[:, some] = priorities(some, slice(None)).T
-        for slots in changed:
-            self._ranked[slots] = priorities(slots % rows, slots // rows % table.lanes)
+        for tree_indices in changed:
+            self._ranked[tree_indices] = priorities(
+                tree_indices % rows, tree_indices // rows % table.lanes
+            )
 
 
 def _times_changed(then: Head, ring: Ring) -> list[tuple[int, int]]:
@@ -156,7 +158,7 @@ class Prioritized(RingSampler):
     beta = Checked(finite)
     eps = Checked(finite)
     eta = Checked(unit, default=1.0)
-    _tree_keeper: TreeKeeper | None = None
+    _priority_tree: PriorityTree | None = None
 
     def _prioritize_by(self, alpha: float, beta: float, eps: float, by: Key | None) -> None:
         self.alpha, self.beta, self.eps = alpha, beta, eps
@@ -175,9 +177,9 @@ class Prioritized(RingSampler):
 
     def _weighting(self, store: Store, ring: Ring) -> Weighting:
         """Raises if there is nothing to draw."""
-        keeper, slicing = self._tree_keeper, self._slicing(ring)
+        keeper, slicing = self._priority_tree, self._slicing(ring)
         if keeper is None or not keeper.serves(store, ring, self.eps):
-            keeper = self._tree_keeper = TreeKeeper(store, ring, self._by, self.eps)
+            keeper = self._priority_tree = PriorityTree(store, ring, self._by, self.eps)
         weighting = keeper.weighting(store, ring, slicing, self.alpha, self.eta)
         if ring.all_usable and (slicing.pad or slicing.length == 1):
             has_windows = True
@@ -192,7 +194,7 @@ class Prioritized(RingSampler):
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
         self._weighting(store, ring)
 
-    def _pick(self, store: Store, ring: Ring, count: int) -> tuple[Tensor, Odds]:
+    def _pick(self, store: Store, ring: Ring, count: int) -> tuple[Tensor, DrawProbabilities]:
         """Windows, and the chances with which they were drawn."""
         weighting, rng = self._weighting(store, ring), self._rng
         source = ring.device if rng is None else rng.device
@@ -243,7 +245,7 @@ class Prioritized(RingSampler):
         self.beta = state_dict.get("beta", self.beta)
 
     def __getstate__(self) -> State:
-        return super().__getstate__() | {"_tree_keeper": None}
+        return super().__getstate__() | {"_priority_tree": None}
 
 
 # TorchRL's ``update_tensordict_priority`` serves only samplers of this class.
@@ -291,8 +293,8 @@ class PrioritizedStepSampler(Prioritized):
         return (batch_size,)
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
-        steps, odds = self._pick(store, ring, batch_size)
-        return Draw(steps, odds=odds)
+        steps, probabilities = self._pick(store, ring, batch_size)
+        return Draw(steps, probabilities=probabilities)
 
 
 class PrioritizedTrajectorySliceSampler(Prioritized, TrajectorySliceSampler):
@@ -344,8 +346,8 @@ class PrioritizedTrajectorySliceSampler(Prioritized, TrajectorySliceSampler):
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
         self._check_batch_size(batch_size)
-        windows, odds = self._pick(store, ring, batch_size // self.slice_len)
-        return ring.slices(self._slicing(ring), windows)._replace(odds=odds)
+        windows, probabilities = self._pick(store, ring, batch_size // self.slice_len)
+        return ring.slices(self._slicing(ring), windows)._replace(probabilities=probabilities)
 
     def _learning(self, index: Tensor) -> Tensor | None:
         if index.ndim != 3 or index.shape[1] != self.burn_in + self.slice_len:

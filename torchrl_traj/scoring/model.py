@@ -195,10 +195,10 @@ class Model:
             if not found and key[-1] == IS_INIT:
                 inputs[key] = None
             elif not (found or made or key == ("_",) or (self.sequences and key in optional)):
-                cure = "pass sequences=True" if key in optional else f"change the {who}'s in_keys"
+                advice = "pass sequences=True" if key in optional else f"change the {who}'s in_keys"
                 raise KeyError(
                     f"The {who} reads {show(key)}, but the data has no {show(prefix + key)}. "
-                    f"Store it, or {cure}."
+                    f"Store it, or {advice}."
                 )
             inputs |= {path[len(prefix) :]: path for path in found}
         if "episode_start" in flags and not prefix and flags["is_init"] in inputs:

@@ -160,12 +160,12 @@ def check_size(
 ) -> None:
     steps, lanes, expected = write.steps, write.lanes, known_lanes or settings.num_envs
     if expected and lanes != expected:
-        cure = f"Pass data shaped [{expected}, T]; if yours is [T, {expected}], transpose it."
+        advice = f"Pass data shaped [{expected}, T]; if yours is [T, {expected}], transpose it."
         if settings.keys.mask and as_path(settings.keys.mask) in write.leaves:
-            cure += " If each row is an episode, as with split_trajs=True, use add_episodes."
+            advice += " If each row is an episode, as with split_trajs=True, use add_episodes."
         if has_episodes and settings.num_envs is None:
-            cure = f"Episodes set that. To write to it as well, build it with num_envs={lanes}."
-        raise ValueError(f"The write has {lanes} lanes, but this buffer holds {expected}. {cure}")
+            advice = f"Episodes set that. To write to it as well, build it with num_envs={lanes}."
+        raise ValueError(f"The write has {lanes} lanes, but this buffer holds {expected}. {advice}")
     rows, reach = -(-capacity // lanes), settings.reach
     if steps > rows:
         raise ValueError(

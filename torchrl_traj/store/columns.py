@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import pathlib
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,49 +20,13 @@ from torchrl_traj.keys import Path
 from torchrl_traj.ring.table import Table
 from torchrl_traj.store.arrays import Arrays, new_name
 from torchrl_traj.store.base import blank
+from torchrl_traj.store.memory import check_room
 from torchrl_traj.store.once import OnceColumn
+from torchrl_traj.store.plan import WritePlans
 from torchrl_traj.store.priorities import Priorities
-from torchrl_traj.store.seams import OWN_CURE, Seams
+from torchrl_traj.store.seams import OWN_ADVICE, Seams
 from torchrl_traj.store.values import Column, Counters, Layout, PoolLayout, Settings, unused_number
 from torchrl_traj.tensors import Groups, Leaves, assemble, home_device, take_apart
-
-# Refusing a capacity that cannot fit in memory.
-
-
-def _numbers(file: str) -> dict[str, int]:
-    lines = [line.split() for line in pathlib.Path(file).read_text().splitlines()]
-    return {words[0].rstrip(":"): int(words[1]) for words in lines}
-
-
-def _available(device: torch.device) -> int | None:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    if device.type != "cpu" or not pathlib.Path("/proc/meminfo").exists():
-        return None
-    info = _numbers("/proc/meminfo")
-    limits = [1024 * (info.get("MemAvailable", info["MemTotal"]) + info.get("SwapFree", 0))]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's own limit
-        file = pathlib.Path("/sys/fs/cgroup", name)
-        if file.exists() and file.read_text().strip().isdigit():
-            limits.append(int(file.read_text()))
-    return min(limits)
-
-
-def check_room(steps: int, step_bytes: int, device: torch.device) -> None:
-    """Refuses a ring that cannot fit, before the system ends the process for filling it."""
-    needed, available = steps * step_bytes, _available(device)
-    if available is not None and needed > available:
-        raise MemoryError(
-            f"A capacity of {steps} steps of {step_bytes} bytes needs {needed} bytes "
-            f"({needed / 2**30:.1f} GiB), but {device} has {available / 2**30:.1f} GiB of memory "
-            "free. Lower capacity, or keep the steps in a memmap on disk with "
-            f"storage=LazyMemmapStorage({steps}, ndim=2)."
-        )
-
-
-if TYPE_CHECKING:
-    from torchrl_traj.store.write import LastWrite, WritePlan
 
 _VERSION_SLOTS = 512
 
@@ -116,9 +80,8 @@ class Columns:
         self.slot = {path: number % _VERSION_SLOTS for number, path in enumerate(leaves)}
         self.optional_columns = {path for path, column in layout.columns.items() if column.optional}
         self.priorities = Priorities(arrays, rows, lanes, device)
-        self.seams = Seams(self.table, self.stale, arrays, OWN_CURE)
-        self.plans: dict[Hashable, WritePlan] = {}  # for each kind of write
-        self.last_kind: LastWrite | None = None
+        self.seams = Seams(self.table, self.stale, arrays, OWN_ADVICE)
+        self.plans = WritePlans(self.table, self.stale, settings)
         self._movable = [x for x in leaves.values() if x.is_cpu]
         self._addresses = list(map(Tensor.data_ptr, self._movable))
 
@@ -145,12 +108,18 @@ class Columns:
         """Whether this process has changed a flag in place since then, past the store."""
         return list(map(compat.version_of, self._flags)) != self._flag_versions
 
+    @cached_property
+    def comparer(self) -> Comparer | None:
+        """For the seam of a write that follows another, with no edit between them."""
+        return self.seams.comparer()
+
     def comparer_after_edits(self, now: Counters) -> Comparer | None:
         """For the seam of the next write. It leaves out the states that ``refresh`` replaced."""
         edited = [
             path
             for path in self.seams.replaceable
-            if self.versions[self.slot.get(("next", *path), self.slot[path])] > now.last_write
+            if self.versions[self.slot.get(("next", *path), self.slot[path])]
+            > now.change_count_at_last_write
         ]
         return self.seams.comparer(tuple(edited))
 
@@ -160,19 +129,24 @@ class Columns:
 
     def bounds(self, now: Counters, newest: int | None = None) -> list[int]:
         """The times at which the held rollouts, or the ``newest`` few, begin; then the length."""
-        if now.written == now.first:
+        if now.next_row == now.oldest_row:
             return [0]
-        count = min(now.rollouts, self.layout.rows, newest or now.rollouts)
-        begins = self.begins[np.arange(now.rollouts - count, now.rollouts) % len(self.begins)]
-        oldest = max(int(np.searchsorted(begins, now.first, side="right")) - 1, 0)
-        return [*(begins[oldest:] - now.first).clip(min=0).tolist(), now.written - now.first]
+        count = min(now.rollout_count, self.layout.rows, newest or now.rollout_count)
+        begins = self.begins[
+            np.arange(now.rollout_count - count, now.rollout_count) % len(self.begins)
+        ]
+        oldest = max(int(np.searchsorted(begins, now.oldest_row, side="right")) - 1, 0)
+        return [
+            *(begins[oldest:] - now.oldest_row).clip(min=0).tolist(),
+            now.next_row - now.oldest_row,
+        ]
 
 
 def first_layout(
     storage: TensorStorage,
     arrays: Arrays,
     settings: Settings,
-    likes: Leaves,
+    templates: Leaves,
     groups: Groups,
     scores: Mapping[Path, bool],
 ) -> Layout:
@@ -180,18 +154,22 @@ def first_layout(
 
     ``scores`` has the columns that writes may leave out, each with its ``Column.optional``.
     """
-    pooled = settings.pooled(likes)
-    likes = {path: x for path, x in likes.items() if path not in pooled}
+    pooled = settings.pooled(templates)
+    templates = {path: x for path, x in templates.items() if path not in pooled}
     if compat.contents(storage) is None:
-        device = home_device(likes, settings.keys) if storage.device == "auto" else storage.device
-        row = {p: torch.zeros(x.shape[1:], dtype=x.dtype, device=device) for p, x in likes.items()}
+        device = (
+            home_device(templates, settings.keys) if storage.device == "auto" else storage.device
+        )
+        row = {
+            p: torch.zeros(x.shape[1:], dtype=x.dtype, device=device) for p, x in templates.items()
+        }
         lanes = len(next(iter(row.values())))
         if not _is_in_files(storage):
             check_room(storage.max_size, sum(x.nbytes for x in row.values()) // lanes, device)
         _allocate(storage, assemble(row, groups, [lanes], device))
     contents = compat.contents(storage)
     shown, columns = take_apart(contents)[0], {}
-    for path, x in likes.items():
+    for path, x in templates.items():
         found = shown.get(path)
         borrowed = (
             found is not None

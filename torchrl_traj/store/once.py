@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_traj.checkpoint.state import Derived
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.backends import Later
+from torchrl_traj.kernels.backends import AsyncHostCopy
 from torchrl_traj.kernels.jobs import Copy, PoolWriter
 from torchrl_traj.kernels.operands import Head, Pool
 from torchrl_traj.ring.ring import Ring
+from torchrl_traj.saving.state import Derived
 from torchrl_traj.store.arrays import Arrays, new_name
 from torchrl_traj.store.values import PoolLayout
 from torchrl_traj.tensors import differs
@@ -35,7 +35,7 @@ class Placed(NamedTuple):
     entries: Tensor
     places: Tensor  # among the pool's entries
     cells: Tensor  # whose slots point to them
-    slots: Tensor  # what those slots get
+    entry_ids: Tensor  # what those slots get
     taken: int  # how many entries the pool had taken before
 
 
@@ -50,15 +50,15 @@ class OnceColumn:
         rows, lanes, *shape = column.shape
         name, device = layout.name, column.device
         self.layout, self._arrays, self._column = layout, arrays, column
-        slots = arrays.bare(f"{name}.slots", [rows * lanes], torch.int64, device)
+        entry_ids = arrays.bare(f"{name}.slots", [rows * lanes], torch.int64, device)
         size = [2 * lanes + layout.capacity, *shape]
-        self.pool = Pool(slots, arrays.bare(layout.entries, size, column.dtype, device), lanes)
+        self.pool = Pool(entry_ids, arrays.bare(layout.entries, size, column.dtype, device), lanes)
         self._counter = arrays.bare(f"{name}.counter", [1], torch.int64, device)
         # At least and at most how many entries were ever taken.
         self._taken = arrays.bare(f"{name}.taken", [2], torch.int64).numpy().data
         # By physical row: no entry of this row, or of a later one, has a lower number.
         self._floors = arrays.bare(f"{name}.floors", [rows], torch.int64).numpy()
-        self._asked: tuple[int, Later] | None = None
+        self._asked: tuple[int, AsyncHostCopy] | None = None
 
     def _floor(self, head: Head) -> int:
         return int(self._floors[head.oldest]) if head.length else self._taken[0]
@@ -72,7 +72,7 @@ class OnceColumn:
             self._taken[0], self._taken[1] = count, count + self._taken[1] - most
             return self.has_room(head, steps)
         if self._asked is None and room < _SPARE_ROWS * 2 // 3 * self.pool.lanes:
-            self._asked = self._taken[1], Later(self._counter)
+            self._asked = self._taken[1], AsyncHostCopy(self._counter)
         return room >= 0
 
     def keep_on_gpu(
@@ -109,7 +109,7 @@ class OnceColumn:
         needed = taken - floor + count + on_gpu * _SPARE_ROWS * self.pool.lanes
         if needed <= layout.capacity <= 4 * needed + 64:
             return layout
-        spare = min(needed // 4, max(len(self.pool.slots) - needed, 0))
+        spare = min(needed // 4, max(len(self.pool.entry_ids) - needed, 0))
         layout = layout._replace(entries=new_name(), capacity=needed + spare + 1)
         old, new = self.pool, OnceColumn(self._arrays, layout, self._column).pool
         source, target = plain.indexable(old.entries), plain.indexable(new.entries)
@@ -122,8 +122,8 @@ class OnceColumn:
     def placed(self, kept: Kept, row: int) -> Placed:
         """For what ``compare`` found in a write at ``row``, once the pool has room for it."""
         pool, taken = self.pool, self._taken[0]
-        numbers = torch.arange(taken, taken + len(kept.positions), device=pool.slots.device)
-        cells = (kept.positions + (row - 1) * pool.lanes) % len(pool.slots)
+        numbers = torch.arange(taken, taken + len(kept.positions), device=pool.entry_ids.device)
+        cells = (kept.positions + (row - 1) * pool.lanes) % len(pool.entry_ids)
         return Placed(kept.entries, pool.place(numbers), cells, numbers + 1, taken)
 
     def keep(self, placed: Placed, newest: Tensor, row: int, steps: int, head: Head) -> None:
@@ -131,10 +131,10 @@ class OnceColumn:
         pool, lanes = self.pool, self.pool.lanes
         self._start_rows(row, steps, placed.taken)
         # The row before is included, unless this write replaces it.
-        slots = pool.slots.view(-1, lanes)
-        before = (row - 1) % len(slots)
-        slots[before : before + steps].zero_()
-        slots[: max(before + steps - len(slots), 0)].zero_()
+        entry_ids = pool.entry_ids.view(-1, lanes)
+        before = (row - 1) % len(entry_ids)
+        entry_ids[before : before + steps].zero_()
+        entry_ids[: max(before + steps - len(entry_ids), 0)].zero_()
         self._store(placed)
         spare = 1 - head.parity
         pool.entries[spare * lanes : (spare + 1) * lanes].copy_(newest)
@@ -145,24 +145,27 @@ class OnceColumn:
             self._counter.fill_(placed.taken + count)
             self._taken[0] = placed.taken + count
             plain.indexable(self.pool.entries)[placed.places] = placed.entries
-            self.pool.slots[placed.cells] = placed.slots
+            self.pool.entry_ids[placed.cells] = placed.entry_ids
 
     def _start_rows(self, row: int, steps: int, floor: int) -> None:
         self._floors[row : row + steps] = floor
         self._floors[: max(row + steps - len(self._floors), 0)] = floor
 
-    def saved_slots(self, ring: Ring, filled: int) -> Derived:
+    def saved_entry_ids(self, ring: Ring, filled: int) -> Derived:
         """By cell of the ``filled`` rows: 1 + an index into the pool's entries, or 0."""
         pool, lanes, head = self.pool, ring.lanes, ring.head
 
-        def slots(start: int, stop: int) -> Tensor:
+        def entry_ids(start: int, stop: int) -> Tensor:
             cells = torch.arange(start, stop, device=ring.device)
-            steps, live = (cells - head.oldest * lanes) % len(pool.slots), pool.slots[start:stop]
+            steps, live = (
+                (cells - head.oldest * lanes) % len(pool.entry_ids),
+                pool.entry_ids[start:stop],
+            )
             older = (pool.place(live - 1) + 1).where(live > 0, 0)
             newest = head.parity * lanes + cells % lanes + 1
             return older.where(steps < ring.size - lanes, newest).where(steps < ring.size, 0).int()
 
-        return Derived((filled * lanes,), torch.int32, slots)
+        return Derived((filled * lanes,), torch.int32, entry_ids)
 
     def load_rows(self, row: int, places: Tensor, entries: Tensor) -> None:
         """For the rows from ``row`` on, keeps the ``entries`` at ``places``, unless that is -1."""
@@ -177,7 +180,7 @@ class OnceColumn:
 
 
 def loaded_pool(
-    arrays: Arrays, column: Tensor, head: Head, slots: Tensor | Derived, entries: Tensor
+    arrays: Arrays, column: Tensor, head: Head, entry_ids: Tensor | Derived, entries: Tensor
 ) -> PoolLayout:
     """A new pool, with parity 0, from ``saved_slots`` and the entries that they index."""
     rows, lanes, *shape = column.shape
@@ -186,7 +189,7 @@ def loaded_pool(
     at_once = max(_COMPARED_AT_ONCE // (lanes * max(math.prod(shape), 16)), 1)
 
     def places(row: int, count: int) -> Tensor:
-        return slots[row * lanes : (row + count) * lanes].cpu().long() - 1
+        return entry_ids[row * lanes : (row + count) * lanes].cpu().long() - 1
 
     older, time = [], 0  # runs of rows, up to the newest
     while time < head.length - 1:

@@ -121,7 +121,7 @@ class OwnStore(Store):
         # A thread that held the lock does not exist in the child, and would never release it.
         self._threads = threading.RLock()
         if self.columns is not None:
-            self.columns.last_kind = None  # The child's first write must be checked.
+            self.columns.plans.clear()  # The child's first write must be checked.
 
     @cached_property
     def _cursors(self) -> compat.Cursors:
@@ -137,18 +137,21 @@ class OwnStore(Store):
         assert self._sharing is not None
         if (now := self._sharing.counters()) != self.now:
             self._unfinished = None  # Another process has changed the store since.
-        if now.journal:
+        if now.has_journal:
             self.run(partial(self._apply, self._sharing.load(_JOURNAL, Put)))
         elif now != self.now:
             self.now = now
 
-    def current(self) -> Columns | None:
-        """The columns of the published state, which ``now`` then is too."""
+    def catch_up(self) -> Columns | None:
+        """Finishes an interrupted change, takes in other processes' changes, and gives the columns.
+
+        Afterwards ``now`` is the published state. It returns None while there are no columns.
+        """
         if self._unfinished is not None:
             self.finish()
         if self._sharing is not None and (now := self._sharing.counters()) != self.now:
             self.now = now
-        columns, number = self.columns, self.now.layout
+        columns, number = self.columns, self.now.layout_number
         if number and (columns is None or columns.layout.number != number):
             columns = self._bind(self._layout_numbered(number))
         elif columns is not None and columns.have_moved():
@@ -180,23 +183,28 @@ class OwnStore(Store):
     def generations(self, layout: Layout) -> Tensor:
         return self.arrays.bare("ring.generations", [layout.rows], torch.int64)
 
-    def readable_columns(self) -> Columns | None:
-        """``current``, with ages that are true to the flags. Raises if the steps are spoiled."""
-        columns = self.current()
-        if columns is not None and self.now.spoiled:
+    def sync_columns(self) -> Columns | None:
+        """Catches up, and commits any edit of an end flag that was made in place, past the buffer.
+
+        That recomputes the episode boundaries. It returns the columns, and raises if another
+        buffer has written to this storage.
+        """
+        columns = self.catch_up()
+        if columns is not None and self.now.has_foreign_write:
             raise RuntimeError(
                 "Another buffer wrote to this TrajectoryBuffer's storage. Others may read it, but "
                 "write through the TrajectoryBuffer alone; empty() makes it usable again."
             )
         forked = self._on_disk is not None and os.getpid() != self.pid
-        if forked and tuple(self._on_disk) != (self.now.first, self.now.changes):  # type: ignore[arg-type]
+        if forked and tuple(self._on_disk) != (self.now.oldest_row, self.now.change_count):  # type: ignore[arg-type]
             raise RuntimeError(FORKED_UNSHARED)
         if columns is not None and columns.flags_were_edited():
-            self._take_in_edits(columns)
+            self._commit_flag_edits(columns)
         return columns
 
     def ring(self, keys: Keys | None = None, one_step: bool = False) -> Ring:
-        columns, now = self.readable_columns(), self.now
+        """Returns the steps held now, after ``sync_columns`` has committed any pending change."""
+        columns, now = self.sync_columns(), self.now
         if columns is None:
             return Ring(Table({}, {}, overlaid(self.settings.keys, keys)), Head(0, 0))
         horizon, known = 0 if one_step else self._horizon(), self._known
@@ -207,32 +215,42 @@ class OwnStore(Store):
         )
 
     def stamp(self, paths: Iterable[Path] = ()) -> Hashable:
-        columns, now = self.current(), self.now
+        columns, now = self.catch_up(), self.now
         versions = columns and [
             columns.versions[columns.slot[p]] for p in paths if p in columns.slot
         ]
-        foreign = compat.revision(self.storage) - now.changes  # Edits that went past the buffer.
-        return id(self), now.total, now.first, now.edits, now.refreshes, foreign, *(versions or ())
+        foreign = (
+            compat.revision(self.storage) - now.change_count
+        )  # Edits that went past the buffer.
+        return (
+            id(self),
+            now.rows_written,
+            now.oldest_row,
+            now.boundary_version,
+            now.refresh_count,
+            foreign,
+            *(versions or ()),
+        )
 
     def steps_stamp(self) -> Hashable:
         """Changes with the steps held and their links. Processes that share them agree on it."""
-        return self.now.total, self.now.first, self.now.edits
+        return self.now.rows_written, self.now.oldest_row, self.now.boundary_version
 
     def priorities(self, ring: Ring) -> Priorities:
         assert self.columns is not None
         return self.columns.priorities
 
     def edits(self) -> Hashable:
-        return self.now.edits, compat.revision(self.storage) - self.now.changes
+        return self.now.boundary_version, compat.revision(self.storage) - self.now.change_count
 
     def refreshes(self) -> tuple[int, int]:
-        return self.now.refreshes, self.now.refreshed
+        return self.now.refresh_count, self.now.rows_written_at_refresh
 
     def check_links(self) -> None:
         if (columns := self.columns) is not None:
             now, table = self.now, columns.table
-            if columns.seams.may_be_mostly_unlinked((now.written - now.first) * table.lanes):
-                columns.seams.check(Ring(table, head_of(now, table)), now.written * table.lanes)
+            if columns.seams.may_be_mostly_unlinked((now.next_row - now.oldest_row) * table.lanes):
+                columns.seams.check(Ring(table, head_of(now, table)), now.next_row * table.lanes)
 
     def why_unlinked(self) -> str:
         if (columns := self.columns) is None or not columns.seams.tally[0]:
@@ -241,7 +259,7 @@ class OwnStore(Store):
 
     def bounds(self, newest: int | None = None) -> list[int]:
         """The times at which the held rollouts, or the ``newest`` few, begin; then the length."""
-        columns = self.current()
+        columns = self.catch_up()
         return [0] if columns is None else columns.bounds(self.now, newest)
 
     def sizes(self, newest: int | None = None) -> list[int]:
@@ -257,7 +275,7 @@ class OwnStore(Store):
     @property
     def columns_may_change(self) -> bool:
         """A collector primes a shared buffer with a dummy, whose keys may not be its workers'."""
-        return bool(self.now.primed) and self._sharing is not None
+        return bool(self.now.had_dummy_write) and self._sharing is not None
 
     @property
     def device(self) -> torch.device:
@@ -267,8 +285,12 @@ class OwnStore(Store):
     @property
     def size(self) -> int:
         """The steps held, padding included."""
-        columns = self.current()
-        return 0 if columns is None else (self.now.written - self.now.first) * columns.layout.lanes
+        columns = self.catch_up()
+        return (
+            0
+            if columns is None
+            else (self.now.next_row - self.now.oldest_row) * columns.layout.lanes
+        )
 
     # Publishing
 
@@ -276,25 +298,25 @@ class OwnStore(Store):
         if self._sharing is not None:
             self._sharing.publish(counters)
         elif self._on_disk is not None:
-            self._on_disk[:] = counters.first, counters.changes
+            self._on_disk[:] = counters.oldest_row, counters.change_count
         self.now = counters
 
     def _share_layout(self, layout: Layout) -> None:
         """Other processes must be able to read a layout before the counters name it."""
-        if self._sharing is not None and layout.number != self.now.layout:
+        if self._sharing is not None and layout.number != self.now.layout_number:
             self._sharing.save(f"layout-{layout.number}", layout)
 
     def _publish_with(self, layout: Layout, counters: Counters) -> None:
         """Publishes counters that may name a new layout, whose arrays are ready."""
         self._published_layout = layout
-        self.publish(counters._replace(layout=layout.number))
+        self.publish(counters._replace(layout_number=layout.number))
         self.arrays.keep(layout.names(), delete=True)
 
     def prepare_columns(self, layout: Layout) -> Columns:
         """Makes every array that a layout needs. The store does not use them yet."""
         columns = Columns(layout, self.arrays, self.storage, self.settings)
-        columns.table.age_keeper.ager  # noqa: B018 (It is made at first use.)
-        if self.tracks_generations and not self.now.layout:
+        columns.table.age_source.age_updater  # noqa: B018 (It is made at first use.)
+        if self.tracks_generations and not self.now.layout_number:
             self.generations(layout).fill_(-1)
         self._share_layout(layout)
         return columns
@@ -303,12 +325,16 @@ class OwnStore(Store):
     def preparing(self) -> Iterator[None]:
         """Surrounds a change of layout. If that fails before it starts, its arrays are freed."""
         self.require_writable()
-        storage, columns, size = self.storage, self.current(), self.storage.max_size
-        layout, was_allocated = self.now.layout, compat.contents(storage) is not None
+        storage, columns, size = self.storage, self.catch_up(), self.storage.max_size
+        layout, was_allocated = self.now.layout_number, compat.contents(storage) is not None
         try:
             yield
         except BaseException:
-            if self._unfinished is None and self.now.layout == layout and self.columns is columns:
+            if (
+                self._unfinished is None
+                and self.now.layout_number == layout
+                and self.columns is columns
+            ):
                 self.arrays.keep(columns.layout.names() if columns else {"ring"}, delete=True)
                 if not was_allocated and not compat.allocates_anywhere(storage):
                     compat.deallocate(storage, size)
@@ -329,13 +355,17 @@ class OwnStore(Store):
         """Makes TorchRL's own view of the storage agree with the published state."""
         if (columns := self.columns) is not None:
             now, layout = self.now, columns.layout
-            self._cursors.move(now.written, layout.rows, layout.lanes, now.write_count, changed)
+            self._cursors.move(
+                now.next_row, layout.rows, layout.lanes, now.torchrl_write_count, changed
+            )
 
     def mark_update(self, index: object) -> None:
         """Called by TorchRL after a write of its own to the storage."""
         with self.locked():
-            self.current()
-            self.publish(self.now._replace(spoiled=1, changes=self.now.changes + 1))
+            self.catch_up()
+            self.publish(
+                self.now._replace(has_foreign_write=True, change_count=self.now.change_count + 1)
+            )
 
     # Changes
 
@@ -355,17 +385,19 @@ class OwnStore(Store):
                 "take its copy(), or use loads."
             )
 
-    def first_layout(self, likes: Leaves, groups: Groups, scores: Mapping[Path, bool]) -> Layout:
+    def first_layout(
+        self, templates: Leaves, groups: Groups, scores: Mapping[Path, bool]
+    ) -> Layout:
         """For an empty store: columns like these ``[T, lanes, ...]`` tensors."""
-        layout = first_layout(self.storage, self.arrays, self.settings, likes, groups, scores)
+        layout = first_layout(self.storage, self.arrays, self.settings, templates, groups, scores)
         if self._sharing is not None:
             compat.share_contents(self.storage)
         return layout
 
-    def allocate(self, likes: Leaves, groups: Groups, scores: Mapping[Path, bool]) -> Columns:
+    def allocate(self, templates: Leaves, groups: Groups, scores: Mapping[Path, bool]) -> Columns:
         """Gives an empty store its ``first_layout``."""
         with self.preparing():
-            return self.adopt(self.first_layout(likes, groups, scores))
+            return self.adopt(self.first_layout(templates, groups, scores))
 
     def columns_to_widen(self, table: Table, values: Leaves) -> list[Path]:
         stored = values.keys() & table.leaves.keys()
@@ -394,9 +426,13 @@ class OwnStore(Store):
         layout = layout.successor(columns=layout.columns | new) if new else layout
         flags = flag_paths(ring.keys, layout.columns.__contains__) | ring.table.flag_paths
         edited = any(path in values for path in (*flags.values(), *ring.table.rule_paths))
-        after = now._replace(changes=now.changes + 1, edits=now.edits + edited)
+        after = now._replace(
+            change_count=now.change_count + 1, boundary_version=now.boundary_version + edited
+        )
         if refreshing:
-            after = after._replace(refreshes=now.refreshes + 1, refreshed=now.total)
+            after = after._replace(
+                refresh_count=now.refresh_count + 1, rows_written_at_refresh=now.rows_written
+            )
         lanes = None
         if edited and cells is not None and not new:
             lanes = (cells % ring.lanes).unique()
@@ -404,10 +440,12 @@ class OwnStore(Store):
             lanes = torch.arange(ring.lanes, device=ring.device)
         self._commit(Put(layout, values, cells, stale_rows(ring, unscored), after, lanes))
 
-    def _take_in_edits(self, columns: Columns) -> None:
+    def _commit_flag_edits(self, columns: Columns) -> None:
         """Makes the ages anew, after flags were edited in place."""
         now, table = self.now, columns.table
-        after = now._replace(changes=now.changes + 1, edits=now.edits + 1)
+        after = now._replace(
+            change_count=now.change_count + 1, boundary_version=now.boundary_version + 1
+        )
         lanes = torch.arange(table.lanes, device=table.device)
         self._commit(Put(columns.layout, {}, None, torch.zeros(0), after, lanes))
 
@@ -420,7 +458,7 @@ class OwnStore(Store):
     def _apply(self, put: Put) -> None:
         layout, values, cells, stale, after, lanes = put
         if self._sharing is not None:
-            self._sharing.publish(self._sharing.counters()._replace(journal=1))
+            self._sharing.publish(self._sharing.counters()._replace(has_journal=True))
         columns = self.columns
         if columns is None or columns.layout.number != layout.number or columns.have_moved():
             columns = self._bind(layout)
@@ -431,7 +469,7 @@ class OwnStore(Store):
             )
             columns.priorities.note(slots)
         for path, x in values.items():
-            columns.versions[columns.slot[path]] = after.changes
+            columns.versions[columns.slot[path]] = after.change_count
             fill(table.leaves[path], head.oldest, x, cells)
             if cells is None and path in columns.stale:
                 plain.fill_rows(columns.stale[path], head.oldest, stale & x.is_floating_point())
@@ -444,10 +482,12 @@ class OwnStore(Store):
     def clearing(self, keep_write_count: bool = False) -> Change:
         """A change that forgets every step."""
         self.require_writable()
-        columns, now = self.current(), self.now
-        after = self._emptied()._replace(write_count=now.write_count * keep_write_count)
-        if now.primed or (now.writes == 1 and not now.generation):
-            after = after._replace(primed=1)
+        columns, now = self.catch_up(), self.now
+        after = self._emptied()._replace(
+            torchrl_write_count=now.torchrl_write_count * keep_write_count
+        )
+        if now.had_dummy_write or (now.write_calls == 1 and not now.reset_count):
+            after = after._replace(had_dummy_write=True)
 
         def change() -> None:
             if columns is not None and self.tracks_generations:
@@ -458,7 +498,7 @@ class OwnStore(Store):
                 columns.seams.restart(None, written=0, held=0)
             self.publish(after)
             if columns is not None and columns.table.texts:
-                self.arrays.strings.release(after.total)
+                self.arrays.strings.release(after.rows_written)
             self.move_cursors()
 
         return change
@@ -466,10 +506,15 @@ class OwnStore(Store):
     def _emptied(self) -> Counters:
         now = self.now
         return Counters(
-            changes=now.changes + 1, total=now.total, generation=now.generation + 1,
-            edits=now.edits + 1, refreshes=now.refreshes, refreshed=now.refreshed,
-            layout=now.layout, identity=now.identity,
-        )  # fmt: skip
+            rows_written=now.rows_written,
+            change_count=now.change_count + 1,
+            reset_count=now.reset_count + 1,
+            boundary_version=now.boundary_version + 1,
+            refresh_count=now.refresh_count,
+            rows_written_at_refresh=now.rows_written_at_refresh,
+            layout_number=now.layout_number,
+            identity=now.identity,
+        )
 
     def replacing(self, columns: Columns, counters: Counters, fill: Change) -> Change:
         """A change to prepared ``columns``, into which ``fill`` copies the steps of ``counters``.
@@ -478,9 +523,9 @@ class OwnStore(Store):
         """
         empty = self._emptied()
         after = counters._replace(
-            changes=empty.changes + 1,
-            generation=empty.generation,
-            edits=empty.edits,
+            change_count=empty.change_count + 1,
+            reset_count=empty.reset_count,
+            boundary_version=empty.boundary_version,
             identity=unused_number(),
         )
 
@@ -495,10 +540,10 @@ class OwnStore(Store):
         return change
 
     def note_episodes(self) -> None:
-        self.publish(self.now._replace(has_episodes=1))
+        self.publish(self.now._replace(has_episodes=True))
 
     def note_dataset(self) -> None:
-        self.publish(self.now._replace(is_dataset=1))
+        self.publish(self.now._replace(is_dataset=True))
 
     def take_over(self, ring: Ring, stale: dict[Path, Tensor]) -> None:
         """Makes the steps that the storage holds already its first rollout."""
@@ -512,17 +557,24 @@ class OwnStore(Store):
         if ring.length:
             first, length = ring.head.oldest, ring.length
             columns.begins[0] = first
-            columns.table.age_keeper.ages.marks.copy_(ring.ages().marks & CUT_BEFORE)
+            columns.table.age_source.ages.marks.copy_(ring.ages().marks & CUT_BEFORE)
             make_ages(columns.table, ring.head, has_starts=False)
-            counts = {"written": first + length, "total": length, "write_count": length}
-            self.publish(self.now._replace(first=first, rollouts=1, changes=1, **counts))
+            counters = self.now._replace(
+                oldest_row=first,
+                next_row=first + length,
+                rows_written=length,
+                torchrl_write_count=length,
+                rollout_count=1,
+                change_count=1,
+            )
+            self.publish(counters)
             self.move_cursors()
 
     # Other processes
 
     def share(self) -> None:
         """Moves everything to where processes that start afterwards can reach it."""
-        columns = self.current()
+        columns = self.catch_up()
         arrays = self.arrays.shared()
         if columns is not None and columns.table.texts:
             arrays.strings.add(self.arrays.strings.entries())
@@ -580,12 +632,12 @@ def make_ages(table: Table, head: Head, has_starts: bool) -> None:
     """For all that is held, whose marks have the cuts and perhaps the starts."""
     kept = SAVED_MARKS if has_starts else CUT_AFTER | CUT_BEFORE
     first = START * (head.intact and not has_starts)
-    table.age_keeper.ager(head.oldest, head.length, False, kept, first)
+    table.age_source.age_updater(head.oldest, head.length, False, kept, first)
 
 
 def _renew_ages(table: Table, head: Head, lanes: Tensor) -> None:
     """For the lanes whose flags an edit has touched."""
-    rule, ages = table.rule, table.age_keeper.ages
+    rule, ages = table.rule, table.age_source.ages
     if len(lanes) == table.lanes:
         make_ages(table, head, has_starts=True)
     else:

@@ -8,10 +8,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchrl_traj.checkpoint.state import Derived, State, pieces
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.operands import LoggedSlots, Slicing, StepPriorities, TreeKernels, Update
+from torchrl_traj.kernels.operands import (
+    LoggedIndices,
+    Slicing,
+    StepPriorities,
+    TreeKernels,
+    Update,
+)
 from torchrl_traj.ring.ring import Ring
+from torchrl_traj.saving.state import Derived, State, pieces
 from torchrl_traj.store.arrays import Arrays
 
 Change = Callable[[], None]
@@ -74,28 +80,28 @@ class Priorities:
         priorities = StepPriorities(self._values, self._greatest, unfilled=ring.length)
         logged, rewrites = header[_LOGGED], header[_REWRITES]
         if count <= log.shape[0] and not header[_UPDATING]:
-            slots, logged = LoggedSlots(log, logged % log.shape[0], count), logged + count
+            tree_indices, logged = LoggedIndices(log, logged % log.shape[0], count), logged + count
         else:
-            slots, rewrites = LoggedSlots(log.new_empty(count), 0, count), rewrites + 1
+            tree_indices, rewrites = LoggedIndices(log.new_empty(count), 0, count), rewrites + 1
 
         def change() -> Tensor | None:
             header[_UPDATING] = 1  # If this process dies here, the others start anew.
-            strays = kernels.update(ring.head, update, priorities, slots)
+            strays = kernels.update(ring.head, update, priorities, tree_indices)
             header[_LOGGED], header[_REWRITES], header[_UPDATING] = logged, rewrites, 0
             return strays
 
         return change
 
-    def note(self, slots: Tensor | None) -> None:
+    def note(self, tree_indices: Tensor | None) -> None:
         """Logs these slots, or all, as changed, if anyone follows the log."""
         header = self._header
         if not header[_LOGGING]:
             return
-        if slots is None or slots.shape[0] > self._log.shape[0]:
+        if tree_indices is None or tree_indices.shape[0] > self._log.shape[0]:
             header[_REWRITES] += 1
         else:
-            plain.fill_rows(self._log, header[_LOGGED] % self._log.shape[0], slots)
-            header[_LOGGED] += slots.shape[0]
+            plain.fill_rows(self._log, header[_LOGGED] % self._log.shape[0], tree_indices)
+            header[_LOGGED] += tree_indices.shape[0]
 
     @property
     def followed(self) -> bool:
@@ -103,7 +109,7 @@ class Priorities:
 
     def changed_since(
         self, place: tuple[int, int] | None
-    ) -> tuple[LoggedSlots, bool, tuple[int, int]]:
+    ) -> tuple[LoggedIndices, bool, tuple[int, int]]:
         """The slots logged since a place in the log; whether any may have changed; and its end."""
         header, log = self._header, self._log
         if header[_UPDATING]:
@@ -111,8 +117,8 @@ class Priorities:
         header[_LOGGING], rewrites, logged = 1, header[_REWRITES], header[_LOGGED]
         known_rewrites, start = place or (-1, 0)
         if known_rewrites != rewrites or logged - start > log.shape[0]:
-            return LoggedSlots(log, 0, 0), True, (rewrites, logged)
-        return LoggedSlots(log, start % log.shape[0], logged - start), False, (rewrites, logged)
+            return LoggedIndices(log, 0, 0), True, (rewrites, logged)
+        return LoggedIndices(log, start % log.shape[0], logged - start), False, (rewrites, logged)
 
     def forget(self) -> None:
         self._header[_KEPT] = 0
@@ -122,7 +128,7 @@ class Priorities:
         """``[length, lanes]`` priorities in time order, and the greatest; None if unused."""
         if not self._header[_KEPT]:
             return None
-        self._fill(ring, plain.TreeKernels(ring.table.age_keeper.ages, Slicing()))
+        self._fill(ring, plain.TreeKernels(ring.table.age_source.ages, Slicing()))
         by_row = self._by_lane().T
 
         def at_times(start: int, stop: int) -> Tensor:
@@ -142,7 +148,7 @@ class Priorities:
             return
         self._greatest.copy_(saved["greatest"])
         self._header[_FILLED], self._header[_KEPT] = ring.head.serial, 1
-        self._fill(ring, plain.TreeKernels(ring.table.age_keeper.ages, Slicing()))
+        self._fill(ring, plain.TreeKernels(ring.table.age_source.ages, Slicing()))
         first_time = ring.length - len(saved["values"])
         for times, values in pieces(saved["values"]):
             time = first_time + times.start

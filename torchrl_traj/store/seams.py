@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.backends import Later, on_backend, runs_ahead
+from torchrl_traj.kernels.backends import AsyncHostCopy, on_backend, runs_ahead
 from torchrl_traj.kernels.jobs import Comparer
 from torchrl_traj.kernels.operands import CUT_AS_ASKED
 from torchrl_traj.keys import Path, show
@@ -26,16 +26,16 @@ _FEWEST_STEPS = 100  # Fewer may well be separate rollouts of one step.
 _FEWEST_STRAYS = 3
 _CUTS_EXAMINED = 64  # An error looks at so many of the newest cuts, to name their cause.
 
-OWN_CURE = (
+OWN_ADVICE = (
     "If the writes do go on from each other, as when a loop normalizes observations anew, pass "
     "continues=True to add or extend. If not, pass continues=False. For a flat dataset whose steps "
     "are in order, add an 'episode_index', or pass a list of episodes."
 )
-STOCK_CURE = (
+STOCK_ADVICE = (
     "If the writes do go on from each other, as when a loop normalizes observations anew, build "
     "the sampler with keys=Keys(observation=()), which compares nothing."
 )
-_STRAY_CURE = (
+_STRAY_ADVICE = (
     "Several environments seem to share a lane. For flattened batches, build the buffer with "
     "num_envs= their number. From an AsyncBatchedCollector, take "
     "yield_completed_trajectories=True, and use add_episodes."
@@ -55,12 +55,12 @@ class Seams:
         cure: what users of this kind of buffer can do if their writes never agree.
     """
 
-    def __init__(self, table: Table, scores: Collection[Path], arrays: Arrays, cure: str) -> None:
-        self._table, self._cure = table, cure
-        likes = {path: table.like(path) for path in table.stored if path not in scores}
-        at_root = next_at_root(likes, table.keys)
+    def __init__(self, table: Table, scores: Collection[Path], arrays: Arrays, advice: str) -> None:
+        self._table, self._advice = table, advice
+        templates = {path: table.like(path) for path in table.stored if path not in scores}
+        at_root = next_at_root(templates, table.keys)
         self._compared: dict[Path, list[Path]]
-        self._compared = {path: [] for path in at_root} or compared(likes, table.keys, 2)
+        self._compared = {path: [] for path in at_root} or compared(templates, table.keys, 2)
         self._next = {path: at_root.get(path, ("next", *path)) for path in self._compared}
         # A recurrent state also has a next entry, but ``refresh`` may have replaced the stored one.
         certain = observations_by_name(self._compared, table.keys)
@@ -70,18 +70,22 @@ class Seams:
         self.is_remote = runs_ahead(table.device)
         self._known_tally = [0, 0] if self.is_remote else self.tally.numpy().data
         self._next_look = self._next_count = 0  # in steps written
-        self._asked: tuple[int, int, Later] | None = None  # steps written and held, and the tally
+        self._asked: tuple[int, int, AsyncHostCopy] | None = (
+            None  # steps written and held, and the tally
+        )
 
     def comparer(self, replaced: tuple[Path, ...] = ()) -> Comparer | None:
         """None if there is nothing to compare."""
         if replaced not in self._comparers:
             table, seen = self._table, self._compared
-            twins = table.twins(
+            observation_pairs = table.observation_pairs(
                 {path: seen[path] for path in seen if path not in replaced}, self._next
             )
-            ages = table.age_keeper.ages
-            make = lambda backend: backend.comparer(twins, ages)  # noqa: E731
-            self._comparers[replaced] = on_backend(table.device, "ages", make) if twins else None
+            ages = table.age_source.ages
+            make = lambda backend: backend.comparer(observation_pairs, ages)  # noqa: E731
+            self._comparers[replaced] = (
+                on_backend(table.device, "ages", make) if observation_pairs else None
+            )
         return self._comparers[replaced]
 
     def note_written(self, written: int, held: int) -> None:
@@ -89,7 +93,7 @@ class Seams:
         if self.is_remote and written >= self._next_look:
             self._take_answer()
             if self._asked is None:
-                self._asked = written, held, Later(self.tally)
+                self._asked = written, held, AsyncHostCopy(self.tally)
                 self._take_answer()
 
     def note_cuts(self, count: int, written: int, held: int) -> None:
@@ -145,11 +149,13 @@ class Seams:
         before, after = ring.cells(steps), ring.cells(steps + ring.lanes)
         differing = [
             path
-            for path, twin in zip(self._compared, self._table.twins(self._compared, self._next))
+            for path, twin in zip(
+                self._compared, self._table.observation_pairs(self._compared, self._next)
+            )
             if plain.jumps(twin, before, after).any()
         ]
         if not differing:
-            return self._cure if len(steps) else ""
+            return self._advice if len(steps) else ""
         names = " and ".join(map(show, differing))
         cause = f"A write's first {names} was not the next one of the step before, so that link "
         cause += "was cut."
@@ -159,8 +165,8 @@ class Seams:
                 "simulator overwrites the tensor that it gave. Clone it before you step."
             )
         if self._table.keys.observation is None:
-            return f"{cause} {NAME_THEM} {self._cure}"
-        return f"{cause} {self._cure}"
+            return f"{cause} {NAME_THEM} {self._advice}"
+        return f"{cause} {self._advice}"
 
 
 def _unasked_cuts(ring: Ring) -> Tensor:
@@ -177,7 +183,7 @@ def _are_equal(ring: Ring, steps: Tensor, path: Path, other: Path) -> bool:
 
 def check_strays(strays: int, steps: int) -> None:
     if 2 * strays > steps and strays >= _FEWEST_STRAYS:
-        raise _mostly_unlinked(strays, steps, _STRAY_CURE)
+        raise _mostly_unlinked(strays, steps, _STRAY_ADVICE)
 
 
 def _mostly_unlinked(count: int, steps: int, cause: str) -> RuntimeError:

@@ -16,7 +16,7 @@ import torch
 from torchrl_traj.store.arrays import SHARED_HEADER, Arrays
 from torchrl_traj.store.values import Counters, Layout, Put
 
-_COUNTERS = struct.Struct(f"{len(Counters._fields)}q")
+_COUNTERS = struct.Struct("".join("?" if type(x) is bool else "q" for x in Counters()))
 Value = TypeVar("Value", Layout, Put)
 _open_locks: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from torchrl.data import TensorStorage
 
 from torchrl_traj import compat
-from torchrl_traj.checkpoint.state import State, cloned
 from torchrl_traj.kernels.backends import hard_flag
 from torchrl_traj.kernels.operands import Head
 from torchrl_traj.keys import DEFAULT_KEYS, END_FLAGS, Keys, Path
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
+from torchrl_traj.saving.state import State, cloned
 from torchrl_traj.store.arrays import Arrays
 from torchrl_traj.store.base import Store, blank, fill, fitted, stale_rows
 from torchrl_traj.store.priorities import Priorities

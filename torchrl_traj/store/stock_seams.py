@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj.checkpoint.state import State
 from torchrl_traj.kernels.operands import CUT_BEFORE, Seam
 from torchrl_traj.keys import Keys, Path
 from torchrl_traj.observations import require_observations
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
+from torchrl_traj.saving.state import State
 from torchrl_traj.store.arrays import Arrays
-from torchrl_traj.store.seams import STOCK_CURE, Seams
+from torchrl_traj.store.seams import STOCK_ADVICE, Seams
 
 _NO_CELLS = torch.zeros(0, dtype=torch.int64, device="cpu")
 
@@ -111,21 +111,21 @@ class StockSeams:
                 return self._arrays.bare(f"ring.{name}", [cells], dtype, stored.device)
 
             marked = Table(stored.leaves, stored.groups, keys, side_array=side_array)
-            seams = Seams(marked, scores, self._arrays, STOCK_CURE)
+            seams = Seams(marked, scores, self._arrays, STOCK_ADVICE)
             known = self._comparison = _Comparison(stored, keys, marked, seams)
         return known
 
     def _compare(self, ring: Ring, begins: list[int], comparison: _Comparison) -> None:
-        seams, ager = comparison.seams, comparison.marked.age_keeper.ager
+        seams, age_updater = comparison.seams, comparison.marked.age_source.age_updater
         for begin in begins:
             time = begin - ring.head.serial
             comparer = seams.comparer(tuple(x for x in seams.replaceable if x in self._replaced))
             self._replaced.clear()
             if comparer is not None and 0 < time < ring.length:
                 # Only a link that the flags allow is cut, so the row before needs its ages too.
-                ager(ring.row(time - 1), 1, follows=False, kept=CUT_BEFORE, first=0)
+                age_updater(ring.row(time - 1), 1, follows=False, kept=CUT_BEFORE, first=0)
                 seam = Seam(comparer(ring.row(time)), seams.tally)
-                ager(ring.row(time), 1, follows=True, kept=0, first=0, seam=seam)
+                age_updater(ring.row(time), 1, follows=True, kept=0, first=0, seam=seam)
         seams.note_written(ring.written * ring.lanes, ring.size)
 
     @property

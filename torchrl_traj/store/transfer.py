@@ -84,7 +84,7 @@ def concatenate(store: OwnStore, sources: list[OwnStore]) -> None:
         ring = source.ring()
         paths = [path for path in ring.table.stored if path in kept or path not in source.stale]
         absent = {path: x for path, x in fills.items() if not ring.table.has(path)}
-        append_ring(store, ring, source.bounds(), paths, scores, not source.now.first, absent)
+        append_ring(store, ring, source.bounds(), paths, scores, not source.now.oldest_row, absent)
         target = store.ring()
         count = min(ring.length, target.length)
         row = target.row(target.length - count)

@@ -17,8 +17,6 @@ from torchrl_traj.ring.targets import Target
 from torchrl_traj.ring.windows import Span, Stream
 from torchrl_traj.tensors import Groups, Leaves, under
 
-# The values that make up the state of a TrajectoryBuffer, beside its arrays.
-
 
 class Settings(NamedTuple):
     """What the constructor fixed."""
@@ -44,31 +42,43 @@ class Settings(NamedTuple):
 
 
 class Counters(NamedTuple):
-    """A change takes effect when its counters are published, all at once.
+    """Where a store stands. A change takes effect when its counters are published, all at once.
 
-    Rows are numbered from the last ``clear``, and row n lives at physical row ``n % rows``.
+    Rows are numbered from the last clear, and row n lies at the physical row ``n % rows``. The
+    store holds the rows from ``oldest_row`` up to, but not including, ``next_row``.
     """
 
-    first: int = 0  # the number of the oldest row that is held
-    changes: int = 0  # calls that changed anything: writes, edits, clears and loads
-    written: int = 0  # the number of the next row
-    total: int = 0  # rows ever written; unlike ``written``, a clear does not reset it
-    write_count: int = 0  # TorchRL's count of them, which ``empty`` may reset
-    rollouts: int = 0
-    writes: int = 0  # calls that wrote rows, since the last clear or restore
-    parity: int = 0  # see ``Pool``
-    last_write: int = 0  # ``changes`` after the newest write
-    primed: int = 0  # There has been one write, and a clear since, as when a collector primes it.
-    generation: int = 0  # moves when row numbers start again
-    edits: int = 0  # moves with ``generation``, and when a flag is edited
-    refreshes: int = 0
-    refreshed: int = 0  # ``total`` at the last refresh
-    layout: int = 0  # the number of the ``Layout``; 0 before there is one
-    journal: int = 0  # A ``put`` is under way, and other processes can finish it from its file.
-    spoiled: int = 0  # Another buffer has written to the storage.
-    has_episodes: int = 0  # ``add_episodes`` has written, so a collector may bring more flags.
-    is_dataset: int = 0  # ``from_episodes`` chose the capacity, so no write may displace a step.
-    identity: int = 0  # see ``Head``; a restore gives a new one
+    oldest_row: int = 0
+    next_row: int = 0
+    rows_written: int = 0  # It counts all rows ever written, so a clear does not reset it.
+    torchrl_write_count: int = 0  # It counts them too, but ``empty`` may reset it.
+    rollout_count: int = 0
+    write_calls: int = 0  # It counts the calls that wrote rows, since the last clear or load.
+
+    change_count: int = (
+        0  # It counts the calls that changed anything: writes, edits, clears, loads.
+    )
+    change_count_at_last_write: int = 0
+    reset_count: int = 0  # It counts clears and loads, after which row numbers mean other steps.
+    boundary_version: int = 0  # It goes up with each reset, and with each edit of a flag.
+    refresh_count: int = 0
+    rows_written_at_refresh: int = 0
+
+    layout_number: int = 0  # It names the ``Layout`` in force, and is 0 before there is one.
+    identity: int = 0  # It tells this store's steps from another's. A load gives a new one.
+
+    # TorchRL's collectors write one dummy batch and then empty the buffer. The next write may have
+    # other keys.
+    had_dummy_write: bool = False
+    has_journal: bool = False  # A ``put`` is under way, which others can finish from its file.
+    has_foreign_write: bool = False  # Another buffer has written to the storage.
+    has_episodes: bool = False  # ``add_episodes`` has written, so a collector may bring more flags.
+    is_dataset: bool = False  # ``from_episodes`` chose the capacity, so no step may be displaced.
+
+    def with_oldest_row(self, oldest_row: int) -> Counters:
+        """It is quicker than ``_replace``, and a full ring needs it at every write."""
+        _, *others = self
+        return Counters._make((oldest_row, *others))
 
 
 class Column(NamedTuple):
@@ -125,16 +135,16 @@ class Put(NamedTuple):
 
 
 def head_of(now: Counters, table: Table, horizon: int = 0) -> Head:
-    length = now.written - now.first
+    length = now.next_row - now.oldest_row
     return Head(
-        oldest=now.first % table.rows,
+        oldest=now.oldest_row % table.rows,
         length=length,
         reach=table.reach,
         horizon=horizon,
-        parity=now.parity,
-        serial=now.total - length,
-        edits=now.edits,
-        intact=not now.first,
+        parity=now.write_calls % 2,
+        serial=now.rows_written - length,
+        edits=now.boundary_version,
+        intact=not now.oldest_row,
         identity=now.identity,
     )
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import reduce
 from types import MappingProxyType
 from typing import NamedTuple
@@ -13,41 +12,31 @@ from torch import Tensor
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.backends import before_call, hard_flag, is_bare_memory, on_backend
-from torchrl_traj.kernels.jobs import Copy, PoolWriter, Writer
+from torchrl_traj.kernels.backends import before_call
+from torchrl_traj.kernels.jobs import Comparer
 from torchrl_traj.kernels.operands import CUT_AFTER, CUT_AS_ASKED, CUT_BEFORE, START, Seam
 from torchrl_traj.keys import (
     CUT_KEY,
-    END_FLAGS,
     REWRITTEN,
     Path,
-    show,
 )
-from torchrl_traj.ring.ring import rollout_ring
 from torchrl_traj.ring.table import Table
-from torchrl_traj.store.base import blank
 from torchrl_traj.store.checks import (
     Write,
     check_first,
     check_size,
-    check_texts,
     check_windows,
 )
 from torchrl_traj.store.columns import Columns
 from torchrl_traj.store.once import Kept, Placed
 from torchrl_traj.store.own import OwnStore
-from torchrl_traj.store.values import Counters, Settings, head_of
+from torchrl_traj.store.plan import WritePlan
+from torchrl_traj.store.values import Counters, head_of
 from torchrl_traj.tensors import (
     Leaves,
-    check_fits,
-    check_keys,
-    differs,
-    group_shape,
     moved,
     under,
 )
-
-_MOST_PLANS = 128  # Writes of ever new lengths must not fill the memory.
 
 
 def append(
@@ -70,11 +59,42 @@ def append(
         scores: of a first write, the columns that later ones may leave out, as ``first_layout``
             takes them.
     """
-    # 1. All that can fail: checks, conversions and allocations.
-    plan = plan or plan_for(store, write, scores)
+    prepared = _prepare(store, write, plan, starts, scores)
+    # The ages go on from the row before, even if a write of the whole ring then replaces that row.
+    follows_a_row = store.now.oldest_row < store.now.next_row and not isinstance(starts, bool)
+    _release_rows_to_overwrite(store, prepared.plan)
+    _copy_steps(store, prepared)
+    _link_steps(store.now, prepared, continues, starts, follows_a_row)
+    _publish_steps(store, prepared.columns, prepared.plan.steps, new_rollout)
+    return prepared.coordinates
+
+
+class _Prepared(NamedTuple):
+    """A write for which everything that can fail has been done."""
+
+    write: Write
+    plan: WritePlan
+    columns: Columns
+    readable: Leaves  # The write's tensors, with copies of those that a kernel cannot read.
+    pooled: dict[Path, Placed | None]  # See ``_prepare_pools``.
+    marks: tuple[Tensor, int] | None  # See ``_given_marks``.
+    comparer: Comparer | None  # It finds the lanes whose observations jump at the seam.
+    row: int  # The physical row that the first step goes to.
+    coordinates: Tensor  # The copy kernel fills it with each step's row and lane.
+
+
+def _prepare(
+    store: OwnStore,
+    write: Write,
+    plan: WritePlan | None,
+    starts: Tensor | bool | None,
+    scores: Mapping[Path, bool],
+) -> _Prepared:
+    """Checks, converts and allocates. If this raises, the store holds the steps that it held."""
+    plan = plan or _checked_plan(store, write, scores)
     if (readable := plan.readable(write)) is None:
         write = write.copied()
-        plan = plan_for(store, write, scores)
+        plan = _checked_plan(store, write, scores)
         readable = plan.readable(write)
     columns = store.columns
     assert columns is not None and readable is not None
@@ -83,49 +103,68 @@ def append(
     pooled: dict[Path, Placed | None] = {}
     if columns.pools:
         pooled, columns = _prepare_pools(store, write, plan, readable, columns)
-        plan = _plan(columns, write, store.settings)
-    table, now, steps = columns.table, store.now, plan.steps
-    if now.is_dataset and now.written + steps - now.first > table.rows:
-        raise too_small((now.written + steps) * table.lanes, store)
+        plan = columns.plans.plan_for(write)
+    table, now = columns.table, store.now
+    if now.is_dataset and now.next_row + plan.steps - now.oldest_row > table.rows:
+        raise too_small((now.next_row + plan.steps) * table.lanes, store)
     for path in table.texts:
-        store.arrays.strings.note(write.grid(path), write.strings, now.total)
+        store.arrays.strings.note(write.grid(path), write.strings, now.rows_written)
     has_marks = starts is not None or CUT_KEY in readable
-    marks, given_bits = _given_marks(table, write, starts) if has_marks else (None, 0)
-    comparer = plan.comparer if now.changes == now.last_write else columns.comparer_after_edits(now)
-    index = plan.like_index.new_empty(steps * table.lanes, 2)
+    marks = _given_marks(table, write, starts) if has_marks else None
+    was_edited = now.change_count != now.change_count_at_last_write
+    comparer = columns.comparer_after_edits(now) if was_edited else columns.comparer
+    row, index = now.next_row % table.rows, plan.like_index.new_empty(plan.steps * table.lanes, 2)
+    return _Prepared(write, plan, columns, readable, pooled, marks, comparer, row, index)
 
-    # 2. The rows that will be overwritten leave, so that an interrupted write shows no garbage.
-    begin, row = now.written, now.written % table.rows
-    # The ages go on from the row before, even if a write of the whole ring then replaces it.
-    follows = now.first < begin and not isinstance(starts, bool)
-    if begin + steps - table.rows > now.first:
-        now = now._replace(first=begin + steps - table.rows)
-        store.publish(now)
 
-    # 3. The steps, and what goes with them.
-    plan.writer([*map(readable.__getitem__, plan.copied), *plan.blanks], row, steps, index)
-    if pooled:
-        _fill_pools(columns, pooled, write, plan, readable, now)
+def _release_rows_to_overwrite(store: OwnStore, plan: WritePlan) -> None:
+    """Stops holding those rows, so that nobody reads them half written after an interruption."""
+    now = store.now
+    oldest_row = now.next_row + plan.steps - plan.table.rows
+    if oldest_row > now.oldest_row:
+        store.publish(now.with_oldest_row(oldest_row))
+
+
+def _copy_steps(store: OwnStore, prepared: _Prepared) -> None:
+    """Fills the new rows of every column, and of the arrays that go by row."""
+    plan, columns, row = prepared.plan, prepared.columns, prepared.row
+    sources = [*map(prepared.readable.__getitem__, plan.copied), *plan.blanks]
+    plan.writer(sources, row, plan.steps, prepared.coordinates)
+    if prepared.pooled:
+        _fill_pools(prepared, store.now)
     if columns.stale:
-        columns.mark_stale(row, steps, plan.omitted)
+        columns.mark_stale(row, plan.steps, plan.omitted)
     if store.tracks_generations:
         generations = store.generations(columns.layout)
-        generations[row : row + steps] += 1
-        generations[: max(row + steps - table.rows, 0)] += 1
+        generations[row : row + plan.steps] += 1
+        generations[: max(row + plan.steps - columns.table.rows, 0)] += 1
 
-    # 4. Their links. The seam is cut in the lanes that ``comparer`` finds to jump, or in all.
-    has_seam = now.first < begin  # The row before is still held.
+
+def _link_steps(
+    now: Counters,
+    prepared: _Prepared,
+    continues: bool | None,
+    starts: Tensor | bool | None,
+    follows_a_row: bool,
+) -> None:
+    """Applies the boundary rule to the new rows, and to their seam with the row before them."""
+    columns, row, comparer = prepared.columns, prepared.row, prepared.comparer
+    has_seam = now.oldest_row < now.next_row  # The row before is still held.
     jumps = comparer(row) if comparer and has_seam and continues is None else None
     first_marks = CUT_BEFORE | CUT_AS_ASKED if has_seam and continues is False else 0
-    if starts is True or (starts is None and not begin):
+    if starts is True or (starts is None and not now.next_row):
         first_marks |= START
-    if marks is not None:
-        plain.fill_rows(table.age_keeper.ages.marks.view(table.rows, -1), row, marks)
-    seam = Seam(jumps, columns.seams.tally)
-    plan.ager(row, steps, follows, kept=given_bits, first=first_marks, seam=seam)
+    ages, given_bits = columns.table.age_source, 0
+    if prepared.marks is not None:
+        marks, given_bits = prepared.marks
+        plain.fill_rows(ages.ages.marks.view(columns.table.rows, -1), row, marks)
+    seam, steps = Seam(jumps, columns.seams.tally), prepared.plan.steps
+    ages.age_updater(row, steps, follows_a_row, kept=given_bits, first=first_marks, seam=seam)
 
-    # 5. The new counters.
-    after = _counters_after(store, columns, steps, new_rollout)
+
+def _publish_steps(store: OwnStore, columns: Columns, steps: int, new_rollout: bool) -> None:
+    """Makes the new rows visible, by one assignment of the counters."""
+    after, table = _counters_after(store, columns, steps, new_rollout), columns.table
     try:
         store.publish(after)
         store.move_cursors()
@@ -133,10 +172,17 @@ def append(
         store.move_cursors()
         raise
     if columns.seams.is_remote:
-        columns.seams.note_written(after.written * table.lanes, store.size)
+        columns.seams.note_written(after.next_row * table.lanes, store.size)
     if table.texts:
         store.arrays.strings.release(head_of(after, table).serial)
-    return index
+
+
+def _checked_plan(store: OwnStore, write: Write, scores: Mapping[Path, bool]) -> WritePlan:
+    """Checks a write. For a first one, it also allocates the columns."""
+    columns = store.sync_columns()
+    if columns is None or not store.now.next_row:
+        columns = _columns_for(store, write, scores)
+    return columns.plans.plan_for(write)
 
 
 def too_small(needed: int, store: OwnStore, outcome: str = "") -> ValueError:
@@ -153,43 +199,53 @@ def too_small(needed: int, store: OwnStore, outcome: str = "") -> ValueError:
 def _counters_after(store: OwnStore, columns: Columns, steps: int, new_rollout: bool) -> Counters:
     """Also notes where a new rollout begins."""
     now, limit, rows = store.now, store.settings.max_rollouts, columns.layout.rows
-    first, rollouts = now.first, now.rollouts
+    first, rollouts = now.oldest_row, now.rollout_count
     if new_rollout or not rollouts:
-        columns.begins[rollouts % (rows + 1)] = now.written
+        columns.begins[rollouts % (rows + 1)] = now.next_row
         rollouts += 1
         if limit is not None and limit <= min(rollouts, rows):
             first = max(first, int(columns.begins[(rollouts - limit) % (rows + 1)]))
-    return now._replace(
-        first=first,
-        changes=now.changes + 1,
-        written=now.written + steps,
-        total=now.total + steps,
-        write_count=now.write_count + steps,
-        rollouts=rollouts,
-        writes=now.writes + 1,
-        parity=1 - now.parity,
-        last_write=now.changes + 1,
-        primed=0,
+    # This runs at every write, and naming all the fields takes half the time of ``_replace``.
+    return Counters(
+        oldest_row=first,
+        next_row=now.next_row + steps,
+        rows_written=now.rows_written + steps,
+        torchrl_write_count=now.torchrl_write_count + steps,
+        rollout_count=rollouts,
+        write_calls=now.write_calls + 1,
+        change_count=now.change_count + 1,
+        change_count_at_last_write=now.change_count + 1,
+        reset_count=now.reset_count,
+        boundary_version=now.boundary_version,
+        refresh_count=now.refresh_count,
+        rows_written_at_refresh=now.rows_written_at_refresh,
+        layout_number=now.layout_number,
+        identity=now.identity,
+        had_dummy_write=False,
+        has_journal=now.has_journal,
+        has_foreign_write=now.has_foreign_write,
+        has_episodes=now.has_episodes,
+        is_dataset=now.is_dataset,
     )
 
 
 def _columns_for(store: OwnStore, write: Write, scores: Mapping[Path, bool]) -> Columns:
     """Checks a first write, or the first since a clear, and allocates for it if need be."""
-    columns, contents = store.current(), compat.contents(store.storage)
+    columns, contents = store.catch_up(), compat.contents(store.storage)
     lanes = None if contents is None else contents.shape[1]
     check_size(write, store.settings, store.storage.max_size, lanes)
     ring = write.ring(store.settings)
     if columns is not None and not store.columns_may_change:
-        _plan(columns, write, store.settings)
+        columns.plans.plan_for(write)
         check_windows(ring)
         return columns
     check_first(ring.table, store.settings)
     check_windows(ring)
-    likes = {p: ring.table.leaves[p] for p in ring.table.stored if p != CUT_KEY}
-    if columns is not None and set(likes) == set(columns.table.stored):
+    templates = {p: ring.table.leaves[p] for p in ring.table.stored if p != CUT_KEY}
+    if columns is not None and set(templates) == set(columns.table.stored):
         return columns
     return store.allocate(
-        likes, write.groups, {**scores, **dict.fromkeys(under(likes, [(REWRITTEN,)]), True)}
+        templates, write.groups, {**scores, **dict.fromkeys(under(templates, [(REWRITTEN,)]), True)}
     )
 
 
@@ -197,7 +253,7 @@ def _prepare_pools(
     store: OwnStore, write: Write, plan: WritePlan, readable: Leaves, columns: Columns
 ) -> tuple[dict[Path, Placed | None], Columns]:
     """Makes room in each pool, and finds its new entries unless a kernel will do that."""
-    head, on_gpu = head_of(store.now, columns.table), plan.keeper is not None
+    head, on_gpu = head_of(store.now, columns.table), plan.pool_writer is not None
     kept: dict[Path, Kept | None] = dict.fromkeys(columns.pools)
     pools = dict(columns.layout.pools)
     for path, pool in columns.pools.items():
@@ -208,186 +264,32 @@ def _prepare_pools(
             pools[path] = pool.resized_for(head, len(found.positions), on_gpu)
     if pools != columns.layout.pools:
         columns = store.adopt(columns.layout.successor(pools=pools))
-    row = store.now.written % columns.layout.rows
+    row = store.now.next_row % columns.layout.rows
     return {path: x and columns.pools[path].placed(x, row) for path, x in kept.items()}, columns
 
 
 def _given_marks(
     table: Table, write: Write, starts: Tensor | bool | None
-) -> tuple[Tensor | None, int]:
+) -> tuple[Tensor, int] | None:
     """The ``[steps, lanes]`` cuts and starts that come with a write, and which bits they are."""
     bits = {START: starts} if isinstance(starts, Tensor) else {}
     if CUT_KEY in write.leaves:
         bits[CUT_AFTER] = write.grid(CUT_KEY).reshape(write.steps, write.lanes) != 0
     if not bits:
-        return None, 0
+        return None
     marks = [moved(where, table.device).to(torch.uint8) * bit for bit, where in bits.items()]
     return reduce(torch.bitwise_or, marks), sum(bits)
 
 
-def _fill_pools(
-    columns: Columns,
-    kept: dict[Path, Placed | None],
-    write: Write,
-    plan: WritePlan,
-    readable: Leaves,
-    now: Counters,
-) -> None:
-    head, row = head_of(now, columns.table), now.written % columns.table.rows
-    for path, placed in kept.items():
+def _fill_pools(prepared: _Prepared, now: Counters) -> None:
+    columns, plan, readable, row = prepared.columns, prepared.plan, prepared.readable, prepared.row
+    head, write = head_of(now, columns.table), prepared.write
+    for path, placed in prepared.pooled.items():
         pool = columns.pools[path]
         if placed is None:
-            assert plan.keeper is not None
-            pool.keep_on_gpu(plan.keeper, plan.copies[path], readable[path], row, plan.steps, head)
+            assert plan.pool_writer is not None
+            pool.keep_on_gpu(
+                plan.pool_writer, plan.copies[path], readable[path], row, plan.steps, head
+            )
         else:
             pool.keep(placed, plan.grid(write, readable, path)[-1], row, plan.steps, head)
-
-
-# Plans: all checks of keys, shapes and dtypes run once for each kind of write.
-
-
-def plan_for(store: OwnStore, write: Write, scores: Mapping[Path, bool]) -> WritePlan:
-    """Checks a write. For a first one, it also allocates the columns."""
-    columns = store.readable_columns()
-    if columns is None or not store.now.written:
-        columns = _columns_for(store, write, scores)
-    return _plan(columns, write, store.settings)
-
-
-class LastWrite(NamedTuple):
-    """How to store a TensorDict that is like the last one, which needed no conversion."""
-
-    kind: object  # see ``compat.tensors_and_kind``
-    single: bool  # It came to ``add``.
-    paths: list[Path]
-    form: Write  # without its tensors
-    plan: WritePlan
-
-
-def remember(store: OwnStore, write: Write, kind: object, single: bool) -> None:
-    assert store.columns is not None
-    plan = _plan(store.columns, write, store.settings)
-    form = write._replace(leaves={})
-    store.columns.last_kind = LastWrite(kind, single, list(write.leaves), form, plan)
-
-
-def _plan(columns: Columns, write: Write, settings: Settings) -> WritePlan:
-    if len(columns.plans) >= _MOST_PLANS:
-        columns.plans.clear()
-    kind, table = _signature(write), columns.table
-    if kind not in columns.plans:
-        check_size(write, settings, table.rows * table.lanes, table.lanes)
-        columns.plans[kind] = WritePlan(write, columns)
-    return columns.plans[kind]
-
-
-def _signature(write: Write) -> Hashable:
-    """All that a ``WritePlan`` depends on."""
-    kinds = [
-        (type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in write.leaves.values()
-    ]
-    layout = write.batch, write.time_dim, write.flat_lanes
-    return *layout, *write.leaves, *write.groups.items(), *kinds
-
-
-class WritePlan:
-    """Checks the keys, shapes and dtypes of one kind of write, and plans its copies."""
-
-    def __init__(self, write: Write, columns: Columns) -> None:
-        table, scores = columns.table, columns.stale
-        self.ager, self.comparer = table.age_keeper.ager, columns.seams.comparer()
-        given = [path for path in write.leaves if path not in table.rebuilt and path != CUT_KEY]
-        given = [path for path in given if path[0] != REWRITTEN or table.has(path)]
-        check_keys(given, table.stored, scores)
-        check_texts(given, write.groups, table.texts)
-        self.table, self.steps = table, write.steps
-        self.copied = [path for path in given if path not in table.pools]
-        self._converted: list[Path] = []
-        self.copies: dict[Path, Copy] = {}
-        for path in given:
-            x, like = write.grid(path), table.like(path)
-            check_fits(path, x, like, 2, 2)
-            strides = x.stride()[:2]
-            if not _readable(x, like) or x.data_ptr() != write.leaves[path].data_ptr():
-                self._converted.append(path)
-                strides = like[0].numel(), like[0, 0].numel()
-            self.copies[path] = Copy(
-                table.flat(path[1:] if path in table.pools else path), *strides
-            )
-        self._read_in_place = [
-            p for p in given if p not in self._converted and table.like(p).numel()
-        ]
-        # The (start, end) addresses at which no source may lie, end to end: null, and the columns.
-        memory = {
-            x.untyped_storage() for x in table.leaves.values() if self._read_in_place and x.numel()
-        }
-        spans = sorted({(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in memory})
-        self._forbidden = [edge for span in [(0, 1), *spans] for edge in span]
-        flags = [table.flag_paths.get(field) for field in (*END_FLAGS, "mask")]
-        self._float_flags = [p for p in given if p in flags and write.leaves[p].is_floating_point()]
-        # The windows that come with their next ones, and the axis of time in one row of each.
-        self._stacks = {
-            path: 1 + len(group_shape(write.groups, path[:-1]))
-            for path, stream in table.windows.items()
-            if stream.length > 1 and write.time_dim is not None
-            if all(p in write.leaves and write.leaves[p].is_cpu for p in (path, ("next", *path)))
-        }
-        self.omitted = [path for path in scores if path not in given]
-        self.blanks = [
-            torch.full_like(x[0], path == table.mask_path or blank(x.dtype))  # Steps are real.
-            for path, x in zip(self.omitted, map(table.flat, self.omitted))
-        ]
-        copies = [self.copies[path] for path in self.copied]
-        copies += [Copy(table.flat(path), 0, 0) for path in self.omitted]
-        device, size = table.device, (table.rows, table.lanes)
-        self.writer: Writer = on_backend(device, "write", lambda x: x.writer(*size, copies))
-        self.like_index = torch.empty(0, dtype=torch.int64, device=device)
-        self.keeper: PoolWriter | None = None
-        if table.pools:
-            self.keeper = on_backend(device, "write", lambda backend: backend.keeper(device))
-
-    def readable(self, write: Write) -> Leaves | None:
-        """The tensors of a write, with copies in place of those that a kernel cannot read.
-
-        None if one is a view of the store itself, or is zeros that have no memory.
-        """
-        for path in self._read_in_place:
-            if bisect(self._forbidden, write.leaves[path].data_ptr()) % 2:
-                return None
-        for path in self._float_flags:
-            hard_flag(show(path), write.leaves[path])
-        for path, axis in self._stacks.items():
-            self._check_moves_on(write, path, axis)
-        if not self._converted:
-            return write.leaves
-        leaves, device = dict(write.leaves), self.table.device
-        for path in self._converted:
-            x = write.grid(path)
-            dense = torch.empty(x.shape, dtype=self.table.like(path).dtype, device=x.device)
-            leaves[path] = moved(dense.copy_(x), device)
-        return leaves
-
-    def _check_moves_on(self, write: Write, path: Path, axis: int) -> None:
-        """The first step's windows show if the environment was used between two rollouts."""
-        now, after = [write.grid(p)[0].movedim(axis, 1) for p in (path, ("next", *path))]
-        if now.shape != after.shape or not (unlike := differs(now[:, 1:], after[:, :-1])).any():
-            return
-        grids = {path: write.grid(path) for path in write.leaves}
-        links = rollout_ring(grids, write.groups, self.table.keys).links()
-        if (unlike & (links.mask & ~links.done)[0].cpu()).any():
-            raise ValueError(
-                f"The first step's next {show(path)} does not go on from its own, so the buffer "
-                "would rebuild other windows than the policy saw. Was the environment stepped "
-                "between two rollouts? Evaluate in an environment of its own."
-            )
-
-    def grid(self, write: Write, readable: Leaves, path: Path) -> Tensor:
-        """One of the ``readable`` tensors as ``[steps, lanes, ...]``."""
-        return readable[path] if path in self._converted else write.grid(path)
-
-
-def _readable(x: Tensor, like: Tensor) -> bool:
-    """Whether each step's entry of ``x`` lies in memory as it will in the column ``like``."""
-    alike = x.dtype is like.dtype and x.device == like.device and (x.is_cpu or x.is_cuda)
-    lazy = x.is_neg() or x.is_complex()  # Its memory may hold the negative, or the conjugate.
-    return alike and not lazy and is_bare_memory(x) and x[0, 0].is_contiguous()

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 from tensordict import TensorDictBase
 
-from torchrl_traj.checkpoint.state import State
 from torchrl_traj.checks import MOST_STEPS, one_of, whole
 from torchrl_traj.keys import DEFAULT_KEYS, Key, Keys, as_path, checked_keys, paths_of, show
 from torchrl_traj.ring.windows import Stream
+from torchrl_traj.saving.state import State
 from torchrl_traj.windows.acting import HistoryTransform, Stacker
 from torchrl_traj.windows.build import build
 

@@ -25,7 +25,7 @@ from torchrl_traj.kernels.cpu.intrinsics import (
     table,
     write,
 )
-from torchrl_traj.kernels.jobs import SimpleFlags, TwinRecord
+from torchrl_traj.kernels.jobs import PairRecord, SimpleFlags
 from torchrl_traj.kernels.operands import (
     CUT_AFTER,
     CUT_BEFORE,
@@ -36,9 +36,9 @@ from torchrl_traj.kernels.operands import (
     TERMINATED,
     Ages,
     Head,
+    ObservationPair,
     Rule,
     Seam,
-    Twin,
 )
 
 
@@ -118,7 +118,7 @@ def _make_ages(
     return 1
 
 
-class Ager:
+class AgeUpdater:
     def __init__(self, rule: Rule, ages: Ages, flags: SimpleFlags) -> None:
         self._rule, self._ages = rule, ages
         self._fixed = rings_of(ages)(Head(0, 0)), flags, bool(rule.ends)
@@ -133,9 +133,9 @@ class Ager:
             plain.make_ages(self._rule, self._ages, row, steps, follows, kept, first, seam)
 
 
-def ager(rule: Rule, ages: Ages) -> jobs.Ager:
+def age_updater(rule: Rule, ages: Ages) -> jobs.AgeUpdater:
     flags = SimpleFlags.of(rule)
-    return plain.ager(rule, ages) if flags is None else Ager(rule, ages, flags)
+    return plain.age_updater(rule, ages) if flags is None else AgeUpdater(rule, ages, flags)
 
 
 @inline
@@ -157,21 +157,21 @@ def _bits(start: int, size: int) -> int:
 
 
 @helper
-def _unlike(twin: TwinRecord, following: int, own: int, before: int) -> bool:
+def _unlike(pair: PairRecord, following: int, own: int, before: int) -> bool:
     """``plain.unlike``, for the entries at two addresses."""
-    sign = 1 << 8 * twin.element - 1
-    differs, is_given = False, twin.infinity == 0
-    for i in range(twin.numbers):
-        a = _bits(following + i * twin.element, twin.element)
-        b = _bits(own + i * twin.element, twin.element)
+    sign = 1 << 8 * pair.element - 1
+    differs, is_given = False, pair.infinity == 0
+    for i in range(pair.numbers):
+        a = _bits(following + i * pair.element, pair.element)
+        b = _bits(own + i * pair.element, pair.element)
         same = a == b
-        if twin.infinity:
+        if pair.infinity:
             a, b = a & ~sign, b & ~sign
-            same = same or min(a, b) > twin.infinity or a | b == 0
-            is_given = is_given or a <= twin.infinity
-        flag = before * twin.agents + i * twin.agents // twin.numbers
+            same = same or min(a, b) > pair.infinity or a | b == 0
+            is_given = is_given or a <= pair.infinity
+        flag = before * pair.agents + i * pair.agents // pair.numbers
         differs = differs or not (
-            same or _is_set(twin.ended, flag) or _is_set(twin.also_ended, flag)
+            same or _is_set(pair.ended, flag) or _is_set(pair.also_ended, flag)
         )
         if differs and is_given:
             return True
@@ -179,26 +179,28 @@ def _unlike(twin: TwinRecord, following: int, own: int, before: int) -> bool:
 
 
 @kernel
-def _compare(twins: int, count: int, rows: int, lanes: int, jumps: int, row: int) -> int:
+def _compare(
+    observation_pairs: int, count: int, rows: int, lanes: int, jumps: int, row: int
+) -> int:
     clear(jumps, lanes)
     for index in range(count):
-        twin = record(TwinRecord, twins, index)
-        size = twin.numbers * twin.element
+        pair = record(PairRecord, observation_pairs, index)
+        size = pair.numbers * pair.element
         for lane in range(lanes):
             before = place = (row - 1 if row else rows - 1) * lanes + lane
-            if twin.slots:
-                slot = read(twin.slots, before, INT64)
-                if not slot:
+            if pair.entry_ids:
+                entry_id = read(pair.entry_ids, before, INT64)
+                if not entry_id:
                     continue
-                place = 2 * lanes + (slot - 1) % twin.capacity
-            following, own = twin.following + place * size, twin.own + (row * lanes + lane) * size
-            if not _same_bytes(following, own, size) and _unlike(twin, following, own, before):
+                place = 2 * lanes + (entry_id - 1) % pair.capacity
+            following, own = pair.following + place * size, pair.own + (row * lanes + lane) * size
+            if not _same_bytes(following, own, size) and _unlike(pair, following, own, before):
                 write(jumps, lane, np.uint8(1))
     return count
 
 
 class Comparer:
-    def __init__(self, records: list[TwinRecord], ages: Ages) -> None:
+    def __init__(self, records: list[PairRecord], ages: Ages) -> None:
         self._table, self._kernel = table(records), compiled(_compare)
         self._jumps = ages.marks.new_empty(ages.lanes, dtype=torch.bool)
         shape = ages.rows, ages.lanes
@@ -209,6 +211,10 @@ class Comparer:
         return self._jumps
 
 
-def comparer(twins: Sequence[Twin], ages: Ages) -> jobs.Comparer:
-    records = [found for twin in twins if (found := TwinRecord.of(twin))]
-    return Comparer(records, ages) if len(records) == len(twins) else plain.comparer(twins, ages)
+def comparer(observation_pairs: Sequence[ObservationPair], ages: Ages) -> jobs.Comparer:
+    records = [found for pair in observation_pairs if (found := PairRecord.of(pair))]
+    return (
+        Comparer(records, ages)
+        if len(records) == len(observation_pairs)
+        else plain.comparer(observation_pairs, ages)
+    )

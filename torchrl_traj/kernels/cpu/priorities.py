@@ -44,9 +44,9 @@ from torchrl_traj.kernels.operands import (
     MOST_CHANCE,
     MOST_PRIORITY,
     Ages,
+    DrawProbabilities,
     Head,
-    LoggedSlots,
-    Odds,
+    LoggedIndices,
     Slicing,
     StepPriorities,
     Times,
@@ -77,15 +77,15 @@ class _Weighting(NamedTuple):
 
 
 @inline
-def _slot_of(ring: CpuRing, step: int) -> int:
+def _tree_index_of(ring: CpuRing, step: int) -> int:
     time, lane = divmod(step, ring.lanes)
     row = ring.oldest + time
     return lane * ring.rows + (row - ring.rows if row >= ring.rows else row)
 
 
 @inline
-def _step_of(ring: CpuRing, slot: int) -> int:
-    lane, row = divmod(slot, ring.rows)
+def _step_of(ring: CpuRing, tree_index: int) -> int:
+    lane, row = divmod(tree_index, ring.rows)
     time = row - ring.oldest
     return (time + ring.rows if time < 0 else time) * ring.lanes + lane
 
@@ -136,7 +136,7 @@ def _gather_chain(ring: CpuRing, weighting: _Weighting, step: int, limit: int) -
         write(
             weighting.chain,
             k,
-            np.float64(read(weighting.priorities, _slot_of(ring, step), FLOAT32)),
+            np.float64(read(weighting.priorities, _tree_index_of(ring, step), FLOAT32)),
         )
         step = along_chain(ring, step, 1)
     return count
@@ -148,7 +148,7 @@ def _update_slices(
 ) -> None:
     """Works out the chances of the anchors of one lane from ``step`` to ``last``."""
     for anchor in range(step, last + 1, ring.lanes):
-        write(weighting.chances, _slot_of(ring, anchor), 0.0)
+        write(weighting.chances, _tree_index_of(ring, anchor), 0.0)
     while step <= last:
         if not usable(ring, step):
             step += ring.lanes
@@ -165,7 +165,7 @@ def _update_slices(
                     if slicing.pad or size == slicing.length
                     else 0.0
                 )
-            write(weighting.chances, _slot_of(ring, step), chance)
+            write(weighting.chances, _tree_index_of(ring, step), chance)
             step = along_chain(ring, step, 1)
             if step > last:
                 break
@@ -193,33 +193,38 @@ def _sum_up(weighting: _Weighting, first: int, last: int) -> None:
 def _fill(ring: CpuRing, priorities: int, greatest: int, unfilled: int) -> int:
     value = read(greatest, 0, FLOAT32)
     for step in range(unfilled * ring.lanes, ring.size):
-        write(priorities, _slot_of(ring, step), value if value else np.float32(1))
+        write(priorities, _tree_index_of(ring, step), value if value else np.float32(1))
     return unfilled
 
 
 @helper
 def _renew(
-    ring: CpuRing, weighting: _Weighting, slicing: Slicing | None, slots: int, count: int, span: int
+    ring: CpuRing,
+    weighting: _Weighting,
+    slicing: Slicing | None,
+    tree_indices: int,
+    count: int,
+    span: int,
 ) -> None:
     """The chances and sums that depend on the ``span`` rows from each slot on."""
     cells, i = ring.rows * ring.lanes, 0
     while i < count:
         if i + _AHEAD < count:
-            soon = read(slots, i + _AHEAD, INT64)
+            soon = read(tree_indices, i + _AHEAD, INT64)
             request(ring, _step_of(ring, soon))
             for level in range(min(weighting.depth, 2)):
                 soon //= FAN_OUT
                 prefetch(read(weighting.levels, level, INT64), 8 * FAN_OUT * soon)
                 prefetch(read(weighting.levels, level, INT64), 8 * FAN_OUT * soon + 64)
-        slot = read(slots, i, INT64)
+        tree_index = read(tree_indices, i, INT64)
         i += 1
-        if slot >= cells:
+        if tree_index >= cells:
             continue
-        first = _step_of(ring, slot)
+        first = _step_of(ring, tree_index)
         last = first + (span - 1) * ring.lanes
         if slicing is None:
             for step in range(first, last + 1, ring.lanes):
-                at = _slot_of(ring, step)
+                at = _tree_index_of(ring, step)
                 priority = np.float64(read(weighting.priorities, at, FLOAT32))
                 write(
                     weighting.chances,
@@ -228,7 +233,7 @@ def _renew(
                 )
         else:
             while i < count and span == 1 and last + ring.lanes < cells:  # A slice is one run.
-                if read(slots, i, INT64) != _slot_of(ring, last + ring.lanes):
+                if read(tree_indices, i, INT64) != _tree_index_of(ring, last + ring.lanes):
                     break
                 last += ring.lanes
                 i += 1
@@ -239,7 +244,7 @@ def _renew(
                 after = along_chain(ring, last, 1)
                 last = after if after < ring.size else last
             _update_slices(ring, weighting, slicing, first, last)
-        low, high = _slot_of(ring, first), _slot_of(ring, last)
+        low, high = _tree_index_of(ring, first), _tree_index_of(ring, last)
         if high < low:  # The run passes the last physical row.
             lane_start = low - low % ring.rows
             _sum_up(weighting, lane_start, high)
@@ -255,13 +260,15 @@ def _update_tree(
     before_end, one = min(count, log_size - start), np.int64(1)
     _renew(ring, weighting, slicing, log + 8 * start, before_end, one)
     _renew(ring, weighting, slicing, log, count - before_end, one)
-    slots = np.empty(ring.lanes, np.int64)
+    tree_indices = np.empty(ring.lanes, np.int64)
     for i in range(time_count):
         first, stop = read(times, 2 * i, INT64), read(times, 2 * i + 1, INT64)
         for lane in range(ring.lanes):
-            slots[lane] = _slot_of(ring, first * ring.lanes + lane)
-        _renew(ring, weighting, slicing, np.int64(slots.ctypes.data), ring.lanes, stop - first)
-    return slots[0]  # Reading it here keeps it alive until its address is no longer in use.
+            tree_indices[lane] = _tree_index_of(ring, first * ring.lanes + lane)
+        _renew(
+            ring, weighting, slicing, np.int64(tree_indices.ctypes.data), ring.lanes, stop - first
+        )
+    return tree_indices[0]  # Reading it here keeps it alive until its address is no longer in use.
 
 
 @kernel
@@ -297,8 +304,8 @@ def _pick(
             for line in range(3 if level else 0):
                 prefetch(below, 8 * FAN_OUT * (group + chosen) + 63 * line)
     for i in range(count):
-        slot = read(windows, i, INT64)
-        window, chance = _step_of(ring, slot), read(weighting.chances, slot, FLOAT64)
+        tree_index = read(windows, i, INT64)
+        window, chance = _step_of(ring, tree_index), read(weighting.chances, tree_index, FLOAT64)
         if slicing is not None:
             anchor, overhang = window, 0
             if slicing.pad and chance and opens_chain(ring, anchor):
@@ -312,9 +319,9 @@ def _pick(
 
 
 @inline
-def _counts(ring: CpuRing, slot: int, needed: int) -> bool:
+def _counts(ring: CpuRing, tree_index: int, needed: int) -> bool:
     """Whether some window can hold the step in a slot."""
-    step = _step_of(ring, slot)
+    step = _step_of(ring, tree_index)
     behind = usable_behind(ring, step, needed)
     return behind >= 0 and behind + ahead(ring, step, needed) >= needed
 
@@ -322,16 +329,16 @@ def _counts(ring: CpuRing, slot: int, needed: int) -> bool:
 @helper
 def _find_greatest(ring: CpuRing, needed: int, priorities: int, greatest: int, holder: int) -> None:
     """Looks through the ring, unless the slot at ``holder`` still has the greatest priority."""
-    slot = read(holder, 0, INT64)
-    if read(priorities, slot, FLOAT32) == read(greatest, 0, FLOAT32) and _counts(
-        ring, slot, needed
+    tree_index = read(holder, 0, INT64)
+    if read(priorities, tree_index, FLOAT32) == read(greatest, 0, FLOAT32) and _counts(
+        ring, tree_index, needed
     ):
         return
     found = np.float32(0)
-    for slot in range(ring.rows * ring.lanes):
-        if read(priorities, slot, FLOAT32) > found and _counts(ring, slot, needed):
-            found = read(priorities, slot, FLOAT32)
-            write(holder, 0, slot)
+    for tree_index in range(ring.rows * ring.lanes):
+        if read(priorities, tree_index, FLOAT32) > found and _counts(ring, tree_index, needed):
+            found = read(priorities, tree_index, FLOAT32)
+            write(holder, 0, tree_index)
     write(greatest, 0, found)
 
 
@@ -353,17 +360,17 @@ def _update(
         taken = 0 <= step < ring.size and (not wanted or read(wanted, i, BYTE) != 0)
         for k in range(i * width, (i + 1) * width):
             taken = taken and abs(read(errors, k, FLOAT32)) + np.float32(eps) <= MOST_PRIORITY
-        slot = _slot_of(ring, step) if taken else cells
-        write(log, (start + i) % log_size, slot)
-        write(priorities, slot, FLOAT32)
+        tree_index = _tree_index_of(ring, step) if taken else cells
+        write(log, (start + i) % log_size, tree_index)
+        write(priorities, tree_index, FLOAT32)
     for i in range(count):
-        slot = read(log, (start + i) % log_size, INT64)
-        for k in range(i * width, (i + 1) * width if slot < cells else 0):
+        tree_index = read(log, (start + i) % log_size, INT64)
+        for k in range(i * width, (i + 1) * width if tree_index < cells else 0):
             value = abs(read(errors, k, FLOAT32)) + np.float32(eps)
-            write(priorities, slot, max(read(priorities, slot, FLOAT32), value))
+            write(priorities, tree_index, max(read(priorities, tree_index, FLOAT32), value))
             if value >= read(greatest, 0, FLOAT32):
                 write(greatest, 0, value)
-                write(holder, 0, slot)
+                write(holder, 0, tree_index)
     _find_greatest(ring, needed, priorities, greatest, holder)
     return count
 
@@ -401,36 +408,36 @@ class TreeKernels:
         self._fill(self._ring(head), values.data_ptr(), greatest.data_ptr(), unfilled)
 
     def update(
-        self, head: Head, update: Update, priorities: StepPriorities, slots: LoggedSlots
+        self, head: Head, update: Update, priorities: StepPriorities, tree_indices: LoggedIndices
     ) -> None:
         steps, wanted, errors, eps = update
         self._update(
             self._ring(head), head.first_serial(self._ages.lanes), steps.data_ptr(), steps.ndim - 1,
             0 if wanted is None else wanted.data_ptr(), errors.data_ptr(), *errors.shape, eps,
             priorities.values.data_ptr(), priorities.greatest.data_ptr(),
-            slots.log.data_ptr(), slots.log.numel(), slots.start,
+            tree_indices.log.data_ptr(), tree_indices.log.numel(), tree_indices.start,
             self._needed, address(self._holder),
         )  # fmt: skip
 
     def update_tree(
-        self, head: Head, weighting: Weighting, slots: LoggedSlots, times: Times
+        self, head: Head, weighting: Weighting, tree_indices: LoggedIndices, times: Times
     ) -> None:
         self.fill(head, weighting.priorities)
         bounds = table(times)
         self._update_tree(
             *self._arguments(head, weighting),
-            slots.log.data_ptr(), slots.log.numel(), slots.start, slots.size,
+            tree_indices.log.data_ptr(), tree_indices.log.numel(), tree_indices.start, tree_indices.size,
             address(bounds), len(times),
         )  # fmt: skip
 
     def pick(
         self, head: Head, weighting: Weighting, uniforms: Tensor, beta: float
-    ) -> tuple[Tensor, Odds]:
+    ) -> tuple[Tensor, DrawProbabilities]:
         count = uniforms.shape[1]
         windows, chances = weighting.tree.addresses.new_empty(count), uniforms.new_empty(count)
         results = windows.data_ptr(), chances.data_ptr()
         self._pick(*self._arguments(head, weighting), uniforms.data_ptr(), count, *results)
-        return windows, Odds(chances, chances, beta)
+        return windows, DrawProbabilities(chances, chances, beta)
 
 
 tree_kernels = TreeKernels

@@ -72,7 +72,7 @@ from torchrl_traj.kernels.operands import (
     SCALE_UNIT,
     WHOLE,
     Ages,
-    Aim,
+    GoalSpec,
     Head,
 )
 
@@ -94,14 +94,14 @@ def to_the_end(ring: CpuRing, step: int) -> int:
 
 
 @inline
-def _behind(ring: CpuRing, goal: Aim, step: int, limit: int) -> int:
+def _behind(ring: CpuRing, goal: GoalSpec, step: int, limit: int) -> int:
     if goal.needs_history:
         return usable_behind(ring, step, limit)
     return min(age(ring, step), step // ring.lanes)
 
 
 @helper
-def choose(ring: CpuRing, goal: Aim, key: int, owner: int, later: int, bound: int) -> tuple:
+def choose(ring: CpuRing, goal: GoalSpec, key: int, owner: int, later: int, bound: int) -> tuple:
     """A state; how far it lies ahead of its owner; and whether it is of the owner's segment.
 
     ``later`` steps of that segment follow the owner. A ``bound`` of 0 or more limits the goal.
@@ -179,8 +179,8 @@ class _Call(NamedTuple):
 class _Goals(NamedTuple):
     """Of one call. Without goals it is None, and the kernel is compiled without their code."""
 
-    aims: int  # the address of their records
-    aim_count: int
+    goal_specs: int  # the address of their records
+    goal_count: int
     seed: int
     numbers: int  # an address, as are the next two: see ``Outputs``
     flags: int
@@ -253,7 +253,7 @@ def _note(
 
 
 @inline
-def _aim(ring: CpuRing, goals: _Goals, call: _Call, step: _Step, drawn: int, i: int) -> None:
+def _goal_spec(ring: CpuRing, goals: _Goals, call: _Call, step: _Step, drawn: int, i: int) -> None:
     """Chooses the goals of a step of the draw, which is step ``i`` of the batch."""
     row, later, lag = drawn // call.width, to_the_end(ring, step.own), 0
     if call.width > 1:
@@ -261,8 +261,8 @@ def _aim(ring: CpuRing, goals: _Goals, call: _Call, step: _Step, drawn: int, i: 
         lag = max(min(later, (newest - step.own) // ring.lanes), 0)
     owner, real = step.own + lag * ring.lanes, step.present and age(ring, step.own) >= 0
     stream = random_bits(goals.seed, row * ring.size + owner)
-    for number in range(goals.aim_count):
-        goal, bound = record(Aim, goals.aims, number), -1
+    for number in range(goals.goal_count):
+        goal, bound = record(GoalSpec, goals.goal_specs, number), -1
         if goal.before >= 0 and read(goals.flags, 2 * goal.before * goals.steps + i, BYTE):
             bound = read(goals.numbers, (2 * goal.before + 1) * goals.steps + i, INT64) - lag
         key, at = random_bits(stream, number), 2 * number * goals.steps + i
@@ -284,11 +284,11 @@ def _aim(ring: CpuRing, goals: _Goals, call: _Call, step: _Step, drawn: int, i: 
 @inline
 def _next_entry(ring: CpuRing, route: RouteRecord, parity: int, step: int) -> int:
     """What is found for the next entry of a step."""
-    if not route.slots:
+    if not route.entry_ids:
         return 4 * cell_of(ring, step) | ASIDE
     if step >= ring.size - ring.lanes:
         return 4 * (parity * ring.lanes + step % ring.lanes) | ASIDE
-    slot = read(route.slots, cell_of(ring, step), INT64)
+    slot = read(route.entry_ids, cell_of(ring, step), INT64)
     if slot:
         return 4 * (2 * ring.lanes + (slot - 1) % route.capacity) | ASIDE
     return 4 * cell_of(ring, step + ring.lanes)
@@ -425,7 +425,7 @@ def _read(
             if drawn >= 0:
                 step = _note(ring, job, call, notes, gamma, drawn, begin + i)
                 if goals is not None:
-                    _aim(ring, goals, call, step, drawn, begin + i)
+                    _goal_spec(ring, goals, call, step, drawn, begin + i)
                 for index in range(job.route_count):
                     route = record(RouteRecord, job.routes, index)
                     at = found + 8 * (route.start * count + i * route.times)
@@ -476,15 +476,19 @@ class Reader:
             reward_width=0 if reward is None else math.prod(reward.shape[1:]),
             reward_element=0 if reward is None else reward.element_size(),
         )
-        self._aims, self._reading, self._lanes = table(reading.aims), reading, ages.lanes
+        self._goal_specs, self._reading, self._lanes = (
+            table(reading.goal_specs),
+            reading,
+            ages.lanes,
+        )
         examples = {"job": blank(_Job), "call": blank(_Call), "notes": Notes(), "gamma": 1.0}
-        goals = blank(_Goals) if reading.aims else None
+        goals = blank(_Goals) if reading.goal_specs else None
         self._kernel = compiled(_read, ring=RING, goals=goals, beta=1.0, **examples)
 
     def __call__(
         self, head: Head, draw: Draw, ahead: Lookahead, pin: bool, share: Share | None = None
     ) -> list[Tensor]:
-        steps, roles, odds, _, seed = draw
+        steps, roles, probabilities, _, seed = draw
         width = 1 if roles is None else steps.shape[-1]
         rows = steps.numel() // width
         outputs, order, start = share or Share(self._results.allocate(steps.shape, pin))
@@ -499,15 +503,15 @@ class Reader:
             steps.data_ptr(), 0 if roles is None else roles.data_ptr(), address(targets), ahead.n,
             head.parity, head.first_serial(self._lanes), rows, width,
             0 if order is None else order.data_ptr(), start,
-            0 if odds is None else odds.chances.data_ptr(),
+            0 if probabilities is None else probabilities.chances.data_ptr(),
         )  # fmt: skip
         goals = None
         if seed is not None and goal_numbers is not None and goal_flags is not None:
-            aims = address(self._aims), len(self._reading.aims)
+            goal_specs = address(self._goal_specs), len(self._reading.goal_specs)
             scratch = goal_numbers.data_ptr(), goal_flags.data_ptr()
             elsewhere = 0 if goal_addresses is None else goal_addresses.data_ptr()
-            goals = *aims, seed.item(), *scratch, elsewhere, count
-        beta = 0.0 if odds is None else odds.beta
+            goals = *goal_specs, seed.item(), *scratch, elsewhere, count
+        beta = 0.0 if probabilities is None else probabilities.beta
         arguments = self._ring(head), self._job, call, notes, goals, ahead.gamma, beta
         threads = size // _BYTES_PER_THREAD
         if threads <= 1 or (threads := min(threads, torch.get_num_threads())) == 1:

@@ -64,4 +64,4 @@ class Writer:
         self._kernel(*self._fixed, address(addresses), row, steps, index.data_ptr())
 
 
-writer, keeper = Writer, plain.keeper
+writer, pool_writer = Writer, plain.pool_writer

@@ -23,8 +23,8 @@ from torchrl_traj.kernels.gpu.launch import (
     thread_numbers,
     truth,
 )
-from torchrl_traj.kernels.jobs import SimpleFlags, TwinRecord
-from torchrl_traj.kernels.operands import Ages, Rule, Seam, Twin
+from torchrl_traj.kernels.jobs import PairRecord, SimpleFlags
+from torchrl_traj.kernels.operands import Ages, ObservationPair, Rule, Seam
 
 # The Triton kernels that make ages, and compare at seams. plain.links is the rule.
 
@@ -35,7 +35,7 @@ DONE = tl.constexpr(operands.DONE)
 TERMINATED = tl.constexpr(operands.TERMINATED)
 RESUMES = tl.constexpr(operands.RESUMES)
 MOST_AGE = tl.constexpr(operands.MOST_AGE)
-TWIN_FIELDS = tl.constexpr(len(TwinRecord._fields))
+PAIR_FIELDS = tl.constexpr(len(PairRecord._fields))
 
 
 @helper
@@ -117,47 +117,49 @@ def make_ages(
 
 
 @helper
-def _unlike(twin, following, own, before, WORD: tl.constexpr, BLOCK: tl.constexpr):
+def _unlike(pair, following, own, before, WORD: tl.constexpr, BLOCK: tl.constexpr):
     """``plain.unlike``, for the entries at two addresses. A WORD has the bits of one number."""
     magnitude = ~(tl.full((), 1, tl.int64) << (WORD.primitive_bitwidth - 1))
     differs, is_given = tl.zeros((BLOCK,), tl.int1), tl.zeros((BLOCK,), tl.int1)
-    is_float = truth(twin.infinity != 0)
-    for begin in range(0, twin.numbers, BLOCK):
+    is_float = truth(pair.infinity != 0)
+    for begin in range(0, pair.numbers, BLOCK):
         at = begin + tl.arange(0, BLOCK)
-        inside = at < twin.numbers
+        inside = at < pair.numbers
         a = tl.load(pointer(following, WORD) + at, mask=inside, other=0).to(tl.int64)
         b = tl.load(pointer(own, WORD) + at, mask=inside, other=0).to(tl.int64)
-        a_is_nan = is_float & ((a & magnitude) > twin.infinity)
+        a_is_nan = is_float & ((a & magnitude) > pair.infinity)
         both_zero = is_float & (((a | b) & magnitude) == 0)
-        unequal = (a != b) & ~both_zero & ~(a_is_nan & ((b & magnitude) > twin.infinity))
-        if twin.ended != 0:
-            flag = before * twin.agents + at // (twin.numbers // twin.agents)
-            unequal &= ~(_is_set(twin.ended, flag, inside) | _is_set(twin.also_ended, flag, inside))
+        unequal = (a != b) & ~both_zero & ~(a_is_nan & ((b & magnitude) > pair.infinity))
+        if pair.ended != 0:
+            flag = before * pair.agents + at // (pair.numbers // pair.agents)
+            unequal &= ~(_is_set(pair.ended, flag, inside) | _is_set(pair.also_ended, flag, inside))
         differs, is_given = differs | unequal, is_given | (inside & ~a_is_nan)
     return some(differs) & some(is_given)
 
 
 @kernel
-def compare(twins, count: Int, rows: Int, lanes: Int, row: Int, jumps, BLOCK: tl.constexpr):
+def compare(
+    observation_pairs, count: Int, rows: Int, lanes: Int, row: Int, jumps, BLOCK: tl.constexpr
+):
     """Each block notes whether one lane of a row fails to continue the row before."""
     lane = tl.program_id(0).to(tl.int64)
     before, found = (row + rows - 1) % rows * lanes + lane, tl.zeros((), tl.int1)
     for index in range(count):
-        twin = TwinRecord(*fields(twins, index, TWIN_FIELDS))
-        size, place = twin.numbers * twin.element, before
-        if twin.slots != 0:
-            slot = tl.load(pointer(twin.slots, tl.int64) + before)
-            place = tl.where(slot != 0, 2 * lanes + (slot - 1) % twin.capacity, -1)
-        following, own = twin.following + place * size, twin.own + (row * lanes + lane) * size
+        pair = PairRecord(*fields(observation_pairs, index, PAIR_FIELDS))
+        size, place = pair.numbers * pair.element, before
+        if pair.entry_ids != 0:
+            entry_id = tl.load(pointer(pair.entry_ids, tl.int64) + before)
+            place = tl.where(entry_id != 0, 2 * lanes + (entry_id - 1) % pair.capacity, -1)
+        following, own = pair.following + place * size, pair.own + (row * lanes + lane) * size
         if place >= 0:  # Without a slot, it is the following step's own.
-            if twin.element == 8:
-                found |= _unlike(twin, following, own, before, tl.uint64, BLOCK)
-            elif twin.element == 4:
-                found |= _unlike(twin, following, own, before, tl.uint32, BLOCK)
-            elif twin.element == 2:
-                found |= _unlike(twin, following, own, before, tl.uint16, BLOCK)
+            if pair.element == 8:
+                found |= _unlike(pair, following, own, before, tl.uint64, BLOCK)
+            elif pair.element == 4:
+                found |= _unlike(pair, following, own, before, tl.uint32, BLOCK)
+            elif pair.element == 2:
+                found |= _unlike(pair, following, own, before, tl.uint16, BLOCK)
             else:
-                found |= _unlike(twin, following, own, before, tl.uint8, BLOCK)
+                found |= _unlike(pair, following, own, before, tl.uint8, BLOCK)
     tl.store(jumps + lane, found.to(tl.uint8))
 
 
@@ -167,7 +169,7 @@ _NUMBERS_AT_ONCE = 512
 _LONGEST = 256  # rows. One thread passes along them, where PyTorch works on all at once.
 
 
-class Ager:
+class AgeUpdater:
     def __init__(self, rule: Rule, ages: Ages) -> None:
         self._rule, self._ages, self._flags = rule, ages, SimpleFlags.of(rule)
         self._launch = Launch(make_ages, ages.age.device, BLOCK=THREADS)
@@ -190,18 +192,23 @@ class Ager:
         )  # fmt: skip
 
 
-def ager(rule: Rule, ages: Ages) -> jobs.Ager:
+def age_updater(rule: Rule, ages: Ages) -> jobs.AgeUpdater:
     if SimpleFlags.of(rule) is not None:
-        trust.check(trust.ages, Ager, plain.ager, ages.age.device)
-    return Ager(rule, ages)
+        trust.check(trust.ages, AgeUpdater, plain.age_updater, ages.age.device)
+    return AgeUpdater(rule, ages)
 
 
 class Comparer:
-    def __init__(self, twins: Sequence[Twin], ages: Ages) -> None:
+    def __init__(self, observation_pairs: Sequence[ObservationPair], ages: Ages) -> None:
         device = ages.age.device
-        records = table(filter(None, map(TwinRecord.of, twins)), device)
-        self._twins = twins  # The kernel has only the addresses of their tensors.
-        self._fixed, self._grid = (records, len(twins), ages.rows, ages.lanes), (ages.lanes, 1)
+        records = table(filter(None, map(PairRecord.of, observation_pairs)), device)
+        self._observation_pairs = (
+            observation_pairs  # The kernel has only the addresses of their tensors.
+        )
+        self._fixed, self._grid = (
+            (records, len(observation_pairs), ages.rows, ages.lanes),
+            (ages.lanes, 1),
+        )
         self._jumps = ages.marks.new_empty(ages.lanes)
         self._launch = Launch(compare, device, BLOCK=_NUMBERS_AT_ONCE)
 
@@ -210,8 +217,8 @@ class Comparer:
         return self._jumps.view(torch.bool)
 
 
-def comparer(twins: Sequence[Twin], ages: Ages) -> jobs.Comparer:
-    if not all(map(TwinRecord.of, twins)):
-        return plain.comparer(twins, ages)
+def comparer(observation_pairs: Sequence[ObservationPair], ages: Ages) -> jobs.Comparer:
+    if not all(map(PairRecord.of, observation_pairs)):
+        return plain.comparer(observation_pairs, ages)
     trust.check(trust.comparisons, Comparer, plain.comparer, ages.age.device)
-    return Comparer(twins, ages)
+    return Comparer(observation_pairs, ages)

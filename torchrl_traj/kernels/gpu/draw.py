@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.language import int64 as Int
 
 from torchrl_traj.kernels import operands, plain
-from torchrl_traj.kernels.backends import Later
+from torchrl_traj.kernels.backends import AsyncHostCopy
 from torchrl_traj.kernels.gpu import trust
 from torchrl_traj.kernels.gpu.held import (
     START,
@@ -147,7 +147,7 @@ class _Renewal(NamedTuple):
 
     subject: Hashable
     serial: int  # of the oldest row at the time
-    found: Later
+    found: AsyncHostCopy
 
 
 class Drawer:
@@ -208,7 +208,7 @@ class Drawer:
         self._draws += 1
         is_due = self._renewal is None and not self._draws % _RENEW_EVERY
         if not certain or is_due or self._needs_renewal(head):
-            self._renewal = _Renewal(_subject(head), head.serial, Later(found))
+            self._renewal = _Renewal(_subject(head), head.serial, AsyncHostCopy(found))
             self._sought_at = head.serial
         windows, _ = found
         return windows if certain or self._take_witness() else None

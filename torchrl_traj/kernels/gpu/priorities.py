@@ -35,9 +35,9 @@ from torchrl_traj.kernels.gpu.launch import (
 from torchrl_traj.kernels.operands import (
     FAN_OUT,
     Ages,
+    DrawProbabilities,
     Head,
-    LoggedSlots,
-    Odds,
+    LoggedIndices,
     Slicing,
     StepPriorities,
     Times,
@@ -63,12 +63,14 @@ class _Weighting(NamedTuple):
 
 
 @helper
-def step_of(ring, slot):
-    return (slot % ring.rows + ring.rows - ring.oldest) % ring.rows * ring.lanes + slot // ring.rows
+def step_of(ring, tree_index):
+    return (
+        tree_index % ring.rows + ring.rows - ring.oldest
+    ) % ring.rows * ring.lanes + tree_index // ring.rows
 
 
 @helper
-def slot_of(ring, step):
+def tree_index_of(ring, step):
     return step % ring.lanes * ring.rows + (step // ring.lanes + ring.oldest) % ring.rows
 
 
@@ -81,7 +83,7 @@ def for_new_steps(greatest):
 @helper
 def _priority(ring, weighting, step, real):
     is_stored = real & (step < weighting.unfilled)
-    stored = tl.load(weighting.priorities + slot_of(ring, step), mask=is_stored, other=1)
+    stored = tl.load(weighting.priorities + tree_index_of(ring, step), mask=is_stored, other=1)
     return tl.where(is_stored, stored, weighting.greatest).to(tl.float64)
 
 
@@ -127,8 +129,12 @@ def _run_of(ring, i, log, log_size, log_start, log_count, times, beside):
     """
     entry, job, span = i // (1 + beside), i % (1 + beside), tl.zeros_like(i) + 1
     cells = ring.rows * ring.lanes
-    slot = tl.load(log + (log_start + entry) % log_size, mask=entry < log_count, other=cells)
-    first, exists, rest = step_of(ring, slot), slot < cells, i - log_count * (1 + beside)
+    tree_index = tl.load(log + (log_start + entry) % log_size, mask=entry < log_count, other=cells)
+    first, exists, rest = (
+        step_of(ring, tree_index),
+        tree_index < cells,
+        i - log_count * (1 + beside),
+    )
     for k in tl.static_range(0, len(times), 2):
         start, length = times[k], times[k + 1] - times[k]
         threads = tl.where(length > 0, length + beside, 0)
@@ -170,10 +176,15 @@ def renew_chances(
         is_usable = usable(ring, anchor)
         priority = _priority(ring, weighting, anchor, is_usable)
         chance = tl.where(is_usable, _chance(weighting, priority), 0)
-    inside, slot = exists & (anchor >= 0) & (anchor < rows * lanes), slot_of(ring, anchor)
-    tl.store(chances + slot, chance, mask=inside)
+    inside, tree_index = (
+        exists & (anchor >= 0) & (anchor < rows * lanes),
+        tree_index_of(ring, anchor),
+    )
+    tl.store(chances + tree_index, chance, mask=inside)
     is_new = inside & (anchor >= weighting.unfilled) & (anchor < size)
-    tl.store(priorities + slot, weighting.greatest + tl.zeros((BLOCK,), tl.float32), mask=is_new)
+    tl.store(
+        priorities + tree_index, weighting.greatest + tl.zeros((BLOCK,), tl.float32), mask=is_new
+    )
 
 
 @helper
@@ -182,25 +193,27 @@ def _level(levels, number):
 
 
 @helper
-def _sum_groups(x, levels, number, depth, first, slots):
+def _sum_groups(x, levels, number, depth, first, tree_indices):
     """Sums ``x`` in groups, and stores those as entries of a level from ``first`` on."""
     sums = tl.sum(tl.reshape(x, (x.shape[0] // _FAN_OUT, _FAN_OUT)), 1)
     if depth > number:
         at = first + tl.arange(0, sums.shape[0])
-        tl.store(_level(levels, number) + at, sums, mask=(at << (4 * number)) < slots)
+        tl.store(_level(levels, number) + at, sums, mask=(at << (4 * number)) < tree_indices)
     return sums
 
 
 @kernel
-def sum_chances(levels, depth: Int, slots: Int):
+def sum_chances(levels, depth: Int, tree_indices: Int):
     """Each block makes one sum of the highest level that a GPU keeps, and all sums below it."""
     TILE: tl.constexpr = _FAN_OUT * _FAN_OUT * _FAN_OUT
     block, total = tl.program_id(0).to(tl.int64), tl.zeros((), tl.float64)
-    for tile in range(block * _FAN_OUT, tl.minimum((block + 1) * _FAN_OUT, tl.cdiv(slots, TILE))):
+    for tile in range(
+        block * _FAN_OUT, tl.minimum((block + 1) * _FAN_OUT, tl.cdiv(tree_indices, TILE))
+    ):
         at = tile * TILE + tl.arange(0, TILE)
-        x = tl.load(_level(levels, 0) + at, mask=at < slots, other=0)
-        x = _sum_groups(x, levels, 1, depth, tile * _FAN_OUT * _FAN_OUT, slots)
-        x = _sum_groups(x, levels, 2, depth, tile * _FAN_OUT, slots)
+        x = tl.load(_level(levels, 0) + at, mask=at < tree_indices, other=0)
+        x = _sum_groups(x, levels, 1, depth, tile * _FAN_OUT * _FAN_OUT, tree_indices)
+        x = _sum_groups(x, levels, 2, depth, tile * _FAN_OUT, tree_indices)
         tile_sum = tl.sum(x)
         if depth > 3:
             tl.store(_level(levels, 3) + tile, tile_sum)
@@ -235,16 +248,16 @@ def pick(
     """``levels`` holds the addresses of the tree's. The highest is one group of ``top_size``."""
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     i = thread_numbers(BLOCK)
-    inside, slot, total = i < count, tl.zeros_like(i), tl.zeros((_FAN_OUT,), tl.float64)
+    inside, tree_index, total = i < count, tl.zeros_like(i), tl.zeros((_FAN_OUT,), tl.float64)
     for first in range(0, top_size, _FAN_OUT):
         total += tl.load(_level(levels, depth - 1) + first + tl.arange(0, _FAN_OUT))
     target = tl.load(uniforms + i, mask=inside, other=0) * tl.sum(total)
     taken = tl.zeros_like(target)
     for above in range(depth):
-        group = _level(levels, depth - 1 - above) + slot * _FAN_OUT
+        group = _level(levels, depth - 1 - above) + tree_index * _FAN_OUT
         chosen, taken, target = _descend(group, tl.where(above == 0, top_size, _FAN_OUT), target)
-        slot = slot * _FAN_OUT + chosen
-    anchor, overhang = step_of(ring, slot), 0
+        tree_index = tree_index * _FAN_OUT + chosen
+    anchor, overhang = step_of(ring, tree_index), 0
     if PAD:
         share = tl.load(uniforms + count + i, mask=inside, other=0) * taken
         weighting = _Weighting(alpha, eta, length, priorities, 1.0, size)
@@ -267,7 +280,7 @@ def fill_new(
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     step = unfilled * lanes + thread_numbers(BLOCK)
     value = for_new_steps(greatest) + tl.zeros((BLOCK,), tl.float32)
-    tl.store(priorities + slot_of(ring, step), value, mask=step < size)
+    tl.store(priorities + tree_index_of(ring, step), value, mask=step < size)
 
 
 @helper
@@ -282,7 +295,7 @@ def _new_priority(errors, width, eps, i, inside):
 
 
 @kernel
-def clear_slots(
+def clear_indices(
     ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
     horizon: Int, first_serial: Int, steps, paired: Int, wanted: Int, strays, greatest,
     errors, count: Int, width: Int, eps: tl.float64, priorities, log, log_size: Int, start: Int,
@@ -306,9 +319,9 @@ def clear_slots(
     is_wanted = tl.load(pointer(wanted, tl.uint8) + i, mask=inside & truth(wanted != 0), other=1)
     _value, finite = _new_priority(errors, width, eps, i, inside)
     taken = finite & is_held(ring, step) & (is_wanted != 0)
-    slot = tl.where(taken, slot_of(ring, step), rows * lanes)
-    tl.store(log + (start + i) % log_size, slot, mask=inside)
-    tl.store(priorities + slot, tl.zeros((BLOCK,), tl.float32), mask=taken)
+    tree_index = tl.where(taken, tree_index_of(ring, step), rows * lanes)
+    tl.store(log + (start + i) % log_size, tree_index, mask=inside)
+    tl.store(priorities + tree_index, tl.zeros((BLOCK,), tl.float32), mask=taken)
     tl.store(greatest, 0.0)
 
 
@@ -320,15 +333,15 @@ def _raise_to(target, value, wanted):
 
 
 @kernel
-def raise_slots(
+def raise_indices(
     cells: Int, errors, count: Int, width: Int, eps: tl.float64, priorities,
     log, log_size: Int, start: Int, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Gives each logged slot the greatest of its new priorities."""
     i = thread_numbers(BLOCK)
-    slot = tl.load(log + (start + i) % log_size, mask=i < count, other=cells)
-    value, _finite = _new_priority(errors, width, eps, i, slot < cells)
-    _raise_to(priorities + slot, value, slot < cells)
+    tree_index = tl.load(log + (start + i) % log_size, mask=i < count, other=cells)
+    value, _finite = _new_priority(errors, width, eps, i, tree_index < cells)
+    _raise_to(priorities + tree_index, value, tree_index < cells)
 
 
 @kernel
@@ -341,7 +354,7 @@ def raise_greatest(
     step = thread_numbers(BLOCK)
     behind = usable_behind(ring, step, needed)
     counts = (behind >= 0) & (behind + ahead(ring, step, needed) >= needed)
-    value = tl.load(priorities + slot_of(ring, step), mask=counts, other=0)
+    value = tl.load(priorities + tree_index_of(ring, step), mask=counts, other=0)
     _raise_to(greatest, tl.max(value), None)
 
 
@@ -359,8 +372,8 @@ class TreeKernels:
         pad = slices and slicing.pad
         self._beside = slicing.length if slices else 0  # threads a run, beside one for each step
         self._fill_new = Launch(fill_new, device, BLOCK=THREADS)
-        self._clear_slots = Launch(clear_slots, device, BLOCK=THREADS)
-        self._raise_slots = Launch(raise_slots, device, BLOCK=THREADS)
+        self._clear_indices = Launch(clear_indices, device, BLOCK=THREADS)
+        self._raise_indices = Launch(raise_indices, device, BLOCK=THREADS)
         self._raise_greatest = Launch(raise_greatest, device, BLOCK=_STEPS_A_BLOCK)
         self._renew_chances = Launch(renew_chances, device, SLICES=slices, PAD=pad, BLOCK=THREADS)
         self._sum_chances = Launch(sum_chances, device)
@@ -371,19 +384,19 @@ class TreeKernels:
             self._fill_new(grid_for(new), *ring_of(self._ages, head), *priorities)
 
     def update(
-        self, head: Head, update: Update, priorities: StepPriorities, slots: LoggedSlots
+        self, head: Head, update: Update, priorities: StepPriorities, tree_indices: LoggedIndices
     ) -> Tensor | None:
         ages, ring = self._ages, ring_of(self._ages, head)
         steps, wanted, errors, eps = update
         grid, paired = grid_for(len(errors)), steps.ndim == 2
         strays = errors.new_empty(grid[0], dtype=torch.uint8)
-        log = slots.log, slots.log.numel(), slots.start
+        log = tree_indices.log, tree_indices.log.numel(), tree_indices.start
         shared = errors, *errors.shape, eps, priorities.values, *log
-        self._clear_slots(
+        self._clear_indices(
             grid, *ring, head.first_serial(ages.lanes), steps, int(paired),
             0 if wanted is None else wanted.data_ptr(), strays, priorities.greatest, *shared,
         )  # fmt: skip
-        self._raise_slots(grid, ages.rows * ages.lanes, *shared)
+        self._raise_indices(grid, ages.rows * ages.lanes, *shared)
         self._raise_greatest(
             grid_for(ring.size, _STEPS_A_BLOCK), *ring, self._needed,
             priorities.values, priorities.greatest,
@@ -391,33 +404,35 @@ class TreeKernels:
         return strays if paired else None
 
     def update_tree(
-        self, head: Head, weighting: Weighting, slots: LoggedSlots, times: Times
+        self, head: Head, weighting: Weighting, tree_indices: LoggedIndices, times: Times
     ) -> None:
         tree, beside = weighting.tree, self._beside
-        threads = slots.size * (1 + beside)
+        threads = tree_indices.size * (1 + beside)
         threads += self._ages.lanes * sum([stop - start + beside for start, stop in times])
         bounds = [time for pair in times for time in pair] + [0, 0] * (3 - len(times))
         self._renew_chances(
             grid_for(threads), *ring_of(self._ages, head), weighting.alpha, weighting.eta,
             self._length, *weighting.priorities, tree.numbers,
-            slots.log, slots.log.numel(), slots.start, slots.size, *bounds,
+            tree_indices.log, tree_indices.log.numel(), tree_indices.start, tree_indices.size, *bounds,
         )  # fmt: skip
         count, depth = tree.levels[0].numel(), min(len(tree.levels), _DEPTH)
         self._sum_chances(grid_for(count, FAN_OUT ** (_DEPTH - 1)), tree.addresses, depth, count)
 
     def pick(
         self, head: Head, weighting: Weighting, uniforms: Tensor, beta: float
-    ) -> tuple[Tensor, Odds]:
+    ) -> tuple[Tensor, DrawProbabilities]:
         count, tree = uniforms.shape[1], weighting.tree
         grid, depth = grid_for(count), min(len(tree.levels), _DEPTH)
         windows = tree.addresses.new_empty(count)
-        odds = Odds(uniforms.new_empty(count), uniforms.new_empty(grid[0]), beta)
+        probabilities = DrawProbabilities(
+            uniforms.new_empty(count), uniforms.new_empty(grid[0]), beta
+        )
         self._pick(
             grid, *ring_of(self._ages, head), weighting.alpha, weighting.eta, self._length,
             weighting.priorities.values, tree.addresses, depth, tree.levels[depth - 1].numel(),
-            uniforms, count, windows, odds.chances, odds.least,
+            uniforms, count, windows, probabilities.chances, probabilities.least,
         )  # fmt: skip
-        return windows, odds
+        return windows, probabilities
 
 
 def tree_kernels(ages: Ages, slicing: Slicing) -> TreeKernels:

@@ -36,7 +36,7 @@ from torchrl_traj.kernels.gpu.launch import (
     truth,
 )
 from torchrl_traj.kernels.jobs import Draw, Lookahead, Reading, Results, RouteRecord, Share
-from torchrl_traj.kernels.operands import Ages, Aim, Head
+from torchrl_traj.kernels.operands import Ages, GoalSpec, Head
 
 # Choosing goals in Triton. plain/read.py explains each step.
 
@@ -47,7 +47,7 @@ MOST_TRIES = tl.constexpr(operands.MOST_TRIES)
 INCREMENT = tl.constexpr(operands.INCREMENT)
 FIRST_FACTOR = tl.constexpr(operands.FIRST_FACTOR)
 SECOND_FACTOR = tl.constexpr(operands.SECOND_FACTOR)
-AIM_FIELDS = tl.constexpr(len(Aim._fields))
+GOAL_SPEC_FIELDS = tl.constexpr(len(GoalSpec._fields))
 
 
 @helper
@@ -85,7 +85,7 @@ def _any_step(ring, goal, key, owner, wanted):
 
 
 @helper
-def aim(ring, aims, aim_count, seed, results, row, own, newest, present):
+def goal_spec(ring, goal_specs, goal_count, seed, results, row, own, newest, present):
     """Writes each goal's state and offset in ``numbers``, and its two ``flags``.
 
     ``newest`` is the last step of the slice ``row``. ``Outputs`` explains the ``addresses``.
@@ -96,8 +96,8 @@ def aim(ring, aims, aim_count, seed, results, row, own, newest, present):
     lag = tl.maximum(tl.minimum(later, (newest - own) // lanes), 0)
     owner = own + lag * lanes
     stream = _random(tl.load(seed) + tl.zeros_like(own), row * ring.size + owner)
-    for number in range(aim_count):
-        goal = Aim(*fields(aims, number, AIM_FIELDS))
+    for number in range(goal_count):
+        goal = GoalSpec(*fields(goal_specs, number, GOAL_SPEC_FIELDS))
         key = _random(stream, number)
         share, bits = _random(key, 0) >> 10, _random(key, 1)
         last, behind = later - lag + goal.has_next, tl.maximum(_behind(ring, goal, owner), 0)
@@ -178,8 +178,10 @@ def _sum(ring, reward, width, gamma, own, taken, total, i, inside, DTYPE: tl.con
 def _next_entry(ring, route, parity, step, inside):
     """What is found for the next entry of each step."""
     entry = 4 * cell_of(ring, step) + ASIDE
-    if route.slots != 0:
-        slot = tl.load(pointer(route.slots, tl.int64) + cell_of(ring, step), mask=inside, other=0)
+    if route.entry_ids != 0:
+        slot = tl.load(
+            pointer(route.entry_ids, tl.int64) + cell_of(ring, step), mask=inside, other=0
+        )
         kept = 4 * (2 * ring.lanes + (slot - 1) % route.capacity) + ASIDE
         entry = tl.where(slot != 0, kept, 4 * cell_of(ring, step + ring.lanes))
         lane = step - (ring.size - ring.lanes)  # if it is in the newest row
@@ -206,13 +208,13 @@ def find(
     beta: tl.float64, count: Int, n: Int, gamma: tl.float64, found, place: Int, end_place: Int,
     taken: Int, serial: Int, valid: Int, burn_in: Int, opens: Int, begins: Int, total: Int,
     weight: Int, routes, route_count: Int, sight: Int, checks: Int, reward: Int, width: Int,
-    wide: Int, aims, aim_count: Int, seed, goal_numbers, goal_flags, goal_addresses: Int,
+    wide: Int, goal_specs, goal_count: Int, seed, goal_numbers, goal_flags, goal_addresses: Int,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each thread takes a step of the batch.
 
     ``roles``, ``order``, ``chances``, ``least``, ``reward`` and the ``Notes`` are addresses, or 0.
-    Without goals, ``aims`` is None, and the kernel is compiled without their code.
+    Without goals, ``goal_specs`` is None, and the kernel is compiled without their code.
     """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     i = thread_numbers(BLOCK)
@@ -249,16 +251,16 @@ def find(
     elif width != 0:
         _sum(ring, reward, width, gamma, own, summed, total, i, inside, tl.float32)
 
-    if aims is not None:
+    if goal_specs is not None:
         newest = tl.load(steps + (row + 1) * slice_width - 1, mask=inside, other=0)
         newest = tl.where(truth(slice_width > 1), newest, own)
         results = goal_numbers, goal_flags, goal_addresses, count, i, inside
-        aim(ring, aims, aim_count, seed, results, row, own, newest, present)
+        goal_spec(ring, goal_specs, goal_count, seed, results, row, own, newest, present)
     for index in range(route_count):
         route = RouteRecord(*fields(routes, index, ROUTE_FIELDS))
         origin, sees = tl.where(truth(route.at_end != 0), end, own), seen
         shift, untouched = tl.zeros_like(own), own < 0
-        if aims is not None:  # noqa: SIM102 (Triton leaves code out only for a bare constant.)
+        if goal_specs is not None:  # noqa: SIM102 (Triton leaves code out only for a bare constant.)
             if route.serves >= KEPT_GOALS:
                 state = tl.load(goal_numbers + 2 * route.goal * count + i, mask=inside, other=KEPT)
                 untouched = (state == KEPT) != truth(route.serves == KEPT_GOALS)
@@ -311,8 +313,8 @@ class Reader:
             0 if reward is None else reward.data_ptr(),
             0 if reward is None else math.prod(reward.shape[1:]),
             int(reward is not None and reward.dtype is torch.float64),
-            table(reading.aims, device) if reading.aims else None,
-            len(reading.aims),
+            table(reading.goal_specs, device) if reading.goal_specs else None,
+            len(reading.goal_specs),
         )
         self._find = Launch(find, device, BLOCK=THREADS)
         self._gather = Launch(gather, device, PADDED=reading.sliced)
@@ -320,7 +322,7 @@ class Reader:
     def __call__(
         self, head: Head, draw: Draw, ahead: Lookahead, pin: bool, share: Share | None = None
     ) -> list[Tensor]:
-        steps, roles, odds, _, seed = draw
+        steps, roles, probabilities, _, seed = draw
         width = 1 if roles is None else steps.shape[-1]
         rows = steps.numel() // width
         outputs, order, start = share or Share(self._results.allocate(steps.shape, False))
@@ -331,8 +333,13 @@ class Reader:
         addresses, notes = self._results.addresses(results)
         part = 0 if order is None else order.data_ptr(), start
         chances = 0, 0, 0, 0.0
-        if odds is not None:
-            chances = odds.chances.data_ptr(), odds.least.data_ptr(), odds.least.numel(), odds.beta
+        if probabilities is not None:
+            chances = (
+                probabilities.chances.data_ptr(),
+                probabilities.least.data_ptr(),
+                probabilities.least.numel(),
+                probabilities.beta,
+            )
         found = steps.new_empty(max(count * self._entries, 1))
         self._find(
             grid_for(count), *ring_of(self._ages, head), head.parity,
@@ -351,6 +358,6 @@ def reader(ages: Ages, reading: Reading) -> jobs.Reader:
     if any(take.column[0].nbytes > MOST_UNITS for take in reading.takes):
         return plain.Reader(ages, reading)
     trust.check(
-        trust.reads, Reader, plain.Reader, ages.age.device, reading.sliced, bool(reading.aims)
+        trust.reads, Reader, plain.Reader, ages.age.device, reading.sliced, bool(reading.goal_specs)
     )
     return Reader(ages, reading)

@@ -17,7 +17,7 @@ from torchrl_traj.kernels.jobs import (
     KEPT_GOALS,
     NEW_GOALS,
     VALID_STEPS,
-    Ager,
+    AgeUpdater,
     Comparer,
     Copy,
     Draw,
@@ -39,10 +39,11 @@ from torchrl_traj.kernels.operands import (
     START,
     WHOLE,
     Ages,
-    Aim,
+    DrawProbabilities,
+    GoalSpec,
     Head,
-    LoggedSlots,
-    Odds,
+    LoggedIndices,
+    ObservationPair,
     Pool,
     Rule,
     Seam,
@@ -50,7 +51,6 @@ from torchrl_traj.kernels.operands import (
     StepPriorities,
     SumTree,
     TreeKernels,
-    Twin,
     Update,
     Weighting,
 )
@@ -114,21 +114,23 @@ def _valid_windows(held: Ages, slicing: Slicing) -> Tensor:
     return torch.cat([found.anchors * length, *cropped])
 
 
-def ages(make: Callable[[Rule, Ages], Ager], device: torch.device) -> list[Tensor]:
+def ages(make: Callable[[Rule, Ages], AgeUpdater], device: torch.device) -> list[Tensor]:
     made = _blank(device)
-    ager = make(_flags(device), made)
-    ager(5, 4, False, 0, START)
+    age_updater = make(_flags(device), made)
+    age_updater(5, 4, False, 0, START)
     seam = Seam(torch.ones(_LANES, dtype=torch.bool, device=device), made.age.new_zeros(2).long())
-    ager(1, 3, True, 0, 0, seam)
+    age_updater(1, 3, True, 0, 0, seam)
     return [made.age, made.marks, seam.tally]
 
 
-def comparisons(make: Callable[[list[Twin], Ages], Comparer], device: torch.device) -> list[Tensor]:
+def comparisons(
+    make: Callable[[list[ObservationPair], Ages], Comparer], device: torch.device
+) -> list[Tensor]:
     own = _numbers(device)
     own[2, 0] = torch.nan
     following = own.roll(-_LANES, 0)
     following[1, 3] = following[14, 0] = 0.5
-    compare = make([Twin(own, following)], _blank(device))
+    compare = make([ObservationPair(own, following)], _blank(device))
     return [compare(row).clone() for row in (0, 1)]
 
 
@@ -156,7 +158,7 @@ def picks(
     values = _numbers(device).view(-1)[: cells + 1] + 1
     priorities = StepPriorities(values, values[-2].clone(), unfilled=_HEAD.length - 1)
     weighting = Weighting(0.5, 0.75, priorities, SumTree(cells, device))
-    log = LoggedSlots(torch.zeros(4, dtype=torch.int64, device=device), start=3, size=3)
+    log = LoggedIndices(torch.zeros(4, dtype=torch.int64, device=device), start=3, size=3)
     errors = _numbers(device)[:3] / 8
     results: list[Tensor] = []
     uniforms = torch.arange(1, 17, dtype=torch.float64, device=device).view(2, 2, 4) * 0.618 % 1
@@ -165,8 +167,8 @@ def picks(
         kernels.fill(_HEAD, priorities)
         kernels.update(_HEAD, update, priorities, log)
         kernels.update_tree(_HEAD, weighting, log, [(0, 2), (2, _ROWS)])
-        windows, odds = kernels.pick(_HEAD, weighting, some, 1.0)
-        results += windows, odds.weights(windows.shape)
+        windows, probabilities = kernels.pick(_HEAD, weighting, some, 1.0)
+        results += windows, probabilities.weights(windows.shape)
     return [weighting.tree.numbers, values[:-1], priorities.greatest, *results]
 
 
@@ -182,19 +184,19 @@ def reads(
         Take((), x[:, 0].to(torch.uint8), Route(serves=VALID_STEPS)),
     ]
     notes = {"place": (2,), "taken": (), "valid": (), "total": (4,), "weight": ()}
-    aims, seed = [], None
+    goal_specs, seed = [], None
     if goals:
         shares = [WHOLE // 6 * parts for parts in range(1, 6)]
-        aims = [Aim(*shares)._replace(scale=2 * SCALE_UNIT, has_next=1)]
-        aims += [Aim(final=WHOLE, episode=WHOLE, steps=2, before=0)]
+        goal_specs = [GoalSpec(*shares)._replace(scale=2 * SCALE_UNIT, has_next=1)]
+        goal_specs += [GoalSpec(final=WHOLE, episode=WHOLE, steps=2, before=0)]
         kept, seed = Take((4,), x + 0.5, Route(serves=KEPT_GOALS)), torch.tensor([7], device=device)
         takes.append(Take((4,), x, Route(serves=NEW_GOALS), following=-x, kept=kept))
-    reading = Reading(takes, notes, x, not sliced, sliced, aims)
+    reading = Reading(takes, notes, x, not sliced, sliced, goal_specs)
     reader, results = make(_ages(device), reading), []
     for steps in torch.arange(12, device=device).view(2, -1, _LANES).mT.contiguous():
         roles = (steps // 2 % 2).to(torch.uint8) * LEARNING if sliced else None
         chances = steps.double().sum(-1) + 1 if sliced else steps.double().view(-1) + 1
-        draw = Draw(steps, roles, Odds(chances, chances, 0.5), seed=seed)
+        draw = Draw(steps, roles, DrawProbabilities(chances, chances, 0.5), seed=seed)
         outputs = Results(reading, device).allocate(steps.shape, False)
         if goals:  # The last goal's offset and mask go to tensors of their own, as under ``out=``.
             *others, offset, mask, is_kept = outputs.results

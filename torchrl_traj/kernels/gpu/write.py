@@ -40,7 +40,7 @@ def _copy(source, target, words, WORD: tl.constexpr, BLOCK: tl.constexpr):
 def keep(
     rows: Int, lanes: Int, row: Int, steps: Int, follows: Int, parity: Int,
     source: Int, time_stride: Int, lane_stride: Int, column: Int, size: Int,
-    slots, entries: Int, capacity: Int, counter, BLOCK: tl.constexpr,
+    entry_ids, entries: Int, capacity: Int, counter, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each block puts one step's next entry into the pool, unless the following step has it.
 
@@ -61,7 +61,7 @@ def keep(
         number = tl.zeros_like(time)
         if kept:
             number = tl.atomic_add(counter, 1) + 1
-        tl.store(slots + (row + rows + time) % rows * lanes + lane, number)
+        tl.store(entry_ids + (row + rows + time) % rows * lanes + lane, number)
         place = 2 * lanes + (number - 1) % capacity
     if kept & wide:
         _copy(nexts, entries + place * size, size // 8, tl.int64, BLOCK)
@@ -104,9 +104,9 @@ class PoolWriter:
     ) -> None:  # fmt: skip
         record, lanes = copy.record(), pool.lanes
         self._launch(
-            ((steps + follows) * lanes, 1), len(pool.slots) // lanes, lanes, row, steps,
+            ((steps + follows) * lanes, 1), len(pool.entry_ids) // lanes, lanes, row, steps,
             int(follows), parity, source.data_ptr(), record.time_stride, record.lane_stride,
-            record.column, record.size, pool.slots, pool.entries.data_ptr(), pool.capacity, counter,
+            record.column, record.size, pool.entry_ids, pool.entries.data_ptr(), pool.capacity, counter,
         )  # fmt: skip
 
 
@@ -117,6 +117,6 @@ def writer(rows: int, lanes: int, copies: Sequence[Copy]) -> jobs.Writer:
     return Writer(rows, lanes, copies)
 
 
-def keeper(device: torch.device) -> PoolWriter:
+def pool_writer(device: torch.device) -> PoolWriter:
     trust.check(trust.keeps, PoolWriter, None, device)
     return PoolWriter(device)

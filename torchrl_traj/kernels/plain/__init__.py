@@ -1,7 +1,7 @@
 """Plain PyTorch: the reference for the other back ends, and the fallback on any device."""
 
 from torchrl_traj.kernels.plain.ages import (
-    ager,
+    age_updater,
     awaiting,
     cells_in_rows,
     comparer,

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels.jobs import Ager, Comparer
+from torchrl_traj.kernels.jobs import AgeUpdater, Comparer
 from torchrl_traj.kernels.operands import (
     CUT_AFTER,
     CUT_BEFORE,
@@ -19,9 +19,9 @@ from torchrl_traj.kernels.operands import (
     TERMINATED,
     Ages,
     Head,
+    ObservationPair,
     Rule,
     Seam,
-    Twin,
 )
 from torchrl_traj.kernels.plain.links import END_FLAGS, Links, jumps, links
 
@@ -29,7 +29,7 @@ _CELLS_AT_ONCE = 1 << 20
 _BREAK = 1 << 32  # What a chain's count gains where no slice can pass.
 
 
-def ager(rule: Rule, ages: Ages) -> Ager:
+def age_updater(rule: Rule, ages: Ages) -> AgeUpdater:
     return partial(make_ages, rule, ages)
 
 
@@ -37,7 +37,7 @@ def make_ages(
     rule: Rule, ages: Ages, row: int, steps: int, follows: bool, kept: int, first: int,
     seam: Seam | None = None, lanes: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """An ``Ager`` for any flags. It can keep to some ``lanes``."""
+    """An ``AgeUpdater`` for any flags. It can keep to some ``lanes``."""
     for cells in _parts(ages, row, steps, lanes):
         before, new = cells[0], cells[1:]
         marks = ages.marks[cells]
@@ -85,10 +85,10 @@ def counts_strays(rule: Rule) -> bool:
     return "traj_ids" in rule.flags and not rule.flags.keys().isdisjoint(END_FLAGS)
 
 
-def comparer(twins: Sequence[Twin], ages: Ages) -> Comparer:
+def comparer(observation_pairs: Sequence[ObservationPair], ages: Ages) -> Comparer:
     def compare(row: int) -> Tensor:
         before, cells = cells_in_rows(ages, row - 1, 2)
-        return torch.stack([jumps(twin, before, cells) for twin in twins]).any(0)
+        return torch.stack([jumps(pair, before, cells) for pair in observation_pairs]).any(0)
 
     return compare
 

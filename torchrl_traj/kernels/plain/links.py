@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels.operands import Rule, Twin
+from torchrl_traj.kernels.operands import ObservationPair, Rule
 from torchrl_traj.kernels.plain.read import rows_of
 from torchrl_traj.kernels.recurrence import with_rank
 
@@ -105,24 +105,24 @@ def renumbered(rule: Rule, cells: Tensor) -> Tensor:
     # To learn where ids change, the host would have to wait for a GPU. It compares everywhere.
     everywhere = torch.arange(len(flat) - lanes, device=flat.device)
     suspects = result.nonzero().view(-1) if result.is_cpu else everywhere
-    for twin in rule.twins if len(suspects) else ():
-        for at in suspects.split(max(_COMPARED_AT_ONCE // max(twin.own[0].nbytes, 1), 1)):
-            result[at] &= ~jumps(twin, flat[at], flat[at + lanes])
+    for pair in rule.observation_pairs if len(suspects) else ():
+        for at in suspects.split(max(_COMPARED_AT_ONCE // max(pair.own[0].nbytes, 1), 1)):
+            result[at] &= ~jumps(pair, flat[at], flat[at + lanes])
     return result.view(cells.shape)
 
 
-def jumps(twin: Twin, before: Tensor, cells: Tensor) -> Tensor:
+def jumps(pair: ObservationPair, before: Tensor, cells: Tensor) -> Tensor:
     """Whether each of 1-D ``cells`` fails to continue the cell ``before`` it."""
-    own, ended = rows_of(twin.own, cells), [flags[before] for flags in twin.ended]
-    if isinstance(twin.following, Tensor):
-        return unlike(rows_of(twin.following, before), own, ended)
-    slots = twin.following.slots[before]  # Without a slot, it is the following step's own.
-    kept = rows_of(twin.following.entries, twin.following.place(slots - 1))
-    return (slots > 0) & unlike(kept.view(own.shape), own, ended)
+    own, ended = rows_of(pair.own, cells), [flags[before] for flags in pair.ended]
+    if isinstance(pair.following, Tensor):
+        return unlike(rows_of(pair.following, before), own, ended)
+    entry_ids = pair.following.entry_ids[before]  # Without a slot, it is the following step's own.
+    kept = rows_of(pair.following.entries, pair.following.place(entry_ids - 1))
+    return (entry_ids > 0) & unlike(kept.view(own.shape), own, ended)
 
 
 def unlike(following: Tensor, own: Tensor, ended: Sequence[Tensor]) -> Tensor:
-    """Whether ``[..., numbers]`` next observations are not these ``own``; see ``Twin``."""
+    """Whether ``[..., numbers]`` next observations are not these ``own``; see ``ObservationPair``."""
     if following.dtype is not own.dtype:  # One may be the other, rounded.
         coarser = min(following, own, key=lambda x: (x.is_floating_point(), x.element_size()))
         following, own = following.to(coarser.dtype), own.to(coarser.dtype)

@@ -13,9 +13,9 @@ from torchrl_traj.kernels.operands import (
     MOST_CHANCE,
     MOST_PRIORITY,
     Ages,
+    DrawProbabilities,
     Head,
-    LoggedSlots,
-    Odds,
+    LoggedIndices,
     Slicing,
     StepPriorities,
     Times,
@@ -25,28 +25,28 @@ from torchrl_traj.kernels.operands import (
 from torchrl_traj.kernels.plain.held import Held
 from torchrl_traj.kernels.plain.write import fill_rows
 
-_SLOTS_AT_ONCE = 1 << 20
+_INDICES_AT_ONCE = 1 << 20
 
 
 class TreeKernels:
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ages, self._slicing = ages, slicing
 
-    def _slots(self, head: Head, steps: Tensor) -> Tensor:
+    def _tree_indices(self, head: Head, steps: Tensor) -> Tensor:
         rows, lanes = self._ages.rows, self._ages.lanes
         return steps % lanes * rows + (steps // lanes + head.oldest) % rows
 
-    def _steps(self, head: Head, slots: Tensor) -> Tensor:
+    def _steps(self, head: Head, tree_indices: Tensor) -> Tensor:
         rows, lanes = self._ages.rows, self._ages.lanes
-        return (slots - head.oldest) % rows * lanes + slots // rows
+        return (tree_indices - head.oldest) % rows * lanes + tree_indices // rows
 
     def _chances(self, head: Head, weighting: Weighting, anchors: Tensor) -> Tensor:
         """``[length, anchors]``: in row k, that of the window that may take k + 1 steps, or 0."""
         held, length, eta = Held(self._ages, head), self._slicing.length, weighting.eta
         offsets = torch.arange(length, device=anchors.device).unsqueeze(1)
         real = (offsets <= held.chain_ahead(anchors, length - 1)) & held.usable(anchors)
-        slots = self._slots(head, held.along_chain(anchors, offsets))
-        values = weighting.priorities.values[slots].double().where(real, 0.0)
+        tree_indices = self._tree_indices(head, held.along_chain(anchors, offsets))
+        values = weighting.priorities.values[tree_indices].double().where(real, 0.0)
         mean = values.cumsum(0) / real.cumsum(0).clamp(min=1)
         chances = (eta * values.cummax(0).values + (1 - eta) * mean) ** weighting.alpha
         valid = torch.zeros_like(real)
@@ -64,7 +64,7 @@ class TreeKernels:
         fill_rows(by_row, (head.oldest + priorities.unfilled) % rows, new)
 
     def update(
-        self, head: Head, update: Update, priorities: StepPriorities, slots: LoggedSlots
+        self, head: Head, update: Update, priorities: StepPriorities, tree_indices: LoggedIndices
     ) -> Tensor | None:
         rows, lanes = self._ages.rows, self._ages.lanes
         values = update.errors.abs().amax(1).add_(update.eps)
@@ -79,12 +79,12 @@ class TreeKernels:
         if update.wanted is not None:
             taken &= update.wanted
         found, values = (
-            self._slots(head, steps).where(taken, rows * lanes),
+            self._tree_indices(head, steps).where(taken, rows * lanes),
             values.where(taken, 0.0),
         )
         priorities.values.scatter_reduce_(0, found, values, "amax", include_self=False)
         priorities.greatest.copy_(self._greatest(head, priorities.values))
-        fill_rows(slots.log, slots.start, found)
+        fill_rows(tree_indices.log, tree_indices.start, found)
         return strays
 
     def _greatest(self, head: Head, values: Tensor) -> Tensor:
@@ -92,14 +92,14 @@ class TreeKernels:
         steps = torch.arange(held.size, device=values.device)
         behind = held.usable_behind(steps, needed)
         counts = (behind >= 0) & (behind + held.ahead(steps, needed) >= needed)
-        return values[self._slots(head, steps)].where(counts, 0).max()
+        return values[self._tree_indices(head, steps)].where(counts, 0).max()
 
     def update_tree(
-        self, head: Head, weighting: Weighting, slots: LoggedSlots, times: Times
+        self, head: Head, weighting: Weighting, tree_indices: LoggedIndices, times: Times
     ) -> None:
         rows, levels = self._ages.rows, weighting.tree.levels
         self.fill(head, weighting.priorities)
-        for part in slots.parts():
+        for part in tree_indices.parts():
             self._renew(head, weighting, part, 1)
         lanes = torch.arange(self._ages.lanes, device=self._ages.age.device)
         for start, stop in times:
@@ -107,33 +107,33 @@ class TreeKernels:
         for level, sums in pairwise(levels):
             torch.sum(level.view(-1, FAN_OUT), 1, out=sums[: len(level) // FAN_OUT])
 
-    def _renew(self, head: Head, weighting: Weighting, slots: Tensor, span: int) -> None:
+    def _renew(self, head: Head, weighting: Weighting, tree_indices: Tensor, span: int) -> None:
         """The chances that depend on the ``span`` rows from each slot on."""
         held, length = Held(self._ages, head), self._slicing.length
         size = self._ages.rows * held.lanes
-        first = self._steps(head, slots[slots < size]).unsqueeze(1)
-        own = first + torch.arange(span, device=slots.device) * held.lanes
+        first = self._steps(head, tree_indices[tree_indices < size]).unsqueeze(1)
+        own = first + torch.arange(span, device=tree_indices.device) * held.lanes
         # Windows from before reach into the rows, and they decide if the next step opens a chain.
-        before = held.along_chain(first, -torch.arange(length, device=slots.device))
+        before = held.along_chain(first, -torch.arange(length, device=tree_indices.device))
         anchors = torch.cat([before, own, held.along_chain(own[:, -1:], 1)], 1)
-        for some in anchors.clamp(0, size - 1).unique().split(max(_SLOTS_AT_ONCE // length, 1)):
+        for some in anchors.clamp(0, size - 1).unique().split(max(_INDICES_AT_ONCE // length, 1)):
             chances = self._chances(head, weighting, some)
-            weighting.tree.numbers[self._slots(head, some)] = chances.cumsum(0)[-1]
+            weighting.tree.numbers[self._tree_indices(head, some)] = chances.cumsum(0)[-1]
 
     def pick(
         self, head: Head, weighting: Weighting, uniforms: Tensor, beta: float
-    ) -> tuple[Tensor, Odds]:
+    ) -> tuple[Tensor, DrawProbabilities]:
         levels, length = weighting.tree.levels, self._slicing.length
-        slots = torch.zeros_like(uniforms[0], dtype=torch.int64)
+        tree_indices = torch.zeros_like(uniforms[0], dtype=torch.int64)
         target = uniforms[0] * levels[-1].sum()
         for level in reversed(levels):
-            child, target = _first_above(level.view(-1, FAN_OUT)[slots], target)
-            slots = slots * FAN_OUT + child
-        anchors = self._steps(head, slots)
+            child, target = _first_above(level.view(-1, FAN_OUT)[tree_indices], target)
+            tree_indices = tree_indices * FAN_OUT + child
+        anchors = self._steps(head, tree_indices)
         chances = self._chances(head, weighting, anchors).T
         taken, _ = _first_above(chances, uniforms[1] * chances.sum(1))
         chances = chances.gather(1, taken.unsqueeze(1)).view(-1)
-        return anchors * length + length - 1 - taken, Odds(chances, chances, beta)
+        return anchors * length + length - 1 - taken, DrawProbabilities(chances, chances, beta)
 
 
 def _first_above(chances: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,7 +31,7 @@ from torchrl_traj.kernels.operands import (
     SECOND_FACTOR,
     WHOLE,
     Ages,
-    Aim,
+    GoalSpec,
     Head,
     Pool,
 )
@@ -41,7 +41,7 @@ from torchrl_traj.kernels.recurrence import with_rank
 # Choosing goals in plain PyTorch. docs/goals.md puts it in words.
 
 
-class Aimed(NamedTuple):
+class ChosenGoals(NamedTuple):
     """One goal of each step."""
 
     state: Tensor
@@ -61,7 +61,9 @@ def _shifted(z: Tensor, bits: int) -> Tensor:
     return z >> bits & (1 << 64 - bits) - 1
 
 
-def aim(held: Held, aims: Sequence[Aim], own: Tensor, present: Tensor, seed: Tensor) -> list[Aimed]:
+def goal_spec(
+    held: Held, goal_specs: Sequence[GoalSpec], own: Tensor, present: Tensor, seed: Tensor
+) -> list[ChosenGoals]:
     """For ``[rows, width]`` steps, of which each row is a slice, or one step."""
     lanes, length = held.lanes, held.head.length
     later, real = held.ahead(own, length), present & (held.age(own) >= 0)
@@ -69,8 +71,8 @@ def aim(held: Held, aims: Sequence[Aim], own: Tensor, present: Tensor, seed: Ten
     lag = later.minimum((own[:, -1:] - own) // lanes).clamp(min=0)
     owner, row = own + lag * lanes, torch.arange(len(own), device=own.device).unsqueeze(1)
     stream = _random(seed, row * held.size + owner)
-    results: list[Aimed] = []
-    for number, goal in enumerate(aims):
+    results: list[ChosenGoals] = []
+    for number, goal in enumerate(goal_specs):
         key = _random(stream, number)
         share, bits = _random(key, 0) >> 10, _random(key, 1)
         last = later - lag + goal.has_next
@@ -102,11 +104,11 @@ def aim(held: Held, aims: Sequence[Aim], own: Tensor, present: Tensor, seed: Ten
             in_segment = in_segment & (~random | (near & (apart <= later - lag)))
             state, ahead = (2 * step).where(random, state), apart.where(random, ahead)
         state = state.where(share >= goal.keep, KEPT)
-        results.append(Aimed(state, (ahead + lag) * in_segment, in_segment))
+        results.append(ChosenGoals(state, (ahead + lag) * in_segment, in_segment))
     return results
 
 
-def _any_step(held: Held, goal: Aim, key: Tensor, owner: Tensor, wanted: Tensor) -> Tensor:
+def _any_step(held: Held, goal: GoalSpec, key: Tensor, owner: Tensor, wanted: Tensor) -> Tensor:
     """An unmasked step for each that is ``wanted``."""
 
     def fit(steps: Tensor) -> Tensor:
@@ -212,7 +214,9 @@ class Reader:
         goals = []
         if seed is not None:
             width = steps.shape[-1] if reading.sliced else 1
-            goals = aim(held, reading.aims, own.view(-1, width), present.view(-1, width), seed)
+            goals = goal_spec(
+                held, reading.goal_specs, own.view(-1, width), present.view(-1, width), seed
+            )
         results = [
             _goal(held, take, found, goals[take.route.goal].state.view(-1, 1))
             if take.route.serves == NEW_GOALS
@@ -229,8 +233,8 @@ class Reader:
                 results.append(asked + head.first_serial(held.lanes))
             elif name == "total" and reading.reward is not None:
                 results.append(discounted(held, reading.reward, own[:, 0], taken[:, 0], n, gamma))
-            elif name == "weight" and draw.odds is not None:
-                results.append(draw.odds.weights(steps.shape))
+            elif name == "weight" and draw.probabilities is not None:
+                results.append(draw.probabilities.weights(steps.shape))
             elif name in ROLE_NOTED and roles is not None:
                 results.append((roles & ROLE_NOTED[name]).bool())
             else:
@@ -289,7 +293,7 @@ def _next_entries(held: Held, column: Tensor, following: Tensor | Pool, steps: T
     cells, lanes = held.cells(steps), held.lanes
     if isinstance(following, Tensor):
         return indexable(following)[cells]
-    slots, newest = following.slots[cells], steps >= held.size - lanes
+    slots, newest = following.entry_ids[cells], steps >= held.size - lanes
     places = torch.where(
         newest, steps % lanes + held.head.parity * lanes, following.place(slots - 1)
     )

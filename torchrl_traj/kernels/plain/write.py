@@ -38,5 +38,5 @@ class Writer:
 writer = Writer
 
 
-def keeper(device: torch.device) -> None:
+def pool_writer(device: torch.device) -> None:
     """There is none: the host finds a pool's entries itself."""

@@ -10,12 +10,12 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from torchrl_traj.inspection.subject import Subject, examine, is_empty
 from torchrl_traj.kernels.operands import DONE, START, TERMINATED
 from torchrl_traj.keys import Key, Keys, Path, as_path, locate, show
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.view import View, call_with_buffer
+from torchrl_traj.subject import Subject, examine, is_empty
 from torchrl_traj.tensors import Leaves, under
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
-from torchrl_traj.checkpoint.state import State
-from torchrl_traj.datasets.subset import SubsetBehaviour, taken_again
+from torchrl_traj.buffer.subset import SubsetBehaviour, taken_again
+from torchrl_traj.saving.state import State
 from torchrl_traj.store.view import own_store
 
 # A released module, and the one that has its contents now.
@@ -23,12 +23,14 @@ _MOVED = {
     "buffer._epochs": "buffer.loader",
     "buffer._members": "mixing.member",
     "buffer._mixed": "mixing.mix",
-    "buffer._subset": "datasets.subset",
+    "buffer._subset": "buffer.subset",
     "buffer._trajectories": "buffer.contents",
+    "datasets.subset": "buffer.subset",
+    "datasets.tables": "datasets.episode_table",
     "functional._estimators": "functional",
     "goals._goal": "goals.goal",
     "inspection._describe": "inspection.describe",
-    "inspection._episodes": "datasets.tables",
+    "inspection._episodes": "datasets.episode_table",
     "inspection._plot": "inspection.plot",
     "inspection._statistics": "datasets.statistics",
     "kernels._ring": "kernels.operands",
@@ -59,9 +61,10 @@ _MOVED = {
 # The names that have changed, or have gone to another module than their neighbours.
 _RENAMED = {
     "buffer._loader._Request": "buffer.loader._Wanted",
-    "buffer._loader._Moment": "checkpoint.migrations._Cache",
-    "buffer._loader._Selection": "checkpoint.migrations._Cache",
-    "buffer._subset._rebuilt": "checkpoint.migrations._subset_of_third_release",
+    "buffer._loader._Moment": "migrations._Cache",
+    "buffer._loader._Selection": "migrations._Cache",
+    "buffer._subset._rebuilt": "migrations._subset_of_third_release",
+    "datasets.tables.statistics": "datasets.statistics.statistics",
     "ring._scores.Ledger": "store.stock.StockStore",
     "windows._streams.Window": "windows.history.Window",
 }

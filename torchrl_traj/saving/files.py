@@ -25,8 +25,8 @@ from typing import BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_traj.checkpoint.state import Derived, Format, State, pieces, well_formed
 from torchrl_traj.disk import mapped
+from torchrl_traj.saving.state import Derived, Format, State, pieces, well_formed
 
 MANIFEST = "manifest.json"
 STOCK_METADATA = "storage/storage_metadata.json"  # Each of TorchRL's checkpoints has it.

@@ -17,12 +17,12 @@ from torchrl.data.replay_buffers import Sampler
 from torchrl_traj import compat
 from torchrl_traj.buffer.options import blueprint, make_sampler
 from torchrl_traj.checkpoint import read_only
-from torchrl_traj.checkpoint.state import State
 from torchrl_traj.kernels import plain
 from torchrl_traj.keys import Keys, Path
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.samplers.base import is_ours, require_steps
+from torchrl_traj.saving.state import State
 from torchrl_traj.store.arrays import Arrays
 from torchrl_traj.store.columns import Columns
 from torchrl_traj.store.own import OwnStore
@@ -68,7 +68,7 @@ class SubsetStore(OwnStore):
     def locked(self) -> AbstractContextManager[object]:
         return self._parent.locked()
 
-    def current(self) -> Columns | None:
+    def catch_up(self) -> Columns | None:
         self.ring()
         return self.columns
 
@@ -101,7 +101,7 @@ class SubsetStore(OwnStore):
         return self._priorities
 
     def edits(self) -> Hashable:
-        return self._parent.now.changes, self._parent.edits()
+        return self._parent.now.change_count, self._parent.edits()
 
     def bounds(self, newest: int | None = None) -> list[int]:
         return [0, self.ring().length]

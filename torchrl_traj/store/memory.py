@@ -1,0 +1,39 @@
+"""Refusing a capacity that cannot fit in memory."""
+
+from __future__ import annotations
+
+import pathlib
+
+import torch
+
+
+def _numbers(file: str) -> dict[str, int]:
+    lines = [line.split() for line in pathlib.Path(file).read_text().splitlines()]
+    return {words[0].rstrip(":"): int(words[1]) for words in lines}
+
+
+def _available(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cpu" or not pathlib.Path("/proc/meminfo").exists():
+        return None
+    info = _numbers("/proc/meminfo")
+    limits = [1024 * (info.get("MemAvailable", info["MemTotal"]) + info.get("SwapFree", 0))]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's own limit
+        file = pathlib.Path("/sys/fs/cgroup", name)
+        if file.exists() and file.read_text().strip().isdigit():
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def check_room(steps: int, step_bytes: int, device: torch.device) -> None:
+    """Refuses a ring that cannot fit, before the system ends the process for filling it."""
+    needed, available = steps * step_bytes, _available(device)
+    if available is not None and needed > available:
+        raise MemoryError(
+            f"A capacity of {steps} steps of {step_bytes} bytes needs {needed} bytes "
+            f"({needed / 2**30:.1f} GiB), but {device} has {available / 2**30:.1f} GiB of memory "
+            "free. Lower capacity, or keep the steps in a memmap on disk with "
+            f"storage=LazyMemmapStorage({steps}, ndim=2)."
+        )

@@ -1,0 +1,202 @@
+"""Write plans. The keys, shapes and dtypes of a write are checked once for each kind of write."""
+
+from __future__ import annotations
+
+from bisect import bisect
+from collections.abc import Collection, Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_traj.kernels.backends import hard_flag, is_bare_memory, on_backend
+from torchrl_traj.kernels.jobs import Copy, PoolWriter, Writer
+from torchrl_traj.keys import (
+    CUT_KEY,
+    END_FLAGS,
+    REWRITTEN,
+    Path,
+    show,
+)
+from torchrl_traj.ring.ring import rollout_ring
+from torchrl_traj.ring.table import Table
+from torchrl_traj.store.base import blank
+from torchrl_traj.store.checks import (
+    Write,
+    check_size,
+    check_texts,
+)
+from torchrl_traj.store.values import Settings
+from torchrl_traj.tensors import (
+    Leaves,
+    check_fits,
+    check_keys,
+    differs,
+    group_shape,
+    moved,
+)
+
+_MOST_PLANS = 128  # Writes of ever new lengths must not fill the memory.
+
+
+class _LastTensorDict(NamedTuple):
+    """The last TensorDict that was written as it came, with no conversion."""
+
+    kind: object  # It is what ``compat.tensors_and_kind`` gave.
+    is_single_step: bool  # It came to ``add``, and not to ``extend``.
+    paths: list[Path]
+    write: Write  # It has no tensors.
+    plan: WritePlan
+
+
+class WritePlans:
+    """The plans of one set of columns, with one for each kind of write that they have taken."""
+
+    def __init__(self, table: Table, scores: Collection[Path], settings: Settings) -> None:
+        self._table, self._scores, self._settings = table, scores, settings
+        self._plans: dict[Hashable, WritePlan] = {}
+        self._last: _LastTensorDict | None = None
+
+    def plan_for(self, write: Write) -> WritePlan:
+        """Returns the plan of this kind of write. Raises if such a write does not fit."""
+        signature, table = _signature(write), self._table
+        if signature not in self._plans:
+            if len(self._plans) >= _MOST_PLANS:
+                self.clear()
+            check_size(write, self._settings, table.rows * table.lanes, table.lanes)
+            self._plans[signature] = WritePlan(write, table, self._scores)
+        return self._plans[signature]
+
+    def remember(self, write: Write, kind: object, is_single_step: bool) -> None:
+        """Notes that a TensorDict of this ``kind`` became ``write``, for ``repeat`` to use."""
+        form, plan = write._replace(leaves={}), self.plan_for(write)
+        self._last = _LastTensorDict(kind, is_single_step, list(write.leaves), form, plan)
+
+    def repeat(
+        self, tensors: list[Tensor], kind: object, is_single_step: bool
+    ) -> tuple[Write, WritePlan] | None:
+        """Returns the write and the plan of a TensorDict that is like the remembered one.
+
+        A training loop writes such a TensorDict at every step, and this spares taking it apart.
+        """
+        last = self._last
+        if last is None or last.kind != kind or last.is_single_step != is_single_step:
+            return None
+        _, *layout = last.write
+        return Write._make((dict(zip(last.paths, tensors)), *layout)), last.plan
+
+    def clear(self) -> None:
+        self._plans, self._last = {}, None
+
+
+def _signature(write: Write) -> Hashable:
+    """All that a ``WritePlan`` depends on."""
+    kinds = [
+        (type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in write.leaves.values()
+    ]
+    layout = write.batch, write.time_dim, write.flat_lanes
+    return *layout, *write.leaves, *write.groups.items(), *kinds
+
+
+class WritePlan:
+    """Checks the keys, shapes and dtypes of one kind of write, and plans its copies."""
+
+    def __init__(self, write: Write, table: Table, scores: Collection[Path]) -> None:
+        """``scores`` are the columns that a write may leave out."""
+        given = [path for path in write.leaves if path not in table.rebuilt and path != CUT_KEY]
+        given = [path for path in given if path[0] != REWRITTEN or table.has(path)]
+        check_keys(given, table.stored, scores)
+        check_texts(given, write.groups, table.texts)
+        self.table, self.steps = table, write.steps
+        self.copied = [path for path in given if path not in table.pools]
+        self._converted: list[Path] = []
+        self.copies: dict[Path, Copy] = {}
+        for path in given:
+            x, like = write.grid(path), table.like(path)
+            check_fits(path, x, like, 2, 2)
+            strides = x.stride()[:2]
+            if not _readable(x, like) or x.data_ptr() != write.leaves[path].data_ptr():
+                self._converted.append(path)
+                strides = like[0].numel(), like[0, 0].numel()
+            self.copies[path] = Copy(
+                table.flat(path[1:] if path in table.pools else path), *strides
+            )
+        self._read_in_place = [
+            p for p in given if p not in self._converted and table.like(p).numel()
+        ]
+        # The (start, end) addresses at which no source may lie, end to end: null, and the columns.
+        memory = {
+            x.untyped_storage() for x in table.leaves.values() if self._read_in_place and x.numel()
+        }
+        spans = sorted({(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in memory})
+        self._forbidden = [edge for span in [(0, 1), *spans] for edge in span]
+        flags = [table.flag_paths.get(field) for field in (*END_FLAGS, "mask")]
+        self._float_flags = [p for p in given if p in flags and write.leaves[p].is_floating_point()]
+        # The windows that come with their next ones, and the axis of time in one row of each.
+        self._stacks = {
+            path: 1 + len(group_shape(write.groups, path[:-1]))
+            for path, stream in table.windows.items()
+            if stream.length > 1 and write.time_dim is not None
+            if all(p in write.leaves and write.leaves[p].is_cpu for p in (path, ("next", *path)))
+        }
+        self.omitted = [path for path in scores if path not in given]
+        self.blanks = [
+            torch.full_like(x[0], path == table.mask_path or blank(x.dtype))  # Steps are real.
+            for path, x in zip(self.omitted, map(table.flat, self.omitted))
+        ]
+        copies = [self.copies[path] for path in self.copied]
+        copies += [Copy(table.flat(path), 0, 0) for path in self.omitted]
+        device, size = table.device, (table.rows, table.lanes)
+        self.writer: Writer = on_backend(device, "write", lambda x: x.writer(*size, copies))
+        self.like_index = torch.empty(0, dtype=torch.int64, device=device)
+        self.pool_writer: PoolWriter | None = None
+        if table.pools:
+            self.pool_writer = on_backend(
+                device, "write", lambda backend: backend.pool_writer(device)
+            )
+
+    def readable(self, write: Write) -> Leaves | None:
+        """The tensors of a write, with copies in place of those that a kernel cannot read.
+
+        None if one is a view of the store itself, or is zeros that have no memory.
+        """
+        for path in self._read_in_place:
+            if bisect(self._forbidden, write.leaves[path].data_ptr()) % 2:
+                return None
+        for path in self._float_flags:
+            hard_flag(show(path), write.leaves[path])
+        for path, axis in self._stacks.items():
+            self._check_moves_on(write, path, axis)
+        if not self._converted:
+            return write.leaves
+        leaves, device = dict(write.leaves), self.table.device
+        for path in self._converted:
+            x = write.grid(path)
+            dense = torch.empty(x.shape, dtype=self.table.like(path).dtype, device=x.device)
+            leaves[path] = moved(dense.copy_(x), device)
+        return leaves
+
+    def _check_moves_on(self, write: Write, path: Path, axis: int) -> None:
+        """The first step's windows show if the environment was used between two rollouts."""
+        now, after = [write.grid(p)[0].movedim(axis, 1) for p in (path, ("next", *path))]
+        if now.shape != after.shape or not (unlike := differs(now[:, 1:], after[:, :-1])).any():
+            return
+        grids = {path: write.grid(path) for path in write.leaves}
+        links = rollout_ring(grids, write.groups, self.table.keys).links()
+        if (unlike & (links.mask & ~links.done)[0].cpu()).any():
+            raise ValueError(
+                f"The first step's next {show(path)} does not go on from its own, so the buffer "
+                "would rebuild other windows than the policy saw. Was the environment stepped "
+                "between two rollouts? Evaluate in an environment of its own."
+            )
+
+    def grid(self, write: Write, readable: Leaves, path: Path) -> Tensor:
+        """One of the ``readable`` tensors as ``[steps, lanes, ...]``."""
+        return readable[path] if path in self._converted else write.grid(path)
+
+
+def _readable(x: Tensor, like: Tensor) -> bool:
+    """Whether each step's entry of ``x`` lies in memory as it will in the column ``like``."""
+    alike = x.dtype is like.dtype and x.device == like.device and (x.is_cpu or x.is_cuda)
+    lazy = x.is_neg() or x.is_complex()  # Its memory may hold the negative, or the conjugate.
+    return alike and not lazy and is_bare_memory(x) and x[0, 0].is_contiguous()
