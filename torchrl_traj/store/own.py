@@ -190,7 +190,7 @@ class OwnStore(Store):
         buffer has written to this storage.
         """
         columns = self.catch_up()
-        if columns is not None and self.now.has_foreign_write:
+        if self.now.has_foreign_write and columns is not None:
             raise RuntimeError(
                 "Another buffer wrote to this TrajectoryBuffer's storage. Others may read it, but "
                 "write through the TrajectoryBuffer alone; empty() makes it usable again."

@@ -103,6 +103,7 @@ class WritePlan:
 
     def __init__(self, write: Write, table: Table, scores: Collection[Path]) -> None:
         """``scores`` are the columns that a write may leave out."""
+        self.age_updater = table.age_source.age_updater
         given = [path for path in write.leaves if path not in table.rebuilt and path != CUT_KEY]
         given = [path for path in given if path[0] != REWRITTEN or table.has(path)]
         check_keys(given, table.stored, scores)
@@ -160,8 +161,9 @@ class WritePlan:
 
         None if one is a view of the store itself, or is zeros that have no memory.
         """
+        given, forbidden = write.leaves, self._forbidden
         for path in self._read_in_place:
-            if bisect(self._forbidden, write.leaves[path].data_ptr()) % 2:
+            if bisect(forbidden, given[path].data_ptr()) % 2:
                 return None
         for path in self._float_flags:
             hard_flag(show(path), write.leaves[path])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import reduce
 from types import MappingProxyType
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,8 +60,9 @@ def append(
             takes them.
     """
     prepared = _prepare(store, write, plan, starts, scores)
+    now = store.now
     # The ages go on from the row before, even if a write of the whole ring then replaces that row.
-    follows_a_row = store.now.oldest_row < store.now.next_row and not isinstance(starts, bool)
+    follows_a_row = now.oldest_row < now.next_row and not isinstance(starts, bool)
     _release_rows_to_overwrite(store, prepared.plan)
     _copy_steps(store, prepared)
     _link_steps(store.now, prepared, continues, starts, follows_a_row)
@@ -69,7 +70,8 @@ def append(
     return prepared.coordinates
 
 
-class _Prepared(NamedTuple):
+@dataclass(slots=True)
+class _Prepared:
     """A write for which everything that can fail has been done."""
 
     write: Write
@@ -154,12 +156,12 @@ def _link_steps(
     first_marks = CUT_BEFORE | CUT_AS_ASKED if has_seam and continues is False else 0
     if starts is True or (starts is None and not now.next_row):
         first_marks |= START
-    ages, given_bits = columns.table.age_source, 0
+    plan, given_bits = prepared.plan, 0
     if prepared.marks is not None:
         marks, given_bits = prepared.marks
-        plain.fill_rows(ages.ages.marks.view(columns.table.rows, -1), row, marks)
-    seam, steps = Seam(jumps, columns.seams.tally), prepared.plan.steps
-    ages.age_updater(row, steps, follows_a_row, kept=given_bits, first=first_marks, seam=seam)
+        plain.fill_rows(plan.table.age_source.ages.marks.view(plan.table.rows, -1), row, marks)
+    seam = Seam(jumps, columns.seams.tally)
+    plan.age_updater(row, plan.steps, follows_a_row, kept=given_bits, first=first_marks, seam=seam)
 
 
 def _publish_steps(store: OwnStore, columns: Columns, steps: int, new_rollout: bool) -> None:
@@ -205,8 +207,7 @@ def _counters_after(store: OwnStore, columns: Columns, steps: int, new_rollout: 
         rollouts += 1
         if limit is not None and limit <= min(rollouts, rows):
             first = max(first, int(columns.begins[(rollouts - limit) % (rows + 1)]))
-    # This runs at every write, and naming all the fields takes half the time of ``_replace``.
-    return Counters(
+    return now._replace(
         oldest_row=first,
         next_row=now.next_row + steps,
         rows_written=now.rows_written + steps,
@@ -215,17 +216,7 @@ def _counters_after(store: OwnStore, columns: Columns, steps: int, new_rollout: 
         write_calls=now.write_calls + 1,
         change_count=now.change_count + 1,
         change_count_at_last_write=now.change_count + 1,
-        reset_count=now.reset_count,
-        boundary_version=now.boundary_version,
-        refresh_count=now.refresh_count,
-        rows_written_at_refresh=now.rows_written_at_refresh,
-        layout_number=now.layout_number,
-        identity=now.identity,
         had_dummy_write=False,
-        has_journal=now.has_journal,
-        has_foreign_write=now.has_foreign_write,
-        has_episodes=now.has_episodes,
-        is_dataset=now.is_dataset,
     )
 
 
