@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 RELEASE := $(shell printf %s '$(TORCH)' | tr -c 'A-Za-z0-9.' -)
 installed = $(VENV)/.installed-$(1)-$(RELEASE)
 
-.PHONY: demo test test-slow test-simulators lint bench gpu
+.PHONY: demo test test-slow test-simulators lint docs bench gpu
 demo: $(call installed,examples)
 	$(BIN)/python examples/ppo_reuse.py --reuse topk $(ARGS)
 
@@ -34,6 +34,10 @@ lint: $(call installed,dev)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The site is then in build/html. A warning or a broken link fails the build.
+docs: $(call installed,dev)
+	$(BIN)/python -m sphinx --fail-on-warning --fresh-env --quiet docs build/html
 
 bench: $(call installed,dev)
 	$(BIN)/python benchmarks/run.py $(ARGS)

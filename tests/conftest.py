@@ -1,5 +1,3 @@
-import re
-
 import pytest
 import torch
 
@@ -8,26 +6,18 @@ from tests import second_device
 HAS_GPU = torch.cuda.is_available()
 ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
 # PyTorch takes one kind of accelerator in a process, so the stand-in gives way to a real one.
-SECOND = pytest.param("cuda:0", marks=ON_GPU) if HAS_GPU else second_device.DEVICE
-
-
-# Stand-ins for a GPU are slow. ``make test`` runs them on these files, and ``make test-slow`` on
-# all.
-QUICK_ON_STAND_INS = ("test_devices.py", "test_features.py", "test_known_answers.py")
-# These are long on the CPU. Two calls stand for the others whose launches are counted.
-LONG = re.compile(
-    r"test_any_rank|test_compiles_to_one_graph|killed|kills|needs_nothing_of_linux"
-    r"|few_launches\[cpu-(?!extend\]|update_priority of steps)"
-    r"|blocks_run\[(?!README)|the_main_example_gets|test_methods_differ|found_late|needs_no_extra"
-)
+STAND_IN = pytest.param(second_device.DEVICE, marks=pytest.mark.stand_in)
+SECOND = pytest.param("cuda:0", marks=ON_GPU) if HAS_GPU else STAND_IN
+IN_INTERPRETER = [pytest.mark.stand_in, pytest.mark.skipif(HAS_GPU, reason="runs on the GPU")]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Adds the marker ``slow`` where other markers imply it. pyproject.toml explains them."""
     for item in items:
-        on_stand_in = "triton-cpu" in item.name or second_device.DEVICE in item.name
-        is_long = on_stand_in and item.path.name not in QUICK_ON_STAND_INS or LONG.search(item.name)
-        if is_long and not item.get_closest_marker("cuda"):
+        markers = {marker.name for marker in item.iter_markers()}
+        is_slow_stand_in = "stand_in" in markers and "quick_on_stand_ins" not in markers
+        if (is_slow_stand_in or "slow_without_gpu" in markers) and "cuda" not in markers:
             item.add_marker(pytest.mark.slow)
 
 
@@ -69,7 +59,7 @@ def triton_backend(monkeypatch):
     params=[
         "torch-cpu",
         "numba-cpu",
-        pytest.param("triton-cpu", marks=pytest.mark.skipif(HAS_GPU, reason="runs on the GPU")),
+        pytest.param("triton-cpu", marks=IN_INTERPRETER),
         pytest.param("torch-cuda", marks=ON_GPU),
         pytest.param("triton-cuda", marks=ON_GPU),
     ]

@@ -38,6 +38,7 @@ from torchrl_traj import (
 )
 from torchrl_traj.buffer.batches import deliver
 
+pytestmark = pytest.mark.quick_on_stand_ins
 HISTORY = HistoryWindows({"observation": 2, "action": 1})
 SCORE = Compose(RhoTransform(), ReturnsTransform(0.9, True), VTraceTransform(0.9))
 # What lies on the second device.

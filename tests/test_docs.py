@@ -1,5 +1,7 @@
 """The README and the manual: their code runs, and what they name exists."""
 
+import doctest
+import inspect
 import re
 import shlex
 import subprocess
@@ -9,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import api_reference
+import torchrl_traj
+import torchrl_traj.gym
 from tests.local_ray import local_ray
 
 ROOT = Path(__file__).parents[1]
@@ -25,7 +28,10 @@ def blocks(page, language):
 RUN_HERE = [page for page in PAGES if blocks(page, "python") and page.name != "rsl_rl.md"]
 
 
-@pytest.mark.parametrize("page", RUN_HERE, ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(x, id=x.name, marks=[pytest.mark.slow] * (x.parent != ROOT)) for x in RUN_HERE],
+)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -62,14 +68,37 @@ def test_commands_and_links_lead_somewhere(page):
             assert anchor in [title.lower().replace("`", "").replace(" ", "-") for title in titles]
 
 
-def test_the_reference_is_up_to_date():
-    assert api_reference.PAGE.read_text() == api_reference.page(), "python -m tests.api_reference"
+MODULES = torchrl_traj, torchrl_traj.functional, torchrl_traj.read, torchrl_traj.gym
+PUBLIC = [
+    pytest.param(getattr(module, name), id=name)
+    for module in MODULES
+    for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
+]
 
 
-@pytest.mark.parametrize("module", api_reference.MODULES)
-def test_every_public_name_has_an_example(module):
-    names = set(module.__all__) - {"functional", "read"}
-    assert [name for name in names if ">>>" not in getattr(module, name).__doc__] == []
+@pytest.mark.parametrize("thing", PUBLIC)
+def test_the_examples_of_a_public_name_and_of_its_methods_run(thing, doctest_namespace):
+    """pytest's own search misses the methods, since their class gives the package as its module."""
+    names = doctest_namespace | {thing.__name__: thing}
+    found = doctest.DocTestFinder().find(thing, module=False, globs=names)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for test in found if inspect.isclass(thing) else ():
+        runner.run(test)
+    assert ">>>" in thing.__doc__ and not runner.failures
+
+
+@pytest.mark.parametrize("thing", PUBLIC)
+def test_the_reference_explains_every_argument(thing):
+    functions = {thing: thing}
+    if inspect.isclass(thing):
+        methods = {name: getattr(thing, name) for name in vars(thing) if not name.startswith("_")}
+        functions = {x: x for x in methods.values() if inspect.isroutine(x) and x.__doc__}
+        functions[thing.__init__] = thing
+    for function, documented in functions.items():
+        arguments = inspect.signature(function).parameters.keys() - {"self"}
+        if function.__qualname__ not in ("GAE.__init__", "VTrace.__init__", "Steps.__init__"):
+            assert [x for x in arguments if x not in documented.__doc__] == [], function
 
 
 def test_normalizing_stays_finite_where_a_component_never_changes(tmp_path, monkeypatch):

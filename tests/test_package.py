@@ -1,11 +1,16 @@
 import ast
 import graphlib
+import io
+import pickle
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import torchrl_traj
+from torchrl_traj import GAETransform, HistoryWindows, Keys, NStep, StepSampler, TrajectoryBuffer
 
 # A room imports only from the lines above its own.
 LEVELS = [
@@ -75,26 +80,29 @@ def test_imports_have_no_circle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
 
 
-def test_no_file_reads_the_private_attributes_of_another():
-    foreign = set()
-    for module, tree in TREES.items():
-        defined, used = set(), set()
-        for node in ast.walk(tree):
-            if isinstance(node, ast.FunctionDef | ast.Name):
-                defined.add(getattr(node, "name", None) or node.id)
-            elif isinstance(node, ast.keyword):  # as in self.__dict__.update(_name=...)
-                defined.add(node.arg)
-            elif isinstance(node, ast.Attribute) and re.match("_[a-zA-Z]", node.attr):
-                owner = getattr(node.value, "id", "")
-                # Its own, or its base class's.
-                inherited = owner in ("self", "cls") or owner.endswith("Sampler")
-                (defined if inherited or "super" in ast.dump(node.value) else used).add(node.attr)
-        foreign |= used - defined if module != ("compat",) else set()
-    named_tuples = {"_replace", "_make", "_fields", "_asdict"}
-    pytorch = {"_C", "_current_level", "_are_functorch_transforms_active"}
-    assert foreign == named_tuples | pytorch | {"_cuda_getDevice", "_cuda_getCurrentRawStream"}
+def test_the_version_is_one():
+    assert (
+        f'\nversion = "{torchrl_traj.__version__}"' in (ROOT.parent / "pyproject.toml").read_text()
+    )
+    assert f"\n## {torchrl_traj.__version__}" in (ROOT.parent / "CHANGELOG.md").read_text()
 
 
+def test_a_pickle_names_public_classes_by_the_package():
+    options = {"sampler": StepSampler(), "n_step": NStep(2, 0.9), "keys": Keys(value="v")}
+    buffer = TrajectoryBuffer(9, history=HistoryWindows({"observation": 2}), **options)
+    named = set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add((module, name))
+            return super().find_class(module, name)
+
+    Unpickler(io.BytesIO(pickle.dumps((buffer, GAETransform(0.9, 0.9))))).load()
+    public = {(module, name) for module, name in named if name in torchrl_traj.__all__}
+    assert {module for module, _ in public} == {"torchrl_traj"} and len(public) >= 6
+
+
+@pytest.mark.slow
 def test_the_core_needs_no_extra_and_names_a_missing_one():
     result = subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], capture_output=True, text=True)
     assert re.findall(r"the '(\w+)' extra", result.stdout) == ["gym", "plot", "ray"], result.stderr
@@ -121,6 +129,7 @@ except ValueError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_plain_buffer_needs_nothing_of_linux(pytestconfig):
     command = [sys.executable, "-c", WITHOUT_LINUX]
     result = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)

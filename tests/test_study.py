@@ -102,6 +102,7 @@ def test_weights_undo_uneven_draws():
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", training.METHODS)
 def test_methods_differ_in_their_steps_and_not_in_their_updates(method, monkeypatch):
     batches = []

@@ -35,7 +35,7 @@ from torchrl_traj.transforms import (
 from torchrl_traj.windows.ahead import FutureWindows, NStep
 from torchrl_traj.windows.history import HistoryWindows, Window
 
-migrations.serve_released_names()
+__version__ = "0.3.0"
 
 __all__ = [
     "FutureWindows",
@@ -72,3 +72,6 @@ __all__ = [
     "statistics",
     "trajectories",
 ]
+
+migrations.serve_released_names()
+migrations.save_under(__name__, __all__)

@@ -1,4 +1,8 @@
-"""Serves the module paths and names by which released pickles look for classes and functions."""
+"""Keeps pickles opening. A pickle names each class by its module, and modules have moved.
+
+The tables here lead from the names in earlier releases' pickles to today's. Since version 0.3, a
+public class is saved under ``torchrl_traj`` itself, so it can move without an entry here.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from torchrl_traj.buffer.subset import SubsetBehaviour, taken_again
 from torchrl_traj.saving.state import State
 from torchrl_traj.store.view import own_store
 
-# A released module, and the one that has its contents now.
+# Each key is a module of an earlier release, and its value is the module that has its contents.
 _MOVED = {
     "advantages._gae": "advantages",
     "advantages._vtrace": "advantages",
@@ -58,7 +62,7 @@ _MOVED = {
     "ring._scores": "store.stock",
     "windows._streams": "ring.windows",
 }
-# The names that have changed, or have gone to another module than their neighbours.
+# These names have changed, or have gone to another module than their neighbours did.
 _RENAMED = {
     "buffer._loader._Request": "buffer.loader._Wanted",
     "buffer._loader._Moment": "migrations._Cache",
@@ -71,13 +75,15 @@ _RENAMED = {
 
 
 class _Cache:
-    """Stands in for a saved value that is now worked out anew."""
+    """Stands in for a cached value in an old pickle. Its owner computes the value again."""
 
     def __new__(cls, *fields: object) -> _Cache:
         return super().__new__(cls)
 
 
 class _Released(ModuleType):
+    """Stands in for a module of an earlier release, and finds each name in today's modules."""
+
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
@@ -86,7 +92,15 @@ class _Released(ModuleType):
         return getattr(importlib.import_module(f"torchrl_traj.{module}"), name)
 
 
+def save_under(package: str, names: list[str]) -> None:
+    """Makes pickles name these classes by the package that exports them, and not by their files."""
+    for name in names:
+        if isinstance(exported := getattr(sys.modules[package], name), type):
+            exported.__module__ = package
+
+
 def serve_released_names() -> None:
+    """Makes the modules of earlier releases importable, as ``pickle`` needs them to be."""
     for old in _MOVED:
         sys.modules[f"torchrl_traj.{old}"] = _Released(f"torchrl_traj.{old}")
 
@@ -98,7 +112,7 @@ def _subset_of_third_release(
     sampler: Sampler,
     options: State,
 ) -> ReplayBuffer:
-    """Its ``rows`` counted episodes lane by lane."""
+    """Rebuilds a subset of that release, whose ``rows`` counted episodes lane by lane."""
     ring = own_store(parent).ring(one_step=True)
     first, _ = ring.segments()
     lane_by_lane = (first % ring.lanes).argsort(stable=True).cpu()

@@ -108,6 +108,7 @@ def write_then_wait(buffer, data, written):
     time.sleep(600)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_worker_killed_between_writes_leaves_the_buffer_usable(method):
     context, world = multiprocessing.get_context(method), World(2)

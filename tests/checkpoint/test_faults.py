@@ -38,6 +38,7 @@ def keep_saving(folder, first, saved, started):
         saved.value = number
 
 
+@pytest.mark.slow
 def test_a_hundred_kills(tmp_path):
     context, chance = multiprocessing.get_context("fork"), random.Random(0)
     buffer = stamp(TrajectoryBuffer(256), 0)

@@ -102,6 +102,7 @@ def _killed_at(name, buffer, folder):
     buffer.dumps(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", ["fsync", "replace"])
 def test_the_next_save_removes_what_a_killed_one_left(after, tmp_path):
     recorder = Recorder(2)

@@ -60,6 +60,7 @@ def check(kind, x, time_dim, tolerance=1e-4):
         assert_near(lanes(result), torch.tensor(wanted, dtype=torch.float64), tolerance)
 
 
+@pytest.mark.slow_without_gpu
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=12)
 @given(st.data())

@@ -91,6 +91,7 @@ def test_caps_may_be_tensors_as_in_torchrl():
     assert target.tolist() == [0.625, 0.5]
 
 
+@pytest.mark.slow_without_gpu
 @pytest.mark.parametrize("per_step", [False, True])
 @pytest.mark.parametrize("grad", [False, True])
 def test_compiles_to_one_graph(per_step, grad, real_device):

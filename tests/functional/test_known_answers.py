@@ -6,6 +6,7 @@ import torch
 from tests.world import assert_near, cases
 from torchrl_traj import functional as F
 
+pytestmark = pytest.mark.quick_on_stand_ins
 NAN = float("nan")
 
 

@@ -28,6 +28,8 @@ from torchrl_traj import (
     trajectories,
 )
 
+pytestmark = pytest.mark.quick_on_stand_ins
+
 WINDOWS = {"history": HistoryWindows({"observation": 3}), "store_once": ["observation"]}
 
 
@@ -142,6 +144,7 @@ def test_a_feature_gives_what_it_does_in_plain_pytorch(feature, backend_device, 
         assert_close(*pair)
 
 
+@pytest.mark.slow_without_gpu
 def test_the_main_example_gets_the_advantages_and_selections_of_the_cpu(
     backend_device, monkeypatch
 ):

@@ -466,7 +466,14 @@ case("a step collected from a VecEnv", "", 58)(collecting(VecEnv))
 case("a step collected with no final observation", "", 50)(collecting(without_final_observations))
 
 
-@pytest.mark.parametrize("title", CASES)
+# In ``make test``, these two calls stand for the others.
+QUICK = "extend", "update_priority of steps"
+
+
+@pytest.mark.parametrize(
+    "title",
+    [pytest.param(x, marks=[pytest.mark.slow_without_gpu] * (x not in QUICK)) for x in CASES],
+)
 def test_a_repeated_call_takes_few_launches(title, gpu):
     _, most, waits, prepare = CASES[title]
     calls = prepare(gpu)
@@ -522,6 +529,7 @@ def test_each_public_call_is_counted_or_is_known_not_to_be_repeated():
     assert public == counted | set(NOT_REPEATED.split())
 
 
+@pytest.mark.slow_without_gpu
 @pytest.mark.parametrize(
     "rows", [40, 5000, 70_000], ids=lambda rows: f"{rows}-triton-cpu"
 )  # emulated too
@@ -601,6 +609,7 @@ def test_what_the_cpu_refuses_is_refused_on_any_device(fault, device):
         buffer.state_dict()
 
 
+@pytest.mark.slow_without_gpu
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_that_is_found_late_is_raised_by_a_save_at_the_latest(fault, gpu, tmp_path):
     buffer = Loop(gpu, sampler=PrioritizedStepSampler()).buffer

@@ -148,7 +148,7 @@ def signatures():
     """Each public callable's parameters, as [name, kind, default]."""
     found = {}
     for module in (torchrl_traj, torchrl_traj.functional, torchrl_traj.gym):
-        for name in set(module.__all__) - {"functional"}:
+        for name in set(module.__all__) - {"functional", "read"}:
             thing = found[name] = getattr(module, name)
             if inspect.isclass(thing):
                 found[name] = thing.__init__

@@ -61,6 +61,7 @@ def test_scores_and_steps_pass_both_ways(method, scored):
     child.join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["write", "first refresh"])
 def test_a_process_that_is_killed_in_a_change(name):
     start = build(scored=name == "write")[0]

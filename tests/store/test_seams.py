@@ -159,7 +159,7 @@ def test_what_such_a_loop_can_do():
     ):
         with pytest.raises(RuntimeError, match="continues=True"):
             call()
-    with pytest.raises(RuntimeError, match="No window.*continues=True"):
+    with pytest.raises(RuntimeError, match="No slice.*continues=True"):
         never_agreeing(3, **READS["slices"]()).sample(4)
     linked = never_agreeing(20, continues=True, **READS["n-step"]())
     assert linked.sample(64)["steps_to_next_obs"].max() == 3
