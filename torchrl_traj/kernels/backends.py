@@ -1,4 +1,11 @@
-"""Choosing a back end, and working with a GPU that runs ahead of the host."""
+"""Chooses the back end for a device, and checks values on a GPU without waiting for it.
+
+The back ends are Numba on the CPU, Triton on CUDA, and plain PyTorch anywhere. Plain PyTorch is
+also the fallback when a compiler does not work. ``TORCHRL_TRAJ_BACKEND`` forces one of them.
+
+To read a number from a GPU, the host must wait for all the work that is queued there. So
+``check_values`` only starts a copy, and a later call raises if the numbers turn out to be bad.
+"""
 
 from __future__ import annotations
 
@@ -18,32 +25,34 @@ from torch.autograd import forward_ad
 
 from torchrl_traj.checks import is_shortage, one_of
 
-# Choosing a back end, and falling back to plain PyTorch when a compiler does not work.
-
 Result = TypeVar("Result")
 
 _VARIABLE = "TORCHRL_TRAJ_BACKEND"
 _PACKAGES = {"torch": "plain", "numba": "cpu", "triton": "gpu"}
 _NATIVE = {"cpu": "numba", "cuda": "triton"}
-_broken: set[str] = set()
+_broken: set[str] = set()  # the back ends that have failed in this process
 
 
 def backend_setting() -> str | None:
-    """The back end that the user has forced, if any. Cached plans depend on it."""
+    """Returns the back end that the user has forced, if any. Cached plans depend on it."""
     return os.environ.get(_VARIABLE)
 
 
 def on_backend(device: torch.device, job: str, prepare: Callable[[ModuleType], Result]) -> Result:
-    """``prepare(module)``, with the module that does ``job`` on the best back end for ``device``.
+    """Returns ``prepare(module)``, with module ``job`` of the best back end for ``device``.
 
-    ``prepare`` compiles what it needs, and changes nothing. If it fails, that back end is given up
-    with one warning, and plain PyTorch serves from then on.
+    ``prepare`` should compile what it needs, and must have no other effect, since it may run twice.
+    If it fails, we warn once and use plain PyTorch in place of that back end from then on. If the
+    user forced that back end, or memory or another resource ran out, we raise.
     """
     native, forced = _NATIVE.get(device.type, "torch"), backend_setting()
     name = one_of(_VARIABLE, forced, tuple(_PACKAGES)) if forced else native
     interpreted = name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET")
     if name not in (native, "torch") and not interpreted:
-        raise RuntimeError(f"{_VARIABLE}={name} cannot run on {device} tensors. Unset it.")
+        raise RuntimeError(
+            f"The environment variable {_VARIABLE}={name} forces a back end that cannot run on "
+            f"{device} tensors. Unset it, or set it to {native}."
+        )
     if name != "torch" and (forced or name not in _broken):
         try:
             return prepare(_module(name, job))
@@ -52,12 +61,13 @@ def on_backend(device: torch.device, job: str, prepare: Callable[[ModuleType], R
                 raise
             if forced:
                 raise RuntimeError(
-                    f"{_VARIABLE}={name}, but that back end does not work here ({error!r}). "
-                    f"Install {name}, or unset the variable."
+                    f"The environment variable {_VARIABLE}={name} forces a back end that failed "
+                    f"with {error!r}. Check that {name} is installed, or unset the variable."
                 ) from error
             _broken.add(name)
             warnings.warn(
-                f"The {name} back end does not work here ({error!r}); using slower plain PyTorch.",
+                f"The {name} back end failed with {error!r}, so torchrl_traj is using slower "
+                f"plain PyTorch. For full speed, check that {name} is installed and works.",
                 stacklevel=1,
             )
     return prepare(_module("torch", job))
@@ -69,10 +79,10 @@ def capturing(device: torch.device) -> bool:
 
 
 def runs_ahead(device: torch.device) -> bool:
-    """Whether the host would have to wait to look at a number there.
+    """Returns whether the host would have to wait to read a number on ``device``.
 
-    CPU tensors count too while the Triton back end is forced on them, so that tests without a GPU
-    take a GPU's path.
+    The CPU counts too while the Triton back end is forced, so that tests without a GPU take the
+    same path as a GPU.
     """
     return device.type != "cpu" or backend_setting() == "triton"
 
@@ -82,7 +92,11 @@ def _module(name: str, job: str) -> ModuleType:
 
 
 def is_bare_memory(x: object) -> bool:
-    """False for a tensor whose operations PyTorch must see, so that no kernel may read it."""
+    """Returns whether a kernel may read ``x`` by its address. True for anything but a tensor.
+
+    It may not if PyTorch has to see each operation: for a tensor subclass with its own dispatch, a
+    tensor that requires grad, a meta tensor, or under a ``torch.func`` transform.
+    """
     if not isinstance(x, torch.Tensor):
         return True
     wrapped = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -102,17 +116,15 @@ def is_differentiated(x: Tensor) -> bool:
 
 
 def bare_values(x: Tensor) -> Tensor:
-    """The numbers of ``x``, for a check. Under ``vmap``, they are those of the whole batch."""
+    """Returns the values of ``x``, detached, for a check. Under ``vmap``, the whole batch's."""
     return torch.func.debug_unwrap(x).detach()
 
 
-# Looking at a GPU's numbers without waiting for them, and refusing bad ones at a later call.
-
-Check = Callable[[Tensor], None]  # raises if the numbers, which are on the CPU, show a fault
+Check = Callable[[Tensor], None]  # A check gets numbers on the CPU, and raises if they are bad.
 
 
 class AsyncHostCopy:
-    """Numbers on their way to the host."""
+    """A copy of a tensor to the CPU, which on CUDA starts without waiting for the device."""
 
     def __init__(self, numbers: Tensor) -> None:
         self._event = None
@@ -126,13 +138,15 @@ class AsyncHostCopy:
         return self._event is None or self._event.query()
 
     def get(self) -> Tensor:
-        """The numbers. It waits if they are not ready."""
+        """Returns the copy, after waiting for it if it is not ready."""
         if self._event is not None and not self._event.query():
             self._event.synchronize()
         return self._copy
 
 
 class _Pending(NamedTuple):
+    """A check whose numbers may not have reached the host yet."""
+
     numbers: AsyncHostCopy
     check: Check
 
@@ -142,8 +156,12 @@ _lock = threading.RLock()
 
 
 def check_values(numbers: Tensor, check: Check) -> None:
-    """Runs ``check`` now if that takes no wait, and otherwise once the numbers have arrived."""
-    numbers = torch.func.debug_unwrap(numbers)  # Under ``grad``, a result has no memory of its own.
+    """Runs ``check(numbers)`` at once on the CPU, and for a GPU when the numbers have arrived.
+
+    The check is skipped while a CUDA graph is being captured.
+    """
+    # Under ``torch.func.grad``, a result is a wrapper with no memory of its own.
+    numbers = torch.func.debug_unwrap(numbers)
     if not runs_ahead(numbers.device):
         check(numbers)
     elif not capturing(numbers.device):
@@ -152,7 +170,7 @@ def check_values(numbers: Tensor, check: Check) -> None:
 
 
 def raise_faults(wait: bool = False) -> None:
-    """Runs the checks whose numbers have arrived or, with ``wait``, all of them."""
+    """Runs the pending checks whose numbers have arrived or, with ``wait``, all of them."""
     while _pending:
         with _lock:
             if not _pending or not (wait or _pending[0].numbers.ready()):
@@ -161,23 +179,31 @@ def raise_faults(wait: bool = False) -> None:
         try:
             check(numbers.get())
         except (ValueError, IndexError) as error:
-            note = "A GPU reports this late, so the call that was given it may be an earlier one."
+            note = (
+                "Values on a GPU are checked with a delay, so the call that was given this value "
+                "may be an earlier one."
+            )
             raise type(error)(f"{error} {note}") from None
 
 
 def before_call(device: torch.device, who: str) -> None:
-    """Opens each call that uses the write head: it cannot be captured, and it reports faults."""
+    """Refuses CUDA graph capture, and runs the pending checks whose numbers have arrived.
+
+    Each call that depends on the ring's write position starts with this. ``who`` names that call in
+    the error.
+    """
     if capturing(device):
         raise RuntimeError(
-            f"{who} cannot be captured in a CUDA graph, which would not follow the write head. "
-            "Call it outside the graph, and pass the graph's inputs as out= of a draw."
+            f"{who} cannot be captured in a CUDA graph, because replays of the graph would not "
+            "follow the buffer's write position. Call it outside the graph. To fill the graph's "
+            "input tensors, pass them to sample() as out=."
         )
     if _pending:
         raise_faults()
 
 
 def hard_flag(name: str, flag: object) -> None:
-    """Refuses a probability, or NaN, given as a flag."""
+    """Raises ValueError if a float flag holds a fraction or NaN; for a GPU, at a later call."""
     if isinstance(flag, Tensor) and flag.is_floating_point() and flag.numel():
         greatest_fraction = torch.linalg.vector_norm(bare_values(flag).frac(), torch.inf)
         check_values(greatest_fraction, partial(_refuse_fraction, name))
@@ -186,6 +212,7 @@ def hard_flag(name: str, flag: object) -> None:
 def _refuse_fraction(name: str, fraction: Tensor) -> None:
     if number := fraction.tolist():
         raise ValueError(
-            f"{name} must be 0 or 1, but holds a fraction, {number:.3g}. For a chance of ending, "
-            "pass a per-step gamma to torchrl_traj.functional: gamma * (1 - chance)."
+            f"{name} must be 0 or 1, but holds a value whose fractional part is {number:.3g}. "
+            "If an episode ends with probability p, pass gamma * (1 - p) as a per-step gamma to "
+            "the estimators in torchrl_traj.functional."
         )

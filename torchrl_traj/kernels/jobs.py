@@ -1,7 +1,14 @@
-"""What each job asks of a back end, and the interface that the back ends give.
+"""The interface of the back ends: the requests that they take, and the calls that they provide.
 
-A read has two stages. The first *finds*, for each route and step, which entries are wanted. The
-second copies them from each column, and knows nothing of time.
+``operands.py`` defines cells, steps, segments, pools, goal states and candidate slices.
+
+A ``Reading`` lists what a batch needs. Each of its *takes* reads one column along a *route*, which
+says at which times around each drawn step to look. Its *notes* are facts about each step, such as
+its index. A read has two stages. The first *finds* the cells that each route needs for each step.
+The second copies those cells from each column, and knows nothing of time.
+
+Compiled kernels cannot take tensors of any number and dtype. So they get tables of *records*, which
+hold only integers and addresses.
 """
 
 from __future__ import annotations
@@ -25,18 +32,21 @@ from torchrl_traj.kernels.operands import (
     Seam,
 )
 
-# What the first stage finds is ``4 * place`` with these bits, or NOTHING for an entry of zeros.
-ASIDE = 1  # The place is in the column of next entries, or in the pool.
-FINITE = 2  # NaN and infinity become 0.
-NOTHING = -1
+# For each entry of a result, the first stage writes ``4 * index`` combined with the next two bits,
+# or else one of the two negative codes.
+ASIDE = 1  # The index is into the column of next entries, or into the pool.
+FINITE = 2  # NaN and infinity are to be replaced by 0.
+NOTHING = -1  # The entry is to be filled with zeros.
 UNTOUCHED = -4  # Another take fills this entry of the result.
 
-# Which steps a route serves. The others read zeros.
+# These values of ``Route.serves`` say which steps a route reads for. The others get zeros.
 ALL_STEPS, VALID_STEPS, UNMASKED_STEPS = range(3)
-# These two go by a goal, and leave the other steps untouched. NEW_GOALS reads around its state.
+# These two serve the steps that keep their stored goal, and those that get a new one. Each leaves
+# the other steps untouched. A NEW_GOALS route reads around the goal's state, not around the step.
 KEPT_GOALS, NEW_GOALS = 3, 4
 
-# The exponent bits of the floats in 8 bytes. A float that has all of them set is NaN or infinite.
+# Masks of the exponent bits of all the floats that fit in 8 bytes. A float whose exponent bits are
+# all set is NaN or infinite.
 _EXPONENTS = {
     torch.float16: 0x7C007C007C007C00,
     torch.bfloat16: 0x7F807F807F807F80,
@@ -46,21 +56,21 @@ _EXPONENTS = {
 
 
 class Draw(NamedTuple):
-    """What a sampler gives, and a read takes."""
+    """The steps that a sampler chose, with what a read needs to know about them."""
 
-    steps: Tensor  # of any shape
+    steps: Tensor  # step numbers, in the shape of the batch
     roles: Tensor | None = None  # for slices: each slot's bits LEARNING, BURN_IN, OPENS and BEGINS
-    probabilities: DrawProbabilities | None = None
-    unchecked: bool = False  # Some steps may not be usable, and are to come masked.
-    seed: Tensor | None = None  # for its goals: one int64, on the device of the steps
+    probabilities: DrawProbabilities | None = None  # given by prioritized samplers
+    unchecked: bool = False  # If True, some steps may not be usable, and the read must mask those.
+    seed: Tensor | None = None  # the seed for choosing goals: one int64, on the device of the steps
 
 
 class Lookahead(NamedTuple):
-    """An ``NStep`` at one moment."""
+    """The settings of an ``NStep`` at the time of one read."""
 
     n: int = 1
     gamma: float = 1.0
-    drop: bool = False
+    drop: bool = False  # Whether a step whose n steps are incomplete is left out of draws.
 
     @property
     def horizon(self) -> int:
@@ -73,19 +83,23 @@ ONE_STEP = Lookahead()
 class Outputs(NamedTuple):
     """The tensors that a read fills."""
 
-    results: list[Tensor]  # in the order of a ``Reading``
-    goal_numbers: Tensor | None = None  # [2 * goals, *batch]: each one's state, and its offset
-    goal_flags: Tensor | None = None  # likewise, its two flags
-    # int64 [goals, 2]: for each offset and mask among the ``results`` that is no view of those two
-    # tensors, its address; and otherwise 0.
+    results: list[Tensor]  # in the order that ``Reading`` describes
+    # int64 [2 * goals, *batch]: for each goal, its state and then its offset
+    goal_numbers: Tensor | None = None
+    # bool [2 * goals, *batch]: for each goal, whether it is in the step's segment, and then whether
+    # the step kept its stored goal
+    goal_flags: Tensor | None = None
+    # int64 [goals, 2]: the addresses of each goal's offset and mask in ``results``, where the
+    # kernel must write them too. An address is 0 if that result is a view of the two tensors above.
     goal_addresses: Tensor | None = None
 
 
 class Share(NamedTuple):
-    """A batch that exists already, and the part of it that one read fills.
+    """A batch that is already allocated, and the rows of it that one read fills.
 
-    Row i of the batch is row ``order[i] - start`` of the draw, if the draw has such a row. Without
-    an ``order``, the draw fills all of it.
+    Row i of the batch is row ``order[i] - start`` of the draw, if the draw has such a row. The
+    members of a mix use this to fill one batch together. Without an ``order``, the draw fills the
+    whole batch.
     """
 
     outputs: Outputs
@@ -94,48 +108,54 @@ class Share(NamedTuple):
 
 
 class Route(NamedTuple):
-    """Some ``times`` around each step: consecutive ones, or those at its ``offsets``."""
+    """The times around each step that a take reads: consecutive ones, or those at ``offsets``."""
 
     first: int = 0  # the first time, relative to the step
-    times: int = 1
-    at_end: bool = False  # Times are relative to the step's n-step endpoint.
-    repeat: bool = False  # Times outside its segment read the nearest entry inside, not zeros.
-    serves: int = ALL_STEPS
-    goal: int = 0  # a position in ``Reading.aims``
-    # If given, ``first`` is the least. Unlike a history, they never look back over a lost life.
+    times: int = 1  # how many times are read
+    at_end: bool = False  # If True, times are relative to the step's n-step endpoint.
+    repeat: bool = False  # If True, times outside the segment read the nearest entry, not zeros.
+    serves: int = ALL_STEPS  # which steps are read for; see the constants above
+    goal: int = 0  # an index into ``Reading.goal_specs``
+    # If offsets are given, ``first`` is the least of them. Unlike a history window, they never look
+    # back over a lost life.
     offsets: Sequence[int] = ()
 
 
 class Take(NamedTuple):
-    """One result of a read: a column along a route."""
+    """One result of a read: the entries of one column at the times of one route."""
 
-    shape: tuple[int, ...]  # of the result, for each step
+    shape: tuple[int, ...]  # the shape of the result for one step
     column: Tensor  # [cells, ...]; contiguous, or one entry that is expanded to all cells
     route: Route = Route()
-    # If given, each time k > 0 reads the next entry of time k - 1, which is kept here. On a
-    # route with ``offsets``, each time reads its own next entry.
+    # The column's next entries. If they are given, each time k > 0 reads the next entry of time k -
+    # 1. On a route with ``offsets``, each time reads its own next entry.
     following: Tensor | Pool | None = None
-    kept: Take | None = None  # for NEW_GOALS: fills the same result at the KEPT_GOALS
+    # On a NEW_GOALS route, the take that fills the same result for steps that keep their goal.
+    kept: Take | None = None
 
     @property
     def sight(self) -> int:
+        """The offset of the latest step that this take reads."""
         route = self.route
         last = route.first + route.times - 1 - (self.following is not None)
         return max(route.offsets, default=last)
 
 
 class Notes(NamedTuple):
-    """What a read can tell of each step; for a kernel, the addresses of those that it is to."""
+    """The facts that a read can report about each step, beside its entries.
 
-    place: int = 0  # int64 (row, lane)
-    end_place: int = 0  # the same, of the n-step endpoint
-    taken: int = 0  # int64: the steps from it to the endpoint, both included
-    serial: int = 0  # int64: its lasting number
-    valid: int = 0  # bool, as are the bits of its role that follow
-    burn_in: int = 0
+    A kernel gets the address at which to write each one, or 0 if it is not wanted.
+    """
+
+    place: int = 0  # int64: the step's (row, lane)
+    end_place: int = 0  # int64: the (row, lane) of its n-step endpoint
+    taken: int = 0  # int64: the number of steps from it to that endpoint, both included
+    serial: int = 0  # int64: its serial
+    valid: int = 0  # bool: whether it is usable or, in a slice, a learning step
+    burn_in: int = 0  # bool: this and the next two are the bits of its role in a slice
     opens: int = 0
     begins: int = 0
-    total: int = 0  # the discounted sum of its rewards
+    total: int = 0  # the discounted sum of its n-step rewards
     weight: int = 0  # float32: its importance weight
 
 
@@ -148,39 +168,42 @@ class RouteRecord(NamedTuple):
     repeat: int
     serves: int
     goal: int
-    offsets: int  # their address, or 0
-    follows: int  # Its takes have a ``following``.
+    offsets: int  # the address of the offsets, or 0
+    follows: int  # 1 if the route's takes have next entries (``Take.following``)
     entry_ids: int  # the address of ``Pool.entry_ids``, or 0
-    capacity: int  # of the pool
-    start: int  # What is found for it lies this many entries a step after the first route's.
+    capacity: int  # the capacity of the pool
+    start: int  # the sum of ``times`` over earlier routes, which locates this one's found cells
 
 
 class TakeRecord(NamedTuple):
     """A ``Take``, as compiled kernels read it from a table."""
 
-    column: int  # an address
-    aside: int  # that of the next entries, or 0
+    column: int  # the address of the column
+    aside: int  # the address of the next entries, or 0
     stride: int  # bytes from one cell to the next
-    size: int  # bytes of an entry
-    times: int  # of its route
-    start: int  # of its route
+    size: int  # bytes in one entry
+    times: int  # as in the take's ``RouteRecord``
+    start: int  # as in the take's ``RouteRecord``
     unit: int  # the widest access, in bytes, for which all its entries are aligned
-    units: int  # of an entry
-    element: int  # bytes of a number
-    exponents: int  # 0 unless the numbers are floats
+    units: int  # the number of such accesses in one entry
+    element: int  # bytes in one number
+    exponents: int  # the dtype's mask from ``_EXPONENTS``, or 0 unless the numbers are floats
 
 
 class Reading(NamedTuple):
-    """A read gives its takes, its notes, and then three results for each goal.
+    """All that a read is to produce: its takes, its notes, and then three results for each goal.
 
-    Those are its offset, whether it is of the step's segment, and whether the step kept it.
+    Those three are the goal's offset, whether it is in the step's segment, and whether the step
+    kept its stored goal.
     """
 
     takes: Sequence[Take]
-    notes: dict[str, tuple[int, ...]]  # their shapes for each step, by their field in ``Notes``
+    # the shape of each note for one step, by its field in ``Notes``
+    notes: dict[str, tuple[int, ...]]
     reward: Tensor | None = None  # [cells, ...], float32 or float64, for the note ``total``
-    checks: bool = False  # Works out which steps are valid. One that is not held reads time 0.
-    sliced: bool = False  # Each read comes with roles.
+    # Whether the read works out which steps are valid. A step that is not held reads time 0.
+    checks: bool = False
+    sliced: bool = False  # Whether each draw is of slices, and so comes with roles.
     goal_specs: Sequence[GoalSpec] = ()
 
     @property
@@ -189,22 +212,23 @@ class Reading(NamedTuple):
 
     @property
     def sight(self) -> int:
-        """The most steps after its own that a take looks at."""
+        """How many steps after the drawn one any take reads, at most."""
         return max([0, *(take.sight for take in self.takes)])
 
     @property
     def offsets(self) -> list[Sequence[int]]:
-        """The distinct ``Route.offsets``."""
+        """The distinct values of ``Route.offsets`` among the takes."""
         return list(dict.fromkeys(take.route.offsets for take in self.takes))
 
     @property
     def needs_ages(self) -> bool:
+        """Whether the read depends on episode boundaries."""
         asks = any(take.route.serves == UNMASKED_STEPS for take in self.takes)
         asks = asks or bool(self.goal_specs)
         return asks or self.checks or self.looks_back or self.sight > 0 or "taken" in self.notes
 
     def results(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        """The shape for each step, and the dtype, of each take and note."""
+        """Returns the shape for one step, and the dtype, of each take and then of each note."""
         dtypes = dict.fromkeys(("place", "end_place", "taken", "serial"), torch.int64)
         dtypes["weight"] = torch.float32
         if self.reward is not None:
@@ -213,7 +237,10 @@ class Reading(NamedTuple):
         return [(take.shape, take.column.dtype) for take in self.takes] + notes
 
     def records(self, offsets_at: int) -> tuple[list[RouteRecord], list[TakeRecord]]:
-        """Takes that have a route in common share what is found for it. ``kept`` ones come last.
+        """Returns the records of the routes and of the takes, for a compiled kernel.
+
+        Takes with the same route share one route record, so their cells are found once. The records
+        of the ``kept`` takes come last.
 
         Args:
             offsets_at: the address at which the ``offsets`` lie end to end, as int64.
@@ -256,18 +283,18 @@ class Reading(NamedTuple):
 class CopyRecord(NamedTuple):
     """A ``Copy``, as compiled kernels read it from a table. Sizes and strides are in bytes."""
 
-    column: int  # an address
-    size: int
+    column: int  # the address of the column
+    size: int  # the size of one entry
     time_stride: int
     lane_stride: int
     unit: int  # the widest access for which all its entries are aligned
 
 
 class Copy(NamedTuple):
-    """One column of a write, and how the entries lie in its source."""
+    """One column that a write fills, and the strides of the tensor that it is copied from."""
 
     column: Tensor  # [cells, ...]
-    time_stride: int  # in elements; each step's entry lies without gaps
+    time_stride: int  # Both strides count elements. Each step's entry must be contiguous.
     lane_stride: int
 
     def record(self) -> CopyRecord:
@@ -279,7 +306,7 @@ class Copy(NamedTuple):
 
 
 class SimpleFlags(NamedTuple):
-    """The addresses of the flags that compiled kernels make ages from; 0 for those absent."""
+    """The addresses of the flag columns that compiled kernels compute ages from; 0 if absent."""
 
     done: int = 0
     terminated: int = 0
@@ -290,7 +317,11 @@ class SimpleFlags(NamedTuple):
 
     @classmethod
     def of(cls, rule: Rule) -> SimpleFlags | None:
-        """None unless the flags are one bool a step, and any ids are int64."""
+        """Returns the addresses of a rule's flags, or None if the compiled kernels cannot use them.
+
+        They can if each flag is one of these fields and has one bool for each step, and any
+        trajectory ids have one int64.
+        """
         for field, x in rule.flags.items():
             dtype = torch.int64 if field == "traj_ids" else torch.bool
             if field not in cls._fields or x.dtype is not dtype or x.shape[1] != 1:
@@ -299,22 +330,25 @@ class SimpleFlags(NamedTuple):
 
 
 class PairRecord(NamedTuple):
-    """A ``ObservationPair``, as compiled kernels read it from a table."""
+    """An ``ObservationPair``, as compiled kernels read it from a table."""
 
-    own: int  # an address
-    following: int  # that of the column of next entries, or of a pool's entries
-    entry_ids: int  # that of ``Pool.entry_ids``, or 0
-    capacity: int  # of the pool
-    numbers: int  # in an entry
-    element: int  # bytes of each
-    infinity: int  # its bits; 0 unless the numbers are floats
+    own: int  # the address of the observations
+    following: int  # the address of the next observations, or of a pool's entries
+    entry_ids: int  # the address of ``Pool.entry_ids``, or 0
+    capacity: int  # the capacity of the pool
+    numbers: int  # how many numbers one observation has
+    element: int  # bytes in one number
+    infinity: int  # the bit pattern of infinity, or 0 unless the numbers are floats
     agents: int
     ended: int  # the address of bool flags for each agent, or 0
-    also_ended: int
+    also_ended: int  # the address of a second such column, or 0
 
     @classmethod
     def of(cls, pair: ObservationPair) -> PairRecord | None:
-        """None unless both sides have one real dtype, and any flags are bool."""
+        """Returns a pair's record, or None if the compiled kernels cannot compare it.
+
+        They can if both columns have the same dtype, it is not complex, and any flags are bool.
+        """
         own, following, ended = pair
         pool = following if isinstance(following, Pool) else None
         entries = following.entries if isinstance(following, Pool) else following
@@ -340,67 +374,93 @@ class AgeUpdater(Protocol):
     def __call__(
         self, row: int, steps: int, follows: bool, kept: int, first: int, seam: Seam | None = None
     ) -> None:
-        """Makes the ages and marks of ``steps`` rows, from the physical ``row`` on.
+        """Computes the ages and marks of ``steps`` rows, from the physical ``row`` on.
 
         Args:
-            follows: the row before has its own already, and these go on from them.
-            kept: the bits of the rows' present marks that stay. With START, that is not derived.
-            first: more bits for the first row. Unless it ``follows``, its START is among these.
-            seam: given by a write, and not when ages are made again.
+            follows: whether the row before already has its ages, so that these continue them.
+            kept: the bits of the rows' present marks to keep. If START is among them, it is not
+                derived from the done flags.
+            first: further bits to set in the first row's marks. Unless ``follows`` is true, they
+                say whether that row has START.
+            seam: given by a write, and None when ages are recomputed.
         """
 
 
 class Comparer(Protocol):
     def __call__(self, row: int) -> Tensor:
-        """By lane, whether a physical row fails to continue the row before. Use it at once."""
+        """Returns for each lane whether a physical row fails to continue the row before.
+
+        It fails if its observations differ from that row's next observations. Use the result at
+        once, because the next call may overwrite it.
+        """
 
 
 class Reader(Protocol):
     def __call__(
         self, head: Head, draw: Draw, ahead: Lookahead, pin: bool, share: Share | None = None
     ) -> list[Tensor]:
-        """The results of a ``Reading`` at a draw's contiguous steps; with a ``share``, its own.
+        """Returns the results of a ``Reading`` at a draw's steps, which must be contiguous.
 
-        With roles, the learning steps are the valid ones, and padding has finite numbers.
+        With a ``share``, it fills and returns that share's tensors. Otherwise it allocates them, in
+        pinned memory if ``pin`` is true. In slices, the valid steps are the learning steps, and NaN
+        and infinity in padding become 0.
         """
 
 
 class Drawer(Protocol):
     def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
-        """``count`` windows, uniform over the valid ones; None if too few are valid to hit."""
+        """Draws ``count`` candidate slices uniformly from the valid ones.
+
+        Returns None if valid ones are too rare for random proposals to find.
+        """
 
     def is_sure(self, head: Head) -> bool:
-        """Whether some window is known to be valid, without a look at the ring."""
+        """Returns whether a valid slice is known to exist, without reading the ring."""
 
 
 class Slicer(Protocol):
     def __call__(self, head: Head, windows: Tensor) -> tuple[Tensor, Tensor]:
-        """The ``[windows, burn_in + length]`` steps of slices, and their roles."""
+        """Returns the steps of these candidate slices, and their roles.
+
+        Both are shaped ``[slices, burn_in + length]``.
+        """
 
 
 class Writer(Protocol):
     def __call__(self, sources: Sequence[Tensor], row: int, steps: int, index: Tensor) -> None:
-        """Fills ``steps`` rows from ``row`` on, and ``index`` with their ``[cells, 2]`` places."""
+        """Copies one source into each column, for ``steps`` rows from the physical ``row`` on.
+
+        It fills ``index``, shaped ``[cells, 2]``, with the (row, lane) of each step written.
+        """
 
 
 class PoolWriter(Protocol):
     def __call__(
-        self, copy: Copy, source: Tensor, pool: Pool, counter: Tensor,
-        row: int, steps: int, follows: bool, parity: int,
-    ) -> None:  # fmt: skip
-        """Keeps the next entries in ``source`` that differ from the rows that were just written.
+        self,
+        copy: Copy,
+        source: Tensor,
+        pool: Pool,
+        counter: Tensor,
+        row: int,
+        steps: int,
+        follows: bool,
+        parity: int,
+    ) -> None:
+        """Adds to the pool the next entries in ``source`` that the rows just written do not hold.
 
-        It does not tell the host how many those are. Only a GPU has need of that.
+        It does not tell the host how many those are, which would make the host wait. Only the GPU
+        back end needs such a kernel.
 
         Args:
             copy: the column of the steps' own entries, and the strides of ``source``.
             counter: how many entries the pool has ever taken.
-            follows: the row before is held, with its entries in half ``parity`` of the front.
+            follows: whether the row before is held. Its next entries are then in row ``parity`` of
+                the pool's first two.
         """
 
 
 class Allocator:
-    """Makes ``Outputs`` of these shapes for each step, and dtypes."""
+    """Allocates ``Outputs``. ``kinds`` gives each result's shape for one step, and its dtype."""
 
     def __init__(
         self, kinds: Sequence[tuple[tuple[int, ...], torch.dtype]], goals: int, device: torch.device
@@ -413,7 +473,9 @@ class Allocator:
 
     def __call__(self, batch: torch.Size, pin: bool) -> Outputs:
         known, makers = self._makers
-        if batch != known:  # Of PyTorch's ways to allocate, this takes the least time to parse.
+        # Of PyTorch's ways to allocate, ``new_empty`` with separate sizes parses its arguments
+        # fastest.
+        if batch != known:
             makers = [partial(x.new_empty, *((*batch, *s) or [()])) for s, x in self._templates]
             self._makers = batch, makers
         results = [make(pin_memory=True) for make in makers] if pin else [make() for make in makers]
@@ -438,7 +500,10 @@ class Results:
         self._notes = itemgetter(*[places.get(name, -1) for name in Notes._fields])
 
     def addresses(self, results: list[Tensor]) -> tuple[list[int], tuple[int, ...]]:
-        """Those that the takes' records fill, and those of the notes in the order of ``Notes``."""
+        """Returns the address that each take's record fills, and the addresses of the notes.
+
+        The latter are in the order of ``Notes``, with 0 for a note that is not wanted.
+        """
         addresses = list(map(Tensor.data_ptr, results))
         notes = self._notes([*addresses, 0])
         if self._shared:

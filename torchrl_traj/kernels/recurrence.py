@@ -1,7 +1,9 @@
-"""The recurrence ``x = b + a * <x>``, which every estimator solves, and its operands' layout.
+"""The recurrence ``x = b + a * <x>`` that every estimator solves, and its operands' layout.
 
-``<x>`` is x at the next step if the two are linked, and 0 if not. With
-``delta = r + gamma * V' - V``, ``w = min(rho, rho_max)`` and ``c = min(rho, c_max)``:
+``<x>`` is x at the next step if the two steps are linked, which means that no episode boundary or
+padding separates them. Otherwise it is 0. V is the value, and V' the next value. With
+``delta = r + gamma * V' - V``, ``w = min(rho, rho_max)`` and ``c = min(rho, c_max)``, the *kinds*
+of estimator are:
 
 * RETURNS: ``a = gamma * w``, ``b = V + w * (r + gamma * (0 if linked else V') - V)``; gives x.
 * GAE: ``a = gamma * lmbda``, ``b = delta``; gives x and V + x.
@@ -25,16 +27,19 @@ RETURNS, GAE, VTRACE, RETRACE, UNWEIGHTED = range(5)
 RESULTS = (1, 2, 2, 1, 2)  # How many results each kind gives.
 
 NAMES = ("reward", "value", "next_value", "done", "terminated", "rho", "mask", "gamma", "lmbda")
-FLAGS = (3, 4, 6)  # The positions of done, terminated and mask.
+FLAGS = (3, 4, 6)  # The positions in NAMES of done, terminated and mask.
 
 Operand = Tensor | float | None
-Cap = Tensor | float  # a limit on rho. Only plain PyTorch takes a tensor, which has the shape [].
-# Takes operands in the order of NAMES, then rho_max and c_max.
+Cap = Tensor | float  # An upper limit on rho. Only plain PyTorch takes a tensor, of shape [].
+# A solver takes the operands in the order of NAMES, then rho_max and c_max.
 Solver = Callable[[Sequence[Operand], float, float], Sequence[Tensor]]
 
 
 class Problem(NamedTuple):
-    """What an estimator is asked, apart from its operands, which broadcast to ``shape``."""
+    """An estimator's kind and time axis, and the shape and dtype of its results.
+
+    The operands broadcast to ``shape``.
+    """
 
     kind: int
     time_dim: int
@@ -43,16 +48,17 @@ class Problem(NamedTuple):
 
 
 def with_rank(tensor: Tensor, rank: int) -> Tensor:
-    """``tensor`` with trailing axes of size 1, up to ``rank``."""
+    """Returns ``tensor`` with trailing axes of size 1 added, until it has ``rank`` axes."""
     for _ in range(rank - tensor.ndim):
         tensor = tensor.unsqueeze(-1)
     return tensor
 
 
 class Dense:
-    """One gapless layout for all operands: the order in which ``example`` has its axes in memory.
+    """One memory layout without gaps for all operands, with the axes in the order of ``example``.
 
-    Kernels see it as ``[outer, steps, inner]``. Operands that lie otherwise are copied into it.
+    Kernels see it as ``[outer, steps, inner]``, where ``steps`` is the time axis. An operand with
+    another layout is copied into this one.
     """
 
     def __init__(self, example: Tensor, shape: Sequence[int], time_dim: int = 0) -> None:
@@ -68,7 +74,7 @@ class Dense:
         self.outer = self.size // (self.steps * self.inner)
 
     def holds(self, x: Tensor) -> bool:
-        """Whether a kernel can read ``x`` where it is."""
+        """Returns whether ``x`` has this layout already, so that a kernel can read it in place."""
         axes = zip(x.shape, x.stride(), self.strides)
         alike = all(size == 1 or found == wanted for size, found, wanted in axes)
         return alike and x.numel() == self.size and not x.is_neg()

@@ -1,4 +1,10 @@
-"""From an estimator's operands to a back end's scan: checks and a plan, once for each signature."""
+"""Checks an estimator's operands, and hands them to a back end's scan.
+
+``recurrence.py`` gives the equations. A call's *signature* is the shapes, strides, dtypes and
+devices of its operands, with its settings. Shapes are checked and a solver is built once for each
+signature. Under ``torch.compile``, the scan is one custom operation, which hides the kernels from
+the compiler.
+"""
 
 from __future__ import annotations
 
@@ -38,43 +44,46 @@ from torchrl_traj.kernels.recurrence import (
 
 Given = TypeVar("Given")
 
-# Checking an estimator's operands, and finding the shape and dtype of its results.
 
-# By kind, the positions in NAMES of the tensors that must be given.
+# For each kind of estimator, the positions in NAMES of the tensors that must be given.
 _REQUIRED = ((0, 3, 4), (0, 1, 2, 3, 4), *[(0, 1, 2, 3, 4, 5)] * 3)
 
 
 def pose(kind: int, operands: Sequence[Operand], time_dim: int) -> Problem:
-    """Checks all that does not depend on the operands' values."""
+    """Checks the operands' types, shapes and devices, and returns their ``Problem``."""
     tensors = [*operands[:7], *[x if isinstance(x, Tensor) else None for x in operands[7:]]]
     shape, same_rank = broadcast(NAMES, tensors, _REQUIRED[kind])
     rank = len(shape)
     if not isinstance(time_dim, int):
         raise TypeError(f"time_dim must be an integer, got {time_dim!r}.")
     if not -rank <= time_dim < rank:
-        raise ValueError(f"time_dim={time_dim} is no axis of inputs shaped {list(shape)}.")
+        raise ValueError(
+            f"The inputs are shaped {list(shape)}, so they have no axis {time_dim}. "
+            "Set time_dim to the index of their time axis, such as 1 for [B, T, ...]."
+        )
     if time_dim < 0 and not same_rank:
         raise ValueError(
-            f"time_dim={time_dim} is ambiguous, because the inputs differ in rank. "
-            "Count it from the left: time_dim=1 for [B, T, ...]."
+            f"time_dim={time_dim} is ambiguous, because the inputs have different numbers of "
+            "axes. Count the time axis from the left, such as time_dim=1 for [B, T, ...]."
         )
     return Problem(kind, time_dim % rank, shape, result_dtype(operands[:3]))
 
 
 def result_dtype(operands: Sequence[Operand]) -> torch.dtype:
+    """Returns float64 if any of these operands is float64, and otherwise float32."""
     double = [x for x in operands if isinstance(x, Tensor) and x.dtype is torch.float64]
     return torch.float64 if double else torch.float32
 
 
 def checked_factor(name: str, factor: Operand, reward: Operand) -> float | Tensor:
-    """``gamma`` or ``lmbda``, as a float or a tensor in [0, 1].
+    """Returns ``gamma`` or ``lmbda`` as a float or a tensor, after checking that it is in [0, 1].
 
-    As in PyTorch, a tensor of one number may be on the CPU wherever the ``reward`` is.
+    As in PyTorch, a scalar tensor may be on the CPU, whichever device ``reward`` is on.
     """
     factor = _from_numpy(factor)
     if not isinstance(factor, Tensor):
         return unit(name, factor)
-    if not torch.compiler.is_compiling():  # Looking at its values would break the graph.
+    if not torch.compiler.is_compiling():  # Reading a tensor's values would break the graph.
         if factor.is_cpu and factor.ndim == 0 and not is_differentiated(factor):
             return unit(name, factor)
         if (values := bare_values(factor)).numel():
@@ -83,7 +92,10 @@ def checked_factor(name: str, factor: Operand, reward: Operand) -> float | Tenso
 
 
 def checked_cap(name: str, cap: Cap) -> Cap:
-    """A limit of 0 or more on a ratio. A tensor stays one where a float would lose its history."""
+    """Returns an upper limit on a probability ratio, after checking that it is 0 or more.
+
+    A tensor becomes a float, unless it is being differentiated or compiled.
+    """
     cap = _from_numpy(cap)
     if not isinstance(cap, Tensor) or cap.numel() != 1:
         return nonnegative(name, cap)
@@ -95,7 +107,10 @@ def checked_cap(name: str, cap: Cap) -> Cap:
 
 
 def _from_numpy(number: Given) -> Given | Tensor:
-    """The compiler shows a NumPy number as an array, whose value it does not know."""
+    """Turns a NumPy number into a tensor under ``torch.compile``.
+
+    The compiler presents such a number as an array whose value it does not know.
+    """
     is_array = torch.compiler.is_compiling() and isinstance(number, np.ndarray)
     return torch.as_tensor(number) if is_array else number
 
@@ -112,7 +127,11 @@ def _check_extremes(name: str, extremes: Tensor) -> None:
 def broadcast(
     names: Sequence[str], tensors: Sequence[Operand], required: Sequence[int]
 ) -> tuple[tuple[int, ...], bool]:
-    """The shape of the tensors, lined up from the left, and whether their ranks agree."""
+    """Returns the shape that the tensors broadcast to, and whether their ranks agree.
+
+    Axes line up from the left, unlike PyTorch's, and scalars fit any rank. It raises if the tensors
+    are on different devices, or if one at a position in ``required`` is missing.
+    """
     given: list[tuple[str, Tensor]] = []
     for position, (name, tensor) in enumerate(zip(names, tensors)):
         if isinstance(tensor, Tensor):
@@ -133,25 +152,23 @@ def broadcast(
                 shapes = ", ".join(f"{n} {list(t.shape)}" for n, t in given)
                 raise ValueError(
                     f"{name} does not broadcast with the other inputs on axis {axis}: {shapes}. "
-                    "Axes line up from the left, and must be equal or 1."
+                    "Axes are matched from the left, and their sizes must be equal or 1."
                 )
             if size != 1:
                 sizes[axis] = size
     return tuple(sizes), all(tensor.ndim in (0, rank) for _, tensor in given)
 
 
-# Checks and plans once for each signature of a call, and hides the kernels from torch.compile.
-
 Signature = tuple[object, ...]
 
-_MOST_PLANS = 512  # Episodes of ever new lengths must not fill the memory with plans.
+_MOST_SOLVERS = 512  # Without a limit, ever new episode lengths would fill the memory.
 _solvers: dict[Signature, Solver] = {}
 
 
 def solve(
     kind: int, operands: list[Operand], time_dim: int, rho_max: Cap = 1.0, c_max: Cap = 1.0
 ) -> Sequence[Tensor]:
-    """The results of an estimator. ``operands`` are in the order of ``NAMES``."""
+    """Returns the results of an estimator. ``operands`` are in the order of ``NAMES``."""
     reward, *_, gamma, lmbda = operands
     if type(gamma) is not float or not 0.0 <= gamma <= 1.0:
         operands[7] = checked_factor("gamma", gamma, reward)
@@ -173,10 +190,10 @@ def solve(
         return plain.solve(problem, needed, rho_max, c_max)
 
     def first_call(backend: ModuleType) -> Sequence[Tensor]:
-        """The solver is kept once it has worked."""
+        """Builds and runs a solver, and caches it only after it has worked."""
         solver = backend.solver(problem, needed)
         results = solver(needed, rho_max, c_max)
-        if len(_solvers) >= _MOST_PLANS:
+        if len(_solvers) >= _MOST_SOLVERS:
             _solvers.clear()
         _solvers[signature] = solver
         return results
@@ -186,7 +203,7 @@ def solve(
 
 
 def ratio(target: Tensor, behavior: Tensor, limit: Cap) -> Tensor:
-    """``exp(clamp(target - behavior, ±limit))``."""
+    """Returns the probability ratio ``exp(clamp(target - behavior, -limit, limit))``."""
     operands = [target, behavior]
     shape, _ = broadcast(("log_prob", "behavior_log_prob"), operands, required=(0, 1))
     target, behavior = [with_rank(x, len(shape)).to(result_dtype(operands)) for x in operands]
@@ -195,14 +212,17 @@ def ratio(target: Tensor, behavior: Tensor, limit: Cap) -> Tensor:
 
 
 def _needed(kind: int, operands: list[Operand]) -> list[Operand]:
-    """Without rho, the value cancels out of the returns."""
+    """Returns the operands, without the value if it cancels out, as in returns without rho."""
     if kind == RETURNS and operands[5] is None:
         return [operands[0], None, *operands[2:]]
     return operands
 
 
 def _signature(operands: Sequence[Operand], *settings: object) -> Signature:
-    """All that checks and plans depend on. Empty if PyTorch must see each operation."""
+    """Returns the cache key of a call: all that the checks and the solver depend on.
+
+    It is empty if PyTorch must see each operation, so that no compiled kernel may be used.
+    """
     if is_transformed():
         return ()
     parts = [backend_setting(), *settings]
@@ -216,7 +236,7 @@ def _signature(operands: Sequence[Operand], *settings: object) -> Signature:
 
 
 def _is_subclass(operands: Sequence[Operand]) -> bool:
-    """Whether an operand has operations of its own, so that a kernel cannot read its memory."""
+    """Returns whether an operand overrides dispatch, so that a kernel cannot read its memory."""
     hooks = [type(x).__torch_dispatch__ for x in operands if isinstance(x, Tensor)]
     return any(hook is not Tensor.__torch_dispatch__ for hook in hooks)
 
@@ -224,9 +244,10 @@ def _is_subclass(operands: Sequence[Operand]) -> bool:
 def _traced(
     kind: int, operands: list[Operand], time_dim: int, rho_max: Cap, c_max: Cap
 ) -> Sequence[Tensor]:
-    """Under ``torch.compile``: one opaque operation, unless PyTorch must see inside it.
+    """Solves under ``torch.compile``, as one custom operation where that is possible.
 
-    That operation has no rules for derivatives or ``vmap``, so plain PyTorch serves those.
+    That operation has no rules for derivatives or ``vmap``, and takes its caps as floats. The plain
+    PyTorch scan handles the other cases.
     """
     problem, reward = pose(kind, operands, time_dim), operands[0]
     assert isinstance(reward, Tensor)
@@ -242,10 +263,10 @@ def _traced(
 
 
 def as_traced(x: Given, like: Tensor) -> Given | Tensor:
-    """Turns a float that varies between compiled calls into a tensor of the kind of ``like``.
+    """Turns a float that varies between compiled calls into a tensor like ``like``.
 
-    The compiler takes such a float as an input of a product. Given to most other operations, each
-    of its values would be compiled anew.
+    The compiler can treat such a float as an input of the graph when it is multiplied by a tensor.
+    Most other operations would recompile for each of its values.
     """
     if torch.compiler.is_compiling() and isinstance(x, float) and not has_static_value(x):
         return torch.ones((), dtype=like.dtype, device=like.device) * x
