@@ -1,4 +1,4 @@
-"""Plain PyTorch: the reference for the other back ends, and the fallback on any device."""
+"""The plain PyTorch back end: the reference for the others, and the fallback on any device."""
 
 from torchrl_traj.kernels.plain.ages import (
     age_updater,

@@ -1,4 +1,8 @@
-"""Making ages and marks from the boundary rule, in plain PyTorch."""
+"""Computes ages and marks from the boundary rule, in plain PyTorch.
+
+A step's *age* is the number of links behind it in its segment, and its *marks* are bits for cuts,
+episode starts and ends. ``kernels/operands.py`` defines both, and ``links.py`` states the rule.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ from torchrl_traj.kernels.operands import (
 from torchrl_traj.kernels.plain.links import END_FLAGS, Links, jumps, links
 
 _CELLS_AT_ONCE = 1 << 20
-_BREAK = 1 << 32  # What a chain's count gains where no slice can pass.
+_BREAK = 1 << 32  # ``Ages.chain`` grows by this much where no slice can pass.
 
 
 def age_updater(rule: Rule, ages: Ages) -> AgeUpdater:
@@ -34,10 +38,20 @@ def age_updater(rule: Rule, ages: Ages) -> AgeUpdater:
 
 
 def make_ages(
-    rule: Rule, ages: Ages, row: int, steps: int, follows: bool, kept: int, first: int,
-    seam: Seam | None = None, lanes: Tensor | None = None,
-) -> None:  # fmt: skip
-    """An ``AgeUpdater`` for any flags. It can keep to some ``lanes``."""
+    rule: Rule,
+    ages: Ages,
+    row: int,
+    steps: int,
+    follows: bool,
+    kept: int,
+    first: int,
+    seam: Seam | None = None,
+    lanes: Tensor | None = None,
+) -> None:
+    """Does the work of ``jobs.AgeUpdater``, which explains the arguments, for flags of any kind.
+
+    If ``lanes`` is given, only those lanes are updated.
+    """
     for cells in _parts(ages, row, steps, lanes):
         before, new = cells[0], cells[1:]
         marks = ages.marks[cells]
@@ -68,7 +82,10 @@ def make_ages(
 
 
 def _close_seam(rule: Rule, seam: Seam, found: Links, marks: Tensor, follows: bool) -> None:
-    """Cuts the links from the first of these rows where it jumps, and counts those that miss."""
+    """Cuts the links into a write where observations differ, and adds to ``seam.tally``.
+
+    Row 0 of ``found`` and ``marks`` is the row before the new ones. Both are changed in place.
+    """
     if counts_strays(rule):
         expected = (found.mask & ~found.done & ~found.cut)[:-1] & (found.mask & ~found.start)[1:]
         seam.tally[1] += (expected & ~found.link[:-1])[0 if follows else 1 :].sum()
@@ -81,11 +98,16 @@ def _close_seam(rule: Rule, seam: Seam, found: Links, marks: Tensor, follows: bo
 
 
 def counts_strays(rule: Rule) -> bool:
-    """Without end flags, a new id is how an episode ends."""
+    """Returns whether to count the links that are missing only because a trajectory id changes.
+
+    That needs end flags as well as ids. Without end flags, a new id is how an episode ends.
+    """
     return "traj_ids" in rule.flags and not rule.flags.keys().isdisjoint(END_FLAGS)
 
 
 def comparer(observation_pairs: Sequence[ObservationPair], ages: Ages) -> Comparer:
+    """Returns a ``jobs.Comparer`` of these observations."""
+
     def compare(row: int) -> Tensor:
         before, cells = cells_in_rows(ages, row - 1, 2)
         return torch.stack([jumps(pair, before, cells) for pair in observation_pairs]).any(0)
@@ -94,14 +116,22 @@ def comparer(observation_pairs: Sequence[ObservationPair], ages: Ages) -> Compar
 
 
 def _count(linked: Tensor, real: Tensor, before: Tensor) -> Tensor:
-    """The ages of ``[T, B]`` steps that are ``linked`` from the row ``before``, which has these."""
+    """Returns the ages of ``[T, B]`` steps, with -1 where ``real`` is False.
+
+    ``linked`` says whether each step is linked from the one before it, and ``before`` holds the
+    ages of the row before the first.
+    """
     time = _times(linked)
     origin = torch.where(linked, -1 - before.long(), time).cummax(0).values
     return torch.where(real, (time - origin).clamp(max=MOST_AGE), -1).int()
 
 
 def make_chain(ages: Ages, row: int, steps: int) -> None:
-    """Makes ``ages.chain`` for rows that have their ages, going on from the row before."""
+    """Computes ``ages.chain`` for rows that have their ages, continuing from the row before.
+
+    A slice cannot pass a cut, a segment's end that is not done, or a segment's beginning that is
+    not the start of an episode.
+    """
     assert ages.chain is not None
     for cells in _parts(ages, row, steps):
         age, marks = ages.age[cells], ages.marks[cells]
@@ -113,14 +143,16 @@ def make_chain(ages: Ages, row: int, steps: int) -> None:
 
 
 def awaiting(done: Tensor, mask: Tensor, waiting: Tensor) -> tuple[Tensor, Tensor]:
-    """Where the last unmasked step before was done, so that an unmasked one starts an episode.
+    """Finds the steps at which a new episode is due, because the last unmasked step was done.
+
+    Such a step starts an episode if it is unmasked itself.
 
     Args:
         done, mask: ``[T, B]`` with T >= 1.
         waiting: ``[B]``, the answer for the first row.
 
     Returns:
-        The answer for each step, and for the row after them.
+        The answer for each step, and the answer for the row after them.
     """
     last = _times(mask).where(mask, -1).cummax(0).values
     ended = done.gather(0, last.clamp(min=0)).where(last >= 0, waiting)
@@ -128,13 +160,16 @@ def awaiting(done: Tensor, mask: Tensor, waiting: Tensor) -> tuple[Tensor, Tenso
 
 
 def waiting_after(ages: Ages, cells: Tensor) -> Tensor:
-    """Whether the next unmasked step after each cell starts an episode."""
+    """Returns whether the next unmasked step after each cell starts an episode."""
     marks = ages.marks[cells]
     return _has(marks, DONE).where(ages.age[cells] >= 0, _has(marks, START))
 
 
 def renew_starts(ages: Ages, head: Head, lanes: Tensor | None) -> None:
-    """Derives START anew after an edit. Time 0 keeps its own, as does each step after a cut."""
+    """Recomputes the START marks from the DONE marks, after flags were edited.
+
+    The oldest row keeps its START marks, as does each step after a cut.
+    """
     waiting = None
     for cells in _parts(ages, head.oldest, head.length, lanes):
         marks = ages.marks[cells]
@@ -142,7 +177,8 @@ def renew_starts(ages: Ages, head: Head, lanes: Tensor | None) -> None:
         marks, new = marks[1:], cells[1:]
         if waiting is None:
             waiting = _has(marks[0], START)
-        # Padding that keeps its own START hands it on, as an unmasked step does its DONE.
+        # Padding that keeps its START passes it on to the next unmasked step, just as an unmasked
+        # step's DONE makes the next one a start.
         real = ages.age[new] >= 0
         handed_on = _has(marks, DONE).where(real, _has(marks, START))
         starts, waiting = awaiting(handed_on, real | stays, waiting)
@@ -150,7 +186,7 @@ def renew_starts(ages: Ages, head: Head, lanes: Tensor | None) -> None:
 
 
 def forget_starts(ages: Ages, head: Head) -> None:
-    """Takes START from the steps before which no unmasked step is held any more."""
+    """Clears START on each step that has no unmasked step before it in the ring."""
     rows = 1
     while True:
         cells = cells_in_rows(ages, head.oldest, rows)
@@ -163,14 +199,17 @@ def forget_starts(ages: Ages, head: Head) -> None:
 
 
 def _parts(ages: Ages, row: int, steps: int, lanes: Tensor | None = None) -> Iterator[Tensor]:
-    """The cells of some rows in parts, each as ``[1 + T, B]``: the row before, and then its own."""
+    """Yields the cells of ``steps`` rows in parts of bounded size.
+
+    Each part is ``[1 + T, B]``: the row before the part, and then its own T rows.
+    """
     most = max(_CELLS_AT_ONCE // max(ages.lanes if lanes is None else len(lanes), 1), 1)
     for start in range(0, steps, most):
         yield cells_in_rows(ages, row + start - 1, 1 + min(most, steps - start), lanes)
 
 
 def cells_in_rows(ages: Ages, row: int, steps: int, lanes: Tensor | None = None) -> Tensor:
-    """The ``[steps, lanes]`` cells from a physical row on, and around the end of the ring."""
+    """Returns the ``[steps, lanes]`` cells from a physical row on, wrapping around the ring."""
     device = ages.age.device
     rows = torch.arange(row, row + steps, device=device) % ages.rows
     lanes = torch.arange(ages.lanes, device=device) if lanes is None else lanes
@@ -178,7 +217,7 @@ def cells_in_rows(ages: Ages, row: int, steps: int, lanes: Tensor | None = None)
 
 
 def _times(like: Tensor) -> Tensor:
-    """0, 1, ... down the rows of a ``[T, B]`` tensor, as ``[T, 1]``."""
+    """Returns the row numbers 0, 1, ... of a ``[T, B]`` tensor, as ``[T, 1]``."""
     return torch.arange(len(like), device=like.device).unsqueeze(1)
 
 
@@ -187,5 +226,5 @@ def _has(marks: Tensor, bit: int) -> Tensor:
 
 
 def with_bit(marks: Tensor, bit: int, where: Tensor) -> Tensor:
-    """``marks``, with a bit set ``where`` that holds, and cleared elsewhere."""
+    """Returns ``marks`` with ``bit`` set wherever ``where`` is True, and cleared elsewhere."""
     return marks & (255 - bit) | where.to(torch.uint8) * bit

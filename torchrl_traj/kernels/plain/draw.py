@@ -1,4 +1,8 @@
-"""Drawing windows and laying slices out, in plain PyTorch."""
+"""Draws slices uniformly and lists their steps, in plain PyTorch.
+
+In this file, a ``window`` is a candidate slice, encoded as ``anchor * length + overhang``.
+``Slicing`` in ``kernels/operands.py`` explains that, and what a chain is.
+"""
 
 from __future__ import annotations
 
@@ -24,15 +28,18 @@ from torchrl_traj.kernels.plain.held import Held
 
 
 class Windows(NamedTuple):
-    """Every valid window of a ring, found by a scan."""
+    """All valid candidate slices of a ring, found by a scan of its ages."""
 
-    anchors: Tensor  # of those without overhang
-    openings: Tensor  # the anchors that may have one
-    longest: int  # the most steps that a window could have without padding
+    anchors: Tensor  # the anchors of the slices without overhang
+    openings: Tensor  # the anchors that begin a chain, whose slices may also have an overhang
+    # 0 if no step is usable. Otherwise, if no slice is valid, the length of the longest one that
+    # would be.
+    longest: int
     # In a draw by segment, the anchors are the segments' first steps, and these are their lengths.
     sizes: Tensor | None = None
 
     def draw(self, slicing: Slicing, lanes: int, count: int, rng: torch.Generator | None) -> Tensor:
+        """Draws ``count`` of the slices uniformly or, with ``sizes``, a segment first for each."""
         anchors, openings, length = self.anchors, self.openings, slicing.length
         if self.sizes is not None:
             segments = integers(len(anchors), count, rng, anchors.device)
@@ -53,6 +60,7 @@ class Windows(NamedTuple):
 
 
 def all_windows(ages: Ages, slicing: Slicing, head: Head) -> Windows:
+    """Lists every valid candidate slice. Its cost grows with the number of steps held."""
     held = Held(ages, head)
     if slicing.by_segment:
         return _segments(held, slicing)
@@ -65,8 +73,10 @@ def all_windows(ages: Ages, slicing: Slicing, head: Head) -> Windows:
 
 
 def _segments(held: Held, slicing: Slicing) -> Windows:
+    """Lists the first usable step and the length of each segment that holds a valid slice."""
     age, head, lanes = held.ages.age, held.head, held.lanes
-    # A segment's first usable step lies within the reach of its start, or of the oldest row.
+    # A segment's first usable step is at most ``head.reach`` steps after the segment's start, or
+    # after the oldest row. So only those steps are tested.
     young = ((age >= 0) & (age <= head.reach)).nonzero().view(-1)
     young = (young - head.oldest * lanes) % len(age)
     early = torch.arange(min(head.reach + 1, head.length) * lanes, device=age.device)
@@ -78,13 +88,15 @@ def _segments(held: Held, slicing: Slicing) -> Windows:
 
 
 class Drawer:
+    """Draws candidate slices by rejection sampling. See ``jobs.Drawer``."""
+
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ages, self._slicing = ages, slicing
 
     def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
-        """Proposes in three growing rounds, while that costs less than a scan."""
+        """Proposes slices in up to three growing rounds, as long as that is cheaper than a scan."""
         held, slicing, parts = Held(self._ages, head), self._slicing, []
-        if slicing.by_segment:  # Few steps begin a segment, and a scan for them is cheap.
+        if slicing.by_segment:  # Proposals would rarely hit a segment's start, and a scan is cheap.
             return None
         for proposals in (count + count // 2 + 8, 8 * count + 64, 64 * count + 512):
             if proposals * (slicing.length + head.reach + head.horizon) > held.size:
@@ -103,8 +115,10 @@ drawer = Drawer
 
 
 def _accepted(held: Held, slicing: Slicing, proposals: int, rng: torch.Generator | None) -> Tensor:
+    """Proposes candidate slices at random, and returns those that are valid."""
     length, device = slicing.length, held.ages.age.device
-    if slicing.pad:  # One proposal in ``length`` has no overhang; the others need an opening.
+    # One proposal in ``length`` has no overhang. The others are valid only at a chain's start.
+    if slicing.pad:
         windows = integers(held.size * length, proposals * length, rng, device)
         anchors = windows // length
         return windows[held.usable(anchors) & (held.opens_chain(anchors) | (windows % length == 0))]
@@ -118,6 +132,7 @@ def slicer(ages: Ages, slicing: Slicing) -> Slicer:
 
 
 def _lay_out(ages: Ages, slicing: Slicing, head: Head, windows: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the step and the role of each slot of these candidate slices."""
     held, length, windows = Held(ages, head), slicing.length, windows.unsqueeze(1)
     anchors = windows // length
     first = -held.usable_behind(anchors, slicing.burn_in).clamp(min=0)

@@ -1,4 +1,8 @@
-"""Giving windows their chances, and drawing by them, in plain PyTorch."""
+"""Prioritized sampling in plain PyTorch: stores priorities, updates the sum tree, and draws.
+
+A *chance* is an unnormalized sampling probability, and a *tree index* is ``lane * rows + row``.
+``kernels/operands.py`` defines these and the other terms, such as anchors and chains.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,8 @@ _INDICES_AT_ONCE = 1 << 20
 
 
 class TreeKernels:
+    """Implements ``operands.TreeKernels``, which documents the public methods."""
+
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ages, self._slicing = ages, slicing
 
@@ -41,7 +47,11 @@ class TreeKernels:
         return (tree_indices - head.oldest) % rows * lanes + tree_indices // rows
 
     def _chances(self, head: Head, weighting: Weighting, anchors: Tensor) -> Tensor:
-        """``[length, anchors]``: in row k, that of the window that may take k + 1 steps, or 0."""
+        """Returns the chances of the candidate slices at these anchors, as ``[length, anchors]``.
+
+        Row k is for the slice that may take k + 1 steps, whose overhang is ``length - 1 - k``. A
+        slice that is not valid has 0.
+        """
         held, length, eta = Held(self._ages, head), self._slicing.length, weighting.eta
         offsets = torch.arange(length, device=anchors.device).unsqueeze(1)
         real = (offsets <= held.chain_ahead(anchors, length - 1)) & held.usable(anchors)
@@ -88,6 +98,7 @@ class TreeKernels:
         return strays
 
     def _greatest(self, head: Head, values: Tensor) -> Tensor:
+        """Returns the greatest priority among the steps that some valid slice can contain."""
         held, needed = Held(self._ages, head), self._slicing.neighbours_needed
         steps = torch.arange(held.size, device=values.device)
         behind = held.usable_behind(steps, needed)
@@ -108,12 +119,13 @@ class TreeKernels:
             torch.sum(level.view(-1, FAN_OUT), 1, out=sums[: len(level) // FAN_OUT])
 
     def _renew(self, head: Head, weighting: Weighting, tree_indices: Tensor, span: int) -> None:
-        """The chances that depend on the ``span`` rows from each slot on."""
+        """Recomputes the chances that depend on the ``span`` rows from each tree index on."""
         held, length = Held(self._ages, head), self._slicing.length
         size = self._ages.rows * held.lanes
         first = self._steps(head, tree_indices[tree_indices < size]).unsqueeze(1)
         own = first + torch.arange(span, device=tree_indices.device) * held.lanes
-        # Windows from before reach into the rows, and they decide if the next step opens a chain.
+        # Slices with earlier anchors reach into these rows. The rows also decide whether the step
+        # after them is the first of a chain.
         before = held.along_chain(first, -torch.arange(length, device=tree_indices.device))
         anchors = torch.cat([before, own, held.along_chain(own[:, -1:], 1)], 1)
         for some in anchors.clamp(0, size - 1).unique().split(max(_INDICES_AT_ONCE // length, 1)):
@@ -137,7 +149,11 @@ class TreeKernels:
 
 
 def _first_above(chances: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """In each row, the last chance above 0 that starts at or below ``target``; and what is left."""
+    """Finds in each row the element in which the running sum of ``chances`` passes ``target``.
+
+    That is the last element above 0 that starts at or below ``target``, so rounding never selects
+    an element of 0. Returns its index, and ``target`` minus the sum of the elements before it.
+    """
     before = torch.nn.functional.pad(chances.cumsum(1)[:, :-1], (1, 0))
     order = torch.arange(chances.shape[1], device=chances.device)
     index = (order * ((chances > 0) & (before <= target.unsqueeze(1)))).amax(1)

@@ -1,4 +1,9 @@
-"""Reading in plain PyTorch: choosing goals, and finding and copying entries."""
+"""Reads a batch in plain PyTorch: chooses goals, then finds and copies entries.
+
+Gradients flow through these reads. ``kernels/jobs.py`` defines takes, routes and notes, and
+``kernels/operands.py`` defines steps, segments and goal states. The manual's page on goals
+describes each kind of goal.
+"""
 
 from __future__ import annotations
 
@@ -38,19 +43,20 @@ from torchrl_traj.kernels.operands import (
 from torchrl_traj.kernels.plain.held import Held, coordinates
 from torchrl_traj.kernels.recurrence import with_rank
 
-# Choosing goals in plain PyTorch. docs/goals.md puts it in words.
-
 
 class ChosenGoals(NamedTuple):
-    """One goal of each step."""
+    """What was chosen for one goal, at each step of a batch."""
 
-    state: Tensor
-    offset: Tensor  # from the step to that state, or 0 if it is not ``in_segment``
-    in_segment: Tensor
+    state: Tensor  # the goal's state, or KEPT
+    offset: Tensor  # the number of steps to that state, or 0 if it is not ``in_segment``
+    in_segment: Tensor  # whether the state is in the step's own segment
 
 
 def _random(seed: Tensor, counter: Tensor | int) -> Tensor:
-    """63 random bits. Signed products wrap as unsigned ones do, but shifts need a mask."""
+    """Returns 63 random bits for each seed and counter, by SplitMix64.
+
+    It computes in int64. Signed products wrap as unsigned ones do, but shifts need a mask.
+    """
     z = seed + torch.as_tensor(counter, device=seed.device) * (INCREMENT - (1 << 64))
     for shift, factor in ((30, FIRST_FACTOR), (27, SECOND_FACTOR)):
         z = (z ^ _shifted(z, shift)) * (factor - (1 << 64))
@@ -58,22 +64,30 @@ def _random(seed: Tensor, counter: Tensor | int) -> Tensor:
 
 
 def _shifted(z: Tensor, bits: int) -> Tensor:
+    """Shifts int64 numbers right as if they were unsigned."""
     return z >> bits & (1 << 64 - bits) - 1
 
 
 def goal_spec(
     held: Held, goal_specs: Sequence[GoalSpec], own: Tensor, present: Tensor, seed: Tensor
 ) -> list[ChosenGoals]:
-    """For ``[rows, width]`` steps, of which each row is a slice, or one step."""
+    """Chooses each goal of ``goal_specs`` for the steps ``own``.
+
+    ``own`` is ``[rows, width]``, where each row is a slice or a single step. ``present`` is False
+    for a step that is not held, or is a slice's padding.
+    """
     lanes, length = held.lanes, held.head.length
     later, real = held.ahead(own, length), present & (held.age(own) >= 0)
-    # A goal is drawn for its *owner*: the row's last step of the same segment.
+    # The steps of a row that are in one segment share a goal. It is drawn for the last of them,
+    # their *owner*, which lies ``lag`` steps after each.
     lag = later.minimum((own[:, -1:] - own) // lanes).clamp(min=0)
     owner, row = own + lag * lanes, torch.arange(len(own), device=own.device).unsqueeze(1)
     stream = _random(seed, row * held.size + owner)
     results: list[ChosenGoals] = []
     for number, goal in enumerate(goal_specs):
         key = _random(stream, number)
+        # ``share`` selects the kind of goal, and ``bits`` a state of that kind. ``last`` is the
+        # distance from the owner to the segment's final state.
         share, bits = _random(key, 0) >> 10, _random(key, 1)
         last = later - lag + goal.has_next
         behind = (
@@ -109,12 +123,15 @@ def goal_spec(
 
 
 def _any_step(held: Held, goal: GoalSpec, key: Tensor, owner: Tensor, wanted: Tensor) -> Tensor:
-    """An unmasked step for each that is ``wanted``."""
+    """Draws a random unmasked step wherever ``wanted`` is True, and gives ``owner`` elsewhere.
+
+    If the goal's source is a history window, the step must also have its history.
+    """
 
     def fit(steps: Tensor) -> Tensor:
         return (held.usable_behind(steps, 0) if goal.needs_history else held.age(steps)) >= 0
 
-    found, wanted = owner, wanted & fit(owner)  # There is then at least one to find.
+    found, wanted = owner, wanted & fit(owner)  # If the owner fits, the search has a step to find.
     for attempt in range(MOST_TRIES):
         step = _random(key, 2 + attempt) % held.size
         fits = fit(step)
@@ -124,27 +141,27 @@ def _any_step(held: Held, goal: GoalSpec, key: Tensor, owner: Tensor, wanted: Te
     return found
 
 
-# Finding and copying entries in plain PyTorch. Gradients flow through it.
-
+# The notes that are bits of a slot's role, by their field in ``Notes``.
 ROLE_NOTED = {"burn_in": BURN_IN, "opens": OPENS, "begins": BEGINS}
 
-# PyTorch cannot index or fill these, but can their signed twins.
+# PyTorch cannot index or fill these dtypes, so we view them as signed integers of the same size.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def indexable(x: Tensor) -> Tensor:
-    """``x``, viewed in a dtype that all of PyTorch's indexing takes."""
+    """Returns ``x``, viewed in a dtype that all of PyTorch's indexing supports."""
     return x.view(_SIGNED[x.dtype]) if x.dtype in _SIGNED else x
 
 
 def rows_of(x: Tensor, rows: Tensor) -> Tensor:
-    """``x[rows]``, for any dtype, and 1-D ``rows`` on any device."""
+    """Returns ``x[rows]``, for any dtype of ``x`` and for 1-D ``rows`` on any device."""
     if x.dtype in _SIGNED:
         return rows_of(indexable(x), rows).view(x.dtype)
     return x.index_select(0, rows if rows.is_cpu and x.is_cpu else rows.to(x.device))
 
 
 def with_finite_padding(x: Tensor, roles: Tensor) -> Tensor:
+    """Returns ``x`` with NaN and infinity replaced by 0 in the padding slots of slices."""
     if not x.is_floating_point() or (x.is_cpu and x.sum().isfinite()):
         return x
     return x.where(with_rank(roles != 0, x.ndim), x.nan_to_num(0.0, 0.0, 0.0))
@@ -153,9 +170,10 @@ def with_finite_padding(x: Tensor, roles: Tensor) -> Tensor:
 def discounted(
     held: Held, reward: Tensor, steps: Tensor, taken: Tensor, n: int, gamma: float
 ) -> Tensor:
-    """The discounted sum of ``taken`` rewards from each of 1-D ``steps`` on.
+    """Returns the discounted sum of ``taken`` rewards from each of the 1-D ``steps`` on.
 
-    ``taken`` may have the reward's first axes too, with a count for each agent.
+    ``taken`` is at most ``n``. It may also have the reward's first axes, to give a count for each
+    agent.
     """
     dtype = torch.float64 if reward.dtype is torch.float64 else torch.float32
     total = reward.new_zeros(len(steps), *reward.shape[1:], dtype=dtype)
@@ -170,16 +188,18 @@ def discounted(
 
 
 class _Found(NamedTuple):
-    """What is known of each step that is read, as ``[steps, 1]``."""
+    """What is known about each step that is read. Each field is ``[steps, 1]``."""
 
     steps: Tensor
-    ends: Tensor  # its n-step endpoint
+    ends: Tensor  # the step's n-step endpoint
     seen: Tensor  # how many steps after it a route may read
-    valid: Tensor
-    present: Tensor  # It is held, and is no padding of a slice.
+    valid: Tensor  # Whether it is usable or, in a slice, a learning step.
+    present: Tensor  # Whether it is held, and is not a slice's padding.
 
 
 class Reader:
+    """Implements ``jobs.Reader`` for one ``Reading``."""
+
     def __init__(self, ages: Ages, reading: Reading) -> None:
         self._ages, self._reading = ages, reading
         self._shapes = [shape for shape, _ in reading.results()]
@@ -193,7 +213,8 @@ class Reader:
         rows: Tensor | slice = slice(None)
         if share.order is not None:
             rows = share.order.argsort()[share.start : share.start + len(draw.steps)]
-        with torch.inference_mode():  # Then any tensor may be overwritten, as by the other kernels.
+        # Inference mode lets us overwrite any tensor, as the compiled kernels can.
+        with torch.inference_mode():
             for whole, part in zip(share.outputs.results, results):
                 indexable(whole)[rows] = indexable(part)
         return share.outputs.results
@@ -248,7 +269,10 @@ class Reader:
 
 
 def _goal(held: Held, take: Take, found: _Found, state: Tensor) -> Tensor:
-    """A take around each step's state, or one time later for a next entry; or its ``kept``."""
+    """Reads a take around each step's goal state, or its ``kept`` take where the goal is kept.
+
+    A state that is a next entry is read one time later than its step.
+    """
     at = found._replace(steps=state.clamp(min=0) // 2, seen=torch.zeros_like(state))
     later = take._replace(route=take.route._replace(first=take.route.first + 1))
     x, following = [indexable(_take(held, one, at)) for one in (take, later)]
@@ -260,7 +284,7 @@ def _goal(held: Held, take: Take, found: _Found, state: Tensor) -> Tensor:
 
 
 def _take(held: Held, take: Take, found: _Found) -> Tensor:
-    """One result, as ``[steps, times, ...]``."""
+    """Reads one take at the steps in ``found``, and returns it as ``[steps, times, ...]``."""
     route, column = take.route, indexable(take.column)
     steps, wanted = found.ends if route.at_end else found.steps, None
     if (route.first, route.times) != (0, 1):
@@ -290,15 +314,21 @@ def _take(held: Held, take: Take, found: _Found) -> Tensor:
 
 
 def _next_entries(held: Held, column: Tensor, following: Tensor | Pool, steps: Tensor) -> Tensor:
+    """Returns the next entries of ``steps``, from a column of them or from a pool.
+
+    A step that has no entry in the pool gets the following step's own entry in ``column``.
+    """
     cells, lanes = held.cells(steps), held.lanes
     if isinstance(following, Tensor):
         return indexable(following)[cells]
-    slots, newest = following.entry_ids[cells], steps >= held.size - lanes
+    entry_ids, newest = following.entry_ids[cells], steps >= held.size - lanes
     places = torch.where(
-        newest, steps % lanes + held.head.parity * lanes, following.place(slots - 1)
+        newest, steps % lanes + held.head.parity * lanes, following.place(entry_ids - 1)
     )
     kept = indexable(following.entries)[places]
-    return kept.where(with_rank(newest | (slots > 0), kept.ndim), column[held.cells(steps + lanes)])
+    return kept.where(
+        with_rank(newest | (entry_ids > 0), kept.ndim), column[held.cells(steps + lanes)]
+    )
 
 
 reader = Reader

@@ -1,4 +1,7 @@
-"""The estimators in plain PyTorch: differentiable, with logarithmic depth and linear memory."""
+"""The estimators in plain PyTorch. ``kernels/recurrence.py`` gives the equations.
+
+This scan is differentiable. Its depth is logarithmic in the number of steps, and its memory linear.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +29,7 @@ def solver(problem: Problem, operands: Sequence[Operand]) -> Solver:
 
 
 def solve(problem: Problem, operands: Sequence[Operand], rho_max: Cap, c_max: Cap) -> list[Tensor]:
+    """Returns an estimator's results. ``operands`` are in the order of ``recurrence.NAMES``."""
     kind, time_dim, shape, dtype = problem
 
     def laid_out(x: Operand, wanted: torch.dtype) -> Tensor:
@@ -71,14 +75,16 @@ def _capped(rho: Tensor, cap: Cap) -> Tensor:
 
 
 def _shift(x: Tensor) -> Tensor:
-    """x at t+1, and zero past the end."""
+    """Returns x at t + 1 for each t along axis 0, with zero past the end."""
     return torch.cat([x[1:], torch.zeros_like(x[:1])])
 
 
 def _scan(a: Tensor, b: Tensor, link: Tensor) -> Tensor:
-    """Solves ``x = b + a * <x>`` along axis 0: merges neighbours, recurses, and fills in the rest.
+    """Solves ``x = b + a * <x>`` along axis 0, where ``<x>`` is the next x if ``link``, else 0.
 
-    Operands are selected before each product, so NaN crosses no missing link, in either pass.
+    It merges each pair of steps, solves that shorter problem for the even steps, and then fills in
+    the odd ones. Operands are selected with ``where`` before each product, so NaN cannot cross a
+    missing link, in either the forward or the backward pass.
     """
     steps = b.shape[0]
     if steps <= 1:

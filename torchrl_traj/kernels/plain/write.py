@@ -1,4 +1,4 @@
-"""Writing rows in plain PyTorch."""
+"""Copies new rows into the ring's columns, in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torchrl_traj.kernels.plain.held import coordinates
 
 
 def fill_rows(column: Tensor, row: int, values: Tensor) -> None:
-    """Copies ``[T, ...]`` values into ``[rows, ...]`` from ``row`` on, and around its end."""
+    """Copies ``[T, ...]`` values into a ``[rows, ...]`` column from ``row`` on, wrapping around."""
     count, room = values.shape[0], column.shape[0] - row
     if count <= room:
         column[row : row + count] = values
@@ -21,13 +21,16 @@ def fill_rows(column: Tensor, row: int, values: Tensor) -> None:
 
 
 class Writer:
+    """Implements ``jobs.Writer`` with one strided copy for each column."""
+
     def __init__(self, rows: int, lanes: int, copies: Sequence[Copy]) -> None:
         self._rows, self._lanes, self._copies = rows, lanes, copies
 
     def __call__(self, sources: Sequence[Tensor], row: int, steps: int, index: Tensor) -> None:
         rows, lanes = self._rows, self._lanes
         for copy, source in zip(self._copies, sources):
-            # Like a kernel, ``data`` leaves the column's version alone. That counts only edits.
+            # The column's version counter is how edits in place are detected. Writing through
+            # ``data`` leaves it unchanged, as a compiled kernel does.
             grid = copy.column.data.unflatten(0, (rows, lanes))
             strides = copy.time_stride, copy.lane_stride, *grid.stride()[2:]
             fill_rows(grid, row, source.detach().as_strided((steps, *grid.shape[1:]), strides))
@@ -39,4 +42,4 @@ writer = Writer
 
 
 def pool_writer(device: torch.device) -> None:
-    """There is none: the host finds a pool's entries itself."""
+    """Returns None: this back end has no ``PoolWriter``, so the store fills the pool itself."""
