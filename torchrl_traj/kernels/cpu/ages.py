@@ -1,4 +1,8 @@
-"""Making ages in Numba, from flags of the usual kind. ``plain.links`` states the rule."""
+"""Computes ages and marks, and compares observations between writes, in Numba.
+
+It repeats the boundary rule of ``plain/links.py`` for the usual flags, which have one bool for each
+step. Other flags go to plain PyTorch. ``kernels/operands.py`` defines ages, marks and cells.
+"""
 
 from __future__ import annotations
 
@@ -44,6 +48,7 @@ from torchrl_traj.kernels.operands import (
 
 @inline
 def _is_set(flag: int, cell: int) -> bool:
+    """Returns whether the flag column at an address is set at a cell; False if the address is 0."""
     return flag != 0 and read(flag, cell, BYTE) != 0
 
 
@@ -55,16 +60,30 @@ def _parted_by_id(flags: SimpleFlags, before: int, cell: int) -> bool:
 
 @inline
 def _count(counts: int, before: int, cell: int, linked: bool, real: bool) -> None:
+    """Writes a cell's age: one more than at ``before`` if linked, 0 if not, and -1 on padding."""
     count = min(read(counts, before, INT32) + 1, MOST_AGE) if linked else 0
     write(counts, cell, np.int32(count if real else -1))
 
 
 @kernel
 def _make_ages(
-    ring: CpuRing, flags: SimpleFlags, renumbers: int,
-    row: int, steps: int, follows: int, kept: int, first: int, jumps: int, tally: int,
-) -> int:  # fmt: skip
-    """Returns 0, and makes nothing, if a rule that ``renumbers`` ids may have to."""
+    ring: CpuRing,
+    flags: SimpleFlags,
+    renumbers: int,
+    row: int,
+    steps: int,
+    follows: int,
+    kept: int,
+    first: int,
+    jumps: int,
+    tally: int,
+) -> int:
+    """Does the work of ``jobs.AgeUpdater``, which explains the arguments, and returns 1.
+
+    ``renumbers`` says that a link may survive a change of trajectory id (see ``Rule.ends``). If
+    such a change occurs in these rows, the kernel writes nothing and returns 0, so that plain
+    PyTorch can decide. ``jumps`` and ``tally`` are the addresses of a ``Seam``'s tensors, or 0.
+    """
     cells = ring.rows * ring.lanes
     for at in range(row * ring.lanes, (row + steps * renumbers) * ring.lanes):
         before, cell = (at - ring.lanes) % cells, at % cells
@@ -119,6 +138,8 @@ def _make_ages(
 
 
 class AgeUpdater:
+    """Implements ``jobs.AgeUpdater`` for flags that have one bool for each step."""
+
     def __init__(self, rule: Rule, ages: Ages, flags: SimpleFlags) -> None:
         self._rule, self._ages = rule, ages
         self._fixed = rings_of(ages)(Head(0, 0)), flags, bool(rule.ends)
@@ -150,6 +171,7 @@ def _same_bytes(one: int, other: int, size: int) -> bool:
 
 @inline
 def _bits(start: int, size: int) -> int:
+    """Returns the ``size`` bytes at an address as a little-endian integer."""
     bits = 0
     for byte in range(size):
         bits |= np.int64(read(start, byte, BYTE)) << 8 * byte  # type: ignore[assignment]
@@ -158,7 +180,11 @@ def _bits(start: int, size: int) -> int:
 
 @helper
 def _unlike(pair: PairRecord, following: int, own: int, before: int) -> bool:
-    """``plain.unlike``, for the entries at two addresses."""
+    """Returns whether the observations at two addresses differ, as ``plain.unlike`` does.
+
+    It compares floats by their bits: NaN equals NaN, and 0 equals -0. ``before`` is the cell whose
+    end flags apply.
+    """
     sign = 1 << 8 * pair.element - 1
     differs, is_given = False, pair.infinity == 0
     for i in range(pair.numbers):
@@ -182,6 +208,7 @@ def _unlike(pair: PairRecord, following: int, own: int, before: int) -> bool:
 def _compare(
     observation_pairs: int, count: int, rows: int, lanes: int, jumps: int, row: int
 ) -> int:
+    """Sets ``jumps`` for each lane in which ``row`` does not continue the row before."""
     clear(jumps, lanes)
     for index in range(count):
         pair = record(PairRecord, observation_pairs, index)
@@ -200,6 +227,8 @@ def _compare(
 
 
 class Comparer:
+    """Implements ``jobs.Comparer``. Each call overwrites the result of the one before."""
+
     def __init__(self, records: list[PairRecord], ages: Ages) -> None:
         self._table, self._kernel = table(records), compiled(_compare)
         self._jumps = ages.marks.new_empty(ages.lanes, dtype=torch.bool)

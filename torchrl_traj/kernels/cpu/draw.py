@@ -1,4 +1,9 @@
-"""Drawing windows and laying slices out, in Numba."""
+"""Draws slices uniformly and lists their steps, in Numba.
+
+In this file, a ``window`` is a candidate slice, encoded as ``anchor * length + overhang``.
+``Slicing`` in ``kernels/operands.py`` explains that, and what a chain is. The kernels take arrays
+as addresses.
+"""
 
 from __future__ import annotations
 
@@ -44,13 +49,13 @@ from torchrl_traj.kernels.operands import (
 )
 
 _LARGEST = (1 << 63) - 1
-_AHEAD = 16  # Proposals whose ages are being loaded while one is tested.
-_ATTEMPTS_A_LISTING = 8  # Listing a segment costs about as much as so many proposals.
+_AHEAD = 16  # While one proposal is tested, the age of the one this far ahead is prefetched.
+_ATTEMPTS_A_LISTING = 8  # Listing one segment costs about as much as this many proposals.
 
 
 @inline
 def _fits(ring: CpuRing, slicing: Slicing, anchor: int, overhang: int) -> bool:
-    """Whether a window at a usable step is valid."""
+    """Returns whether the candidate slice at a usable anchor is valid."""
     if slicing.pad:
         return overhang == 0 or opens_chain(ring, anchor)
     return chain_ahead(ring, anchor, slicing.length - 1) == slicing.length - 1
@@ -58,12 +63,16 @@ def _fits(ring: CpuRing, slicing: Slicing, anchor: int, overhang: int) -> bool:
 
 @kernel
 def _draw(ring: CpuRing, slicing: Slicing | None, seed: int, windows: int, count: int) -> int:
-    """Proposes windows until ``count`` are valid, or too many were not. Returns how many were."""
+    """Proposes slices at random until ``count`` are valid, or too many proposals have failed.
+
+    It writes the valid ones to ``windows``, and returns their number.
+    """
     length = overhangs = 1
     if slicing is not None:
         length, overhangs = slicing.length, slicing.length if slicing.pad else 1
     choices = ring.size * overhangs
-    fair = _LARGEST // choices * choices  # Larger numbers would favour the first windows.
+    # Random numbers from here up would favour the first slices.
+    fair = _LARGEST // choices * choices
     found = 0
     for attempt in range((64 * count + 512) * overhangs):
         request(ring, random_bits(seed, attempt + _AHEAD) % choices // overhangs)
@@ -81,7 +90,10 @@ def _draw(ring: CpuRing, slicing: Slicing | None, seed: int, windows: int, count
 
 @inline
 def _choices(ring: CpuRing, slicing: Slicing, first: int, size: int) -> int:
-    """How many windows a segment of ``size`` steps has, if ``first`` is its first usable step."""
+    """Returns how many valid slices a segment has, with ``size`` steps from ``first`` on.
+
+    The result is 0 or less if it has none, or if ``first`` is not its first usable step.
+    """
     if not opens_chain(ring, first) or not usable(ring, first):
         return 0
     return size + slicing.length - 1 if slicing.pad else size - slicing.length + 1
@@ -89,15 +101,17 @@ def _choices(ring: CpuRing, slicing: Slicing, first: int, size: int) -> int:
 
 @inline
 def _window_in(ring: CpuRing, slicing: Slicing, first: int, size: int, place: int) -> int:
+    """Returns candidate slice number ``place`` of a segment. Those with overhang come last."""
     inside, overhang = (place, 0) if place < size else (0, place - size + 1)
     return (first + inside * ring.lanes) * slicing.length + overhang
 
 
 @kernel
 def _draw_by_segment(ring: CpuRing, slicing: Slicing, seed: int, windows: int, count: int) -> int:
-    """As ``_draw``, but it proposes a segment's first step, and then takes a window in it.
+    """Like ``_draw``, but proposes a segment's first step, and then draws a slice in that segment.
 
-    It gives up once segments prove so few that listing them all costs less than finding them.
+    It gives up if segments turn out to be so few that listing them all is cheaper than finding them
+    at random.
     """
     fair, found, attempt = _LARGEST // ring.size * ring.size, 0, 0
     attempts_a_window = 64 + int(math.sqrt(_ATTEMPTS_A_LISTING * ring.size / count))
@@ -118,9 +132,9 @@ def _draw_by_segment(ring: CpuRing, slicing: Slicing, seed: int, windows: int, c
 
 @kernel
 def _list_segments(ring: CpuRing, slicing: Slicing, firsts: int, room: int) -> int:
-    """Counts the segments that hold a window, and writes the first steps of up to ``room``.
+    """Counts the segments that hold a valid slice, and writes the first steps of up to ``room``.
 
-    It leaps back along each lane by the ages, so it reads a few steps of each segment.
+    It uses the ages to jump back along each lane, so it reads only a few steps of each segment.
     """
     count = 0
     for lane in range(ring.lanes):
@@ -139,6 +153,7 @@ def _list_segments(ring: CpuRing, slicing: Slicing, firsts: int, room: int) -> i
 def _draw_from_list(
     ring: CpuRing, slicing: Slicing, seed: int, firsts: int, listed: int, windows: int, count: int
 ) -> int:
+    """Draws ``count`` times one of the ``listed`` segments, and then a slice in it."""
     for i in range(count):
         first = read(firsts, random_bits(seed, i) % listed, INT64)
         size = ahead(ring, first, ring.rows) + 1
@@ -151,6 +166,7 @@ def _draw_from_list(
 def _lay_out(
     ring: CpuRing, slicing: Slicing, windows: int, count: int, steps: int, roles: int
 ) -> int:
+    """Writes the step and the role of each slot of ``count`` candidate slices."""
     length, burn_in = slicing.length, slicing.burn_in
     for i in range(count):
         anchor, overhang = divmod(read(windows, i, INT64), length)
@@ -172,11 +188,16 @@ def _lay_out(
 
 
 def as_integers(slicing: Slicing) -> Slicing | None:
-    """None for single steps, whose kernels are then compiled without the code for slices."""
+    """Returns ``slicing`` with integer fields for a kernel, or None for single steps.
+
+    With None, Numba compiles the kernel without the code for slices.
+    """
     return None if slicing == Slicing() else Slicing._make(map(int, slicing))
 
 
 class Drawer:
+    """Draws candidate slices by rejection sampling. See ``jobs.Drawer``."""
+
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ring = rings_of(ages)
         self._ages, self._slicing = ages, as_integers(slicing)
@@ -194,7 +215,10 @@ class Drawer:
 
 
 class SegmentDrawer(Drawer):
-    """Where segments are few and long, it lists them, at a cost that their lengths do not raise."""
+    """Draws by segment. If segments are too few to find at random, it lists them all.
+
+    The cost of that list grows with the number of segments, and hardly with their lengths.
+    """
 
     def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
         windows = super().__call__(head, count, rng)
@@ -214,6 +238,8 @@ class SegmentDrawer(Drawer):
 
 
 class Slicer:
+    """Lists the steps and roles of candidate slices. See ``jobs.Slicer``."""
+
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ring = rings_of(ages)
         self._ages, self._slicing = ages, Slicing._make(map(int, slicing))
@@ -224,9 +250,13 @@ class Slicer:
         steps = windows.new_empty(count, slicing.burn_in + slicing.length)
         roles = torch.empty_like(steps, dtype=torch.uint8)
         self._kernel(
-            self._ring(head), slicing, windows.data_ptr(), count,
-            steps.data_ptr(), roles.data_ptr(),
-        )  # fmt: skip
+            self._ring(head),
+            slicing,
+            windows.data_ptr(),
+            count,
+            steps.data_ptr(),
+            roles.data_ptr(),
+        )
         return steps, roles
 
 

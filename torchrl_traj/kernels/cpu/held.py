@@ -1,4 +1,8 @@
-"""What ages tell of a step that is held, in Numba. ``plain.Held`` explains each answer."""
+"""Answers questions about one step's episode boundaries from the ring's ages, in Numba.
+
+Most functions here match the method of the same name of ``plain.Held``, which documents it in full.
+``kernels/operands.py`` defines cells, steps, ages, segments, chains and usable steps.
+"""
 
 from __future__ import annotations
 
@@ -10,25 +14,25 @@ from torchrl_traj.kernels.operands import START, TERMINATED, Ages, Head
 
 
 class CpuRing(NamedTuple):
-    """The addresses of ``Ages``, and a ``Head``."""
+    """The addresses of the arrays of ``Ages``, the ring's shape, and fields of a ``Head``."""
 
     age: int
     memory: int
     marks: int
-    chain: int  # or 0
+    chain: int  # 0 unless slices cross episodes
     rows: int
     lanes: int
     oldest: int
-    size: int  # the steps held
+    size: int  # the number of steps that are held
     reach: int
     horizon: int
 
 
-RING = blank(CpuRing)
+RING = blank(CpuRing)  # an example argument, from which ``compiled`` takes the type
 
 
 def rings_of(ages: Ages) -> Callable[[Head], tuple[int, ...]]:
-    """A function that gives the fields of the ``CpuRing`` at a head."""
+    """Returns a function that gives the fields of the ``CpuRing`` for a ``Head``."""
     arrays = [
         0 if x is None else x.data_ptr() for x in (ages.age, ages.memory, ages.marks, ages.chain)
     ]
@@ -44,7 +48,7 @@ def cell_of(ring: CpuRing, step: int) -> int:
 
 @inline
 def request(ring: CpuRing, step: int) -> None:
-    """Starts to load the age of a step."""
+    """Prefetches the age of a step into the CPU's cache."""
     prefetch(ring.age, 4 * cell_of(ring, step))
 
 
@@ -60,12 +64,14 @@ def age(ring: CpuRing, step: int) -> int:
 
 @inline
 def behind(ring: CpuRing, step: int) -> int:
+    """Returns how many held steps a history window may look back on, or -1 on padding."""
     depth = read(ring.memory, cell_of(ring, step), INT32)
     return depth if depth * ring.lanes <= step else step // ring.lanes
 
 
 @inline
 def ahead(ring: CpuRing, step: int, limit: int) -> int:
+    """Returns how many steps of its segment follow a step, up to ``limit``, by binary search."""
     if limit <= 0 or age(ring, step + limit * ring.lanes) >= limit:
         return limit
     found, span = 0, limit - 1
@@ -79,6 +85,10 @@ def ahead(ring: CpuRing, step: int, limit: int) -> int:
 
 @inline
 def usable_behind(ring: CpuRing, step: int, limit: int) -> int:
+    """Returns how many steps before this one, up to ``limit``, are linked and have their history.
+
+    The result is negative if the step itself is padding, or lacks its history.
+    """
     linked = min(age(ring, step), limit)
     if linked * ring.lanes > step:
         linked = step // ring.lanes
@@ -92,6 +102,7 @@ def usable_behind(ring: CpuRing, step: int, limit: int) -> int:
 
 @inline
 def usable(ring: CpuRing, step: int) -> bool:
+    """Returns whether a step is unmasked, and has the past and future that reads need."""
     if usable_behind(ring, step, 0) < 0:
         return False
     rest = ahead(ring, step, ring.horizon - 1)
@@ -100,13 +111,14 @@ def usable(ring: CpuRing, step: int) -> bool:
 
 @inline
 def _gain(ring: CpuRing, step: int, other: int) -> int:
-    """What the count of the chain gains from a step to another."""
+    """Returns how much ``Ages.chain`` grows from ``step`` to ``other``."""
     own = read(ring.chain, cell_of(ring, step), INT64)
     return read(ring.chain, cell_of(ring, other), INT64) - own
 
 
 @inline
 def along_chain(ring: CpuRing, step: int, count: int) -> int:
+    """Returns the step that lies ``count`` after this one in its chain, if the chain has it."""
     guess = step + count * ring.lanes
     if not ring.chain:
         return guess
@@ -124,6 +136,7 @@ def along_chain(ring: CpuRing, step: int, count: int) -> int:
 
 @inline
 def chain_ahead(ring: CpuRing, step: int, limit: int) -> int:
+    """Returns how many steps of its chain follow a usable step, up to ``limit``."""
     if not ring.chain:
         return ahead(ring, step, limit)
     return _gain(ring, step, along_chain(ring, step, limit + 1) - ring.lanes)
@@ -131,6 +144,7 @@ def chain_ahead(ring: CpuRing, step: int, limit: int) -> int:
 
 @inline
 def opens_chain(ring: CpuRing, step: int) -> bool:
+    """Returns whether a usable step is the first usable one of its chain."""
     if not ring.chain:
         return usable_behind(ring, step, 1) == 0
     before = along_chain(ring, step, -1)

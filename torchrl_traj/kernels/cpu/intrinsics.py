@@ -1,6 +1,7 @@
-"""What Numba lacks: access to tensors by address, and a scan inside a vector register.
+"""Building blocks that Numba lacks: access to tensors by address, and a scan in a vector register.
 
-Addresses spare each call the cost of wrapping every tensor in an array.
+Passing addresses saves each call the cost of wrapping every tensor in a NumPy array. The functions
+marked ``@intrinsic`` emit LLVM code. A kernel calls them without their first argument.
 """
 
 from __future__ import annotations
@@ -29,11 +30,12 @@ from numba.types import Type
 
 from torchrl_traj.kernels.operands import FIRST_FACTOR, INCREMENT, SECOND_FACTOR
 
-WIDTH = 8
-# These tell ``read`` what to read.
+WIDTH = 8  # the number of elements in one vector of the scan
+# Pass one of these zeros to ``read``, to say which type it is to read.
 BYTE, INT32, INT64 = np.uint8(0), np.int32(0), np.int64(0)
 FLOAT32, FLOAT64 = np.float32(0), np.float64(0)
-# Numba's cache watches only the file that a kernel is in, and kernels are also made of these.
+# Numba's cache notices changes only to the file that defines a kernel, but kernels also contain
+# code from these files. So their checksum becomes part of each kernel's name.
 _SHARED = ("intrinsics.py", "held.py", "../operands.py", "../jobs.py")
 _SHARED_CODE = zlib.crc32(b"".join((Path(__file__).parent / name).read_bytes() for name in _SHARED))
 
@@ -41,6 +43,7 @@ Record = TypeVar("Record", bound=NamedTuple)
 Values = tuple[Value, ...]
 Intrinsic = tuple[Signature, Callable[..., Value]]
 
+# These decorate functions that only compiled code calls. ``inline`` also forces inlining.
 helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 inline = numba.njit(
     forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
@@ -48,7 +51,10 @@ inline = numba.njit(
 
 
 def kernel(function: Callable[..., object]) -> Dispatcher:
-    """``function``, compiled at first use, and cached on disk if there is a place for that."""
+    """Decorates a function that Python calls. It is compiled at first use, and releases the GIL.
+
+    The compiled code is cached on disk, if some folder for that can be written.
+    """
     function.__qualname__ += f"_{_SHARED_CODE:x}"  # Numba names the cache's files after this.
     try:
         return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
@@ -60,29 +66,29 @@ def kernel(function: Callable[..., object]) -> Dispatcher:
 @functools.cache
 def _warn_of_no_cache() -> None:
     warnings.warn(
-        "No folder for Numba's cache can be written, so each process compiles its kernels anew, "
-        "for several seconds. Set NUMBA_CACHE_DIR to a folder that can.",
+        "Numba found no writable folder for its cache, so each process will spend several seconds "
+        "compiling torchrl_traj's kernels. Set NUMBA_CACHE_DIR to a writable folder.",
         stacklevel=1,
     )
 
 
 def compiled(function: Dispatcher, **examples: object) -> Callable[..., int]:
-    """A kernel's compiled form for arguments like these. The others are integers or addresses.
+    """Returns a kernel compiled for the types of the arguments named in ``examples``.
 
-    Calling it directly spares Numba a look at the type of each argument. So a plain tuple may
-    stand for a named one.
+    All other arguments are integers or addresses. Calling the result skips Numba's check of each
+    argument's type, so a plain tuple may be passed for a named one.
     """
     names = inspect.signature(function.py_func).parameters
     return function.compile(tuple(numba.typeof(examples.get(name, 0)) for name in names))
 
 
 def blank(kind: type[Record]) -> Record:
-    """A named tuple of zeros, as an example for ``compiled``."""
+    """Returns a named tuple of zeros, as an example argument for ``compiled``."""
     return kind._make([0] * len(kind._fields))
 
 
 def table(records: Iterable[Iterable[int]]) -> array[int]:
-    """Records end to end, for ``record`` to read."""
+    """Packs records of integers end to end into an int64 array, for ``record`` to read."""
     return array("q", [field for fields in records for field in fields])
 
 
@@ -97,7 +103,11 @@ def _element(builder: Builder, start: Value, index: Value, element_type: ir.Type
 
 @intrinsic
 def read(typing: object, source: Type, index: Type, absent: Type) -> Intrinsic:
-    """``source[index]`` of an address, a constant itself, or ``absent`` for None; in its type."""
+    """Returns ``source[index]``, where ``source`` is the address of an array of ``absent``'s type.
+
+    If ``source`` is a float, it returns that constant in the same type. If ``source`` is None, it
+    returns ``absent``.
+    """
 
     def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
         if isinstance(source, types.NoneType):
@@ -111,7 +121,7 @@ def read(typing: object, source: Type, index: Type, absent: Type) -> Intrinsic:
 
 @intrinsic
 def record(typing: object, kind: Type, source: Type, index: Type) -> Intrinsic:
-    """One of the named tuples of integers that lie end to end at an address."""
+    """Returns record ``index`` of the ``table`` at an address, as the named tuple ``kind``."""
     fields = types.NamedUniTuple(types.int64, len(kind.instance_class._fields), kind.instance_class)
 
     def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -122,7 +132,10 @@ def record(typing: object, kind: Type, source: Type, index: Type) -> Intrinsic:
 
 @intrinsic
 def write(typing: object, target: Type, index: Type, value: Type) -> Intrinsic:
-    """``target[index] = value`` for an address; nothing for None."""
+    """Sets ``target[index] = value``, or does nothing if ``target`` is None.
+
+    ``target`` is the address of an array of ``value``'s type.
+    """
 
     def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
         if not isinstance(target, types.NoneType):
@@ -134,7 +147,7 @@ def write(typing: object, target: Type, index: Type, value: Type) -> Intrinsic:
 
 @intrinsic
 def prefetch(typing: object, source: Type, offset: Type) -> Intrinsic:
-    """Asks for the cache line ``offset`` bytes from an address. It cannot fault."""
+    """Starts to load the cache line ``offset`` bytes from an address. A bad address is harmless."""
 
     def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
         if isinstance(source, types.Integer):
@@ -172,7 +185,7 @@ def clear(typing: object, target: Type, size: Type) -> Intrinsic:
 
 @inline
 def random_bits(seed: int, counter: int) -> int:
-    """63 random bits, by SplitMix64."""
+    """Returns 63 random bits for a seed and a counter, by SplitMix64."""
     z = np.uint64(seed) + np.uint64(counter) * np.uint64(INCREMENT)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(FIRST_FACTOR)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(SECOND_FACTOR)
@@ -181,7 +194,7 @@ def random_bits(seed: int, counter: int) -> int:
 
 @inline
 def copy_entry(target: int, source: int, size: int) -> None:
-    """Copies ``size`` bytes. The commonest sizes need no call."""
+    """Copies ``size`` bytes. The most common sizes are copied inline, without calling memcpy."""
     if size == 1:
         move(target, source, 1)
     elif size == 4:
@@ -198,10 +211,11 @@ def copy_entry(target: int, source: int, size: int) -> None:
 
 @intrinsic
 def opaque(typing: object, index: Type) -> Intrinsic:
-    """``index``, with its origin hidden from the optimizer.
+    """Returns ``index`` unchanged, but hides from the optimizer how it was computed.
 
-    LLVM checks once for a whole loop nest that its arrays do not overlap, and takes the scalar path
-    if the outer loop walks backwards, as ours do. This makes it check each inner loop on its own.
+    LLVM checks once for a whole nest of loops that its arrays do not overlap, and does not use
+    vector instructions if the outer loop runs backwards, as ours do. Hiding the index makes it
+    check each inner loop on its own.
     """
 
     def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -210,28 +224,31 @@ def opaque(typing: object, index: Type) -> Intrinsic:
     return types.intp(types.intp), build
 
 
-_HALVES = (1, 2, 4)  # In each group of 2 * half slots, the first half takes in the second half.
+# The scan of a vector has one doubling step for each of these. In each group of ``2 * half``
+# elements, the first half adds in the result of the second half.
+_HALVES = (1, 2, 4)
 _ALL_LINKED = (1 << WIDTH) - 1
 # Multiplying 8 bytes of 0 or 1 by this gathers them, as bits, in the highest byte.
 _BYTES_TO_BITS = 0x0102040810204080
 
 
-def _following(slot: int, half: int) -> int:
-    """The first slot after the group of ``half`` slots that a slot is in."""
-    return slot // half * half + half
+def _following(element: int, half: int) -> int:
+    """Returns the first element after the group of ``half`` elements that ``element`` is in."""
+    return element // half * half + half
 
 
 def _masks(bitwidth: int) -> bytes:
-    """For each pattern of a vector's links, which slots take in a later one at each doubling step.
+    """Returns a table of bit masks, for each pattern of a vector's links and each doubling step.
 
-    A last mask has the slots that are linked to the next vector. Looking the masks up makes the
-    whole estimator a seventh faster than working them out for each vector.
+    A mask selects the elements that add in a later one at that step. A last mask selects those that
+    are linked all the way to the next vector. Looking the masks up makes the whole estimator a
+    seventh faster than computing them for each vector.
     """
     masks = np.zeros((_ALL_LINKED + 1, len(_HALVES) + 1, WIDTH), f"int{bitwidth}")
-    for pattern, step, slot in np.ndindex(masks.shape):
+    for pattern, step, element in np.ndindex(masks.shape):
         half = (*_HALVES, WIDTH)[step]
-        is_linked = all(pattern >> link & 1 for link in range(slot, _following(slot, half)))
-        masks[pattern, step, slot] = -1 if is_linked and not slot & half else 0
+        is_linked = all(pattern >> link & 1 for link in range(element, _following(element, half)))
+        masks[pattern, step, element] = -1 if is_linked and not element & half else 0
     return masks.tobytes()
 
 
@@ -239,11 +256,12 @@ def _masks(bitwidth: int) -> bytes:
 def scan_vectors(
     typing: object, a: Type, x: Type, links: Type, start: Type, stop: Type, carry: Type
 ) -> Intrinsic:
-    """Runs ``x[i] += a[i] * x[i + 1] if links[i]`` backwards over vectors ``start:stop``.
+    """Runs ``x[i] += a[i] * x[i + 1] if links[i]`` backwards over the vectors ``start:stop``.
 
-    Three doubling steps solve a vector on its own, so only one multiply-add per vector waits for
-    the vector after it. ``carry`` is x just past the end. Returns the first x. Both are float64,
-    or a long sum would lose each small reward's digits. Each byte of ``links`` is 0 or 1.
+    Three doubling steps solve each vector on its own, so only one multiply-add for each vector has
+    to wait for the vector after it. ``carry`` is x just past the end, and the result is the first
+    x. Both are float64, or a long sum would lose the digits of each small reward. Each byte of
+    ``links`` must be 0 or 1.
     """
 
     def build(context: BaseContext, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -256,8 +274,8 @@ def scan_vectors(
             found = context.make_array(signature.args[position])(context, builder, args[position])
             return builder.gep(builder.bitcast(found.data, kind.as_pointer()), [index])
 
-        def pick(source: Value, slots: list[int]) -> Value:
-            order = ir.Constant(ir.VectorType(ir.IntType(32), WIDTH), slots)
+        def pick(source: Value, elements: list[int]) -> Value:
+            order = ir.Constant(ir.VectorType(ir.IntType(32), WIDTH), elements)
             return builder.shuffle_vector(source, source, order)
 
         def flow(total: Value, factor: Value, later: Value, keep: Value) -> Value:
@@ -281,12 +299,15 @@ def scan_vectors(
             flags = builder.load(vector(2, index, word), align=1)
             pattern = builder.lshr(builder.mul(flags, word(_BYTES_TO_BITS)), word(7 * WIDTH))
             for step, half in enumerate(_HALVES):
-                takes = [not slot & half for slot in range(WIDTH)]
-                slots = [_following(slot, half) if takes[slot] else slot for slot in range(WIDTH)]
-                total = flow(total, factor, pick(total, slots), mask(pattern, step))
+                takes = [not element & half for element in range(WIDTH)]
+                elements = [
+                    _following(element, half) if takes[element] else element
+                    for element in range(WIDTH)
+                ]
+                total = flow(total, factor, pick(total, elements), mask(pattern, step))
                 which = ir.Constant(ir.VectorType(ir.IntType(1), WIDTH), takes)
                 ones = ir.Constant(numbers, [1.0] * WIDTH)
-                factor = builder.fmul(factor, builder.select(which, pick(factor, slots), ones))
+                factor = builder.fmul(factor, builder.select(which, pick(factor, elements), ones))
             exact = builder.load(carried)
             later = context.cast(builder, exact, carry, x.dtype)
             later = pick(

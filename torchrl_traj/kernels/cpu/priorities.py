@@ -1,5 +1,11 @@
 # mypy: disable-error-code="return-value"
-"""Giving windows their chances, and drawing by them, in Numba."""
+"""Prioritized sampling in Numba: stores priorities, updates the sum tree, and draws.
+
+In this file, a ``window`` is a candidate slice. A *chance* is an unnormalized sampling probability,
+and a *tree index* is ``lane * rows + row``. ``kernels/operands.py`` defines these and the other
+terms, such as anchors, overhangs and chains. Arrays are passed as addresses, and ``slicing`` is
+None for single steps.
+"""
 
 from __future__ import annotations
 
@@ -54,8 +60,9 @@ from torchrl_traj.kernels.operands import (
     Weighting,
 )
 
-_RUN = 2048  # anchors whose priorities are gathered at once
-_AHEAD = 8  # Slots whose data is being loaded while one is worked on.
+_RUN = 2048  # The priorities for up to this many anchors are gathered at once.
+_AHEAD = 8  # While one tree index is worked on, the data of the one this far ahead is prefetched.
+# Compiles a function whose sums may be reordered, so that they can use vector instructions.
 _summing = numba.njit(
     fastmath={"reassoc", "nnan", "nsz"},
     forceinline=True,
@@ -70,10 +77,12 @@ class _Weighting(NamedTuple):
     alpha: float
     eta: float
     priorities: int
-    chances: int  # the tree's first level
-    levels: int  # the address of the addresses of all its levels
-    depth: int
-    chain: int  # room for the priorities of ``_RUN`` anchors and of their windows, as float64
+    chances: int  # the address of the tree's first level
+    levels: int  # the address of an array with the address of each level
+    depth: int  # the number of levels
+    # the address of scratch space for the float64 priorities that the slices at ``_RUN`` anchors
+    # cover
+    chain: int
 
 
 @inline
@@ -92,18 +101,18 @@ def _step_of(ring: CpuRing, tree_index: int) -> int:
 
 @inline
 def _chance(weighting: _Weighting, greatest: float, mean: float) -> float:
+    """Returns a slice's chance, from the greatest and the mean of its steps' priorities."""
     priority = weighting.eta * greatest + (1 - weighting.eta) * mean
     return min(max(priority**weighting.alpha, LEAST_CHANCE), MOST_CHANCE)
 
 
 @_summing
 def _whole_chance(weighting: _Weighting, first: int, count: int) -> float:
-    """That of the window over ``count`` priorities of the chain."""
+    """Returns the chance of the slice over ``count`` gathered priorities, from ``first`` on."""
     greatest, total = 0, 0.0
     for k in range(first, first + count):
-        greatest = max(
-            greatest, read(weighting.chain, k, INT64)
-        )  # Positive floats sort as their bits.
+        # Positive floats have the same order as their bits do when read as integers.
+        greatest = max(greatest, read(weighting.chain, k, INT64))
         total += read(weighting.chain, k, FLOAT64)
     return _chance(weighting, np.int64(greatest).view(np.float64), total / count)
 
@@ -112,9 +121,10 @@ def _whole_chance(weighting: _Weighting, first: int, count: int) -> float:
 def _cropped_chances(
     weighting: _Weighting, count: int, length: int, target: float
 ) -> tuple[float, int, float]:
-    """Adds up the windows of every overhang at the chain's start, until ``target`` is passed.
+    """Adds up the chances of the slices at a chain's start, until the sum passes ``target``.
 
-    Returns the sum, and the overhang and chance of the last one.
+    There is one slice for each overhang, and the shortest comes first. ``count`` priorities have
+    been gathered. Returns the sum, and the overhang and chance of the last slice added.
     """
     greatest, total, chance, chances = 0.0, 0.0, 0.0, 0.0
     for k in range(length):
@@ -130,7 +140,10 @@ def _cropped_chances(
 
 @helper
 def _gather_chain(ring: CpuRing, weighting: _Weighting, step: int, limit: int) -> int:
-    """Gathers the priorities of a usable step and up to ``limit`` more. Returns how many."""
+    """Copies priorities into ``weighting.chain``, and returns how many.
+
+    They are those of a usable step, and of up to ``limit`` steps after it in its chain.
+    """
     count = chain_ahead(ring, step, limit) + 1
     for k in range(count):
         write(
@@ -146,7 +159,7 @@ def _gather_chain(ring: CpuRing, weighting: _Weighting, step: int, limit: int) -
 def _update_slices(
     ring: CpuRing, weighting: _Weighting, slicing: Slicing, step: int, last: int
 ) -> None:
-    """Works out the chances of the anchors of one lane from ``step`` to ``last``."""
+    """Recomputes the chances at the anchors of one lane, from ``step`` to ``last`` inclusive."""
     for anchor in range(step, last + 1, ring.lanes):
         write(weighting.chances, _tree_index_of(ring, anchor), 0.0)
     while step <= last:
@@ -181,7 +194,7 @@ def _group_sum(level: int, group: int) -> float:
 
 @helper
 def _sum_up(weighting: _Weighting, first: int, last: int) -> None:
-    """Makes anew the sums above the slots from ``first`` to ``last``."""
+    """Recomputes the sums above the tree indices from ``first`` to ``last`` inclusive."""
     for level in range(1, weighting.depth):
         first, last = first // FAN_OUT, last // FAN_OUT
         below, sums = read(weighting.levels, level - 1, INT64), read(weighting.levels, level, INT64)
@@ -191,6 +204,7 @@ def _sum_up(weighting: _Weighting, first: int, last: int) -> None:
 
 @kernel
 def _fill(ring: CpuRing, priorities: int, greatest: int, unfilled: int) -> int:
+    """Gives the steps from time ``unfilled`` on the greatest priority, or 1 if that is 0."""
     value = read(greatest, 0, FLOAT32)
     for step in range(unfilled * ring.lanes, ring.size):
         write(priorities, _tree_index_of(ring, step), value if value else np.float32(1))
@@ -206,7 +220,7 @@ def _renew(
     count: int,
     span: int,
 ) -> None:
-    """The chances and sums that depend on the ``span`` rows from each slot on."""
+    """Recomputes the chances and sums that depend on the ``span`` rows from each tree index on."""
     cells, i = ring.rows * ring.lanes, 0
     while i < count:
         if i + _AHEAD < count:
@@ -232,12 +246,14 @@ def _renew(
                     _chance(weighting, priority, priority) if usable(ring, step) else 0.0,
                 )
         else:
-            while i < count and span == 1 and last + ring.lanes < cells:  # A slice is one run.
+            # Consecutive steps, such as those of one slice, are handled as one run.
+            while i < count and span == 1 and last + ring.lanes < cells:
                 if read(tree_indices, i, INT64) != _tree_index_of(ring, last + ring.lanes):
                     break
                 last += ring.lanes
                 i += 1
-            # Windows from before reach into the run, and it decides if the next step opens a chain.
+            # Slices with earlier anchors reach into the run. The run also decides whether the step
+            # after it is the first of a chain.
             if first < ring.size:
                 first = max(along_chain(ring, first, 1 - slicing.length), first % ring.lanes)
             if slicing.pad and last < ring.size:
@@ -245,7 +261,7 @@ def _renew(
                 last = after if after < ring.size else last
             _update_slices(ring, weighting, slicing, first, last)
         low, high = _tree_index_of(ring, first), _tree_index_of(ring, last)
-        if high < low:  # The run passes the last physical row.
+        if high < low:  # The run wraps around the last physical row.
             lane_start = low - low % ring.rows
             _sum_up(weighting, lane_start, high)
             high = lane_start + ring.rows - 1
@@ -254,9 +270,17 @@ def _renew(
 
 @kernel
 def _update_tree(
-    ring: CpuRing, weighting: _Weighting, slicing: Slicing | None,
-    log: int, log_size: int, start: int, count: int, times: int, time_count: int,
-) -> int:  # fmt: skip
+    ring: CpuRing,
+    weighting: _Weighting,
+    slicing: Slicing | None,
+    log: int,
+    log_size: int,
+    start: int,
+    count: int,
+    times: int,
+    time_count: int,
+) -> int:
+    """Updates the tree for ``count`` logged tree indices, and for each range in ``times``."""
     before_end, one = min(count, log_size - start), np.int64(1)
     _renew(ring, weighting, slicing, log + 8 * start, before_end, one)
     _renew(ring, weighting, slicing, log, count - before_end, one)
@@ -268,18 +292,25 @@ def _update_tree(
         _renew(
             ring, weighting, slicing, np.int64(tree_indices.ctypes.data), ring.lanes, stop - first
         )
-    return tree_indices[0]  # Reading it here keeps it alive until its address is no longer in use.
+    # Reading the array here keeps it alive for as long as its address is in use.
+    return tree_indices[0]
 
 
 @kernel
 def _pick(
-    ring: CpuRing, weighting: _Weighting, slicing: Slicing | None,
-    uniforms: int, count: int, windows: int, chances: int,
-) -> int:  # fmt: skip
-    """All draws descend a level at a time, so that their loads overlap.
+    ring: CpuRing,
+    weighting: _Weighting,
+    slicing: Slicing | None,
+    uniforms: int,
+    count: int,
+    windows: int,
+    chances: int,
+) -> int:
+    """Draws ``count`` slices from the tree, and writes them and their chances.
 
-    Meanwhile ``windows`` holds the group that each has reached, and ``chances`` what is left of its
-    target.
+    All draws descend the tree together, one level at a time, so that their memory loads overlap.
+    During the descent, ``windows`` holds the node that each draw has reached, and ``chances`` holds
+    what is left of its target.
     """
     total = _group_sum(read(weighting.levels, weighting.depth - 1, INT64), np.int64(0))
     for i in range(count):
@@ -320,7 +351,7 @@ def _pick(
 
 @inline
 def _counts(ring: CpuRing, tree_index: int, needed: int) -> bool:
-    """Whether some window can hold the step in a slot."""
+    """Returns whether some valid slice can contain the step at a tree index."""
     step = _step_of(ring, tree_index)
     behind = usable_behind(ring, step, needed)
     return behind >= 0 and behind + ahead(ring, step, needed) >= needed
@@ -328,7 +359,11 @@ def _counts(ring: CpuRing, tree_index: int, needed: int) -> bool:
 
 @helper
 def _find_greatest(ring: CpuRing, needed: int, priorities: int, greatest: int, holder: int) -> None:
-    """Looks through the ring, unless the slot at ``holder`` still has the greatest priority."""
+    """Recomputes the greatest priority among the steps that some valid slice can contain.
+
+    ``holder`` is the address of the tree index that last had it. If that step still has it, the
+    search through the ring is skipped.
+    """
     tree_index = read(holder, 0, INT64)
     if read(priorities, tree_index, FLOAT32) == read(greatest, 0, FLOAT32) and _counts(
         ring, tree_index, needed
@@ -344,11 +379,29 @@ def _find_greatest(ring: CpuRing, needed: int, priorities: int, greatest: int, h
 
 @kernel
 def _update(
-    ring: CpuRing, first: int, steps: int, paired: int, wanted: int, errors: int, count: int,
-    width: int, eps: float, priorities: int, greatest: int,
-    log: int, log_size: int, start: int, needed: int, holder: int,
-) -> int:  # fmt: skip
-    """The first pass clears the slots, so that the second can keep each one's greatest value."""
+    ring: CpuRing,
+    first: int,
+    steps: int,
+    paired: int,
+    wanted: int,
+    errors: int,
+    count: int,
+    width: int,
+    eps: float,
+    priorities: int,
+    greatest: int,
+    log: int,
+    log_size: int,
+    start: int,
+    needed: int,
+    holder: int,
+) -> int:
+    """Stores and logs new priorities, as ``operands.TreeKernels.update`` describes.
+
+    ``steps`` holds (row, lane) pairs if ``paired``, and otherwise serials, of which ``first`` is
+    that of step 0. The first pass sets the steps' priorities to 0, so that the second can keep the
+    greatest new value of a step that occurs twice.
+    """
     cells = ring.rows * ring.lanes
     for i in range(count):
         if paired:
@@ -376,6 +429,8 @@ def _update(
 
 
 class TreeKernels:
+    """Implements ``operands.TreeKernels``, which documents the public methods."""
+
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ring = rings_of(ages)
         self._ages, self._slicing = ages, as_integers(slicing)
@@ -412,12 +467,22 @@ class TreeKernels:
     ) -> None:
         steps, wanted, errors, eps = update
         self._update(
-            self._ring(head), head.first_serial(self._ages.lanes), steps.data_ptr(), steps.ndim - 1,
-            0 if wanted is None else wanted.data_ptr(), errors.data_ptr(), *errors.shape, eps,
-            priorities.values.data_ptr(), priorities.greatest.data_ptr(),
-            tree_indices.log.data_ptr(), tree_indices.log.numel(), tree_indices.start,
-            self._needed, address(self._holder),
-        )  # fmt: skip
+            self._ring(head),
+            head.first_serial(self._ages.lanes),
+            steps.data_ptr(),
+            steps.ndim - 1,
+            0 if wanted is None else wanted.data_ptr(),
+            errors.data_ptr(),
+            *errors.shape,
+            eps,
+            priorities.values.data_ptr(),
+            priorities.greatest.data_ptr(),
+            tree_indices.log.data_ptr(),
+            tree_indices.log.numel(),
+            tree_indices.start,
+            self._needed,
+            address(self._holder),
+        )
 
     def update_tree(
         self, head: Head, weighting: Weighting, tree_indices: LoggedIndices, times: Times
@@ -426,9 +491,13 @@ class TreeKernels:
         bounds = table(times)
         self._update_tree(
             *self._arguments(head, weighting),
-            tree_indices.log.data_ptr(), tree_indices.log.numel(), tree_indices.start, tree_indices.size,
-            address(bounds), len(times),
-        )  # fmt: skip
+            tree_indices.log.data_ptr(),
+            tree_indices.log.numel(),
+            tree_indices.start,
+            tree_indices.size,
+            address(bounds),
+            len(times),
+        )
 
     def pick(
         self, head: Head, weighting: Weighting, uniforms: Tensor, beta: float

@@ -1,4 +1,10 @@
-"""Reading in Numba: choosing goals, and finding and copying entries."""
+"""Reads a batch in Numba: chooses goals, then finds and copies entries.
+
+The kernel copies raw bytes, so one compilation serves columns of any shape and dtype.
+``kernels/jobs.py`` defines takes, routes, notes and the codes of found entries, and
+``kernels/operands.py`` defines steps, segments and goal states. ``plain/read.py`` computes the same
+results, and is easier to read.
+"""
 
 from __future__ import annotations
 
@@ -76,15 +82,18 @@ from torchrl_traj.kernels.operands import (
     Head,
 )
 
-# Choosing goals in Numba. plain/read.py explains each step.
-
-
-_FIRST_PROBE = 64  # steps ahead. Each further probe for a segment's end looks four times as far.
+# The search for a segment's end first looks this many steps ahead, and then four times as far at
+# each further probe.
+_FIRST_PROBE = 64
 
 
 @helper
 def to_the_end(ring: CpuRing, step: int) -> int:
-    """``ahead`` with no limit. An age beyond the segment also tells where a later one began."""
+    """Returns how many steps of its segment follow a step, like ``ahead`` with no limit.
+
+    A probe beyond the segment's end narrows the search, because its age tells where a later segment
+    began.
+    """
     known, probe = 0, _FIRST_PROBE
     while age(ring, step + probe * ring.lanes) >= probe:
         known, probe = probe, 4 * probe
@@ -95,6 +104,10 @@ def to_the_end(ring: CpuRing, step: int) -> int:
 
 @inline
 def _behind(ring: CpuRing, goal: GoalSpec, step: int, limit: int) -> int:
+    """Returns how many earlier steps of the segment could be goals; negative if this one cannot.
+
+    ``limit`` caps the result only if the goal's source is a history window.
+    """
     if goal.needs_history:
         return usable_behind(ring, step, limit)
     return min(age(ring, step), step // ring.lanes)
@@ -102,9 +115,11 @@ def _behind(ring: CpuRing, goal: GoalSpec, step: int, limit: int) -> int:
 
 @helper
 def choose(ring: CpuRing, goal: GoalSpec, key: int, owner: int, later: int, bound: int) -> tuple:
-    """A state; how far it lies ahead of its owner; and whether it is of the owner's segment.
+    """Chooses one goal for the step ``owner``, with the random seed ``key``.
 
-    ``later`` steps of that segment follow the owner. A ``bound`` of 0 or more limits the goal.
+    ``later`` steps of its segment follow the owner. A ``bound`` of 0 or more limits how far ahead a
+    ``final`` goal lies. Returns the goal's state, its distance from the owner, and whether it is in
+    the owner's segment.
     """
     share, bits, last = random_bits(key, 0) >> 10, random_bits(key, 1), later + goal.has_next
     if share < goal.keep:
@@ -136,72 +151,78 @@ def choose(ring: CpuRing, goal: GoalSpec, key: int, owner: int, later: int, boun
     return 2 * (owner + (distance - is_next) * ring.lanes) + is_next, distance, True
 
 
-# Finding and copying entries in Numba. It moves bytes, so one compilation serves any columns.
-
-_CACHED_BYTES = 1 << 18  # Results of a block of steps, whose sources then stay in the cache.
+# Steps are read in blocks with about this many bytes of results, so that their sources stay in the
+# CPU's cache.
+_CACHED_BYTES = 1 << 18
 _BYTES_PER_THREAD = 1 << 22
-_LINE = 64  # bytes in a line of the cache
-_SMALLEST_FRAME, _LARGEST_FRAME = 1 << 12, 1 << 15  # bytes: from a page, to what the cache holds
-_AHEAD = 24  # Steps or entries that are being loaded while one is worked on.
+_LINE = 64  # bytes in a cache line
+# ``_copy_frames`` handles entries of these sizes in bytes: from a page, to what the cache holds.
+_SMALLEST_FRAME, _LARGEST_FRAME = 1 << 12, 1 << 15
+_AHEAD = 24  # While one step or entry is worked on, the one this far ahead is prefetched.
 
 
 class _Job(NamedTuple):
-    """What is the same in each read of a ``Reading``."""
+    """The kernel's arguments that are the same in each read of one ``Reading``."""
 
-    routes: int  # the address of their records
+    routes: int  # the address of the route records
     route_count: int
-    takes: int
+    takes: int  # the address of the take records
     take_count: int
-    entries: int  # that are found for each step
-    block: int  # steps that are found, and then copied
-    sight: int
+    entries: int  # how many entries are found for each step, over all routes
+    block: int  # how many steps are found at a time, before they are copied
+    sight: int  # This and the next two are as in ``Reading``.
     checks: int
     needs_ages: int
-    reward: int  # an address, or 0
-    reward_width: int  # numbers a step
-    reward_element: int  # bytes of each
+    reward: int  # the address of the reward column, or 0
+    reward_width: int  # how many numbers one step's reward has
+    reward_element: int  # bytes in one of those numbers
 
 
 class _Call(NamedTuple):
-    steps: int  # an address, as are the next two
-    roles: int  # or 0
-    targets: int  # of the addresses of the takes' results
-    n: int
+    """The kernel's arguments that change from one read to the next."""
+
+    steps: int  # the address of the draw's steps
+    roles: int  # the address of their roles, or 0
+    targets: int  # the address of an array with the address of each take's result
+    n: int  # the n of n-step returns
     parity: int
     first_serial: int
-    rows: int  # of the draw
-    width: int  # of its slices, or 1
+    rows: int  # the number of slices or single steps in the draw
+    width: int  # the number of slots in a slice, or 1
     order: int  # the address of ``Share.order``, or 0
-    start: int
-    chances: int  # the address of ``Odds.chances``, or 0
+    start: int  # ``Share.start``
+    chances: int  # the address of ``DrawProbabilities.chances``, or 0
 
 
 class _Goals(NamedTuple):
-    """Of one call. Without goals it is None, and the kernel is compiled without their code."""
+    """The kernel's arguments for the goals of one read.
 
-    goal_specs: int  # the address of their records
+    A read without goals passes None, so that the kernel is compiled without their code.
+    """
+
+    goal_specs: int  # the address of the ``GoalSpec`` records
     goal_count: int
     seed: int
-    numbers: int  # an address, as are the next two: see ``Outputs``
-    flags: int
-    addresses: int  # or 0
-    steps: int  # of the batch
+    numbers: int  # the address of ``Outputs.goal_numbers``
+    flags: int  # the address of ``Outputs.goal_flags``
+    addresses: int  # the address of ``Outputs.goal_addresses``, or 0
+    steps: int  # the number of steps in the batch
 
 
 class _Step(NamedTuple):
-    """What is known of a step that is read."""
+    """What is known about a step that is read."""
 
-    own: int
+    own: int  # the step itself, or its lane's oldest step if it is not held
     end: int  # its n-step endpoint
     seen: int  # how many steps after it a route may read
-    valid: bool
-    present: bool  # It is held, and is no padding of a slice.
-    finite: int  # FINITE or 0
+    valid: bool  # Whether it is usable or, in a slice, a learning step.
+    present: bool  # Whether it is held, and is not a slice's padding.
+    finite: int  # FINITE for a slice's padding, and otherwise 0
 
 
 @inline
 def _drawn_at(call: _Call, i: int) -> int:
-    """The position in the draw of step ``i`` of the batch, or -1 if another draw fills that."""
+    """Returns the position in the draw of the batch's step ``i``; -1 if another draw fills it."""
     if not call.order:
         return i
     row, slot = divmod(i, call.width)
@@ -213,7 +234,7 @@ def _drawn_at(call: _Call, i: int) -> int:
 def _note(
     ring: CpuRing, job: _Job, call: _Call, notes: Notes, gamma: float, drawn: int, i: int
 ) -> _Step:
-    """Looks at a step of the draw, and writes its notes as step ``i`` of the batch."""
+    """Looks up the draw's step ``drawn``, and writes its notes as the batch's step ``i``."""
     asked = read(call.steps, drawn, INT64)
     role = read(call.roles, drawn, BYTE) if call.roles else LEARNING
     held = 0 <= asked < ring.size
@@ -254,7 +275,11 @@ def _note(
 
 @inline
 def _goal_spec(ring: CpuRing, goals: _Goals, call: _Call, step: _Step, drawn: int, i: int) -> None:
-    """Chooses the goals of a step of the draw, which is step ``i`` of the batch."""
+    """Chooses and writes the goals of the draw's step ``drawn``, which is the batch's step ``i``.
+
+    The steps of a slice that are in one segment share a goal. It is drawn for the last of them,
+    their *owner*.
+    """
     row, later, lag = drawn // call.width, to_the_end(ring, step.own), 0
     if call.width > 1:
         newest = read(call.steps, (row + 1) * call.width - 1, INT64)
@@ -283,14 +308,14 @@ def _goal_spec(ring: CpuRing, goals: _Goals, call: _Call, step: _Step, drawn: in
 
 @inline
 def _next_entry(ring: CpuRing, route: RouteRecord, parity: int, step: int) -> int:
-    """What is found for the next entry of a step."""
+    """Returns the code that says where a step's next entry is stored."""
     if not route.entry_ids:
         return 4 * cell_of(ring, step) | ASIDE
     if step >= ring.size - ring.lanes:
         return 4 * (parity * ring.lanes + step % ring.lanes) | ASIDE
-    slot = read(route.entry_ids, cell_of(ring, step), INT64)
-    if slot:
-        return 4 * (2 * ring.lanes + (slot - 1) % route.capacity) | ASIDE
+    entry_id = read(route.entry_ids, cell_of(ring, step), INT64)
+    if entry_id:
+        return 4 * (2 * ring.lanes + (entry_id - 1) % route.capacity) | ASIDE
     return 4 * cell_of(ring, step + ring.lanes)
 
 
@@ -298,7 +323,7 @@ def _next_entry(ring: CpuRing, route: RouteRecord, parity: int, step: int) -> in
 def _find(
     ring: CpuRing, route: RouteRecord, parity: int, step: _Step, first: int, found: int
 ) -> None:
-    """Writes what a route finds at each of its times around a step, from the time ``first`` on."""
+    """Writes to ``found`` the code of the entry at each time of a route, from time ``first`` on."""
     origin = step.end if route.at_end else step.own
     depth = max(behind(ring, origin), 0) if first < 0 else 0
     if route.offsets and first < 0:
@@ -306,27 +331,27 @@ def _find(
     served = step.valid or route.serves != VALID_STEPS
     if route.serves == UNMASKED_STEPS:
         served = step.present and age(ring, step.own) >= 0
-    for slot in range(route.times):
-        time = first + slot
+    for position in range(route.times):
+        time = first + position
         follows = route.follows != 0 and time > 0
         offset = time - follows
         if route.offsets:
-            offset, follows = read(route.offsets, slot, INT64), route.follows != 0
+            offset, follows = read(route.offsets, position, INT64), route.follows != 0
         nearest = max(min(offset, step.seen), -depth)
         at = origin + nearest * ring.lanes
         entry = _next_entry(ring, route, parity, at) if follows else 4 * cell_of(ring, at)
         wanted = served and (route.repeat != 0 or nearest == offset)
-        write(found, slot, entry | step.finite if wanted else NOTHING)
+        write(found, position, entry | step.finite if wanted else NOTHING)
 
 
 @helper
 def _find_goal(
     ring: CpuRing, route: RouteRecord, parity: int, step: _Step, state: int, found: int
 ) -> None:
-    """``_find``, for a route that goes by a goal."""
+    """Like ``_find``, for a route that serves only kept goals or only new ones."""
     if (state == KEPT) != (route.serves == KEPT_GOALS):
-        for slot in range(route.times):
-            write(found, slot, UNTOUCHED)
+        for position in range(route.times):
+            write(found, position, UNTOUCHED)
     elif state == KEPT:
         _find(ring, route, parity, step, route.first, found)
     else:
@@ -336,11 +361,13 @@ def _find_goal(
 
 @inline
 def _source(take: TakeRecord, entry: int) -> int:
+    """Returns the address of the entry that a code stands for."""
     return (take.aside if entry & ASIDE else take.column) + (entry >> 2) * take.stride
 
 
 @inline
 def _copy(take: TakeRecord, size: int, found: int, count: int, target: int) -> None:
+    """Copies the ``count`` found entries of a take, each of ``size`` bytes, to ``target``."""
     for i in range(-_AHEAD, count):
         if i + _AHEAD < count:
             later = _source(take, read(found, i + _AHEAD, INT64))
@@ -357,7 +384,7 @@ def _copy(take: TakeRecord, size: int, found: int, count: int, target: int) -> N
 
 @inline
 def _copy_frames(take: TakeRecord, found: int, count: int, target: int) -> None:
-    """``_copy``, for entries of a few pages. It loads the next one while it copies each."""
+    """Like ``_copy``, for entries of a few pages. It prefetches the next while it copies each."""
     size = take.size
     for i in range(count):
         entry, start = read(found, i, INT64), target + i * size
@@ -374,7 +401,10 @@ def _copy_frames(take: TakeRecord, found: int, count: int, target: int) -> None:
 
 @inline
 def _make_finite(take: TakeRecord, found: int, count: int, target: int) -> None:
-    """The last two bytes of a float hold its exponent."""
+    """Replaces NaN and infinity by 0 in the copied entries whose codes have FINITE.
+
+    The last two bytes of a float hold its exponent, so only those are tested.
+    """
     exponent = take.exponents >> 48
     for i in range(count):
         if read(found, i, INT64) & FINITE:
@@ -385,7 +415,7 @@ def _make_finite(take: TakeRecord, found: int, count: int, target: int) -> None:
 
 @helper
 def _weigh(call: _Call, beta: float, weights: int, start: int, stop: int) -> None:
-    """Notes the importance weights of the steps ``start:stop`` of the batch."""
+    """Writes the importance weights of the steps ``start:stop`` of the batch."""
     least = np.inf
     for row in range(call.rows):
         least = min(least, read(call.chances, row, FLOAT64))
@@ -399,10 +429,17 @@ def _weigh(call: _Call, beta: float, weights: int, start: int, stop: int) -> Non
 
 @kernel
 def _read(
-    ring: CpuRing, job: _Job, call: _Call, notes: Notes, goals: _Goals | None, gamma: float,
-    beta: float, start: int, stop: int,
-) -> int:  # fmt: skip
-    """Reads the steps ``start:stop`` of a batch."""
+    ring: CpuRing,
+    job: _Job,
+    call: _Call,
+    notes: Notes,
+    goals: _Goals | None,
+    gamma: float,
+    beta: float,
+    start: int,
+    stop: int,
+) -> int:
+    """Reads the steps ``start:stop`` of a batch, finding and then copying a block at a time."""
     scratch = np.empty(job.entries * job.block + 1, np.int64)
     found = np.int64(scratch.ctypes.data)
     if notes.weight:
@@ -415,7 +452,8 @@ def _read(
             if job.needs_ages and i + _AHEAD < count:
                 soon = read(call.steps, max(_drawn_at(call, begin + i + _AHEAD), 0), INT64)
                 request(ring, soon + (call.n - 1) * ring.lanes)
-                if goals is not None:  # ``to_the_end`` would wait for each of these in turn.
+                # Without a prefetch, ``to_the_end`` would wait for each probe in turn.
+                if goals is not None:
                     for probe in (_FIRST_PROBE, 4 * _FIRST_PROBE, 16 * _FIRST_PROBE):
                         request(ring, soon + probe * ring.lanes)
                 for lag in range(min(call.n, 4) if job.reward else 0):
@@ -438,7 +476,7 @@ def _read(
             take = record(TakeRecord, job.takes, index)
             entries, total = found + 8 * take.start * count, count * take.times
             target = read(call.targets, index, INT64) + begin * take.times * take.size
-            # With a constant for the size, the compiler makes a loop for it.
+            # When the size is a constant, the compiler makes a loop specialized for it.
             if take.size == 1:
                 _copy(take, np.int64(1), entries, total, target)
             elif take.size == 4:
@@ -449,13 +487,16 @@ def _read(
                 _copy(take, take.size, entries, total, target)
             if call.roles and take.exponents:
                 _make_finite(take, entries, total, target)
-    return scratch[0]  # Reading it here keeps it alive until its address is no longer in use.
+    return scratch[0]  # Reading the array here keeps it alive for as long as its address is in use.
 
 
 class Reader:
+    """Implements ``jobs.Reader`` for one ``Reading``. Large batches are read by several threads."""
+
     def __init__(self, ages: Ages, reading: Reading) -> None:
         self._ring = rings_of(ages)
-        self._held = ages, reading  # The kernel has only the addresses of their tensors.
+        # This keeps their tensors alive, since the kernel has only addresses.
+        self._held = ages, reading
         self._results = Results(reading, ages.age.device)
         self._offsets = table(reading.offsets)
         routes, takes = reading.records(address(self._offsets))
@@ -499,12 +540,20 @@ class Reader:
         results, goal_numbers, goal_flags, goal_addresses = outputs
         addresses, notes = self._results.addresses(results)
         targets = array("q", addresses)
-        call = (  # a plain tuple, which is made sooner than a ``_Call``
-            steps.data_ptr(), 0 if roles is None else roles.data_ptr(), address(targets), ahead.n,
-            head.parity, head.first_serial(self._lanes), rows, width,
-            0 if order is None else order.data_ptr(), start,
+        # These are the fields of a ``_Call``, as a plain tuple, which is quicker to build.
+        call = (
+            steps.data_ptr(),
+            0 if roles is None else roles.data_ptr(),
+            address(targets),
+            ahead.n,
+            head.parity,
+            head.first_serial(self._lanes),
+            rows,
+            width,
+            0 if order is None else order.data_ptr(),
+            start,
             0 if probabilities is None else probabilities.chances.data_ptr(),
-        )  # fmt: skip
+        )
         goals = None
         if seed is not None and goal_numbers is not None and goal_flags is not None:
             goal_specs = address(self._goal_specs), len(self._reading.goal_specs)
@@ -526,10 +575,11 @@ reader = Reader
 
 @functools.cache
 def _keep_mapped(megabytes: int) -> None:
-    """Lets a freed batch of this size serve the next one, whose page faults would triple its cost.
+    """Makes malloc keep the memory of a freed batch of this size, to reuse it for the next batch.
 
-    glibc hands free memory back to the system once it exceeds twice the largest block freed so
-    far, counting blocks up to 32 MiB. A batch is several blocks, so one untouched block of its
-    whole size is freed here.
+    Page faults on fresh memory would triple the cost of a read. glibc returns free memory to the
+    system once it exceeds twice the largest block freed so far, counting blocks of up to 32 MiB. A
+    batch consists of several smaller blocks, so we allocate and free one untouched block of its
+    whole size.
     """
     torch.empty(min(megabytes, 31) << 20, dtype=torch.uint8, device="cpu")

@@ -1,4 +1,10 @@
-"""The estimators in Numba. ``kernels/recurrence.py`` gives the equations."""
+"""The estimators in Numba. ``kernels/recurrence.py`` gives the equations.
+
+``_Solver`` lays the operands out for one of two kernels, and divides large inputs among short-lived
+threads. Numba compiles one version of a kernel for each combination of operand types, so each
+``is None`` in them is settled at compile time. The operands also tell which estimator is meant:
+returns have no lmbda, GAE has no rho, and Retrace has no second result.
+"""
 
 from __future__ import annotations
 
@@ -23,18 +29,16 @@ from torchrl_traj.kernels.cpu.intrinsics import (
 )
 from torchrl_traj.kernels.recurrence import FLAGS, RESULTS, UNWEIGHTED, Dense, Operand, Problem
 
-# The Numba kernels of the estimators. kernels/recurrence.py gives the equations.
-#
-# Numba compiles one version per combination of operand types, so each is None below is settled
-# at compile time. The operands also tell the estimator: returns have no lmbda, GAE has no
-# rho, and Retrace has no second result.
-
-_BLOCK = 512  # Steps whose coefficients stay in the first-level cache between passes.
+_BLOCK = 512  # The coefficients of this many steps stay in the first-level cache between passes.
 _LINE = 64  # Bytes in a cache line.
 
 
 class Operands(NamedTuple):
-    """Addresses of contiguous arrays of one shape, constants, or None for what is absent."""
+    """A kernel's inputs and outputs.
+
+    Each is the address of a contiguous array, a constant, or None if it is absent. All the arrays
+    have the same shape.
+    """
 
     reward: int
     value: int | None
@@ -47,10 +51,10 @@ class Operands(NamedTuple):
     lmbda: int | float | None
     rho_max: float
     c_max: float
-    first: int
-    second: int | None
-    zero: np.floating  # Has the type of the arrays of numbers.
-    weighs: int | None  # None leaves the step's own rho out of V-trace's advantage.
+    first: int  # the first result
+    second: int | None  # the second result, if the estimator has one
+    zero: np.floating  # a zero whose type gives the dtype of the arrays of numbers
+    weighs: int | None  # If None, V-trace's advantage is not multiplied by the step's own rho.
 
 
 @inline
@@ -60,19 +64,20 @@ def _flag(address: int | None, i: int, absent: int) -> bool:
 
 @inline
 def _open(ops: Operands, i: int) -> bool:
-    """Whether step i, for its own part, links to the next."""
+    """Returns whether step i is unmasked and not done. A link also needs an unmasked next step."""
     return _flag(ops.mask, i, 1) & ~(_flag(ops.done, i, 0) | _flag(ops.terminated, i, 0))
 
 
 @inline
 def _capped(ops: Operands, i: int, cap: float) -> float:
+    """Returns ``min(rho, cap)`` at step i."""
     rho, limit = read(ops.rho, i, ops.zero), read(cap, i, ops.zero)
     return limit if rho > limit else rho
 
 
 @inline
 def _step(ops: Operands, i: int, link: bool) -> tuple[float, float, float]:
-    """The one-step target, the value, and the decay of step i."""
+    """Returns the one-step target, the value, and the decay ``gamma * lmbda`` of step i."""
     zero = ops.zero
     gamma, next_value = read(ops.gamma, i, zero), read(ops.next_value, i, zero)
     unused = _flag(ops.terminated, i, 0) | (link & (ops.lmbda is None))
@@ -83,6 +88,7 @@ def _step(ops: Operands, i: int, link: bool) -> tuple[float, float, float]:
 
 @inline
 def _coefficients(ops: Operands, i: int, link: bool) -> tuple[float, float]:
+    """Returns a and b of the recurrence at step i."""
     target, value, a = _step(ops, i, link)
     b = target - value
     if ops.rho is not None:
@@ -95,6 +101,7 @@ def _coefficients(ops: Operands, i: int, link: bool) -> tuple[float, float]:
 
 @inline
 def _emit(ops: Operands, i: int, x: float, following: float) -> None:
+    """Writes the results of step i, from its x and the next step's, which is 0 without a link."""
     target, value, decay = _step(ops, i, False)
     first = x
     if ops.rho is not None and ops.lmbda is not None:
@@ -110,7 +117,7 @@ def _emit(ops: Operands, i: int, x: float, following: float) -> None:
 
 @inline
 def _request(ops: Operands, i: int, itemsize: int) -> None:
-    """Starts to load ``_LINE`` steps from i on."""
+    """Prefetches ``_LINE`` steps of the arrays, from step i on."""
     prefetch(ops.done, i)
     prefetch(ops.terminated, i)
     prefetch(ops.mask, i)
@@ -128,9 +135,13 @@ def _request(ops: Operands, i: int, itemsize: int) -> None:
 def scan_lanes(
     ops: Operands, start: int, stop: int, steps: int, inner: int, left: int, right: int
 ) -> None:
-    """Scans ``[start:stop, :, left:right]`` of time-major data, with a vector across lanes."""
+    """Scans ``[start:stop, :, left:right]`` of ``[outer, steps, inner]`` arrays backwards in time.
+
+    The inner loop runs across lanes, so it can use vector instructions.
+    """
     width = right - left
-    carry = np.zeros(width)  # In float64, or a long sum would lose each small reward's digits.
+    # The carry is float64, or a long sum would lose the digits of each small reward.
+    carry = np.zeros(width)
     for outer in range(start, stop):
         for t in range(steps - 1, -1, -1):
             base = opaque((outer * steps + t) * inner + left)
@@ -149,7 +160,10 @@ def scan_lanes(
 
 @kernel
 def scan_rows(ops: Operands, start: int, stop: int, steps: int) -> None:
-    """Scans the rows that lie end to end in ``[start:stop]``, with a vector along time."""
+    """Scans backwards the rows of ``steps`` elements that lie end to end in ``[start:stop]``.
+
+    Time is the innermost axis, so the vector instructions run along time.
+    """
     a = np.full(_BLOCK, ops.zero)
     x = np.full(_BLOCK + 1, ops.zero)
     links = np.full(_BLOCK, np.uint8(0))
@@ -165,7 +179,7 @@ def scan_rows(ops: Operands, start: int, stop: int, steps: int) -> None:
             a[j], x[j] = _coefficients(ops, base + j, links[j] != 0)
         x[size] = carry
         for j in range((size - 1) // _LINE * _LINE, -1, -_LINE):
-            # The hardware does not foresee the next block, which lies before this one.
+            # The hardware does not prefetch the next block, which lies before this one in memory.
             _request(ops, base - _BLOCK + j, x.itemsize)
             end = (min(j + _LINE, size) + WIDTH - 1) // WIDTH
             carry = scan_vectors(a, x, links, j // WIDTH, end, carry)
@@ -174,33 +188,34 @@ def scan_rows(ops: Operands, start: int, stop: int, steps: int) -> None:
             _emit(ops, base + j, x[j], later if links[j] else ops.zero)
 
 
-# Sharing a kernel's work among short-lived threads.
-
-
 def shares(total: int, parts: int, multiple: int) -> list[tuple[int, int]]:
-    """``range(total)`` as up to ``parts`` (start, stop), each starting at a ``multiple``."""
+    """Splits ``range(total)`` into up to ``parts`` ranges (start, stop).
+
+    Each start is a multiple of ``multiple``.
+    """
     size = -(-total // (parts * multiple)) * multiple
     return [(start, min(start + size, total)) for start in range(0, total, size)]
 
 
 def in_threads(kernel: Callable[..., object], calls: list[tuple[object, ...]]) -> None:
-    """Runs the calls side by side. No pool outlives them, so forks and other callers are safe."""
+    """Calls ``kernel`` with each tuple of arguments in ``calls``, each in its own thread.
+
+    No thread outlives the call, so it is safe with ``fork`` and with concurrent callers.
+    """
     with ThreadPoolExecutor(len(calls)) as pool:
-        helpers = [pool.submit(kernel, *call) for call in calls[1:]]
+        futures = [pool.submit(kernel, *call) for call in calls[1:]]
         kernel(*calls[0])
-    for helper in helpers:
-        helper.result()
+    for future in futures:
+        future.result()
 
-
-# The estimators on the CPU: lays operands out for Numba, and shares the work among threads.
 
 _STEPS_PER_THREAD = 1 << 19  # Less work than this does not repay starting a thread.
-_LARGE = 1 << 15
+_LARGE = 1 << 15  # Results with at least this many elements are allocated together, by NumPy.
 _ZERO = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 
 
 class _Solver:
-    """Solves ``problem`` for operands laid out like these."""
+    """Solves ``problem`` for operands that have the same layout and dtypes as ``operands``."""
 
     def __init__(self, problem: Problem, operands: Sequence[Operand]) -> None:
         assert isinstance(operands[0], Tensor)
@@ -208,7 +223,9 @@ class _Solver:
         self._dtype, self._count = problem.dtype, RESULTS[problem.kind]
         self._zero = _ZERO[problem.dtype]
         self._last = self._zero, None if problem.kind == UNWEIGHTED else 1
-        self._tensors: list[tuple[int, torch.dtype | None]] = []  # position, dtype of its copy
+        # For each tensor operand: its position, and the dtype to copy it to, or None if the kernel
+        # can read it in place.
+        self._tensors: list[tuple[int, torch.dtype | None]] = []
         for at, x in enumerate(operands):
             if isinstance(x, Tensor):
                 wanted = torch.bool if at in FLAGS else problem.dtype
@@ -216,13 +233,13 @@ class _Solver:
         example = [0 if isinstance(x, Tensor) else x for x in operands]
         example += 1.0, 1.0, 0, 0 if self._count == 2 else None, *self._last  # type: ignore[arg-type]
         kernel, sizes = (scan_rows, 3) if dense.inner == 1 else (scan_lanes, 6)
-        # Calling the compiled version itself spares Numba a look at each argument's type.
+        # Calling the compiled version directly skips Numba's check of each argument's type.
         types = numba.typeof(Operands._make(example)), *[numba.intp] * sizes
         self._kernel = kernel.compile(types)
 
     def __call__(self, operands: Sequence[Operand], rho_max: float, c_max: float) -> list[Tensor]:
         arguments: list[object] = [*operands]
-        copies = []  # Keeps them alive while the kernel reads their addresses.
+        copies = []  # This keeps the copies alive while the kernel reads their addresses.
         for at, dtype in self._tensors:
             x: Tensor = operands[at]  # type: ignore[assignment]
             if dtype is not None:
@@ -246,6 +263,7 @@ class _Solver:
         return [torch.from_numpy(row).as_strided(dense.shape, dense.strides) for row in block]
 
     def _run(self, ops: tuple[object, ...]) -> None:
+        """Runs the kernel, in several threads if the input is large enough."""
         dense, kernel = self._dense, self._kernel
         outer, steps, inner = dense.outer, dense.steps, dense.inner
         threads = dense.size // _STEPS_PER_THREAD

@@ -1,4 +1,7 @@
-"""Writing rows in Numba. The kernel moves bytes, so one compilation serves any columns."""
+"""Copies new rows into the ring's columns, in Numba.
+
+The kernel copies raw bytes, so one compilation serves columns of any shape and dtype.
+"""
 
 from __future__ import annotations
 
@@ -22,13 +25,20 @@ from torchrl_traj.kernels.cpu.intrinsics import (
 from torchrl_traj.kernels.jobs import Copy, CopyRecord
 from torchrl_traj.kernels.plain import write as plain
 
-_ROWS_AT_ONCE = 16  # A source that has time innermost is turned in strips that stay in the cache.
+# A source whose time axis is innermost is transposed in strips of this many rows, which stay in the
+# CPU's cache.
+_ROWS_AT_ONCE = 16
 
 
 @kernel
 def _write(
     rows: int, lanes: int, copies: int, count: int, sources: int, row: int, steps: int, index: int
 ) -> int:
+    """Copies ``steps`` rows of ``count`` columns, and writes each step's (row, lane) to ``index``.
+
+    ``copies`` is the address of the ``CopyRecord`` table, and ``sources`` that of an array with the
+    address of each source.
+    """
     time = 0
     while time < steps:
         strip = min(_ROWS_AT_ONCE, steps - time, rows - row)
@@ -54,6 +64,8 @@ def _write(
 
 
 class Writer:
+    """Implements ``jobs.Writer`` with one kernel call for all columns."""
+
     def __init__(self, rows: int, lanes: int, copies: Sequence[Copy]) -> None:
         self._copies, self._kernel = copies, compiled(_write)
         self._table = table(copy.record() for copy in copies)
