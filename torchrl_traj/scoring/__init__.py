@@ -1,1 +1,1 @@
-"""``refresh``: scoring stored steps again with the current model."""
+"""The code behind ``refresh``, which computes values and advantages with the current model."""

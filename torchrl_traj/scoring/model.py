@@ -1,4 +1,9 @@
-"""An actor, a critic, or both on one trunk, as one function of the entries that they need."""
+"""Wraps an actor, a critic or both as one function from stored entries to scores.
+
+The *scores* are the critic's values and the actor's log-probabilities of the stored actions. A
+*trunk* is the leading modules that the actor and the critic have in common, which run only once.
+*Leaves* are a TensorDict's tensors, as a flat dictionary.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +42,7 @@ Module: TypeAlias = TensorDictModuleBase
 
 
 def device_of(*modules: object) -> torch.device | None:
+    """Returns the device of the first parameter or buffer in the modules, or None."""
     for module in modules:
         if isinstance(module, nn.Module):
             for tensor in itertools.chain(module.parameters(), module.buffers()):
@@ -46,7 +52,7 @@ def device_of(*modules: object) -> torch.device | None:
 
 @contextmanager
 def in_eval_mode(modules: Iterable[object]) -> Iterator[None]:
-    """Afterwards, each of their parts has the mode that it had."""
+    """Puts the modules in eval mode, and afterwards restores the mode of each submodule."""
     modules = [module for module in modules if isinstance(module, nn.Module)]
     modes = [(part, part.training) for module in modules for part in within(module, nn.Module)]
     try:
@@ -54,12 +60,14 @@ def in_eval_mode(modules: Iterable[object]) -> Iterator[None]:
             module.eval()  # type: ignore[attr-defined]
         yield
     finally:
-        for part, training in modes:  # A part comes after its parent, whose ``train`` sets it too.
+        # ``train`` also sets a module's children, but they come later in this list.
+        for part, training in modes:
             if part.training != training:
                 part.train(training)
 
 
 def check_modules(actor: TensorDictModuleBase, critic: TensorDictModuleBase) -> None:
+    """Raises unless the actor and the critic are each a TensorDict module or None."""
     if critic is not None and not hasattr(critic, "in_keys"):
         raise TypeError(
             f"critic must be a TensorDict module, got {type(critic).__name__}. Wrap it: "
@@ -78,29 +86,41 @@ def _no_actor(actor: object) -> TypeError:
 
 
 def _writes_log_prob(actor: Module, keys: Keys) -> bool:
-    """Whether an actor without a distribution scores the stored action. Raises if it cannot."""
+    """Returns True if the actor writes ``target_log_prob``, and False if it has a distribution.
+
+    Raises if the actor offers neither way to get the log-probability of the stored action.
+    """
     if hasattr(actor, "get_dist"):
         return False
     written = {as_path(key) for key in getattr(actor, "out_keys", ())}
-    draws = bool(within(actor, ProbabilisticTensorDictModule))  # It would score a new action.
+    # A module that samples would give the log-probability of a new action, not the stored one.
+    draws = bool(within(actor, ProbabilisticTensorDictModule))
     if draws or not written.issuperset(paths_of(keys, "target_log_prob")):
         raise _no_actor(actor)
     return True
 
 
 def share_a_trunk(actor: Module, critic: Module) -> bool:
+    """Returns whether the actor and the critic begin with the same module."""
     return _alike(_parts(actor, critic)[0], _parts(critic, actor)[0])
 
 
 def _alike(a: Module, b: Module) -> bool:
-    """Whether two parts compute the same from the same. A part that draws does not."""
+    """Returns whether two modules compute the same outputs from the same inputs.
+
+    That is never so for a module that samples.
+    """
     wrappers = all(isinstance(x, TensorDictModule) and type(x) is type(a) for x in (a, b))
     same = wrappers and a.module is b.module and (a.in_keys, a.out_keys) == (b.in_keys, b.out_keys)
     return (a is b or same) and not within(a, ProbabilisticTensorDictModule)
 
 
 def _parts(module: Module, other: Module | None) -> list[Module]:
-    """The modules that a plain sequence runs. One that ``other`` has too stays whole if it can."""
+    """Flattens a ``TensorDictSequential`` into the modules that it runs, in order.
+
+    A subclass that changes how they run stays whole. So does a sequence that ``other`` contains
+    too, unless it has a recurrent or probabilistic module inside.
+    """
     kinds = TensorDictSequential, ProbabilisticTensorDictSequential
     methods = "forward", "get_dist", "get_dist_params", "log_prob"
     plainly = any(
@@ -116,11 +136,17 @@ def _parts(module: Module, other: Module | None) -> list[Module]:
 
 
 class Model:
-    """Gives values and log-probabilities by their keys, and recurrent states by their out-keys.
+    """Computes values, log-probabilities and new recurrent states from a module's inputs.
+
+    A call returns values and log-probabilities under their keys, and states under their out-keys.
 
     Args:
-        heads: the value keys to look for, each with the key of its next value.
-        sequences: it will run along time, where a recurrent state need not be stored.
+        source: where the inputs are read from.
+        actor: the policy, or None.
+        critic: the value network, or None.
+        heads: maps each value key to look for to the key of its next value.
+        sequences: whether the modules will run along time. A recurrent state then need not be
+            stored.
     """
 
     def __init__(
@@ -157,7 +183,11 @@ class Model:
         self._divide()
 
     def _divide(self) -> None:
-        """Takes the modules apart, if they share a trunk or have parts to ``unroll``."""
+        """Splits the modules into the trunk, the rest of the critic and the rest of the actor.
+
+        They stay whole unless there are two of them, or there may be recurrent modules to
+        ``unroll``.
+        """
         actor, critic = self.actor, self.critic
         apart = len(self.modules) == 2 or (self.sequences and bool(self.states))
         valuing = [] if critic is None else _parts(critic, actor) if apart else [critic]
@@ -176,11 +206,15 @@ class Model:
             self._policy = ProbabilisticTensorDictSequential(*acting, return_composite=composite)
         parts = [*self._trunk, *self._valuing, *self._acting]
         self._unrolled = [part for part in parts if self.sequences and network_of(part)]
-        # The states that can be had at every step of a row, and not only at its last.
+        # ``unroll`` can return these states at every step of a sequence, and not only at its last.
         self.unrolled_states = {path for rnn in self._unrolled for path in rnn_states(rnn)}
 
     def _inputs(self, module: Module, prefix: Path, who: str, more: Iterable[Key] = ()) -> Inputs:
-        """What the module reads and does not compute itself, and ``more``."""
+        """Finds the entries that feed the module's inputs, and the keys in ``more``.
+
+        They are looked for under ``prefix``, which is ``("next",)`` for the next value. Inputs that
+        the module computes itself are left out. ``who`` names the module in errors.
+        """
         paths, flags = self.source.paths, self.source.ring.table.flag_paths
         computed = [as_path(key) for key in getattr(module, "out_keys", ())]
         optional = {path for rnn in rnns_in(module) for path in rnn_states(rnn)}
@@ -190,7 +224,8 @@ class Model:
                 continue
             self.source.check_known([prefix + key])
             found = under(paths, [prefix + key])
-            # A sequence lists a group among its inputs, though it makes the group's entries.
+            # A TensorDictSequential may list a nested key as an input, although it writes the
+            # entries under that key itself.
             made = [p for p in computed if p != key and (under([p], [key]) or under([key], [p]))]
             if not found and key[-1] == IS_INIT:
                 inputs[key] = None
@@ -202,17 +237,24 @@ class Model:
                 )
             inputs |= {path[len(prefix) :]: path for path in found}
         if "episode_start" in flags and not prefix and flags["is_init"] in inputs:
-            inputs[flags["is_init"]] = flags["episode_start"]  # A slice's start resets nothing.
+            # In slices, is_init also marks the slice's start, which must not reset the state.
+            inputs[flags["is_init"]] = flags["episode_start"]
         return inputs
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Sets eval mode, and TorchRL's recurrent mode if the model runs along time."""
         with in_eval_mode(self.modules), set_recurrent_mode(self.sequences):
             yield
 
     def __call__(
         self, leaves: Leaves, batch: Sequence[int], acting: bool = True, every_state: bool = False
     ) -> Leaves:
+        """Runs the modules on ``leaves``, whose batch shape is ``batch``.
+
+        ``acting=False`` runs the critic alone. ``every_state`` is passed to ``unroll``.
+        """
+
         def run(parts: list[Module], data: TensorDictBase) -> TensorDictBase:
             for part in parts:
                 data = unroll(part, data, every_state) if part in self._unrolled else part(data)
@@ -229,8 +271,9 @@ class Model:
         if self.actor is not None and acting:
             seen.append(run(self._acting, shared))
             results |= self._log_probs(seen[-1])
-        for data in seen if self.sequences else ():
-            results |= {out: data.get(out) for out in self.states.values() if out in data}
+        if self.sequences:
+            for data in seen:
+                results |= {out: data.get(out) for out in self.states.values() if out in data}
         return results
 
     def _values(self, data: TensorDictBase) -> Leaves:
@@ -243,6 +286,7 @@ class Model:
         return {path: value for path, value in found.items() if value is not None}
 
     def _log_probs(self, data: TensorDictBase) -> Leaves:
+        """Returns the stored action's log-probability, shaped like the stored one if it can be."""
         keys, table, policy = self.source.ring.keys, self.source.ring.table, self._policy
         assert policy is not None
         targets = paths_of(keys, "target_log_prob")
@@ -258,8 +302,8 @@ class Model:
                 f"{len(heads)} heads. Name one for each head, or one for their sum."
             )
         heads = heads if len(targets) == len(heads) else [_joint(heads)]
-        for number, twin in enumerate(paths_of(keys, "action_log_prob")[: len(heads)]):
-            shape = table.like(twin).shape[2:] if table.has(twin) else None
+        for number, stored in enumerate(paths_of(keys, "action_log_prob")[: len(heads)]):
+            shape = table.like(stored).shape[2:] if table.has(stored) else None
             if shape is not None and shape.numel() == heads[number].shape[data.ndim :].numel():
                 heads[number] = heads[number].reshape(data.shape + shape)
         return dict(zip(targets, heads))
@@ -270,7 +314,7 @@ def _heads_of(log_prob: Tensor | TensorDictBase) -> list[Tensor]:
 
 
 def _joint(heads: list[Tensor]) -> Tensor:
-    """The sum of the heads, over the axes that they do not all share too."""
+    """Sums the action heads' log-probabilities, also over any axes that they do not all share."""
     rank = min(head.ndim for head in heads)
     while any(head.shape[:rank] != heads[0].shape[:rank] for head in heads):
         rank -= 1

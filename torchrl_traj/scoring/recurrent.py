@@ -1,4 +1,4 @@
-"""What ``refresh`` knows of modules with memory, and the unrolling of TorchRL's own."""
+"""Finds the recurrent modules and states inside a module, and runs TorchRL's RNNs along time."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from torchrl.modules import GRUModule, LSTMModule, TransformerModule
 from torchrl_traj.keys import Path, as_path
 from torchrl_traj.observations import has_observation_name
 
+# These layers may pass information between the steps of a batch.
 _MIXES_TIME = (nn.RNNBase, nn.MultiheadAttention, nn.Conv1d, nn.GroupNorm, nn.Softmax)
 _LIBRARIES = ("torch.nn.", "torchrl.", "tensordict.")
 
 
 def within(module: object, kind: type | tuple[type, ...]) -> list[TensorDictModuleBase]:
+    """Returns the submodules of type ``kind``, including ``module`` itself."""
     found = module.modules() if isinstance(module, nn.Module) else ()
     return [part for part in found if isinstance(part, kind)]
 
@@ -29,12 +31,16 @@ def transformers_in(module: object) -> list[TensorDictModuleBase]:
 
 
 def rnn_states(rnn: TensorDictModuleBase) -> dict[Path, Path]:
-    """For each state that an ``LSTMModule`` or ``GRUModule`` reads, where it puts the next."""
+    """Maps each state key that an ``LSTMModule`` or ``GRUModule`` reads to its next state's key."""
     return dict(zip(map(as_path, rnn.in_keys[1:]), map(as_path, rnn.out_keys[1:])))
 
 
 def states_of(module: TensorDictModuleBase) -> dict[Path, Path]:
-    """``rnn_states`` for any module. Its own states are the inputs that it writes under "next"."""
+    """Maps each recurrent state that any module reads to the key of its next state.
+
+    Besides those of TorchRL's RNNs, a state is any input that the module also writes under "next",
+    unless it is named like an observation.
+    """
     reads = [as_path(key) for key in module.in_keys]
     writes = {as_path(key) for key in getattr(module, "out_keys", ())}
     states = {
@@ -48,19 +54,24 @@ def states_of(module: TensorDictModuleBase) -> dict[Path, Path]:
 
 
 def is_transparent(module: object) -> bool:
-    """Whether it is known to pass nothing along time but through TorchRL's recurrent modules."""
+    """Returns whether all of a module's memory is known to be in TorchRL's RNNs or transformers.
+
+    That is so if it consists of library layers that treat each step alone. Other modules have to be
+    tested, which ``probe`` does.
+    """
     known = {part for rnn in (*rnns_in(module), *transformers_in(module)) for part in rnn.modules()}
     return isinstance(module, nn.Module) and all(
         type(part).__module__.startswith(_LIBRARIES)
         and (part in known or not isinstance(part, _MIXES_TIME))
-        and getattr(part, "track_running_stats", True)  # Else a batch norm uses its batch in eval.
+        # Without running statistics, a batch norm uses those of its batch even in eval mode.
+        and getattr(part, "track_running_stats", True)
         and (not isinstance(part, TensorDictModule) or isinstance(part.module, nn.Module))
         for part in module.modules()
     )
 
 
 def network_of(part: object) -> nn.RNNBase | None:
-    """The network of a plain ``LSTMModule`` or ``GRUModule``, which ``unroll`` can stand in for."""
+    """Returns the network inside a TorchRL RNN module if ``unroll`` can run it, or else None."""
     if type(part) not in (LSTMModule, GRUModule) or part.recurrent_backend != "pad":  # type: ignore[attr-defined]
         return None
     (network,) = part.children()  # type: ignore[attr-defined]
@@ -68,17 +79,19 @@ def network_of(part: object) -> nn.RNNBase | None:
 
 
 def unroll(rnn: TensorDictModuleBase, data: TensorDictBase, every_state: bool) -> TensorDictBase:
-    """``rnn(data)`` over ``[rows, time]``. TorchRL gives only the last state, and zeros before it.
+    """Does what ``rnn(data)`` does on ``[rows, time]`` data, but can return every step's state.
 
-    Without ``every_state``, the last state stands at every time.
+    TorchRL returns only the last state, with zeros before it. Without ``every_state``, this
+    function repeats the last state at every time.
     """
     network, states = network_of(rnn), rnn_states(rnn)
     assert network is not None
     x = data.get(rnn.in_keys[0])
     if x.ndim != 3:
         raise ValueError(
-            f"{type(rnn).__name__} takes one vector a step, but got {list(x.shape[2:])}. For "
-            "several agents, wrap it in a module that folds them into the batch."
+            f"{type(rnn).__name__} takes one vector for each step, but got shape "
+            f"{list(x.shape[2:])}. For several agents, wrap it in a module that folds them into "
+            "the batch."
         )
     blank = x.new_zeros(len(x), 1, network.num_layers, network.hidden_size)
     first = [data.get(path, blank)[:, 0].transpose(0, 1).contiguous() for path in states]
@@ -97,7 +110,11 @@ def unroll(rnn: TensorDictModuleBase, data: TensorDictBase, every_state: bool) -
 def _cell_by_cell(
     network: nn.RNNBase, x: Tensor, first: list[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
-    """The output, and each state at every time, with rows first; ``x`` has time first."""
+    """Runs the network one step at a time, and returns its output and its states at every step.
+
+    ``x`` is ``[time, rows, features]``, and the results are ``[rows, time, ...]``. ``first`` holds
+    the initial states.
+    """
     after = [x.new_empty(*x.shape[:2], len(s), s.shape[2], dtype=s.dtype) for s in first]
     for layer, weights in enumerate(network.all_weights):
         state = [s[layer] for s in first]

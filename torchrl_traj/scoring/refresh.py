@@ -1,4 +1,9 @@
-"""Re-scoring stored steps with the current model."""
+"""Defines ``refresh``, which scores a rollout or a buffer with the current model.
+
+To *score* steps is to compute their values and log-probabilities, and then to run a transform such
+as GAE over them. A ``Ring`` is the steps of a buffer or rollout, as rows of time by *lanes*
+(environments).
+"""
 
 from __future__ import annotations
 
@@ -52,6 +57,8 @@ _WHO = "refresh(sequences=True)"
 
 
 class _Job(NamedTuple):
+    """Holds the checked arguments of one ``refresh`` call."""
+
     actor: TensorDictModuleBase | None
     critic: TensorDictModuleBase | None
     transform: Transform | None
@@ -60,19 +67,25 @@ class _Job(NamedTuple):
     keys: Keys | None
     sequences: bool | None
     buffer_transforms: bool
-    stores_states: bool = True
+    stores_states: bool = True  # Whether new recurrent states are among the results.
 
     def scores(self, source: Source, order: Order) -> Scores:
         heads = value_heads(self.critic, self.transform, source.ring.keys)
         return score(
-            source, self.actor, self.critic, heads, order,
-            sequences=self.sequences, chunk_size=self.chunk_size, stores_states=self.stores_states,
-        )  # fmt: skip
+            source,
+            self.actor,
+            self.critic,
+            heads,
+            order,
+            sequences=self.sequences,
+            chunk_size=self.chunk_size,
+            stores_states=self.stores_states,
+        )
 
     def transformed(
         self, work: TensorDictBase, ring: Ring, fresh: Collection[Path], laid_out: bool
     ) -> Leaves:
-        """What the transform wrote, on the ring's device."""
+        """Runs the transform, and returns the entries that it wrote, on the ring's device."""
         assert self.transform is not None
         device = self.device or device_of(self.critic, self.actor) or ring.device
         work = work if work.device == device else work.to(device)
@@ -95,28 +108,31 @@ def refresh(
 ) -> Data:
     """Scores every step with the current model, then runs ``transform`` over them in time order.
 
-    It writes ``state_value`` and ``("next", "state_value")`` from the critic, ``target_log_prob``
-    of the stored action from the actor, and whatever the transform writes. Modules run without
-    gradients, in eval mode. Masked steps get 0. Nothing is stored unless all of it succeeds, and a
-    buffer is locked meanwhile.
+    It writes ``state_value`` and ``("next", "state_value")`` from the critic, the stored action's
+    ``target_log_prob`` from the actor, and whatever the transform writes. The modules run without
+    gradients, in eval mode. Masked steps get 0. Nothing is stored unless the whole call succeeds,
+    and a buffer is locked during the call.
 
     Args:
         data: a rollout TensorDict, or any TorchRL replay buffer over a tensor storage.
-        actor: a probabilistic TensorDict module; or one without a distribution, which reads the
-            stored action and writes ``target_log_prob`` itself.
-        critic: a TensorDict module. It sees a next observation only where that is not the
-            following step's own.
-        transform: gets ``[B, T]`` steps with the scalar columns and its ``in_keys``. A bare
-            function declares no keys, so it gets a copy of every column.
-        chunk_size: the most steps that a module sees at once.
-        device: where the transform runs; by default where the modules are.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
-        sequences: True runs the modules along each segment, in TorchRL's recurrent mode, and
-            replaces the stored recurrent states. False scores each step from its stored state.
-            None is True if a module has memory that no stored state holds. To learn that, it tries
-            a module of your own on a few of the steps, at each call.
-        buffer_transforms: whether the modules and ``transform`` get the steps as the buffer's own
-            transforms show them to the learner. What those rewrite is not stored.
+        actor: a probabilistic TensorDict module. It may also be a module without a distribution,
+            which reads the stored action and writes ``target_log_prob`` itself.
+        critic: a TensorDict module that writes the value. It is run on a next observation only
+            where that differs from the following step's observation.
+        transform: a transform or function, such as ``GAETransform``. It gets ``[B, T]`` steps with
+            the scalar entries and its ``in_keys``. A plain function declares no keys, so it gets a
+            copy of every entry.
+        chunk_size: the most steps that a module gets in one call.
+        device: the device on which the transform runs. By default it is that of the modules.
+        keys: the names of the entries. By default they are those of the ``TrajectoryBuffer``.
+        sequences: how modules with memory are run. True runs them along each stored episode or part
+            of one, in TorchRL's recurrent mode, and replaces the stored recurrent states. False
+            scores each step from its stored state. None acts as True if a module has memory that no
+            stored state holds. To find that out, each call tries a module of your own on a few of
+            the steps.
+        buffer_transforms: whether the buffer's own transforms are applied first, so that the
+            modules and ``transform`` see the steps as the learner does. What those transforms
+            rewrite is not stored.
 
     Returns:
         ``data``, updated in place.
@@ -134,7 +150,10 @@ def refresh(
         raise ValueError("refresh has nothing to do: pass an actor, a critic or a transform.")
     check_modules(actor, critic)
     if transform is not None and not callable(transform):
-        raise TypeError(f"transform must be callable, got {type(transform).__name__}. Use Compose.")
+        raise TypeError(
+            f"transform must be callable, got {type(transform).__name__}. To run several "
+            "transforms, put them in a Compose."
+        )
     where = None if device is None else torch.device(device)
     sequences = checked_sequences(sequences)
     if not isinstance(buffer_transforms, bool):
@@ -162,6 +181,7 @@ def checked_sequences(sequences: bool | None) -> bool | None:
 
 
 def _on_cpu(module: TensorDictModuleBase | None) -> TensorDictModuleBase | None:
+    """Returns the module if it is on the CPU, and otherwise a copy of it that is."""
     device = device_of(module)
     there = module is None or device is None or device.type == "cpu"
     return module if there else copy.deepcopy(module).cpu()  # type: ignore[union-attr]
@@ -176,7 +196,10 @@ def rollout_scores(
     actor: TensorDictModuleBase | None = None,
     critic: TensorDictModuleBase | None = None,
 ) -> Leaves:
-    """What one module gives for a rollout. If it has memory, it runs along the segments."""
+    """Returns the outputs of the actor or the critic for a rollout, without storing them.
+
+    ``GAE`` and ``VTrace`` call this. By default, a module with memory runs along each episode.
+    """
     check_modules(actor, critic)
     has_memory = bool(states_of(critic if actor is None else actor))
     if sequences is None and has_memory and STEPS_TO_NEXT not in data:
@@ -186,11 +209,12 @@ def rollout_scores(
 
 
 def _score_rollout(data: TensorDictBase, job: _Job, time_dim: int | None) -> tuple[Leaves, Ring]:
-    """The modules' results, shaped like ``data``; and the ring that they were scored in."""
+    """Returns the modules' results, shaped like ``data``, and the ring that was made of it."""
     batch = data.batch_size
     if not batch.numel():
         raise ValueError(f"There are no steps to score: the data has shape {list(batch)}.")
-    # V' is reused by equal inputs alone, so the lanes may lie end to end as one.
+    # The following step's value serves as the next value only where their inputs are equal, so it
+    # is safe to lay the lanes end to end as one.
     lined = data.unsqueeze(0) if not batch else data
     dim, last = time_dim_of(lined, time_dim) or 0, lined.ndim - 1
     leaves, groups, _ = take_apart(lined.transpose(dim, last) if dim != last else lined)
@@ -202,7 +226,8 @@ def _score_rollout(data: TensorDictBase, job: _Job, time_dim: int | None) -> tup
     except ValueError as error:
         order = Order(fault=order.fault or error)
     source, written = Source(ring), {}
-    if not job.stores_states and job.critic is not None and job.sequences is None:  # for ``GAE``
+    # Only ``GAE`` and ``VTrace`` take this path.
+    if not job.stores_states and job.critic is not None and job.sequences is None:
         heads = value_heads(job.critic, None, ring.keys)
         if not transformers_in(job.critic):
             model = Model(source, None, job.critic, heads, sequences=False)
@@ -212,11 +237,11 @@ def _score_rollout(data: TensorDictBase, job: _Job, time_dim: int | None) -> tup
     scores = job.scores(source, order)
     if scores.unscored is not None:
         raise ValueError(
-            f"{int(scores.unscored.sum())} steps belong to episodes that began before this data, "
-            "and a module with memory needs them from their start, or a stored state. Run a "
-            "recurrent module in the collector's policy, with its make_tensordict_primer() on the "
-            "environment. Or collect whole episodes; or refresh a buffer, which leaves such steps "
-            "unscored."
+            f"{int(scores.unscored.sum())} steps belong to episodes that began before this data. A "
+            "module with memory needs those episodes from their start, or a stored recurrent "
+            "state. To store the state, run the recurrent module in the collector's policy, with "
+            "its make_tensordict_primer() on the environment. Or collect whole episodes. Or "
+            "refresh a buffer, which leaves such steps unscored."
         )
     shape = list(lined.shape)
     shape[dim], shape[last] = shape[last], shape[dim]
@@ -227,7 +252,11 @@ def _score_rollout(data: TensorDictBase, job: _Job, time_dim: int | None) -> tup
 
 
 def _values_in_batch_shape(model: Model, data: TensorDictBase) -> Leaves:
-    """As TorchRL's estimators do: a critic that runs along a batch dim itself sees the batch."""
+    """Calls the critic on the data in its own batch shape, for the values and the next values.
+
+    TorchRL's estimators do the same, and a critic that itself runs along a batch dimension relies
+    on it.
+    """
     leaves = take_apart(data)[0]
     values: Leaves = {}
     own = {path: path for path in model.heads}
@@ -260,7 +289,8 @@ def _refresh_buffer(buffer: ReplayBuffer, job: _Job) -> None:
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        nullcontext() if ours else compat.without_prefetched(buffer),  # Ours never prefetches.
+        # Our own buffer never prefetches.
+        nullcontext() if ours else compat.without_prefetched(buffer),
         viewing(buffer, job.keys, "refresh", attach=True) as view,
     ):
         ring, table = view.ring, view.ring.table
@@ -288,15 +318,20 @@ def _refresh_buffer(buffer: ReplayBuffer, job: _Job) -> None:
             results = job.transformed(work, ring, fresh, laid_out=True)
             unstored = source.changed - written.keys() - score_outputs(job.transform, ring.keys)
             results = {p: x.transpose(0, 1) for p, x in results.items() if p not in unstored}
-        # What the modules gave is kept even where the transform lacked another input.
+        # The modules' results are kept even at steps where the transform lacked another input.
         kept = {path: x for path, x in written.items() if path not in results}
-        scored = _fitting(kept, view, job, orphans) | _fitting(results, view, job, unscored)
+        scored = _ready_to_store(kept, view, job, orphans) | _ready_to_store(
+            results, view, job, unscored
+        )
         view.store.put(scored, refreshing=True, unscored=unscored)
     compat.wake_waiters(buffer)
 
 
-def _fitting(written: Leaves, view: View, job: _Job, unscored: Tensor | None) -> Leaves:
-    """The results as they are to be stored. Raises if a column cannot hold one exactly."""
+def _ready_to_store(written: Leaves, view: View, job: _Job, unscored: Tensor | None) -> Leaves:
+    """Returns the results as they will be stored, with NaN as the scores of ``unscored`` steps.
+
+    Raises if an existing column's dtype cannot hold a result exactly.
+    """
     assert view.store is not None
     table, keys, result = view.ring.table, view.ring.keys, {}
     heads = value_heads(job.critic, job.transform, keys)
@@ -318,12 +353,19 @@ def _fitting(written: Leaves, view: View, job: _Job, unscored: Tensor | None) ->
 
 
 def _widened(x: Tensor) -> Tensor:
-    """Half precision, as under autocast, would lose most of an advantage's digits."""
+    """Converts half precision to float32, since it would lose most of an advantage's digits.
+
+    Modules return half precision under autocast, for example.
+    """
     return x.float() if is_half(x.dtype) else x
 
 
 def _order_of(ring: Ring) -> Order:
+    """Returns the ring's ``Order``, which has an error if its steps are n-step transitions."""
     if not ring.table.has(STEPS_TO_NEXT):
         return Order()
-    fault = "Sequences need one-step transitions, but got 'steps_to_next_obs'."
+    fault = (
+        "A module that runs along sequences needs one-step transitions, but the data has "
+        "'steps_to_next_obs', which marks n-step ones. Score the steps before they are combined."
+    )
     return Order(fault=ValueError(fault))

@@ -1,4 +1,4 @@
-"""Choosing how each module is scored: step by step, or along sequences."""
+"""Decides whether each module runs step by step or along sequences, and runs it."""
 
 from __future__ import annotations
 
@@ -23,25 +23,32 @@ from torchrl_traj.scoring.transform import fingerprint_key
 from torchrl_traj.tensors import Leaves
 from torchrl_traj.transforms import ScoreTransform, parts_of
 
+# TorchRL's recurrent modules keep their states under these keys by default.
 _DEFAULT_STATES = [("recurrent_state",), ("recurrent_state_h",), ("recurrent_state_c",)]
 
 
 class Scores(NamedTuple):
-    leaves: Leaves  # [ring.size, ...] in step order
-    unscored: Tensor | None  # by step, whether its episode's start was needed, and is gone
+    """Holds the modules' results for all the steps of a ring."""
+
+    leaves: Leaves  # Each is [ring.size, ...], in step order.
+    # This is True at steps that could not be scored, because a module with memory needs the start
+    # of their episode, which is not stored. It is None if there are none.
+    unscored: Tensor | None
 
 
 def value_heads(critic: Module | None, transform: Transform | None, keys: Keys) -> dict[Path, Path]:
-    """The value keys that ``keys`` or a part of ``transform`` names, each with its next one."""
+    """Maps each value key that ``keys`` or ``transform`` names to the key of its next value."""
     heads = {path_of(keys, "value"): path_of(keys, "next_value")}
-    for part in parts_of(transform) if critic is not None else ():
+    if critic is None:
+        return heads
+    for part in parts_of(transform):
         if isinstance(part, ScoreTransform):
             names = overlaid(keys, part.keys)
             heads.setdefault(path_of(names, "value"), path_of(names, "next_value"))
             continue
         reads = {as_path(key) for key in getattr(part, "in_keys", None) or ()}
         for path in map(as_path, getattr(critic, "out_keys", ())):
-            if ("next", *path) in reads and path not in map(as_path, critic.in_keys):  # type: ignore[union-attr]
+            if ("next", *path) in reads and path not in map(as_path, critic.in_keys):
                 heads.setdefault(path, ("next", *path))
     return heads
 
@@ -57,7 +64,7 @@ def score(
     chunk_size: int,
     stores_states: bool,
 ) -> Scores:
-    """Runs the modules over every step: along sequences, if that is asked for or needed.
+    """Runs the modules over every step, along sequences if that is asked for or needed.
 
     With ``stores_states``, the results of a run along sequences include the new recurrent states.
     """
@@ -68,13 +75,15 @@ def score(
     if any(map(transformers_in, modules)):
         if sequences is False:
             raise ValueError(
-                "A TransformerModule has no state to start a step from. Pass sequences=True."
+                "A TransformerModule has no stored state, so it cannot score a step alone, as "
+                "sequences=False asks. Pass sequences=True."
             )
         sequences = True
     for state in [path for module in modules for path in states_of(module) if stores_states]:
         if sequences is False or (table.has(state) and not sequences and order.fault):
             continue
-        # Once its zeros are replaced, only its fingerprint shows that the policy never had it.
+        # An all-zero state means that this RNN did not run during collection. ``refresh``
+        # overwrites the zeros, so we store a flag under the state's fingerprint key for next time.
         if not table.has(state) or table.has(fingerprint_key(state)):
             sequences = True
         elif timeline().never_ran(state):
@@ -118,11 +127,12 @@ def score(
 
 
 def _has_states(pair: tuple[Module | None, Module | None]) -> bool:
-    """Whether an actor or its critic is known to have memory. Without it, they go step by step."""
+    """Returns whether the actor or the critic has a recurrent state or a transformer."""
     return any(states_of(x) or transformers_in(x) for x in pair if x is not None)
 
 
 def _check_states(modules: list[Module]) -> None:
+    """Raises if two different recurrent networks keep their states under the same key."""
     owners: dict[Path, object] = {}
     for rnn in (rnn for module in modules for rnn in rnns_in(module)):
         for path in rnn_states(rnn):
@@ -134,14 +144,18 @@ def _check_states(modules: list[Module]) -> None:
 
 
 def _check_owner_of_state(critic: Module, ring: Ring, marks: Collection[Path]) -> None:
-    """An actor that this call does not see may keep its own state under the same default name."""
+    """Raises if storing the critic's state might overwrite that of an actor that was not passed.
+
+    Both would use TorchRL's default key. ``marks`` has the fingerprint keys of the states that this
+    call found to be all zeros, which no actor can have written.
+    """
     table = ring.table
     acted = any(map(table.has, paths_of(ring.keys, "action_log_prob")))
     for path in [path for rnn in rnns_in(critic) for path in rnn_states(rnn)]:
         never_ran = fingerprint_key(path) in marks or table.has(fingerprint_key(path))
         if acted and path in _DEFAULT_STATES and table.has(path) and not never_ran:
             raise ValueError(
-                f"refresh would replace {show(path)} by the critic's state, but under that default "
-                "key it may be the actor's. Pass actor= as well, or give the critic's module its "
-                "own in_keys and out_keys."
+                f"refresh would replace {show(path)} by the critic's recurrent state, but that is "
+                "TorchRL's default key, so the stored state may be the actor's. Pass actor= as "
+                "well, or give the critic's recurrent module its own in_keys and out_keys."
             )

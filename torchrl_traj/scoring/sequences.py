@@ -1,4 +1,11 @@
-"""Scoring along time, segment by segment."""
+"""Scores steps with modules that have memory, by running them along each segment.
+
+A *segment* is a run of linked steps in one lane (environment): an episode, or the part of one that
+is stored. Each segment becomes one padded *row* of a module's input, and a *slot* is a position in
+such a row. The modules get one *block* of rows by slots at a time. V' is the value of a step's next
+observation. An *orphan* is a segment that cannot be scored, because the module needs the start of
+its episode, which is not stored.
+"""
 
 from __future__ import annotations
 
@@ -17,49 +24,54 @@ from torchrl_traj.scoring.probe import Probe, not_causal
 from torchrl_traj.scoring.recurrent import is_transparent, transformers_in, within
 from torchrl_traj.tensors import Leaves, moved
 
-# The segments that a module runs along, and whether it must.
-
 _STEPS_AT_ONCE = 4096
 
 
 class Segments(NamedTuple):
-    """Runs of steps in one lane, longest first."""
+    """Describes runs of steps that each lie in one lane. They are sorted longest first."""
 
-    first: Tensor  # the step at which each begins
+    first: Tensor  # The number of each segment's first step.
     length: Tensor
-    begins_episode: Tensor
-    terminated: Tensor  # at its last step
+    begins_episode: Tensor  # Whether its first step is the first of an episode.
+    terminated: Tensor  # Whether its last step is terminated.
 
     def at(self, index: Tensor | slice) -> Segments:
         return Segments(*[x[index] for x in self])
 
 
 class Order(NamedTuple):
-    """What is known of the order of a ring's steps."""
+    """Says how a ring's steps follow each other in time, or why they do not."""
 
-    steps_per_lane: int | None = None  # for a rollout whose lanes lie end to end as one
-    fault: ValueError | None = None  # why they cannot be taken as sequences
+    # A rollout's lanes are laid end to end as one lane. This is the length of each.
+    steps_per_lane: int | None = None
+    fault: ValueError | None = None  # The error to raise if the steps are needed as sequences.
 
 
 class Timeline:
-    """The links of a ring as a module with memory sees them: burn-in steps are real too."""
+    """Says which steps follow each other for a module with memory.
+
+    Burn-in steps are masked, but such a module must run over them, so they count as real here.
+    """
 
     def __init__(self, ring: Ring, order: Order) -> None:
         if order.fault is not None:
             raise order.fault
         table = ring.table
         if table.has(BURN_IN_MASK) and "mask" in table.flag_paths:
-            mask, warming = [
+            mask, burn_in = [
                 table.leaves[path].bool().reshape(table.rows, table.lanes, -1)
                 for path in (table.mask_path, BURN_IN_MASK)
             ]
-            leaves = table.leaves | {table.mask_path: mask | warming}
+            leaves = table.leaves | {table.mask_path: mask | burn_in}
             ring = Ring(table.variant(leaves, table.keys), ring.head)
         self._ring, self._steps_per_lane, self._links = ring, order.steps_per_lane, ring.links()
         self.real = ring.usable().view(ring.length, ring.lanes)
 
     def joined(self, over_lost_lives: bool) -> Tensor:
-        """Whether each real step leads to another."""
+        """Returns, as ``[time, lanes]``, whether each real step is followed by another.
+
+        With ``over_lost_lives``, a sequence continues past a done step that no reset followed.
+        """
         link = self._links.goes_on if over_lost_lives else self._links.link
         link = link & self.real & self.real.roll(-1, 0)
         if self._steps_per_lane:
@@ -77,11 +89,16 @@ class Timeline:
         return found.at(length.argsort(descending=True, stable=True))
 
     def never_ran(self, state: Path) -> bool:
-        """Whether a state is all zeros twice in a row, or wherever a running module leaves one."""
+        """Returns whether the stored ``state`` shows that its RNN did not run during collection.
+
+        A running RNN leaves a nonzero state at every step that follows another. So it did not run
+        if the state is all zeros at two such steps in a row, or at all of them.
+        """
         ring = self._ring
         follows = self.joined(False).roll(1, 0).view(-1)
         blank = follows.clone()
-        if state in ring.table.leaves:  # One number of each state rules out nearly all.
+        # A look at the first number of each state rules out nearly all steps cheaply.
+        if state in ring.table.leaves:
             first = ring.table.leaves[state].view(ring.table.rows, ring.lanes, -1)[..., 0]
             blank &= ring.in_order(first).reshape(-1) == 0
         for steps in blank.nonzero().view(-1).split(_STEPS_AT_ONCE):
@@ -90,31 +107,35 @@ class Timeline:
         return bool(twice.any() or (blank.any() and torch.equal(blank, follows)))
 
     def lacks_memory(self, state: Path, segments: Segments) -> Tensor:
-        """Which segments begin in mid-episode with no state, and no burn-in to rebuild it."""
+        """Returns which segments begin mid-episode, with no stored state and no burn-in."""
         table, lacks = self._ring.table, ~segments.begins_episode
         if table.has(BURN_IN_MASK):
             return lacks & False
-        for at in lacks.nonzero().view(-1).split(_STEPS_AT_ONCE) if table.has(state) else ():
-            lacks[at] = self._is_blank(state, segments.first[at])
+        if table.has(state):
+            for at in lacks.nonzero().view(-1).split(_STEPS_AT_ONCE):
+                lacks[at] = self._is_blank(state, segments.first[at])
         return lacks
 
     def _is_blank(self, state: Path, steps: Tensor) -> Tensor:
+        """Returns whether the stored ``state`` is all zeros at each of ``steps``."""
         return ~self._ring.read(steps, [state])[state].unsqueeze(-1).flatten(1).bool().any(1)
 
 
-# Scoring along time: the modules run on [segments, time], a block of steps at a time.
-
-_PADDING = 0.1  # the share of a block that may be padding
-_FEW_SLOTS = 256  # A call costs about as much as this many padded slots.
-_NARROWEST = 32  # steps, if a block's rows go on in the next
-_CPU_SLOTS = 16_384  # Larger blocks only push a module's activations out of the cache.
+_PADDING_SHARE = 0.1  # This share of a block may be padding.
+_SLOTS_PER_CALL = (
+    256  # One more call of a module costs about as much as this many slots of padding.
+)
+# When rows are split in time, a block takes few enough rows to have room for this many steps.
+_NARROWEST = 32
+_CPU_SLOTS = 16_384  # Larger blocks only push a module's activations out of the CPU's cache.
 
 
 class Sequential:
-    """Results are ``[ring.size, ...]`` in step order. Each model gets an instance.
+    """Scores every segment with one model. Results are ``[ring.size, ...]``, in step order.
 
-    A row is one segment, and then its last step's next observation. Where all of a model's memory
-    is in its recurrent states, a row may be cut in time, and go on from those in another block.
+    A row holds one segment, and then its last step's next observation, which gives V'. If all of
+    the model's memory is in its recurrent states, a row may be split in time, and continue from
+    those states in the next block.
     """
 
     def __init__(
@@ -127,7 +148,7 @@ class Sequential:
             path: out for path, out in model.states.items() if stores_states and table.has(path)
         }
         self._results: Leaves = {}
-        self._carried: Leaves = {}  # the last states of the block before
+        self._carried: Leaves = {}  # These are the last states of the previous block.
         segments = timeline.segments(over_lost_lives=bool(self._transformers))
         is_orphan = ~segments.begins_episode & bool(self._transformers)
         for state in model.states:
@@ -136,46 +157,58 @@ class Sequential:
         if any(rnn.bidirectional for module in model.modules for rnn in within(module, nn.RNNBase)):
             raise not_causal()
         if not all(map(is_transparent, model.modules)) and not is_orphan.all():
-            is_orphan |= self._tried(segments.at(~is_orphan)) & ~segments.begins_episode
-        self.orphans = segments.at(is_orphan)  # Their episode's start is needed, and is gone.
+            is_orphan |= self._probe_module(segments.at(~is_orphan)) & ~segments.begins_episode
+        self.orphans = segments.at(is_orphan)
         segments = segments.at(~is_orphan)
         self._segments, self._slots = segments, segments.length + self._continued(segments)
         self._lasts = segments.first + (segments.length - 1) * self._ring.lanes
         self._lacking = self._source.lacks_next(model.next_inputs, self._lasts)
 
-    def _tried(self, segments: Segments) -> bool:
-        """Tries a user's own module. True if it needs each episode from its start."""
+    def _probe_module(self, segments: Segments) -> bool:
+        """Tests a user's own module, and returns True if it needs each episode from its start.
+
+        It also decides whether rows may be split in time, and raises if the module is not causal.
+        """
         model, longest = self._model, int((segments.length + self._continued(segments)).max())
         probe = Probe(model, self._run, longest, self._chunk_size)
         probe.check_causal()
-        # A slice's burn-in stands for the start of its episode.
+        # A slice's burn-in takes the place of the start of its episode.
         lacks_starts = not (self._ring.table.has(BURN_IN_MASK) or segments.begins_episode.all())
         must_cut = not self._needs_whole_rows and (self._steps_singly or longest > self._chunk_size)
         has_more_memory = (lacks_starts or must_cut) and probe.has_memory_beside_states()
         self._needs_whole_rows |= has_more_memory or not must_cut
-        # Run in two pieces, a random module gives other results even if its states hold it all.
+        # A random module gives different results when it is run in two pieces, even if its states
+        # hold all of its memory.
         return lacks_starts and has_more_memory and not (model.states and probe.is_random())
 
     @property
     def _steps_singly(self) -> bool:
-        """Whether a stored state can be had at every step only by running one step at a time."""
+        """Whether the model must run one step at a time to yield a stored state at each step."""
         return bool(self._stored.keys() - self._model.unrolled_states)
 
     def _continued(self, segments: Segments) -> Tensor:
-        """Whether each row needs one slot more, for its V'."""
+        """Returns whether each row needs one more slot, for its last step's V'.
+
+        Raises if a row is then too long for a transformer.
+        """
         needed = torch.full_like(segments.terminated, self._model.critic is not None)
         for part in self._transformers:
             most = part.transformer.max_seq_len
-            needed &= ~(segments.terminated & (segments.length == most))  # Nothing uses that V'.
+            # A terminated step does not use its V', so a row that is already full can omit it.
+            needed &= ~(segments.terminated & (segments.length == most))
             if len(needed) and (longest := int((segments.length + needed).max())) > most:
                 raise ValueError(
                     f"An episode, with its last next observation, has {longest} steps, but the "
-                    f"transformer has max_seq_len={most}. Raise that."
+                    f"transformer has max_seq_len={most}. Increase max_seq_len to at least "
+                    f"{longest}."
                 )
         return needed
 
     def scores(self) -> Leaves:
-        """Values and log-probabilities, which are 0 at other steps, and the new stored states."""
+        """Returns the values, the log-probabilities and the new recurrent states to store.
+
+        Values and log-probabilities are 0 at steps that lie in no scored segment.
+        """
         model, ring = self._model, self._ring
         slots, order = [x.cpu().numpy() for x in self._slots.sort(descending=True, stable=True)]
         if not len(slots):  # Nothing can be scored, but the columns still need their shapes.
@@ -198,13 +231,17 @@ class Sequential:
         return scores
 
     def _blocks(self, slots: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
-        """(start, stop) among rows that have ``slots``, longest first; a time; and a width."""
+        """Yields each block as (first row, row after its last, first time, number of slots).
+
+        ``slots`` has the length of each row, longest first.
+        """
         model, size = self._model, self._chunk_size
         stepping, cuts = self._steps_singly, not self._needs_whole_rows
         if stepping and not cuts:
             raise ValueError(
-                f"refresh cannot get {show(next(iter(self._stored)))} at every step, since the "
-                "module has other memory too. Leave that state out of the data, or keep it in an "
+                f"refresh cannot compute the stored state {show(next(iter(self._stored)))} at "
+                "every step. It would have to run the module one step at a time, but the module "
+                "has other memory too. Leave that state out of the data, or keep it in an "
                 "LSTMModule or GRUModule directly inside a TensorDictSequential."
             )
         size = min(size, _CPU_SLOTS) if cuts and model.device.type == "cpu" else size
@@ -220,24 +257,27 @@ class Sequential:
             else:
                 longest = int(slots[start])
                 padding = (longest - slots[start : start + max(size // longest, 1)]).cumsum()
-                allowed = _FEW_SLOTS + _PADDING * longest * np.arange(1, len(padding) + 1)
+                allowed = _SLOTS_PER_CALL + _PADDING_SHARE * longest * np.arange(
+                    1, len(padding) + 1
+                )
                 count = int((padding <= allowed).sum())
                 yield start, start + count, 0, longest
             start += count
 
     def _inputs(self, rows: Tensor, time: int, width: int) -> tuple[Leaves, Tensor]:
-        """The ``[rows, width]`` inputs of a block, and where each of its results belongs."""
+        """Returns a block's ``[rows, width]`` inputs, and each slot's index in ``_results``."""
         model, ring, segments = self._model, self._ring, self._segments.at(rows)
         times = torch.arange(time, time + width, device=ring.device)
         length = segments.length.unsqueeze(1)
         steps = segments.first.unsqueeze(1) + times.minimum(length - 1) * ring.lanes
-        # An ``unroll`` reads a state at a row's first step alone.
+        # ``unroll`` reads a state only at a row's first step.
         once = {p: x for p, x in model.inputs.items() if p in model.unrolled_states}
         each = {p: x for p, x in model.inputs.items() if p not in once}
         leaves = self._source.inputs(each, steps.view(-1))
         leaves = {path: x.unflatten(0, steps.shape) for path, x in leaves.items()}
-        for path, x in self._source.inputs(once, steps[:, 0]).items() if not time else ():
-            leaves[path] = x.unsqueeze(1).expand(-1, width, *x.shape[1:])
+        if not time:
+            for path, x in self._source.inputs(once, steps[:, 0]).items():
+                leaves[path] = x.unsqueeze(1).expand(-1, width, *x.shape[1:])
         beyond = times == length
         row, slot = (beyond & ~self._lacking[rows].unsqueeze(1)).nonzero().unbind(1)
         for path, x in self._source.inputs(model.next_inputs, steps[row, slot]).items():
@@ -247,18 +287,24 @@ class Sequential:
             if not time and (model.inputs[path] is None or len(path) == 1):
                 x[:, 0] = with_rank(segments.begins_episode, x.ndim - 1)
             leaves[path] = x
-        # After the ring's steps come each segment's last V', and one place for all padding.
+        # A result holds the ring's steps, then each segment's last V', and then one element to
+        # which all padding is written.
         places = steps.where(times < length, ring.size + len(self._lasts))
         return leaves, (rows.unsqueeze(1) + ring.size).where(beyond, places)
 
     def _run(self, leaves: Leaves, shape: Sequence[int], carried: Leaves) -> Leaves:
-        """The model's results. It goes on from the last states of ``carried``, a block before."""
-        for path, out in self._model.states.items() if carried else ():
-            x = carried[out][: shape[0], -1:]
-            leaves[path] = x.expand(-1, shape[1], *x.shape[2:])
+        """Runs the model, from the last states in ``carried`` if there was a previous block."""
+        if carried:
+            for path, out in self._model.states.items():
+                x = carried[out][: shape[0], -1:]
+                leaves[path] = x.expand(-1, shape[1], *x.shape[2:])
         found = self._model(leaves, shape, every_state=bool(self._stored))
-        for out in [out for out in self._model.states.values() if out not in found]:
-            raise KeyError(f"The module wrote no {show(out)}. Keep it among its out_keys.")
+        for out in self._model.states.values():
+            if out not in found:
+                raise KeyError(
+                    f"The module wrote no {show(out)}, which is its next recurrent state. Keep "
+                    "that key among its out_keys."
+                )
         return found
 
     def _score(self, rows: Tensor, time: int, width: int) -> None:
@@ -270,13 +316,18 @@ class Sequential:
             result[places] = moved(found[path], result.device).to(result.dtype)
 
     def _allocate(self, found: Leaves) -> None:
+        """Adds a tensor of zeros to ``_results`` for each new output that is to be kept."""
         size, unkept = self._ring.size + len(self._lasts) + 1, set(self._model.states.values())
         for path in found.keys() - (unkept - {*self._stored.values()}) - self._results.keys():
             x = found[path]
             self._results[path] = x.new_zeros(size, *x.shape[2:], device=self._ring.device)
 
     def _new_states(self, path: Path, out: Path, after: Tensor) -> Leaves:
-        """A state and its next one at every step. Steps that were not run keep the stored ones."""
+        """Returns the state ``path`` before each step and, if it is stored, ``out`` after it.
+
+        Steps that were not run keep their stored states. A segment's first step keeps the state
+        before it.
+        """
         ring, table = self._ring, self._ring.table
         ran = spanned(ring, self._segments)
         before = after.roll(ring.lanes, 0).to(table.like(path).dtype)
@@ -290,15 +341,18 @@ class Sequential:
 
 
 def _width(slots: np.ndarray, size: int) -> int:
-    """The widest block over rows with these ``slots``, longest first, that has little padding."""
+    """Returns the width of a block that has at most ``size`` slots and little padding.
+
+    ``slots`` has the length of each row, longest first. The width is at least 1.
+    """
     width = min(int(slots[0]), max(size // len(slots), 1))
-    while (width - slots).clip(min=0).sum() > _FEW_SLOTS + _PADDING * width * len(slots):
+    while (width - slots).clip(min=0).sum() > _SLOTS_PER_CALL + _PADDING_SHARE * width * len(slots):
         width = width * 3 // 4
     return width
 
 
 def spanned(ring: Ring, segments: Segments) -> Tensor:
-    """By step, whether it lies in one of the segments."""
+    """Returns, for each step of the ring, whether it lies in one of the segments."""
     edges = torch.zeros(ring.size + ring.lanes, dtype=torch.int8, device=ring.device)
     edges[segments.first] = 1
     edges[segments.first + segments.length * ring.lanes] -= 1

@@ -1,4 +1,7 @@
-"""What modules read: the steps of a ring, as stored or as a buffer's transforms show them."""
+"""Reads the inputs of the modules, either as stored or through the buffer's transforms.
+
+A ``Ring`` is the steps of a buffer or rollout. Its steps are numbered in time order.
+"""
 
 from __future__ import annotations
 
@@ -26,40 +29,54 @@ from torchrl_traj.ring.ring import Ring
 from torchrl_traj.tensors import TEXT, Leaves, group_shape, moved, take_apart, under
 from torchrl_traj.transforms import ScoreTransform, parts_of
 
-Inputs = dict[Path, Path | None]  # for each tensor that a module reads, the entry that feeds it
+# Maps each key that a module reads to the entry that feeds it. None stands for an ``is_init`` that
+# is not stored.
+Inputs = dict[Path, Path | None]
 
-_AT_ONCE = 8192  # steps
-_SHORTEST_ROLLOUT = 16  # steps a lane. With fewer in a buffer, a module gets more padding.
-# These only lay slices out, and change no step.
+_STEPS_AT_ONCE = 8192
+# A buffer is expected to hold this many steps in each lane. With fewer, a module gets more padding.
+_SHORTEST_ROLLOUT = 16
+# These transforms only rearrange slices and change no step, so they are left out.
 _FOR_SLICES = (
-    transforms.ActionChunkTransform, transforms.BurnInTransform, transforms.RandomCropTensorDict,
-)  # fmt: skip
+    transforms.ActionChunkTransform,
+    transforms.BurnInTransform,
+    transforms.RandomCropTensorDict,
+)
+# These transforms combine several steps, so they cannot run on single steps.
 _ALONG_TIME = (
-    transforms.CatFrames, transforms.NextStateReconstructor, transforms.RewardSum,
+    transforms.CatFrames,
+    transforms.NextStateReconstructor,
+    transforms.RewardSum,
     transforms.TimeMaxPool,
-)  # fmt: skip
+)
 
 
 class Source:
-    """The steps of a ``ring``, through the transforms in ``parts``.
+    """Reads the steps of a ring as a learner would see them.
 
     Args:
-        is_buffer: the ring holds more steps from call to call, where a rollout has one size.
+        ring: the stored steps.
+        parts: the buffer's transforms, which are applied to the steps that are read.
+        is_buffer: whether the ring is a buffer's, which grows from call to call. A rollout has the
+            same size each time.
     """
 
     def __init__(
         self, ring: Ring, parts: Sequence[Transform] = (), is_buffer: bool = False
     ) -> None:
         self.ring = ring
-        self.fewest_steps = ring.size  # that are usable, in any call of a run on such data
+        # This estimates the fewest usable steps that any call in a training run will have.
+        self.fewest_steps = ring.size
         if is_buffer:
             self.fewest_steps = _SHORTEST_ROLLOUT * ring.lanes
         elif ring.table.may_mask:
             self.fewest_steps = ring.size // 2
         self._parts = [part for part in parts if not isinstance(part, _FOR_SLICES + _ALONG_TIME)]
         self.paths, self.groups = ring.table.paths, ring.table.groups
-        self.changed: set[Path] = set()  # what the transforms rewrite or add
-        self._unknown = {  # what they make along time, and so cannot make of single steps
+        self.changed: set[Path] = set()  # These are the entries that the transforms rewrite or add.
+        # These entries are made from several steps, so they cannot be read step by step. Each maps
+        # to the name of its transform.
+        self._unknown = {
             path: type(part).__name__
             for part in parts
             if isinstance(part, _ALONG_TIME)
@@ -79,11 +96,13 @@ class Source:
         return ring.assembled(ring.read(steps), steps.shape)
 
     def check_known(self, paths: Iterable[Path]) -> None:
-        for path in self._unknown.keys() & set(paths):
+        """Raises if one of ``paths`` is written by a transform that combines several steps."""
+        if unknown := self._unknown.keys() & set(paths):
+            path = next(iter(unknown))
             raise ValueError(
                 f"refresh reads {show(path)} step by step, but the buffer's {self._unknown[path]} "
-                "makes it along time. For stacks, use history= instead. To score the stored "
-                "entry, pass buffer_transforms=False."
+                "computes it from several steps. For frame stacks, use history= instead. To score "
+                "the entry as it is stored, pass buffer_transforms=False."
             )
 
     def _transformed(self, data: TensorDictBase) -> TensorDictBase:
@@ -95,23 +114,24 @@ class Source:
                 except KeyError as error:
                     raise KeyError(
                         "refresh runs the buffer's transforms on the stored steps, and one of "
-                        "them "
-                        f"failed: {error}. If it reads scores, give it those as in_keys, so that "
-                        "it is left out; or pass buffer_transforms=False."
+                        f"them failed: {error}. If it reads values or advantages, list those in "
+                        "its in_keys, so that refresh leaves it out. Otherwise pass "
+                        "buffer_transforms=False."
                     ) from error
                 if getattr(data, "shape", None) != shape:
                     raise ValueError(
-                        f"The buffer's {type(part).__name__} changes the batch's shape, so its "
-                        "results belong to no stored step. Pass buffer_transforms=False."
+                        f"The buffer's {type(part).__name__} changes the batch's shape, so refresh "
+                        "cannot match its results to the stored steps. Pass "
+                        "buffer_transforms=False."
                     )
         return data
 
     def read(self, steps: Tensor, paths: Collection[Path]) -> Leaves:
-        """Copies of entries at 1-D ``steps``."""
+        """Returns copies of the entries ``paths`` at the 1-D ``steps``, after the transforms."""
         if not self.changed.intersection(paths):
             return self._as_stored(steps, paths)
         pieces = []
-        for some in steps.split(_AT_ONCE):
+        for some in steps.split(_STEPS_AT_ONCE):
             leaves = take_apart(self._transformed(self._stored(some)))[0]
             if texts := under(self.ring.table.texts, paths):
                 leaves |= self.ring.read(some, texts)
@@ -124,12 +144,13 @@ class Source:
             p in table.leaves and p not in table.rebuilt for p in paths
         ):
             return ring.read(steps, paths)
-        # A rollout's table serves one call, and planning its reads would cost more than they do.
+        # A rollout's table is used for only one call, so planning a read would cost more than
+        # indexing the columns directly.
         cells = ring.cells(steps)
         return {path: plain.rows_of(table.flat(path), cells) for path in paths}
 
     def inputs(self, inputs: Inputs, steps: Tensor | range) -> Leaves:
-        """A module's inputs at ``steps``. Those of a range may be views."""
+        """Returns a module's inputs at ``steps``. For a range, they may be views of the storage."""
         ring, paths = self.ring, list(dict.fromkeys(filter(None, inputs.values())))
         if isinstance(steps, Tensor):
             found = self.read(steps, paths)
@@ -144,28 +165,29 @@ class Source:
         return leaves
 
     def lacks_next(self, next_inputs: Inputs, steps: Tensor) -> Tensor:
-        """Which of ``steps`` have a next observation that is all NaN: TorchRL's mark for none."""
+        """Returns which ``steps`` have an all-NaN next observation, TorchRL's mark for none."""
         table, result = self.ring.table, torch.zeros_like(steps, dtype=torch.bool)
         paths = [path for path in next_inputs.values() if path is not None]
         if self.changed.intersection(paths):
             paths += [("next", *path) for path in self.ring.table.observations]
         paths = [table.windows[p].next_source if p in table.windows else p for p in paths]
         paths = [p for p in paths if table.has(p) and table.like(p).is_floating_point()]
-        for start in range(0, len(steps) if paths else 0, _AT_ONCE):
+        for start in range(0, len(steps) if paths else 0, _STEPS_AT_ONCE):
             for x in self._as_stored(
-                steps[start : start + _AT_ONCE], dict.fromkeys(paths)
+                steps[start : start + _STEPS_AT_ONCE], dict.fromkeys(paths)
             ).values():
                 if x.numel():
-                    result[start : start + _AT_ONCE] |= x.isnan().view(len(x), -1).all(1)
+                    result[start : start + _STEPS_AT_ONCE] |= x.isnan().view(len(x), -1).all(1)
         return result
 
 
 def versions(data: TensorDictBase) -> dict[Path, tuple[Tensor, int]]:
+    """Records each tensor and its count of in-place changes, for ``written_since``."""
     return {path: (x, compat.tensor_version(x)) for path, x in take_apart(data)[0].items()}
 
 
 def written_since(before: Mapping[Path, tuple[Tensor, int]], data: TensorDictBase) -> Leaves:
-    """The entries of ``data`` that are new, replaced or changed in place since ``versions``."""
+    """Returns the entries that were added, replaced or changed in place since ``versions``."""
     return {
         path: x
         for path, x in take_apart(data)[0].items()
@@ -176,7 +198,7 @@ def written_since(before: Mapping[Path, tuple[Tensor, int]], data: TensorDictBas
 
 
 def read_transforms(buffer: ReplayBuffer, keys: Keys) -> list[Transform]:
-    """The transforms of a buffer's draws, but for those that need the scores themselves."""
+    """Returns the buffer's transforms, without the estimators and those that read scores."""
     scores = {
         path
         for field in SCORE_FIELDS
@@ -191,6 +213,6 @@ def read_transforms(buffer: ReplayBuffer, keys: Keys) -> list[Transform]:
 
 
 def declared(part: object, which: str) -> set[Path]:
-    """A transform's "in_keys" or "out_keys", and their twins under "next"."""
+    """Returns a transform's "in_keys" or "out_keys", and the same keys under "next"."""
     paths = [as_path(key) for key in getattr(part, which, None) or ()]
     return {*paths, *[("next", *path) for path in paths]}

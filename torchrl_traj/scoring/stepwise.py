@@ -1,4 +1,9 @@
-"""Scoring step by step: each step comes with its own stored state, a chunk of steps at a time."""
+"""Scores each step on its own, from its stored inputs and any stored recurrent state.
+
+The modules get a chunk of steps at a time. A *row* is one input of such a call. V is a step's
+value, and V' is that of its next observation. V' is copied from the following step's V wherever
+their inputs are equal, so the critic runs about once for each step.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +21,23 @@ from torchrl_traj.scoring.sequences import Timeline
 from torchrl_traj.scoring.source import Inputs, Source
 from torchrl_traj.tensors import Leaves, differs, moved
 
-_CPU_ROWS = 8192  # More rows at once only push a module's activations out of the cache.
-# A module is to see at most 1.25 rows a step. It needs one for V. It needs another for V' at an
-# episode's end and at a lane's last step, which makes 1 + 1/10 + 1/16 at the limits in the manual.
-# Padding up to a larger call, which spares several small ones, may bring the rows a step to this:
+_CPU_ROWS = 8192  # Larger calls only push a module's activations out of the CPU's cache.
+# A module should get at most 1.25 rows for each step. It needs one for V. It needs another for V'
+# at an episode's end and at a lane's last step, which makes 1 + 1/10 + 1/16 for episodes of 10
+# steps and lanes of 16. One padded call can replace several small ones, as long as the rows for
+# each step stay within this number.
 _PADDED_UP_TO = 1.2
-# The smallest call has this share of the steps, so padding it twice adds less than is left.
+# The smallest call has this share of the steps. Two such calls of padding still fit within 1.25.
 _SMALLEST_SHARE = 1 / 24
 
-Work = tuple[Inputs, Tensor | range]  # which inputs, at which steps
+Work = tuple[Inputs, Tensor | range]  # This says which inputs to read, and at which steps.
 
 
 class CallSizes(NamedTuple):
-    """The only numbers of rows that a module is called with, so that it compiles three times.
+    """Holds the only three batch sizes that a module gets, so it compiles at most three times.
 
-    They do not depend on how many steps are held now, or on how many of those end an episode.
+    They do not depend on how many steps the buffer holds at the moment, or on how many of those end
+    an episode.
     """
 
     small: int
@@ -39,7 +46,7 @@ class CallSizes(NamedTuple):
 
     @classmethod
     def between(cls, fewest_steps: int, most_steps: int, chunk_size: int) -> CallSizes:
-        """For data that has from ``fewest_steps`` to ``most_steps`` usable steps over a run."""
+        """Chooses sizes for data that has ``fewest_steps`` to ``most_steps`` usable steps."""
         large = math.ceil(most_steps / math.ceil(most_steps / chunk_size))
         small = max(int(min(fewest_steps, large) * _SMALLEST_SHARE), 1)
         if fewest_steps == most_steps and (together := most_steps + 2 * small) <= chunk_size:
@@ -47,7 +54,7 @@ class CallSizes(NamedTuple):
         return cls(small, math.isqrt(small * large), large)
 
     def next_for(self, rows: int, most_padding: int) -> int:
-        """The size of the next call, when so many ``rows`` are left to score."""
+        """Returns the size of the next call, given how many ``rows`` are left to score."""
         for size in self:
             if rows <= size and (size == self.small or size - rows <= most_padding):
                 return size
@@ -55,12 +62,15 @@ class CallSizes(NamedTuple):
 
 
 class Stepwise:
-    """Results are ``[ring.size, ...]`` in step order, and 0 at steps that are not usable."""
+    """Scores the steps of a source one by one.
+
+    Results are ``[ring.size, ...]`` in step order, and 0 at steps that are not usable. ``timeline``
+    is None if the steps do not follow each other in time.
+    """
 
     def __init__(
         self, source: Source, chunk_size: int, timeline: Callable[[], Timeline] | None
     ) -> None:
-        """Steps that are in no order have no ``timeline``."""
         self._timeline = timeline
         self._source, self._ring, self._chunk_size = source, source.ring, chunk_size
         self._usable: Tensor | None = None
@@ -71,27 +81,29 @@ class Stepwise:
                 self._usable, self._steps = usable, steps
 
     def scores(self, model: Model) -> Leaves:
+        """Returns the model's values, next values and log-probabilities at every step."""
         own, count = (model.inputs, self._steps), len(self._steps)
         spare = int(count * _PADDED_UP_TO) - count
         if model.critic is None:
             return {path: self._by_step(x) for path, x in self._run(model, [own], spare).items()}
-        fresh = self._unlike_following(model)
-        lacking = self._source.lacks_next(model.next_inputs, fresh)
-        if self._timeline is not None and lacking.any():  # A linked step's is the following one.
-            kept = ~(lacking & self._timeline().joined(over_lost_lives=False).view(-1)[fresh])
-            fresh, lacking = fresh[kept], lacking[kept]
-        spare = max(spare - len(fresh), 0)
+        needs_next = self._unlike_following(model)
+        lacking = self._source.lacks_next(model.next_inputs, needs_next)
+        # A linked step without a next observation takes V' from the following step.
+        if self._timeline is not None and lacking.any():
+            kept = ~(lacking & self._timeline().joined(over_lost_lives=False).view(-1)[needs_next])
+            needs_next, lacking = needs_next[kept], lacking[kept]
+        spare = max(spare - len(needs_next), 0)
         if model.actor is None:
-            found = self._run(model, [own, (model.next_inputs, fresh)], spare)
+            found = self._run(model, [own, (model.next_inputs, needs_next)], spare)
             later = {path: x[count:] for path, x in found.items()}
         else:
             found = self._run(model, [own], spare // 2)
-            later = self._run(model, [(model.next_inputs, fresh)], spare // 2, acting=False)
+            later = self._run(model, [(model.next_inputs, needs_next)], spare // 2, acting=False)
         scores = {path: self._by_step(x[:count]) for path, x in found.items()}
         for path, x in later.items():
             value = scores[path]
-            x = value.index_select(0, fresh).where(with_rank(lacking, x.ndim), x)
-            next_value = value.roll(-self._ring.lanes, 0).index_copy_(0, fresh, x)
+            x = value.index_select(0, needs_next).where(with_rank(lacking, x.ndim), x)
+            next_value = value.roll(-self._ring.lanes, 0).index_copy_(0, needs_next, x)
             if self._usable is not None:
                 next_value.masked_fill_(with_rank(~self._usable, next_value.ndim), 0)
             scores[model.heads[path]] = next_value
@@ -100,7 +112,7 @@ class Stepwise:
     def _run(
         self, model: Model, work: list[Work], most_padding: int, acting: bool = True
     ) -> Leaves:
-        """The model's results for each part of ``work``, end to end."""
+        """Returns the model's results for all the parts of ``work``, concatenated."""
         ring, on_cpu = self._ring, model.device.type == "cpu"
         sizes = CallSizes.between(
             fewest_steps=self._source.fewest_steps,
@@ -126,10 +138,11 @@ class Stepwise:
         return results
 
     def _chunk(self, work: list[Work], start: int, size: int) -> tuple[Leaves, int]:
-        """Copies of ``size`` rows of ``work`` from ``start`` on, and how many are no padding.
+        """Returns copies of ``size`` rows of ``work`` from ``start``, and how many are real.
 
-        A call costs the same on a GPU however few its rows are, so a chunk may span two parts.
-        Padding repeats the first row, since a module may refuse inputs that no step has.
+        The others are padding. It repeats the first row, since a module may refuse inputs that no
+        step has. A chunk may span two parts of ``work``, because on a GPU a small call costs as
+        much as a large one.
         """
         pieces: list[Leaves] = []
         count = 0
@@ -147,13 +160,16 @@ class Stepwise:
         return {path: torch.cat([piece[path] for piece in pieces]) for path in pieces[0]}, count
 
     def _by_step(self, x: Tensor) -> Tensor:
-        """From one result for each usable step to one for each step."""
+        """Expands one result for each usable step to one for each step, with 0 at the others."""
         if isinstance(self._steps, range):
             return x
         return x.new_zeros(self._ring.size, *x.shape[1:]).index_copy_(0, self._steps, x)
 
     def _unlike_following(self, model: Model) -> Tensor:
-        """The usable steps whose next inputs the critic does not get a step later."""
+        """Returns the usable steps whose V' cannot be copied from the following step.
+
+        Either no usable step follows, or its inputs differ from this step's next inputs.
+        """
         ring, usable, followed = self._ring, self._usable, self._ring.size - self._ring.lanes
         unlike = torch.ones(ring.size, dtype=torch.bool, device=ring.device)
         unlike[:followed] = False if usable is None else ~usable[ring.lanes :]

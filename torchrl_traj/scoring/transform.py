@@ -1,4 +1,12 @@
-"""Running the ``transform`` of a ``refresh``, and finding what it wrote."""
+"""Runs the ``transform`` of a ``refresh`` call, and finds the entries that it wrote.
+
+A transform that rewrites an entry from itself, as reward scaling does, must not be applied to a
+step twice. So each rewritten step gets a *fingerprint*, which is a hash of its new value.
+Fingerprints are entries of the data, so they follow it into buffers, copies and checkpoints.
+
+In this file, ``fresh`` names the entries that the current call has computed, as opposed to read
+from storage.
+"""
 
 from __future__ import annotations
 
@@ -32,20 +40,16 @@ from torchrl_traj.store.view import View
 from torchrl_traj.tensors import Leaves, differs, moved, take_apart, under
 from torchrl_traj.transforms import ScoreTransform, fields_read, fields_written, parts_of
 
-# A transform that rewrites a column from itself, as reward scaling does, must not compound.
-#
-# A rewritten step gets a fingerprint of its new value. Fingerprints are entries of the data, so
-# they follow it into buffers, copies and checkpoints.
-
 
 def fingerprint_key(path: Path) -> Path:
+    """Returns the key under which the fingerprints of the entry ``path`` are stored."""
     return (REWRITTEN, "_".join(path))
 
 
 def suspects(
     transform: Transform, work: TensorDictBase, keys: Keys, fresh: Collection[Path]
 ) -> list[Path]:
-    """The entries, but for ``fresh`` ones, that the transform may rewrite from themselves."""
+    """Returns the entries, except ``fresh`` ones, that the transform may both read and write."""
     parts = [part for part in parts_of(transform) if not isinstance(part, ScoreTransform)]
     if not parts:
         return []
@@ -61,7 +65,7 @@ def suspects(
 
 
 def fingerprints(x: Tensor, batch: torch.Size) -> Tensor:
-    """One nonzero integer for each step."""
+    """Returns a hash of ``x`` for each step. It is never 0, which means "not rewritten"."""
     rows = x.detach().reshape(batch.numel(), -1).float().contiguous().view(torch.int32)
     weights = torch.arange(1, 2 * rows.shape[1], 2, device=rows.device)
     parts = rows.split(max((1 << 20) // max(rows.shape[1], 1), 1))
@@ -69,17 +73,21 @@ def fingerprints(x: Tensor, batch: torch.Size) -> Tensor:
 
 
 def compounding(path: Path) -> ValueError:
+    """Returns the error for a transform that would be applied to ``path`` a second time."""
     name = f"scaled_{path[-1]}"
     return ValueError(
-        f"The transform rewrites {show(path)} from itself, and an earlier refresh has applied it "
-        f"to these steps. Let it write another entry, with out_keys=[{(*path[:-1], name)!r}], "
-        "and name that to the estimators, as in Keys(reward=...). Or apply it once, in the "
-        "environment."
+        f"The transform rewrites {show(path)} from itself, and an earlier refresh has already "
+        "applied it to these steps, so its effect would compound. Let it write another entry, "
+        f"with out_keys=[{(*path[:-1], name)!r}], and give that name to the estimators, as in "
+        "Keys(reward=...). Or apply it once, in the environment."
     )
 
 
 def in_time_order(view: View, source: Source, scores: Leaves, transform: Transform) -> Leaves:
-    """What the transform reads, as ``[length, lanes, ...]`` copies."""
+    """Returns the entries that the transform reads, as ``[length, lanes, ...]`` in time order.
+
+    Stored entries are copied, and those in ``scores`` are passed on as they are.
+    """
     ring, table, grid = view.ring, view.ring.table, (view.ring.length, view.ring.lanes)
     shapes = {p: table.like(p).shape[2:] if p in table.stored else None for p in source.paths}
     shapes |= {path: x.shape[2:] for path, x in scores.items()}
@@ -94,7 +102,10 @@ def in_time_order(view: View, source: Source, scores: Leaves, transform: Transfo
         found = source.read(ring.grid().view(-1), rebuilt)
         leaves |= {path: x.unflatten(0, grid) for path, x in found.items()}
     view.annotate(leaves)
-    if ends:  # Without the observations, the transform cannot tell another worker's chunk.
+    # A new trajectory id after an end flag may mean that one agent finished, or that another
+    # worker's steps begin. Only the observations tell which, and the transform may not get them, so
+    # we mark the second case as a cut.
+    if ends:
         cells = ring.cells(ring.grid())
         jumps = plain.ended_any(table.rule, cells) & ~plain.renumbered(table.rule, cells)
         leaves[CUT_KEY] = jumps | leaves[CUT_KEY].view(grid) if CUT_KEY in leaves else jumps
@@ -104,7 +115,11 @@ def in_time_order(view: View, source: Source, scores: Leaves, transform: Transfo
 def transform_inputs(
     transform: Transform | None, shapes: Mapping[Path, torch.Size | None], keys: Keys
 ) -> list[Path]:
-    """Which entries a transform gets, given their shapes a step (None for windows)."""
+    """Returns the keys of the entries that the transform gets.
+
+    ``shapes`` has each entry's shape for one step, or None for an entry that is not stored, such as
+    a history window.
+    """
     wanted = [STEPS_TO_NEXT, BURN_IN_MASK, (REWRITTEN,)]
     for part in parts_of(transform):
         if isinstance(part, ScoreTransform):
@@ -126,15 +141,15 @@ def transform_inputs(
 
 
 def score_outputs(transform: Transform, keys: Keys) -> set[Path]:
-    """What our own transforms among its parts write."""
+    """Returns the keys that this package's estimators within ``transform`` write."""
     parts = [part for part in parts_of(transform) if isinstance(part, ScoreTransform)]
     return {path_of(overlaid(keys, p.keys), field) for p in parts for field in fields_written(p)}
 
 
 def lacking_inputs(view: View, transform: Transform, fresh: Collection[Path]) -> Tensor | None:
-    """By step, whether an estimator would read a score that the step never got; None if none would.
+    """Returns, for each step, whether an estimator would read a score that the step never got.
 
-    ``fresh`` entries are not read from what is stored.
+    The result is None if there is no such step. Entries in ``fresh`` are never missing.
     """
     assert view.store is not None
     ring, made, read = view.ring, set(fresh), set()
@@ -157,25 +172,34 @@ def lacking_inputs(view: View, transform: Transform, fresh: Collection[Path]) ->
 def run_transform(
     transform: Transform, work: TensorDictBase, keys: Keys, fresh: Collection[Path], laid_out: bool
 ) -> Leaves:
-    """The entries that the transform wrote. ``fresh`` ones were not read from what is stored."""
+    """Runs the transform on ``work``, and returns the entries that it wrote.
+
+    ``laid_out`` tells our transforms that a buffer arranged the steps, so they ignore their
+    ``time_dim``. Raises if the transform changes the behavior policy's log-probability, or rewrites
+    an entry from itself a second time.
+    """
     leaves, batch = take_apart(work)[0], work.batch_size
     behavior = {p: leaves[p].clone() for p in under(leaves, paths_of(keys, "action_log_prob"))}
     watched = suspects(transform, work, keys, {*fresh, *score_outputs(transform, keys)})
     before = {path: fingerprints(leaves[path], batch) for path in watched}
     untouched = work.copy() if watched else work
-    for path in watched:  # It may work in place, and then fail.
+    for path in watched:  # The transform gets copies, since it may work in place and then fail.
         work.set(path, leaves[path].clone())
     written = _written(transform, work, keys, laid_out)
     for path, kept in behavior.items():
         if differs(written.pop(path, kept).reshape(1, -1).to(kept), kept.reshape(1, -1)):
-            raise ValueError(f"The transform changed {show(path)}, which refresh never overwrites.")
+            raise ValueError(
+                f"The transform changed {show(path)}, which refresh never overwrites, since it "
+                "records the policy that acted. Write to another key."
+            )
     for path in before.keys() & written.keys():
         after = fingerprints(written[path], batch)
         changed, mark = after != before[path], leaves.get(fingerprint_key(path))
         applied = changed & False if mark is None else moved(mark, after.device) == before[path]
         if (applied & changed).any():
             outcomes = []
-            for x in (leaves[path], written[path]):  # Does what it writes depend on what is there?
+            # Run it on both values, to see whether its output depends on the entry.
+            for x in (leaves[path], written[path]):
                 with torch.random.fork_rng([x.device] if x.is_cuda else []):
                     again = _written(
                         transform, untouched.clone().set(path, x.clone()), keys, laid_out
