@@ -1,4 +1,9 @@
-"""What makes a sampler over a ``Ring`` a TorchRL sampler."""
+"""Defines the base class of our samplers, which makes them work in TorchRL's buffers too.
+
+A ``Store`` holds a buffer's state, and a ``Ring`` is the steps that it holds at one moment. A
+*stock* buffer is one of TorchRL's own. In the code, a *window* is a candidate slice, encoded as one
+integer (see ``Slicing``). A single step is a slice of length 1.
+"""
 
 from __future__ import annotations
 
@@ -40,50 +45,56 @@ Progress = State | None
 
 
 class _Unfinished(NamedTuple):
-    """What a batch still needs when a stock buffer has gathered it."""
+    """Holds what must still be added to a batch after a stock buffer has gathered it."""
 
     keys: Keys
-    roles: Tensor | None
-    entries: Leaves
+    roles: Tensor | None  # For slices, whether each slot is learning, burn-in or padding.
+    entries: Leaves  # The entries to add, such as the importance weights.
 
 
-# A stock buffer calls ``sample``, gathers, and calls ``_set_sample_names`` with nothing but the
-# batch. Its prefetching threads do that side by side, so each has its own ``_Unfinished``.
+# A stock buffer calls ``sample``, gathers the batch, and passes only the batch to
+# ``_set_sample_names``. Its prefetching threads do that concurrently, so each thread keeps its own
+# ``_Unfinished`` between the two calls.
 _this_thread = threading.local()
-_reseeded: set[torch.Generator] = set()  # in this process, if it is a DataLoader's worker
+# These are the generators that this process has reseeded, if it is a DataLoader's worker.
+_reseeded: set[torch.Generator] = set()
 
 
 class _OwnArguments(type(Sampler)):  # type: ignore[misc]
-    """TorchRL's metaclass would take ``replacement=`` for itself."""
+    """Passes ``replacement=`` to the constructor. TorchRL's metaclass would consume it."""
 
     def __call__(cls, *args: object, **kwargs: object) -> object:
         return ABCMeta.__call__(cls, *args, **kwargs)
 
 
 class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
-    """Subclasses draw steps from a ring; this speaks TorchRL's protocol for them.
+    """Implements TorchRL's sampler interface for subclasses that draw steps from a ring.
 
-    An option that is added later needs a class attribute as its default, for old pickles.
+    A new option needs a class attribute as its default, because older pickles lack it.
     """
 
     keys = keys_attribute()
     unscored = Checked(partial(one_of, choices=UNSCORED_POLICIES), default="raise")
+    # This caches the list of all valid slices, with the state of the store that it was made for.
     _scanned: tuple[Hashable, plain.Windows] | None = None
-    _ranks = False  # It looks at the scores itself, and needs only the one that it ranks by.
+    # If True, the sampler checks for unscored steps itself, and only in the entry that it ranks by.
+    _ranks = False
 
     def __init__(self, keys: Keys | None, unscored: str = "raise") -> None:
         self.keys, self.unscored = keys, unscored
         self._empty()
 
     @abstractmethod
-    def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw: ...
+    def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
+        """Chooses the steps of one batch."""
 
     @abstractmethod
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
-        """Raises ``NothingToDraw`` if ``_draw`` would, and leaves the generator alone."""
+        """Raises ``NothingToDraw`` if ``_draw`` would, without advancing the random generator."""
 
     @abstractmethod
-    def _settings(self) -> dict[str, object]: ...
+    def _settings(self) -> dict[str, object]:
+        """Returns the arguments that ``repr`` shows."""
 
     @property
     def _may_pad(self) -> bool:
@@ -93,13 +104,17 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         """Raises if no batch could have this size."""
 
     def _shape_of_draws(self, batch_size: int) -> tuple[int, ...] | None:
-        """The shape of each batch; None if that, or whether it has a mask, may vary."""
+        """Returns the shape of every batch, or None if the shape or having a mask may vary."""
         return None
 
     def _windows(
         self, store: Store, ring: Ring, slicing: Slicing, count: int, rng: torch.Generator | None
     ) -> Tensor:
-        """``count`` uniform windows. Where few are valid, one scan serves until the next change."""
+        """Draws ``count`` valid candidate slices uniformly, or raises if there are none.
+
+        Random proposals are tried first. If few of those are valid, one scan lists all valid
+        slices, and that list is reused until the store changes.
+        """
         windows = None if ring.table.is_sparse else ring.drawer(slicing)(ring.head, count, rng)
         if windows is not None:
             return windows
@@ -111,22 +126,30 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
             raise no_usable_step(ring)
         if not len(found.anchors):
             raise NothingToDraw(
-                f"No window of slice_len={slicing.length} steps fits: the longest run of linked "
+                f"No slice of slice_len={slicing.length} steps fits: the longest run of linked "
                 f"steps has {found.longest}. Use a shorter slice_len, pad=True or "
                 "cross_episodes=True, or write more steps."
             )
         return found.draw(slicing, ring.lanes, count, rng)
 
     def _scored_steps(self, store: Store, ring: Ring) -> Ring:
-        """The ring to draw from."""
+        """Returns the ring to draw from, after applying the ``unscored`` option."""
         return store.scored_steps(ring, self.unscored) if store.stale and not self._ranks else ring
 
     def sample(self, storage: TensorStorage, batch_size: int) -> tuple[object, dict[str, object]]:
-        """Storage coordinates of one batch, as TorchRL's buffers ask for them."""
+        """Draws one batch for a TorchRL buffer. Call the buffer's ``sample``, not this method.
+
+        Args:
+            storage: the buffer's storage.
+            batch_size: the number of steps to draw.
+
+        Returns:
+            The steps' indices in the storage, and an empty dictionary of extra information.
+        """
         if (storage.ndim == 2 or self._may_pad) and compat.called_by_ensemble():
             raise TypeError(
-                "A ReplayBufferEnsemble reads storages itself, so it neither marks the padding of "
-                "slices nor reads a [B, T] storage rightly. Use a MixedBuffer."
+                "A ReplayBufferEnsemble reads the storages itself, so it would not mask the "
+                "padding of slices, and would misread a [B, T] storage. Use a MixedBuffer."
             )
         store = store_of(storage)
         with store.locked():
@@ -146,7 +169,12 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
             return ring.cells(steps) if storage.ndim == 1 else ring.index(steps).unbind(-1), {}
 
     def can_sample(self, storage: TensorStorage, batch_size: int) -> bool:
-        """Whether there is a batch to draw now."""
+        """Returns whether a batch can be drawn from the steps that are stored.
+
+        Args:
+            storage: the buffer's storage.
+            batch_size: the number of steps to draw.
+        """
         store = store_of(storage)
         try:
             with store.locked():
@@ -159,6 +187,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         return True
 
     def _set_sample_names(self, data: TensorDictBase) -> TensorDictBase:
+        """Adds the masks, the weights and the "time" name to a stock buffer's batch."""
         left: _Unfinished | None = vars(_this_thread).pop("unfinished", None)
         if left is None:
             return data
@@ -177,14 +206,14 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         self._scanned = None
 
     def _epoch_state(self) -> Progress:
-        """How far the sampler has come. Its tensors are never changed in place."""
+        """Returns the progress of the current epoch. Its tensors are never changed in place."""
         return None
 
     def _resume(self, progress: Progress) -> None:
         self._empty()
 
     def state_dict(self) -> State:
-        """The epoch under way and, for a stock buffer, which steps are unscored."""
+        """Returns the progress of the epoch and, for a stock buffer, which steps are unscored."""
         return {
             **SAMPLER_FORMAT.header(),
             "sampler": repr(self),
@@ -193,7 +222,11 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         }
 
     def load_state_dict(self, state_dict: State) -> None:
-        """The state of another kind of sampler starts this one afresh."""
+        """Restores the sampler. The state of another kind of sampler resets this one.
+
+        Args:
+            state_dict: what ``state_dict`` returned.
+        """
         if "format" not in state_dict:
             self._empty()
             return
@@ -206,11 +239,19 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         self._load_scores(scores)
 
     def dumps(self, path: str | pathlib.Path) -> None:
-        """Saves ``state_dict`` into a folder."""
+        """Saves the sampler's ``state_dict``.
+
+        Args:
+            path: the folder to save it in.
+        """
         files.save(path, self.state_dict())
 
     def loads(self, path: str | pathlib.Path) -> None:
-        """Loads what ``dumps`` saved."""
+        """Loads what ``dumps`` saved.
+
+        Args:
+            path: the folder that was passed to ``dumps``.
+        """
         ours = (pathlib.Path(path) / files.MANIFEST).exists()
         self.load_state_dict(files.load(path, SAMPLER_FORMAT).state if ours else {})
 
@@ -223,12 +264,16 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
 
 
 def is_ours(sampler: Sampler) -> bool:
-    """``isinstance`` of an abstract class is too slow to ask on every call."""
+    """Returns whether this is a ``RingSampler``. ``isinstance`` is too slow for every call."""
     return RingSampler in type(sampler).__mro__
 
 
 def reseed_in_worker(generator: torch.Generator | None) -> None:
-    """Each ``DataLoader`` worker starts with a copy of a generator. This sets the copies apart."""
+    """Reseeds the generator once in each ``DataLoader`` worker.
+
+    Every worker starts with a copy of the same generator, and would otherwise draw the same
+    batches.
+    """
     if generator is not None and (worker := get_worker_info()) and generator not in _reseeded:
         _reseeded.add(generator)
         seed = torch.randint(1 << 62, (), generator=generator, device=generator.device)
@@ -240,7 +285,7 @@ def shape_of_draws(sampler: Sampler, batch_size: int) -> tuple[int, ...] | None:
 
 
 def draw_from(sampler: RingSampler, store: Store, ring: Ring, batch_size: int) -> Draw:
-    """One batch's steps from a locked store, whose ``ring`` has the sampler's keys."""
+    """Draws one batch's steps. The store must be locked, and ``ring`` use the sampler's keys."""
     if type(batch_size) is not int or not 0 < batch_size <= MOST_BATCH or not ring.size:
         batch_size = whole("batch_size", batch_size, most=MOST_BATCH)
         require_steps(ring)
@@ -253,7 +298,7 @@ def draw_from(sampler: RingSampler, store: Store, ring: Ring, batch_size: int) -
 
 
 def explained(error: NothingToDraw, store: Store) -> NothingToDraw:
-    """With the cure, if cuts at seams may be why there is nothing to draw."""
+    """Adds advice to the error, if links that were cut between writes may be its cause."""
     store.check_links()
     advice = "" if isinstance(error, Unscored) else store.why_unlinked()
     return NothingToDraw(f"{error} {advice}") if advice else error
@@ -269,6 +314,7 @@ def require_steps(ring: Ring) -> None:
 
 
 def no_usable_step(ring: Ring) -> NothingToDraw:
+    """Returns the error for a ring in which no step can be drawn, with the possible causes."""
     causes, head = ["masked"], ring.head
     if ring.keys.skip is not None:
         causes.append("skipped")
@@ -282,7 +328,10 @@ def no_usable_step(ring: Ring) -> NothingToDraw:
 
 
 def announce(sampler: Sampler, store: OwnStore, index: Tensor) -> None:
-    """Tells TorchRL's samplers of new steps at ``[n, 2]`` coordinates, as its writer would."""
+    """Tells TorchRL's samplers about new steps, as TorchRL's writer would.
+
+    ``index`` holds the ``[n, 2]`` (row, lane) coordinates of the steps.
+    """
     sampler.mark_update(index, storage=store.storage)
     for reader in compat.attached(store.storage):
         if reader is not store:
@@ -291,7 +340,7 @@ def announce(sampler: Sampler, store: OwnStore, index: Tensor) -> None:
 
 
 def restart(sampler: Sampler, store: OwnStore) -> None:
-    """Makes a sampler treat all that is held as newly written."""
+    """Resets a sampler, and makes it treat all stored steps as newly written."""
     compat.reset_sampler(sampler)
     now, columns = store.now, store.columns  # ``ring()`` may not be called during a change.
     if columns and now.oldest_row < now.next_row and not is_ours(sampler):

@@ -1,4 +1,4 @@
-"""The interface for users' own samplers."""
+"""Defines ``TrajectorySampler`` and ``Steps``, with which users write their own samplers."""
 
 from __future__ import annotations
 
@@ -20,9 +20,14 @@ from torchrl_traj.tensors import moved
 class Steps:
     """The steps that a buffer holds, as :meth:`TrajectorySampler.choose` sees them.
 
-    Time 0 is the oldest row, so a step's time falls as old rows leave: keep neither times nor this
-    object between calls. ``time`` and ``lane`` are integers or integer tensors that broadcast; one
-    out of range raises ``IndexError``.
+    A step is addressed by its ``time`` and its ``lane``, which is the index of its environment.
+    Both are integers or integer tensors that broadcast, and one that is out of range raises
+    ``IndexError``. Time 0 is the oldest row, so a step's time falls as old rows are overwritten. Do
+    not keep times or this object between calls. A *segment* is an episode, or the part of one that
+    is stored.
+
+    Args:
+        ring: the buffer's internal view of its steps. The sampler builds this object for you.
 
     Example:
         >>> class Last(TrajectorySampler):  # the last step of the oldest segment
@@ -39,51 +44,82 @@ class Steps:
 
     @property
     def length(self) -> int:
-        """The rows held."""
+        """The number of time steps that each lane holds."""
         return self._ring.length
 
     @property
     def lanes(self) -> int:
-        """The steps in a row."""
+        """The number of lanes, which is the number of steps at each time."""
         return self._ring.lanes
 
     def usable(self, time: Tensor | int | None = None, lane: Tensor | int = 0) -> Tensor:
-        """Which steps are unmasked, with all that their windows and n-step return need.
+        """Returns whether each step can be drawn.
 
-        Without arguments it answers for all of them, as ``[length, lanes]``.
+        A usable step is not masked, and has the earlier and later steps that its history windows
+        and n-step return need.
+
+        Args:
+            time: the steps' times. With None, the result covers all steps, as ``[length, lanes]``.
+            lane: the steps' lanes.
         """
         if time is None:
             return self._ring.usable().view(self.length, self.lanes)
         return self._ring.usable(self._numbers(time, lane))
 
     def read(self, key: Key, time: Tensor | int, lane: Tensor | int) -> Tensor:
-        """A copy of an entry of these steps. It is one-step, and no transform has seen it."""
+        """Returns a copy of one entry at the given steps.
+
+        No n-step return and no transform is applied to it.
+
+        Args:
+            key: the entry to read. It cannot be text.
+            time: the steps' times.
+            lane: the steps' lanes.
+        """
         path, paths = as_path(key), self._ring.table.paths
         if path not in paths:
-            raise KeyError(f"{show(path)} is not stored, only {', '.join(map(show, paths))}.")
+            raise KeyError(
+                f"{show(path)} is not stored. The buffer has {', '.join(map(show, paths))}."
+            )
         if path in self._ring.table.texts:
-            raise TypeError(f"{show(path)} is text, and read gives tensors. Choose by a subset.")
+            raise TypeError(
+                f"{show(path)} is text, but Steps.read returns only tensors. To choose steps by "
+                "their text, sample from a subset of the buffer."
+            )
         return self._ring.read(self._numbers(time, lane), [path])[path]
 
     def behind(self, time: Tensor | int, lane: Tensor | int) -> Tensor:
-        """How many held steps of its segment precede each step; 0 on padding."""
+        """Returns how many stored steps of the same segment come before each step.
+
+        The result is 0 on padding.
+
+        Args:
+            time: the steps' times.
+            lane: the steps' lanes.
+        """
         return self._ring.held().linked_behind(self._numbers(time, lane)).clamp(min=0)
 
     def ahead(self, time: Tensor | int, lane: Tensor | int) -> Tensor:
-        """How many held steps of its segment follow each step.
+        """Returns how many stored steps of the same segment come after each step.
 
-        It is 0 at an episode's end, but also at a cut, in the newest row and on padding.
+        The result is 0 at an episode's end, but also in the newest row, on padding, and where the
+        next write did not continue the episode.
+
+        Args:
+            time: the steps' times.
+            lane: the steps' lanes.
         """
         return self._ring.held().ahead(self._numbers(time, lane), self.length)
 
     def _numbers(self, time: Tensor | int, lane: Tensor | int) -> Tensor:
+        """Checks the coordinates, and converts them to the ring's step numbers."""
         time = self._checked("time", time, self.length)
         return time * self.lanes + self._checked("lane", lane, self.lanes)
 
     def _checked(self, name: str, given: Tensor | int, size: int) -> Tensor:
         index = torch.as_tensor(given)
         if index.is_floating_point() or index.is_complex() or index.dtype is torch.bool:
-            raise TypeError(f"A {name} is an integer, got {index.dtype}.")
+            raise TypeError(f"A {name} must be an integer, got {index.dtype}.")
         index = index.long()
         outside = index[(index < 0) | (index >= size)]
         if len(outside):
@@ -92,14 +128,16 @@ class Steps:
 
 
 class TrajectorySampler(RingSampler):
-    """The base of your own sampler of single steps: define ``choose``.
+    """The base class for your own sampler of single steps, which defines ``choose``.
 
-    It works in a ``TrajectoryBuffer``, which adds windows and n-step returns, and in TorchRL's
-    buffers. If it has state to save, extend ``state_dict`` and ``load_state_dict``.
+    The sampler works in TorchRL's buffers, and in a ``TrajectoryBuffer``, which adds history
+    windows and n-step returns. If it has state to save, extend ``state_dict`` and
+    ``load_state_dict``.
 
     Args:
-        unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        unscored: what to do about steps that were written after the last ``refresh``, and so have
+            no values yet. "raise" raises an error, and "skip" leaves them out.
+        keys: the names of the entries. By default they are those of the ``TrajectoryBuffer``.
 
     Example:
         >>> class Newest(TrajectorySampler):
@@ -119,17 +157,27 @@ class TrajectorySampler(RingSampler):
 
     @abstractmethod
     def choose(self, steps: Steps, count: int, generator: torch.Generator | None) -> Tensor:
-        """The ``[count, 2]`` (time, lane) of a batch's steps. An unusable one comes masked.
+        """Chooses the steps of one batch.
 
-        The buffer is locked meanwhile, and holds a usable step. ``generator`` is the buffer's. If
-        no step suits, return an empty tensor, and ``sample`` raises an error that says so.
+        The buffer is locked during the call, and holds at least one usable step. If you choose a
+        step that is not usable, it is masked in the batch.
+
+        Args:
+            steps: the steps that the buffer holds.
+            count: the number of steps to choose.
+            generator: the buffer's random generator, or None if it has none.
+
+        Returns:
+            A ``[count, 2]`` integer tensor of (time, lane) pairs. If no step is suitable, return an
+            empty tensor, and ``sample`` raises an error that says so.
         """
 
     def _settings(self) -> dict[str, object]:
         return {}
 
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
-        # A copy is asked, since ``choose`` may count its calls.
+        # We call a copy of the sampler, since ``choose`` may change state, such as a count of
+        # calls.
         trial = copy.copy(self)
         trial._rng = torch.Generator(self._rng.device) if self._rng else None
         with torch.random.fork_rng([ring.device] if ring.device.type == "cuda" else []):

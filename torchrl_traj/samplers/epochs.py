@@ -1,4 +1,9 @@
-"""Epochs, for samplers and ``loader``: selected steps, served once each in a new order."""
+"""Serves selected steps in epochs, for the samplers and for ``loader``.
+
+An epoch serves each selected step once, in a new random order. A ``Ring`` is the steps that a
+buffer holds at one moment, numbered in time order. A selection may also hold candidate slices, each
+encoded as one integer (see ``Slicing``).
+"""
 
 from __future__ import annotations
 
@@ -22,11 +27,11 @@ from torchrl_traj.tensors import moved
 
 
 class Selection(NamedTuple):
-    """Steps that were chosen at one moment."""
+    """Holds the steps that were chosen at one moment."""
 
-    stamp: Hashable  # While this is the store's, choosing again would give the same steps.
-    steps: Tensor  # in ascending order; or windows
-    head: Head  # of the ring that they are steps of
+    stamp: Hashable  # As long as the store has this stamp, choosing again gives the same steps.
+    steps: Tensor  # These are step numbers in ascending order, or candidate slices.
+    head: Head  # This says which rows were held then, which the step numbers depend on.
 
 
 def select(
@@ -36,7 +41,7 @@ def select(
     choose: Callable[[], Tensor],
     known: Selection | None,
 ) -> Selection:
-    """``known``, or a new one if the steps or the columns it ``reads`` changed."""
+    """Returns ``known``, or calls ``choose`` if the steps or the columns in ``reads`` changed."""
     stamp = store.stamp([*reads, *paths_of(ring.keys, "skip")]), ring.head
     return known if known and known.stamp == stamp else Selection(stamp, choose(), ring.head)
 
@@ -48,7 +53,10 @@ def shuffled(steps: Tensor, rng: torch.Generator | None) -> Tensor:
 
 
 def surviving(selection: Selection, steps: Tensor, ring: Ring, length: int = 1) -> Tensor:
-    """Those of a selection's steps, or windows, that are usable in a later ring, by its numbers."""
+    """Renumbers a selection's ``steps`` for a later ring, and drops those that are not usable.
+
+    For candidate slices, ``length`` is the slice length.
+    """
     then, now = selection.head, ring.head
     if then == now:
         return steps
@@ -57,12 +65,15 @@ def surviving(selection: Selection, steps: Tensor, ring: Ring, length: int = 1) 
 
 
 def batch_count(count: int, batch_size: int, drop_last: bool) -> int:
-    """How many batches an epoch of ``count`` steps, or slices, has."""
+    """Returns the number of batches in an epoch of ``count`` steps or slices."""
     return count // batch_size if drop_last else -(-count // batch_size)
 
 
 def steps_among(ring: Ring, allowed: Tensor | None, since: int = 0) -> Tensor:
-    """The steps from the time ``since`` on that are ``allowed``, or all. Raises if none is."""
+    """Returns the ``allowed`` steps from the time ``since`` on, and raises if there are none.
+
+    ``allowed`` has a flag for each step from that time on. None allows them all.
+    """
     first = since * ring.lanes
     steps = ring.grid(since).view(-1) if allowed is None else allowed.nonzero().view(-1) + first
     if not len(steps):
@@ -71,7 +82,10 @@ def steps_among(ring: Ring, allowed: Tensor | None, since: int = 0) -> Tensor:
 
 
 class EpochSampler(RingSampler):
-    """Serves each selected step once an epoch. A write, a refresh or a new selection ends it."""
+    """Serves each selected step once in each epoch.
+
+    A write, a refresh or a different selection ends the epoch early.
+    """
 
     drop_last = Checked(truth, default=False)
     ran_out = False
@@ -80,29 +94,29 @@ class EpochSampler(RingSampler):
 
     @abstractmethod
     def _select(self, store: Store, ring: Ring) -> Tensor:
-        """The steps to serve, in ascending order."""
+        """Returns the steps to serve, in ascending order."""
 
     def _reads(self, store: Store, ring: Ring) -> list[Path]:
-        """The columns, other than flags, on which ``_select`` depends."""
+        """Returns the columns, other than flags, on which ``_select`` depends."""
         return []
 
     def _empty(self) -> None:
         super()._empty()
         self._selection, self.ran_out = None, False
         self._selected: Tensor | None = None
-        self._rest: Tensor | None = None  # of the epoch under way
-        self._written = self._refreshes = 0  # the store's counts when it began
+        self._rest: Tensor | None = None  # These are the steps that this epoch has yet to serve.
+        self._written = self._refreshes = 0  # These are the store's counts when the epoch began.
         self._remaining_batches = RingSampler._remaining_batches
 
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
         self._update_selection(store, ring, batch_size)
 
     def _update_selection(self, store: Store, ring: Ring, batch_size: int) -> None:
-        """Ends the epoch under way, unless the selection is still the same."""
+        """Brings the selection up to date, and ends the current epoch if it has changed."""
         choose = partial(self._select, store, ring)
         selection = select(store, ring, self._reads(store, ring), choose, self._selection)
         if selection is not self._selection:
-            # A stamp means nothing across a save and a load, so the outcome is compared.
+            # A stamp does not survive saving and loading, so we compare the selected steps.
             counts = ring.written, store.refreshes()[0]
             goes_on = (
                 self._selected is not None
@@ -117,8 +131,8 @@ class EpochSampler(RingSampler):
     def _require_a_batch(self, selected: int, batch_size: int) -> None:
         if self.drop_last and selected < batch_size:
             raise NothingToDraw(
-                f"{selected} steps are selected, too few for a batch of {batch_size} "
-                "with drop_last=True. Use a smaller batch, select more, or pass drop_last=False."
+                f"{selected} steps are selected, too few for a batch of {batch_size} with "
+                "drop_last=True. Use a smaller batch, select more steps, or pass drop_last=False."
             )
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:

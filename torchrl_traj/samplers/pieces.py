@@ -1,4 +1,10 @@
-"""Cutting steps into slices that do not overlap. A piece is a window, as ``Slicing`` defines it."""
+"""Cuts stored steps into *pieces*, which are slices that do not overlap.
+
+In the code, a *window* is a candidate slice encoded as one integer, ``first_step * length +
+overhang``, where the overhang is the number of its slots that are padding. A *chain* is a run of
+steps that a slice may pass along: an episode's stored steps or, with ``cross_episodes``, several
+episodes.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +20,15 @@ from torchrl_traj.samplers.topk import ranking, refuse_nan
 
 
 class Pieces(NamedTuple):
-    windows: Tensor
-    steps: Tensor  # those of all pieces, end to end
+    """Holds slices that together cover some steps exactly once."""
+
+    windows: Tensor  # This has one integer for each piece.
+    steps: Tensor  # These are the steps of all the pieces, concatenated.
 
     def best(self, ring: Ring, count: int, length: int) -> Tensor:
-        """The windows of greatest mean |advantage|, until they have ``count`` steps.
+        """Returns the pieces of greatest mean absolute advantage, until they hold ``count`` steps.
 
-        The mean leaves skipped steps out.
+        The mean leaves skipped steps out. Ties go to the newer piece.
         """
         scores = ranking(ring, self.steps)
         skipped, sizes = ring.skipped(), sizes_of(self.windows, length)
@@ -38,17 +46,21 @@ class Pieces(NamedTuple):
 
 
 def sizes_of(windows: Tensor, length: int) -> Tensor:
+    """Returns the number of real steps in each piece."""
     return length - windows % length
 
 
 def enough(windows: Tensor, count: int, length: int) -> Tensor:
-    """The fewest leading ``windows`` that have ``count`` steps, or all."""
+    """Returns the fewest leading pieces that hold ``count`` steps, or all if they hold fewer."""
     return windows[: int((sizes_of(windows, length).cumsum(0) < count).sum()) + 1]
 
 
 def cut(ring: Ring, allowed: Tensor | None, slicing: Slicing, since: int = 0) -> Pieces:
-    """Each chain of the ``allowed`` steps from the time ``since`` on, in pieces from its start."""
-    steps = ring.grid(since).T.reshape(-1)  # lane by lane
+    """Cuts each chain of ``allowed`` steps, from the time ``since`` on, into pieces.
+
+    The cuts are measured from the chain's start, so only its last piece may be short.
+    """
+    steps = ring.grid(since).T.reshape(-1)  # This lists the steps lane by lane.
     if allowed is not None:
         steps = steps[allowed.view(-1, ring.lanes).T.reshape(-1)]
     if not len(steps):

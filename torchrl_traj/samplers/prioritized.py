@@ -1,4 +1,9 @@
-"""Drawing steps and slices in proportion to their priorities."""
+"""Draws steps and slices in proportion to their priorities, and updates those priorities.
+
+The steps' priorities belong to the buffer's ``Store``. Each sampler derives a sum tree from them,
+and updates only the parts of it that have changed. In the code, a *window* is a candidate slice,
+encoded as one integer (see ``Slicing``). A single step is a slice of length 1.
+"""
 
 from __future__ import annotations
 
@@ -42,19 +47,20 @@ from torchrl_traj.store.base import Store, candidates
 from torchrl_traj.store.stock import store_of
 from torchrl_traj.tensors import moved, own_copy
 
-# Keeping the chances of a store's windows up to date, at a cost that follows what has changed.
-
 
 class _Known(NamedTuple):
-    """The moment at which the chances were last made."""
+    """Records the state of the store when the sum tree was last updated."""
 
-    subject: Hashable  # all that they depend on, beside the steps and their priorities
-    head: Head
-    place: tuple[int, int]  # how far the log had come
+    subject: Hashable  # This is all that the tree depends on, besides the steps and priorities.
+    head: Head  # This says which rows were held.
+    place: tuple[int, int]  # This is the position in the store's log of priority updates.
 
 
 class PriorityTree:
-    """One sampler's own, in one process. All of it can be made again from the store."""
+    """Keeps the sum tree from which one sampler draws, in one process.
+
+    It is only a cache, and can be rebuilt from the store.
+    """
 
     def __init__(self, store: Store, ring: Ring, by: Path | None, eps: float) -> None:
         table, self._by, self._eps = ring.table, by, eps
@@ -66,11 +72,13 @@ class PriorityTree:
         self._known: _Known | None = None
 
     def serves(self, store: Store, ring: Ring, eps: float) -> bool:
+        """Returns whether the tree was built for this store, its size and device, and ``eps``."""
         return self._home == (store, ring.table.rows, ring.lanes, ring.device, eps)
 
     def weighting(
         self, store: Store, ring: Ring, slicing: Slicing, alpha: float, eta: float
     ) -> Weighting:
+        """Brings the tree up to date, and returns what the kernels need to draw from it."""
         head, priorities, known = ring.head, store.priorities(ring), self._known
         if self._by:
             values = StepPriorities(self._ranked, self._ranked[-1:], unfilled=ring.length)
@@ -98,7 +106,7 @@ class PriorityTree:
     def _rank(
         self, store: Store, ring: Ring, changed: list[Tensor], times: list[tuple[int, int]]
     ) -> None:
-        """Takes the priorities of the steps that changed from the column ``by``."""
+        """Recomputes the priorities of the steps that changed, from the column ``by``."""
         table, rows = ring.table, ring.table.rows
         assert self._by is not None
         path = (
@@ -113,7 +121,7 @@ class PriorityTree:
         column, mask = table.leaves[path].detach(), table.inner_mask(path)
 
         def priorities(row: Tensor | slice, lane: Tensor | slice) -> Tensor:
-            """A value that is not finite counts as 0."""
+            """Returns the mean magnitude plus ``eps``. A mean that is not finite counts as 0."""
             rank = 2 if isinstance(row, slice) else 1
             x, real = (
                 column[row, lane],
@@ -132,7 +140,10 @@ class PriorityTree:
 
 
 def _times_changed(then: Head, ring: Ring) -> list[tuple[int, int]]:
-    """The (start, stop) times whose steps have come, gone, or gained or lost a neighbour."""
+    """Returns the (start, stop) ranges of time that the writes since ``then`` have affected.
+
+    Their steps were added or dropped, or gained or lost a neighbour that they need to be usable.
+    """
     now, rows = ring.head, ring.table.rows
     dropped, kept = now.serial - then.serial, then.serial + then.length - now.serial
     if not dropped and kept == now.length:
@@ -149,10 +160,13 @@ _STEPS = Slicing()
 
 
 class Prioritized(RingSampler):
-    """The priorities are the store's, so they are shared and saved with its steps."""
+    """The base class of the two prioritized samplers.
+
+    The priorities belong to the store, so they are shared and saved with its steps.
+    """
 
     requires_shared_state = False
-    # TorchRL's buffers read these two. NaN stands for no priority, and is skipped.
+    # TorchRL's buffers read these two attributes. An update with a priority of NaN is skipped.
     reduction, default_priority = "max", math.nan
     alpha = Checked(finite)
     beta = Checked(finite)
@@ -166,7 +180,7 @@ class Prioritized(RingSampler):
 
     @property
     def by(self) -> Key | None:
-        """The column that gives the priorities, if updates do not."""
+        """The entry from which priorities are taken, or None if they come from updates."""
         return self._by[0] if self._by and len(self._by) == 1 else self._by
 
     @abstractmethod
@@ -176,18 +190,19 @@ class Prioritized(RingSampler):
         return {name: getattr(self, name) for name in ("alpha", "beta", "eps", "by")}
 
     def _weighting(self, store: Store, ring: Ring) -> Weighting:
-        """Raises if there is nothing to draw."""
-        keeper, slicing = self._priority_tree, self._slicing(ring)
-        if keeper is None or not keeper.serves(store, ring, self.eps):
-            keeper = self._priority_tree = PriorityTree(store, ring, self._by, self.eps)
-        weighting = keeper.weighting(store, ring, slicing, self.alpha, self.eta)
+        """Returns the up-to-date sampling weights, and raises if there is nothing to draw."""
+        tree, slicing = self._priority_tree, self._slicing(ring)
+        if tree is None or not tree.serves(store, ring, self.eps):
+            tree = self._priority_tree = PriorityTree(store, ring, self._by, self.eps)
+        weighting = tree.weighting(store, ring, slicing, self.alpha, self.eta)
         if ring.all_usable and (slicing.pad or slicing.length == 1):
             has_windows = True
         elif runs_ahead(ring.device):
             has_windows = not ring.table.is_sparse and ring.drawer(slicing).is_sure(ring.head)
         else:
             has_windows = not weighting.tree.is_empty()
-        if not has_windows:  # The uniform draw makes sure, and says why there is none.
+        # A uniform draw settles whether a valid slice exists, and raises with the reason if not.
+        if not has_windows:
             self._windows(store, ring, slicing, 1, torch.Generator())
         return weighting
 
@@ -195,7 +210,7 @@ class Prioritized(RingSampler):
         self._weighting(store, ring)
 
     def _pick(self, store: Store, ring: Ring, count: int) -> tuple[Tensor, DrawProbabilities]:
-        """Windows, and the chances with which they were drawn."""
+        """Draws ``count`` candidate slices, and returns them with their probabilities."""
         weighting, rng = self._weighting(store, ring), self._rng
         source = ring.device if rng is None else rng.device
         uniforms = torch.rand(2, count, generator=rng, dtype=torch.float64, device=source)
@@ -205,16 +220,26 @@ class Prioritized(RingSampler):
     def update_priority(
         self, index: Tensor | int, priority: Tensor | float, *, storage: TensorStorage | None = None
     ) -> None:
-        """Called by TorchRL's buffers. See ``TrajectoryBuffer.update_priority``."""
+        """Sets priorities for a TorchRL buffer. Call the buffer's ``update_priority`` instead.
+
+        Args:
+            index: the steps' indices in the storage, as in a batch's ``index``.
+            priority: the new priority of each step, or one number for all.
+            storage: the buffer's storage, with which the priorities are kept. It is required.
+        """
         if storage is None:
-            raise TypeError("Priorities lie with the steps. Call the buffer's update_priority.")
+            raise TypeError(
+                "The sampler's update_priority got no storage, but the priorities are kept with "
+                "the stored steps. Call the buffer's update_priority instead."
+            )
         store, index = store_of(storage), torch.as_tensor(index)
         batch, key = compat.batch_being_prioritized()
         with store.locked():
             serial = path_or_none(store.ring(self.keys).keys, "index_serial")
             if batch is not None and serial is not None and serial in batch:
                 update_from_batch(self, store, batch, key)
-            # TorchRL's constructor gives the default to a flat index of all that is stored.
+            # TorchRL's buffer constructor sets the default priority (NaN) at a flat index of all
+            # stored steps, even in a 2-D storage. That call is ignored.
             elif (
                 storage.ndim == 1
                 or index.shape != (len(storage),)
@@ -223,7 +248,10 @@ class Prioritized(RingSampler):
                 update_at(self, store, index, priority)
 
     def _learning(self, index: Tensor) -> Tensor | None:
-        """Which places of a batch's ``[..., 2]`` index are no padding; None if it cannot tell."""
+        """Returns which slots of a batch's ``[..., 2]`` index are learning steps.
+
+        The result is flat. It is None if the index does not show that.
+        """
         return None
 
     def _empty(self) -> None:
@@ -232,14 +260,18 @@ class Prioritized(RingSampler):
             self._stock_store.forget_priorities()
 
     def _resume(self, progress: Progress) -> None:
-        """Draws depend on nothing but the store and the generator."""
+        """Does nothing, since draws depend only on the store and the random generator."""
 
     def state_dict(self) -> State:
-        """``alpha``, ``beta`` and, for a stock buffer, the priorities and the unscored steps."""
+        """Returns ``alpha``, ``beta`` and, for a TorchRL buffer, priorities and unscored steps."""
         return super().state_dict() | {"alpha": self.alpha, "beta": self.beta}
 
     def load_state_dict(self, state_dict: State) -> None:
-        """The state of another kind of sampler starts this one afresh."""
+        """Restores the sampler. The state of another kind of sampler resets this one.
+
+        Args:
+            state_dict: what ``state_dict`` returned.
+        """
         super().load_state_dict(state_dict)
         self.alpha = state_dict.get("alpha", self.alpha)
         self.beta = state_dict.get("beta", self.beta)
@@ -248,21 +280,28 @@ class Prioritized(RingSampler):
         return super().__getstate__() | {"_priority_tree": None}
 
 
-# TorchRL's ``update_tensordict_priority`` serves only samplers of this class.
+# TorchRL's ``update_tensordict_priority`` does nothing unless the sampler is a PrioritizedSampler.
 PrioritizedSampler.register(Prioritized)
 
 
 class PrioritizedStepSampler(Prioritized):
     """Draws ``[batch_size]`` usable steps in proportion to ``priority ** alpha``.
 
-    A step's priority is ``|td_error| + eps``, from an update or from its write; without one, the
-    greatest held. Batches have ``priority_weight``: chance ** -``beta``, scaled so that the
-    batch's greatest is 1. ``alpha`` and ``beta`` may be set between draws.
+    A step's priority is ``abs(td_error) + eps``, where ``td_error`` comes from a priority update or
+    was written with the step. A step without one gets the greatest priority in the buffer. Batches
+    have the importance weight ``priority_weight``, which is ``probability ** -beta``, scaled so
+    that the greatest in the batch is 1.
 
     Args:
-        by: take priorities from a column instead, as its mean magnitude plus ``eps``.
-        unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        alpha: the exponent of the priorities. 0 draws uniformly. It may be set between draws.
+        beta: the exponent of the importance weights. 1 corrects fully for the priorities. It may be
+            set between draws.
+        eps: a number that is added to every priority, so that each step can be drawn.
+        by: an entry, such as "advantage", to take the priorities from. A step's priority is then
+            the mean absolute value of that entry plus ``eps``, and updates are ignored.
+        unscored: what to do about steps that were written after the last ``refresh``, and so have
+            no values yet. "raise" raises an error, and "skip" leaves them out.
+        keys: the names of the entries. By default they are those of the ``TrajectoryBuffer``.
 
     Example:
         >>> buffer = TrajectoryBuffer(100, sampler=PrioritizedStepSampler(alpha=1.0, eps=0.0))
@@ -298,10 +337,27 @@ class PrioritizedStepSampler(Prioritized):
 
 
 class PrioritizedTrajectorySliceSampler(Prioritized, TrajectorySliceSampler):
-    """Draws ``TrajectorySliceSampler``'s windows in proportion to ``priority ** alpha``.
+    """Draws slices of consecutive steps in proportion to ``priority ** alpha``.
 
-    A window's priority is ``eta * max + (1 - eta) * mean`` over its learning steps, as in R2D2. The
-    other arguments are those of :class:`PrioritizedStepSampler` and of the uniform sampler.
+    A slice's priority is ``eta * max + (1 - eta) * mean`` of the priorities of its learning steps,
+    as in R2D2. Steps get their priorities as in :class:`PrioritizedStepSampler`, and batches are
+    laid out as by :class:`TrajectorySliceSampler`.
+
+    Args:
+        slice_len: the number of learning steps in a slice. ``batch_size`` counts these steps, and
+            must be a multiple of it.
+        alpha: the exponent of the priorities. 0 draws uniformly.
+        beta: the exponent of the importance weights in ``priority_weight``.
+        eta: the weight of the maximum in a slice's priority, in [0, 1].
+        eps: a number that is added to every step's priority.
+        by: an entry, such as "advantage", whose mean absolute value plus ``eps`` is a step's
+            priority. Updates are then ignored.
+        burn_in: the number of earlier steps to put before each slice. Missing ones are padding.
+        pad: whether to also draw slices that overhang an episode's stored steps, and pad them.
+        cross_episodes: whether a slice may continue from a done step into the next episode.
+        unscored: what to do about steps that were written after the last ``refresh``, and so have
+            no values yet. "raise" raises an error, and "skip" leaves them out.
+        keys: the names of the entries. By default they are those of the ``TrajectoryBuffer``.
 
     Example:
         >>> buffer = TrajectoryBuffer(100, sampler=PrioritizedTrajectorySliceSampler(4, burn_in=2))
@@ -338,7 +394,10 @@ class PrioritizedTrajectorySliceSampler(Prioritized, TrajectorySliceSampler):
 
     def _slicing(self, ring: Ring) -> Slicing:
         if self.uniform_over != "windows":
-            raise ValueError("Prioritized slices are drawn by priority, and have no uniform_over.")
+            raise ValueError(
+                "Prioritized slices are drawn by priority, so uniform_over cannot be changed. Set "
+                "it back to 'windows', or use a TrajectorySliceSampler."
+            )
         return TrajectorySliceSampler._slicing(self, ring)
 
     def _settings(self) -> dict[str, object]:
@@ -361,30 +420,28 @@ class PrioritizedTrajectorySliceSampler(Prioritized, TrajectorySliceSampler):
 
 
 def is_prioritized(sampler: Sampler) -> bool:
-    """Whether it is one of our two."""
+    """Returns whether this is one of this package's two prioritized samplers."""
     return Prioritized in type(sampler).__mro__
 
 
 def has_own_priorities(sampler: Sampler) -> bool:
-    """Whether it is one of TorchRL's, which keep them in one process."""
+    """Returns whether this is a TorchRL sampler that keeps priorities itself, in one process."""
     return isinstance(sampler, PrioritizedSampler) and not is_prioritized(sampler)
 
 
-# TorchRL's two ways of updating priorities, as checked ``Update``s of a store.
-
-
 def update_from_batch(sampler: Prioritized, store: Store, batch: TensorDictBase, key: Key) -> None:
-    """Takes new priorities from a sampled batch, for a locked store."""
+    """Sets priorities from the entry ``key`` of a sampled batch. The store must be locked."""
     if not isinstance(batch, TensorDictBase):
         raise TypeError(f"Expected a sampled TensorDict, got {type(batch).__name__}.")
     errors, ring = compat.entry_at(batch, as_path(key)), store.ring(sampler.keys)
     if not isinstance(errors, Tensor):
         raise KeyError(
             f"The batch has no {key!r}. TorchRL's losses write it into the batch that they are "
-            "given: pass that, not the loss's output. Or set it yourself."
+            "given, so pass that batch, not the loss's output. Or set the entry yourself."
         )
     if batch.ndim == 1 and (skip := skip_path(ring.keys, batch.__contains__)):
-        # A skipped step has no error. Left as it is, its first priority would get it drawn often.
+        # A skipped step has no TD error, so it gets an error of 0. If it kept its initial priority,
+        # it would be drawn often.
         skipped = skip_flags(skip, batch.get(skip), batch.shape)
         errors = errors.masked_fill(with_rank(moved(skipped, errors.device), errors.ndim), 0)
         drawn = batch.get(ring.table.mask_path)
@@ -397,7 +454,7 @@ def update_from_batch(sampler: Prioritized, store: Store, batch: TensorDictBase,
 
 
 def update_at(sampler: Prioritized, store: Store, index: object, errors: Tensor | float) -> None:
-    """Sets the priorities at storage coordinates, for a locked store."""
+    """Sets the priorities at the storage coordinates ``index``. The store must be locked."""
     ring, flat = store.ring(sampler.keys), store.storage.ndim == 1
     if isinstance(index, tuple):
         index = torch.stack(torch.broadcast_tensors(*map(torch.as_tensor, index)), -1)
@@ -418,19 +475,22 @@ def update_at(sampler: Prioritized, store: Store, index: object, errors: Tensor 
     if not count or not ring.table.leaves:
         return
     places = index.reshape(-1, 2).long().contiguous()
-    refuse = partial(_refuse_strays, ring.table.rows, ring.lanes)
+    refuse = partial(_refuse_out_of_range, ring.table.rows, ring.lanes)
     if not runs_ahead(ring.device):
         found = places.numpy()
         refuse(torch.from_numpy((found < 0) | (found >= (ring.table.rows, ring.lanes))))
     if errors.numel() and ring.size and _takes_updates(sampler):
-        strays = _update(sampler, store, ring, places, sampler._learning(index), errors)
-        if strays is not None:
-            check_values(strays, refuse)
+        out_of_range = _update(sampler, store, ring, places, sampler._learning(index), errors)
+        if out_of_range is not None:
+            check_values(out_of_range, refuse)
 
 
-def _refuse_strays(rows: int, lanes: int, strays: Tensor) -> None:
-    if strays.numpy().any():
-        raise IndexError(f"The index leaves the storage: {rows} rows of {lanes} lanes.")
+def _refuse_out_of_range(rows: int, lanes: int, out_of_range: Tensor) -> None:
+    if out_of_range.numpy().any():
+        raise IndexError(
+            f"The index leaves the storage, which has {rows} rows of {lanes} lanes. Pass the "
+            "'index' of a batch that was drawn from this buffer."
+        )
 
 
 def _update(
@@ -441,6 +501,10 @@ def _update(
     wanted: Tensor | None,
     errors: Tensor,
 ) -> Tensor | None:
+    """Stores new priorities for the ``wanted`` ones of ``steps``, or for all if that is None.
+
+    Returns None, or flags for coordinates outside the storage, which the caller can check later.
+    """
     before_call(ring.device, "An update of priorities")
     errors = moved(errors.detach(), ring.device).float().reshape(steps.shape[0], -1).contiguous()
     errors = own_copy(errors) if compat.is_zero_tensor(errors) else errors
@@ -449,6 +513,7 @@ def _update(
 
 
 def _takes_updates(sampler: Prioritized) -> bool:
+    """Returns whether the sampler uses priority updates, and warns if it does not."""
     if sampler.by is not None:
         warnings.warn(
             f"The sampler draws by {sampler.by!r}, so it ignores priority updates.", stacklevel=1

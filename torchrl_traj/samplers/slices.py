@@ -1,4 +1,7 @@
-"""Sampling windows of consecutive steps."""
+"""Draws slices of consecutive steps uniformly.
+
+In the code, a *window* is a candidate slice, encoded as one integer (see ``Slicing``).
+"""
 
 from __future__ import annotations
 
@@ -20,23 +23,31 @@ from torchrl_traj.store.base import Store
 
 
 class TrajectorySliceSampler(RingSampler):
-    """Draws ``[batch_size // slice_len, burn_in + slice_len]`` consecutive steps.
+    """Draws slices of consecutive steps, as ``[batch_size // slice_len, burn_in + slice_len]``.
 
-    The last dim is named "time". The mask is True on real learning steps, ``burn_in_mask`` on real
-    burn-in steps, ``is_init`` on each slice's first real step and on episode starts inside it, and
-    ``episode_start`` on episode starts alone.
-    Padding repeats a real step, with any NaN or infinity set to 0.
+    The last dimension is named "time". A *learning* step is one that is neither burn-in nor
+    padding, and a *segment* is an episode or the part of one that is stored. Padding repeats a real
+    step, with any NaN or infinity set to 0. These entries describe the slices:
+
+    * The mask is True on learning steps.
+    * ``burn_in_mask`` is True on burn-in steps that are not padding.
+    * ``is_init`` is True on each slice's first real step, and on episode starts inside it.
+    * ``episode_start`` is True on episode starts alone.
 
     Args:
-        slice_len: learning steps a slice. ``batch_size`` counts these, and is a multiple of it.
-        burn_in: steps before the window, from its segment; missing ones are padding.
-        pad: also draw windows that overhang a segment's ends, cropped and left-aligned, so that
-            every step is equally likely to be learned from.
-        cross_episodes: let windows pass from a done step to the next episode's start.
-        uniform_over: "windows"; or "episodes", which draws one of the segments that hold a window,
-            and then a window in it, as TorchRL's ``SliceSampler`` does.
-        unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        slice_len: the number of learning steps in a slice. ``batch_size`` counts these steps, and
+            must be a multiple of it.
+        burn_in: the number of earlier steps of the same segment to put before each slice, to warm
+            up a recurrent state. Missing ones are padding.
+        pad: whether to also draw slices that overhang a segment's ends, so that every step is
+            equally likely to be learned from. They are cropped, and padded on the right.
+        cross_episodes: whether a slice may continue from a done step into the next episode.
+        uniform_over: "windows" makes every candidate slice equally likely. "episodes" first draws
+            one of the segments that hold a slice, and then a slice in it, as TorchRL's
+            ``SliceSampler`` does.
+        unscored: what to do about steps that were written after the last ``refresh``, and so have
+            no values yet. "raise" raises an error, and "skip" leaves them out.
+        keys: the names of the entries. By default they are those of the ``TrajectoryBuffer``.
 
     Example:
         >>> sampler = TrajectorySliceSampler(4, burn_in=2)
@@ -92,27 +103,38 @@ class TrajectorySliceSampler(RingSampler):
         return batch_size // self.slice_len, self.burn_in + self.slice_len
 
     def sample(self, storage: TensorStorage, batch_size: int) -> tuple[object, dict[str, object]]:
-        """Storage coordinates of one batch, as TorchRL's buffers ask for them."""
+        """Draws one batch for a TorchRL buffer. Call the buffer's ``sample``, not this method.
+
+        Args:
+            storage: the buffer's storage.
+            batch_size: the number of learning steps to draw.
+
+        Returns:
+            The steps' indices in the storage, and an empty dictionary of extra information.
+        """
         for buffer in compat.attached(storage):
             if getattr(buffer, "sampler", None) is self:
                 self._check_transforms(buffer.transform.modules())
         return super().sample(storage, batch_size)
 
     def _check_transforms(self, parts: Iterable[object]) -> None:
+        """Raises if one of a TorchRL buffer's transforms would misread these slices."""
         for part in parts:
-            warms = isinstance(part, BurnInTransform) and (self.burn_in or self.cross_episodes)
-            if warms or (isinstance(part, ActionChunkTransform) and self.pad):
+            misreads_burn_in = isinstance(part, BurnInTransform) and (
+                self.burn_in or self.cross_episodes
+            )
+            if misreads_burn_in or (isinstance(part, ActionChunkTransform) and self.pad):
                 raise ValueError(
-                    f"{type(part).__name__} would take the padding of these slices for steps. "
-                    "Use a TrajectoryBuffer, which mends that."
+                    f"{type(part).__name__} would treat the padding of these slices as real steps. "
+                    "Use a TrajectoryBuffer, which corrects for that."
                 )
 
     def _wanted_slicing(self) -> Slicing:
         by_segment = self.uniform_over == "episodes"
         if by_segment and self.cross_episodes:
             raise ValueError(
-                'uniform_over="episodes" draws a window within one episode. Drop it, or '
-                "cross_episodes."
+                "uniform_over='episodes' draws each slice within one episode, so it cannot be "
+                "combined with cross_episodes=True. Remove one of the two."
             )
         return Slicing(self.slice_len, self.burn_in, self.pad, self.cross_episodes, by_segment)
 
@@ -130,13 +152,13 @@ class TrajectorySliceSampler(RingSampler):
 
 
 def steps_a_row(sampler: object) -> int:
-    """How many steps of a ``batch_size`` each row of the sampler's batches counts for."""
-    # ``isinstance`` of an abstract class is too slow to ask on every call.
+    """Returns how many steps of ``batch_size`` one row of the sampler's batches counts for."""
+    # ``isinstance`` of an abstract class is too slow to use on every call.
     return sampler.slice_len if TrajectorySliceSampler in type(sampler).__mro__ else 1  # type: ignore[attr-defined]
 
 
 def checked_slicing(ring: Ring, slicing: Slicing) -> Slicing:
-    """``slicing``, if the data tells where its episodes end."""
+    """Returns ``slicing``, and raises if the data does not show where its episodes end."""
     flags = ring.table.flag_paths
     if "done" not in flags and not flags.keys() & {"traj_ids", "is_init"}:
         require_end_flags(flags, ring.keys, "A draw of slices")

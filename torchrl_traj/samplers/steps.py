@@ -1,4 +1,4 @@
-"""Uniform sampling of single steps."""
+"""Draws single steps uniformly, with or without replacement."""
 
 from __future__ import annotations
 
@@ -19,25 +19,30 @@ from torchrl_traj.store.base import Store
 from torchrl_traj.tensors import moved
 
 _STEPS = Slicing()
-_LARGE = 1 << 15  # steps. Shuffling fewer takes well under a millisecond.
+# From this many steps on, an epoch's order is drawn in parts. Shuffling fewer steps takes well
+# under a millisecond.
+_LAZY_SHUFFLE_STEPS = 1 << 15
 
 
 def _steps_of_an_epoch(ring: Ring) -> Tensor | None:
-    """By step, whether an epoch serves it; None if it serves all."""
+    """Returns whether an epoch serves each step, or None if it serves them all."""
     return ring.without_skipped(None if ring.all_usable else ring.usable())
 
 
 class StepSampler(EpochSampler):
     """Draws ``[batch_size]`` steps, uniformly over those that are usable.
 
-    A step is usable if it is unmasked and, in a ``TrajectoryBuffer``, its history windows and
-    n-step return can be rebuilt.
+    A step is usable if it is not masked and, in a ``TrajectoryBuffer``, the steps that its history
+    windows and n-step return need are stored.
 
     Args:
-        replacement: if False, serve each step once an epoch; a write or a refresh starts a new one.
-        drop_last: without replacement, leave out an epoch's last batch if it is short.
-        unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        replacement: whether to draw with replacement. If False, each epoch serves every step once,
+            and a write or a refresh starts a new epoch.
+        drop_last: whether to leave out an epoch's last batch if it is short. It applies only
+            without replacement.
+        unscored: what to do about steps that were written after the last ``refresh``, and so have
+            no values yet. "raise" raises an error, and "skip" leaves them out.
+        keys: the names of the entries. By default they are those of the ``TrajectoryBuffer``.
 
     Example:
         >>> buffer = TrajectoryBuffer(100, sampler=StepSampler(replacement=False), batch_size=4)
@@ -48,8 +53,9 @@ class StepSampler(EpochSampler):
 
     replacement = Checked(truth)
     # In a large buffer, an epoch's order is drawn as it is needed, since a write may end it soon.
-    _drawn: Tensor | None = None  # the part of that order that is known so far
-    _drawn_for: Hashable = None  # what the usable steps then depended on; None after a load
+    _drawn: Tensor | None = None  # These are the steps of that order that are drawn so far.
+    # This is what decided which steps were usable when they were drawn. It is None after a load.
+    _drawn_for: Hashable = None
 
     def __init__(
         self,
@@ -64,7 +70,7 @@ class StepSampler(EpochSampler):
 
     @property
     def requires_shared_state(self) -> bool:
-        """For TorchRL: whether workers with a copy each would serve an epoch several times."""
+        """Whether workers must share this sampler, as copies would each serve the whole epoch."""
         return not self.replacement
 
     def _settings(self) -> dict[str, object]:
@@ -90,13 +96,17 @@ class StepSampler(EpochSampler):
         outdated = self._drawn is not None and self._drawn_for not in (None, subject)
         if outdated or (self._written, self._refreshes) != counts:
             self._empty()
-            # Drawing the order in parts looks for repeats, for which a GPU would have to wait.
-            if ring.size >= _LARGE and ring.keys.skip is None and not runs_ahead(ring.device):
+            # Drawing the order in parts must check for repeats, which would wait for a GPU.
+            if (
+                ring.size >= _LAZY_SHUFFLE_STEPS
+                and ring.keys.skip is None
+                and not runs_ahead(ring.device)
+            ):
                 self._drawn = self._rest = torch.empty(0, dtype=torch.int64, device=ring.device)
                 self._written, self._refreshes = counts
         self._drawn_for = subject
         while self._drawn is not None and self._rest is not None:
-            # What is left after this batch must show whether the epoch has another.
+            # Enough steps must remain after this batch to show whether the epoch has another.
             if len(self._rest) >= batch_size + (batch_size if self.drop_last else 1):
                 return self._next_batch(moved(self._rest, ring.device), batch_size)
             self._draw_more(store, ring, moved(self._drawn, ring.device), batch_size)
@@ -108,7 +118,7 @@ class StepSampler(EpochSampler):
         return self._windows(store, ring, _STEPS, count, self._rng)
 
     def _draw_more(self, store: Store, ring: Ring, drawn: Tensor, batch_size: int) -> None:
-        """Doubles the known part of the order or, once repeats are common, completes it."""
+        """Doubles the drawn part of the epoch's order, or completes it once repeats are common."""
         assert self._rest is not None
         rest, count = moved(self._rest, ring.device), max(2 * batch_size, len(drawn))
         more = drawn[:0]

@@ -1,4 +1,4 @@
-"""Sampling the steps of greatest advantage."""
+"""Selects and serves the steps of greatest advantage."""
 
 from __future__ import annotations
 
@@ -27,19 +27,23 @@ def _share(name: str, value: float) -> float:
 
 
 class TopKAdvantageSampler(EpochSampler):
-    """Serves the k unmasked steps of greatest ``|advantage|`` in ``[batch_size]`` batches.
+    """Serves the k unmasked steps of greatest absolute advantage, in ``[batch_size]`` batches.
 
-    Each epoch serves every selected step once, newly shuffled, and no batch spans two epochs.
-    ``for batch in buffer`` finishes the current epoch, and ``buffer.sample()`` runs on into the
-    next. A write or a refresh selects anew and starts an epoch. Ties go to the newer step.
+    Each epoch serves every selected step once, in a new order, and no batch spans two epochs. ``for
+    batch in buffer`` finishes the current epoch, while ``buffer.sample()`` continues into the next.
+    After a write or a refresh, the steps are selected again and a new epoch starts. Ties go to the
+    newer step. An advantage with trailing dimensions is averaged over them, leaving out any masked
+    elements.
 
     Args:
-        k: how many steps to select, capped at what is stored.
-        fraction: in place of ``k``, a share in (0, 1] of the candidates, rounded up.
-        signed: rank by advantage, not by its magnitude. Trailing dims are averaged, under any mask.
-        drop_last: leave out an epoch's last batch if it is short.
-        unscored: "raise" on steps written after the last ``refresh``, or "skip" them.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        k: the number of steps to select. If fewer are stored, all are selected.
+        fraction: the share of the eligible steps to select, in (0, 1], rounded up. Give either this
+            or ``k``.
+        signed: whether to rank by the advantage itself, instead of its absolute value.
+        drop_last: whether to leave out an epoch's last batch if it is short.
+        unscored: what to do about steps that were written after the last ``refresh``, and so have
+            no values yet. "raise" raises an error, and "skip" leaves them out.
+        keys: the names of the entries. By default they are those of the ``TrajectoryBuffer``.
 
     Example:
         >>> data = rollout(lanes=1, steps=4)
@@ -82,19 +86,22 @@ class TopKAdvantageSampler(EpochSampler):
         allowed = ring.without_skipped(candidates(store, ring, self.unscored))
         if self.k is not None:
             return top_steps(ring, allowed, self.k, self.signed)
-        # As the ratio that was meant: in floats, 0.07 * 100 rounds up to 8.
+        # We use an exact ratio, because in floats 0.07 * 100 would round up to 8.
         share = Fraction(self.fraction or 0).limit_denominator(10**9)
         count = ring.size if allowed is None else int(allowed.sum())
         return top_steps(ring, allowed, max(math.ceil(share * count), 1), self.signed)
 
 
 def selected_by(sampler: TopKAdvantageSampler, store: Store, ring: Ring) -> Tensor:
-    """The steps that the sampler would serve now."""
+    """Returns the steps that the sampler would select from this ring."""
     return sampler._select(store, ring)
 
 
 def ranking(ring: Ring, steps: Tensor | None, signed: bool = False) -> Tensor:
-    """The mean |advantage|, or advantage, of each of ``steps``, or of all."""
+    """Returns the mean absolute advantage of each of ``steps``, or of all steps if that is None.
+
+    With ``signed``, it returns the mean advantage.
+    """
     path = require(ring.keys, "advantage", ring.table.has)
     score = ring.in_order(ring.table.leaves[path]).detach().flatten(0, 1)
     score = score if score.dtype is torch.float64 else score.float()
@@ -109,7 +116,7 @@ def ranking(ring: Ring, steps: Tensor | None, signed: bool = False) -> Tensor:
 
 
 def mean_of_real(x: Tensor, mask: Tensor | None) -> Tensor:
-    """Over all dims but the first. A ``mask`` leaves out tokens, or agents, within a step."""
+    """Averages over all dimensions but the first, leaving out masked tokens or agents."""
     if mask is None:
         x = x.reshape(len(x), -1)
         return x.mean(1) if x.shape[1] > 1 else x.squeeze(1)
@@ -118,6 +125,7 @@ def mean_of_real(x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def refuse_nan(ring: Ring, scores: Tensor) -> None:
+    """Raises if a score is NaN. On a GPU, a later call may raise instead, to avoid a wait."""
     check_values(scores, partial(_refuse_nan, require(ring.keys, "advantage", ring.table.has)))
 
 
@@ -130,12 +138,13 @@ def _refuse_nan(path: Path, scores: Tensor) -> None:
 
 
 def top_steps(ring: Ring, allowed: Tensor | None, k: int, signed: bool = False) -> Tensor:
-    """The ``k`` best of the ``allowed`` steps, or of all, in ascending order."""
+    """Returns the ``k`` best steps in ascending order, among the ``allowed`` ones if given."""
     steps = None if allowed is None else allowed.nonzero().view(-1)
     score = ranking(ring, steps, signed)
     rank = max(len(score) - k, 0)
     if runs_ahead(score.device):
-        score, order = score.sort(stable=True)  # Of equal scores the newer is later; NaN is last.
+        # A stable sort puts the newer of two equal scores later, and NaN last.
+        score, order = score.sort(stable=True)
         refuse_nan(ring, score[rank:])
         best = order[rank:].sort().values
     else:  # NumPy selects several times faster than PyTorch sorts.
