@@ -1,4 +1,8 @@
-"""``GAE`` and ``VTrace``: TorchRL's estimator modules, over our scoring and our kernels."""
+"""Defines ``GAE`` and ``VTrace``, which subclass TorchRL's estimators of the same names.
+
+They run the networks through ``scoring``, and compute the estimates with ``functional``. V is a
+step's value, and V' is the value of its next observation.
+"""
 
 from __future__ import annotations
 
@@ -28,14 +32,16 @@ from torchrl_traj.transforms import (
     standardized,
 )
 
-# One call of an estimator: its data under our keys, with values from its critic.
-
 Parameters: TypeAlias = TensorDictBase | None
 _MASK = path_of(DEFAULT_KEYS, "mask")
 
 
 class Call:
-    """Only ``score_critic`` and ``finish`` write to the caller's ``data``."""
+    """Holds one call of an estimator: its data, the names of its entries and its time dimension.
+
+    ``work`` is the data, or a shallow copy with extra entries for our own use. Only
+    ``score_critic`` and ``finish`` write to the caller's ``data``.
+    """
 
     def __init__(
         self, estimator: ValueEstimatorBase, data: TensorDictBase, time_dim: int | None
@@ -71,7 +77,8 @@ class Call:
             )
         if critic is not None and self._estimator.shifted:
             self._stand_in_for_next_inputs(critic)
-            # TorchRL marks the steps that it has had no room for. Here there are none.
+            # With ``shifted``, TorchRL marks the steps whose next value it had no room to compute.
+            # We compute them all, so every step is valid.
             self._data["shifted_valid"] = torch.ones(
                 self._data.shape,
                 dtype=torch.bool,
@@ -86,7 +93,10 @@ class Call:
                 compat.set_entries(data, [(path, values[path]) for path in paths])
 
     def _stand_in_for_next_inputs(self, critic: TensorDictModuleBase) -> None:
-        """``shifted`` lets them be missing: the following step's serve, or at an end its own."""
+        """Fills in the critic's next inputs, which may be missing with ``shifted=True``.
+
+        A step takes the following step's inputs or, if it is not linked to one, its own.
+        """
         leaves = take_apart(self.work)[0]
         paths = under(leaves, map(as_path, critic.in_keys))
         paths = [path for path in paths if ("next", *path) not in leaves and path[-1] != "is_init"]
@@ -101,13 +111,20 @@ class Call:
     def _values(self, critic: TensorDictModuleBase, own: Parameters, target: Parameters) -> Leaves:
         value, next_value = [path_of(self.keys, field) for field in ("value", "next_value")]
         scores = self.scores(critic, own, critic=critic)
-        later = scores if _are_one_set(own, target) else self.scores(critic, target, critic=critic)
+        later = (
+            scores
+            if _are_same_parameters(own, target)
+            else self.scores(critic, target, critic=critic)
+        )
         return {value: scores[value], next_value: later[next_value].detach()}
 
     def scores(
         self, module: TensorDictModuleBase, params: Parameters, **role: TensorDictModuleBase
     ) -> Leaves:
-        """What ``module`` gives as the ``actor=`` or ``critic=``. Its weights get no gradient."""
+        """Returns the outputs of ``module``, which is also passed as ``actor=`` or ``critic=``.
+
+        It runs with ``params`` if they are given. No gradient reaches its weights.
+        """
         if params is None and torch.is_grad_enabled():
             params = TensorDictBase.from_module(module)
         size = compat.steps_at_once(self._estimator, self.work)
@@ -118,7 +135,7 @@ class Call:
             return rollout_scores(*arguments, **role)
 
     def operands(self) -> Operands:
-        """The arguments that ``functional.gae`` and ``functional.vtrace`` have in common."""
+        """Returns the arguments that ``functional.gae`` and ``functional.vtrace`` share."""
         entries = Entries(self.work, self.keys, differentiable=True)
         found: Operands = {name: entries[name] for name in ("reward", "value", "next_value")}
         found |= boundaries(entries, self.time_dim, type(self._estimator).__name__)
@@ -128,7 +145,7 @@ class Call:
         return found | {"gamma": gamma}
 
     def standardized(self, advantage: Tensor, mask: Tensor | None, least_std: float) -> Tensor:
-        """Over the unmasked steps of the batch, or of each group."""
+        """Standardizes the advantage over the unmasked steps of the batch, or of each group."""
         if self._estimator.group_key is None:
             return standardized(advantage, mask, least_std=least_std)
         if mask is None:
@@ -142,11 +159,12 @@ class Call:
         return result.where(mask, 0.0)
 
     def like_value(self, result: Tensor) -> Tensor:
-        """A flag's trailing axis of size 1 adds none to a result."""
+        """Reshapes a result like the value, to drop any axis of size 1 that a flag added."""
         value = self.work.get(path_of(self.keys, "value"))
         return result.reshape(value.shape) if value.numel() == result.numel() else result
 
     def finish(self, advantage: Tensor, value_target: Tensor) -> TensorDictBase:
+        """Writes the results into the caller's data, and returns that."""
         results = {self._names.advantage: advantage, self._names.value_target: value_target}
         compat.set_entries(
             self._data, [(as_path(key), self.like_value(x)) for key, x in results.items()]
@@ -155,18 +173,22 @@ class Call:
 
 
 def _keys(names: Any, data: TensorDictBase) -> Keys:
-    """From an estimator's ``tensor_keys``. As in TorchRL, the data may lack ``terminated``."""
+    """Converts an estimator's ``tensor_keys`` to ``Keys``.
+
+    As in TorchRL, the data may lack ``terminated``.
+    """
     outcomes = {
         field: ("next", getattr(names, field)) for field in ("reward", "done", "terminated")
     }
     if data.get(outcomes["terminated"], None) is None:
         del outcomes["terminated"]
-    skip = keys_in_force(None).skip  # A buffer or refresh that runs the estimator may name it.
+    # A buffer or ``refresh`` call that runs the estimator may name a skip entry.
+    skip = keys_in_force(None).skip
     return Keys(value=names.value, action_log_prob=names.sample_log_prob, skip=skip, **outcomes)
 
 
 def _refuse_shuffled(data: TensorDictBase, keys: Keys, who: str) -> None:
-    """For 1-D data whose ``index`` tells where a buffer held each step."""
+    """Raises if the ``index`` of 1-D data shows that it was sampled from a buffer out of order."""
     links, index = ring_of(data, 0, keys)[0].links(), data[INDEX].reshape(len(data), -1)
     row, lane = index[:, 0], index[:, 1:]
     follows = ((row.diff() == 1) | (row[1:] == 0) & (row[:-1] == row.max())) & (
@@ -183,7 +205,7 @@ def _refuse_shuffled(data: TensorDictBase, keys: Keys, who: str) -> None:
 
 
 def refuse_unused_hooks(ours: type, subclass: type) -> None:
-    """Our estimators call few of the private methods that TorchRL's subclasses override."""
+    """Raises if ``subclass`` overrides a private TorchRL method that our estimators never call."""
     for name in compat.UNUSED_ESTIMATOR_HOOKS:
         if getattr(subclass, name, None) is not getattr(ours, name, None):
             raise TypeError(
@@ -193,6 +215,7 @@ def refuse_unused_hooks(ours: type, subclass: type) -> None:
 
 
 def _valid_and_unmasked(data: TensorDictBase, key: Key) -> Tensor:
+    """Combines the estimator's ``valid`` entry with the data's mask, if it has one."""
     valid, mask = data[key], data.get(_MASK, None)
     if valid.dtype is not torch.bool:
         raise TypeError(f"The valid mask under key {key!r} must have dtype torch.bool.")
@@ -202,8 +225,8 @@ def _valid_and_unmasked(data: TensorDictBase, key: Key) -> Tensor:
     return with_rank(valid, rank) & with_rank(mask.bool(), rank)
 
 
-def _are_one_set(a: Parameters, b: Parameters) -> bool:
-    """A loss without a target network passes its critic's parameters twice."""
+def _are_same_parameters(a: Parameters, b: Parameters) -> bool:
+    """Returns whether both hold the same tensors, as in a loss without a target network."""
     if a is None or b is None:
         return a is b
     ours, theirs = take_apart(a)[0], take_apart(b)[0]
@@ -225,19 +248,22 @@ def _with_arguments_of(stock: type) -> Callable[[Callable[..., None]], Callable[
     return decorate
 
 
-_GAE_LEAST_STD = 1e-4  # TorchRL's
+_GAE_LEAST_STD = 1e-4  # TorchRL's GAE clamps the standard deviation to this.
 
 
 class GAE(value.GAE):
-    """TorchRL's ``GAE``, with its arguments, under our boundary rule and on our kernels.
+    """TorchRL's ``GAE``, computed with this package's episode boundaries and kernels.
 
-    The critic makes one pass, or one along each segment if it is recurrent. Masked steps get 0, and
-    ``average_gae`` leaves them out. ``shifted`` and ``vectorized`` change no result.
-    docs/migration.md lists the differences.
+    The critic makes one pass over the steps or, if it is recurrent, one along each episode. Masked
+    steps get 0, and ``average_gae`` leaves them out. ``shifted`` and ``vectorized`` change no
+    result. For all the differences, see the manual's page on coming from other libraries.
 
     Args:
-        sequences: as for ``refresh``. True runs the networks along each segment, and False on each
-            step alone. With None, a network of your own is first tried on a few of the steps.
+        sequences: how networks with memory are run, as in ``refresh``. True runs them along each
+            episode, and False on each step alone. With None, a network of your own is first tried
+            on a few of the steps, to see whether it has memory.
+        **torchrl_arguments: the arguments of ``torchrl.objectives.value.GAE``, such as ``gamma``,
+            ``lmbda`` and ``value_network``. See TorchRL's documentation for them.
 
     Example:
         >>> from torchrl.modules import ValueOperator
@@ -267,10 +293,22 @@ class GAE(value.GAE):
         target_params: Parameters = None,
         time_dim: int | None = None,
     ) -> TensorDictBase:
-        """Writes the advantage, the value target and the critic's values into ``tensordict``."""
+        """Writes the advantage, the value target and the critic's values into ``tensordict``.
+
+        Args:
+            tensordict: a batch of steps in time order.
+            params: the critic's parameters for the values. By default it uses its own.
+            target_params: the critic's parameters for the next values. By default they are
+                ``params``.
+            time_dim: the batch dimension of time. By default it is chosen as in TorchRL.
+
+        Returns:
+            ``tensordict``, updated in place.
+        """
         call = self._scored(tensordict, params, target_params, time_dim)
         operands = call.operands()
-        if self.auto_reset_env:  # No final observation is known, so V stands in for V'.
+        # The final observation of a truncated episode is not known, so V stands in for V'.
+        if self.auto_reset_env:
             own, truncated = operands["value"], tensordict["next", "truncated"].bool()
             operands["next_value"] = own.where(
                 with_rank(truncated, own.ndim), operands["next_value"]
@@ -292,13 +330,23 @@ class GAE(value.GAE):
         time_dim: int | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """The value target alone."""
+        """Returns the value target, without writing it or the advantage.
+
+        Args:
+            tensordict: a batch of steps in time order.
+            params: the critic's parameters for the values. By default it uses its own.
+            target_params: the critic's parameters for the next values. By default they are
+                ``params``.
+            time_dim: the batch dimension of time. By default it is chosen as in TorchRL.
+            **kwargs: ignored. They are accepted because TorchRL's method accepts them.
+        """
         call = self._scored(tensordict, params, target_params, time_dim)
         return call.like_value(self._estimate(call.operands())[1])
 
     def _scored(
         self, data: TensorDictBase, params: Parameters, target: Parameters, time_dim: int | None
     ) -> Call:
+        """Starts a call, and writes the critic's values into the data."""
         call = Call(self, data, time_dim)
         self._validate_recurrent_inputs(data, time_dim)
         call.score_critic(params, target)
@@ -308,14 +356,20 @@ class GAE(value.GAE):
         return functional.gae(**operands, lmbda=self.lmbda.to(operands["reward"].device))
 
 
-_VTRACE_LEAST_STD = 1e-5  # TorchRL's
+_VTRACE_LEAST_STD = 1e-5  # TorchRL's VTrace clamps the standard deviation to this.
 
 
 class VTrace(value.VTrace):
-    """TorchRL's ``VTrace``, with its arguments, under our boundary rule and on our kernels.
+    """TorchRL's ``VTrace``, computed with this package's episode boundaries and kernels.
 
-    The ratio is that of the *stored* action, where TorchRL's draws a new one. Otherwise it differs
-    from TorchRL's as :class:`GAE` does, and it takes ``sequences`` too.
+    The importance ratio is that of the *stored* action, whereas TorchRL's class samples a new one.
+    Otherwise it differs from TorchRL's class in the same ways as :class:`GAE`.
+
+    Args:
+        sequences: how networks with memory are run, as in :class:`GAE`.
+        **torchrl_arguments: the arguments of ``torchrl.objectives.value.VTrace``, such as
+            ``gamma``, ``actor_network`` and ``value_network``. See TorchRL's documentation for
+            them.
 
     Example:
         >>> from tensordict.nn import TensorDictModule
@@ -350,7 +404,18 @@ class VTrace(value.VTrace):
         target_params: Parameters = None,
         time_dim: int | None = None,
     ) -> TensorDictBase:
-        """Writes the advantage, the value target and the critic's values into ``tensordict``."""
+        """Writes the advantage, the value target and the critic's values into ``tensordict``.
+
+        Args:
+            tensordict: a batch of steps in time order.
+            params: the critic's parameters for the values. By default it uses its own.
+            target_params: the critic's parameters for the next values. By default they are
+                ``params``.
+            time_dim: the batch dimension of time. By default it is chosen as in TorchRL.
+
+        Returns:
+            ``tensordict``, updated in place.
+        """
         call = Call(self, tensordict, time_dim)
         refuse_skips(call.keys, "VTrace")
         call.score_critic(params, target_params)
@@ -367,5 +432,5 @@ class VTrace(value.VTrace):
 
     @property
     def in_keys(self) -> list[object]:
-        """TorchRL's, and the stored action."""
+        """The keys that TorchRL's class reads, and those of the stored action."""
         return [*super().in_keys, *getattr(self.actor_network, "dist_sample_keys", ())]

@@ -1,14 +1,14 @@
-"""Estimators on plain tensors.
+"""Return and advantage estimators on plain tensors.
 
 They share these conventions.
 
 * Step t is *linked* to t+1 unless t is the last step, is done or terminated, or either step is
-  masked. ``<x>`` below is x at t+1 where linked, and 0 elsewhere. V' is ``next_value``, read as 0
-  where terminated. Masked steps yield 0.
-* Inputs of lower rank gain trailing axes, then axes of size 1 broadcast. Flags may be bool,
+  masked. In the formulas, ``<x>`` is x at t+1 where t is linked, and 0 elsewhere. V is ``value``.
+  V' is ``next_value``, which is read as 0 where the step is terminated. Masked steps yield 0.
+* Inputs of lower rank gain trailing axes, and then axes of size 1 broadcast. Flags may be bool,
   integer or float. ``gamma`` and ``lmbda`` are numbers in [0, 1], or tensors that broadcast.
-* They give what the same loop in PyTorch would under ``torch.compile``, ``grad``, ``jvp`` and
-  ``vmap``, in any nesting.
+* Under ``torch.compile``, ``grad``, ``jvp`` and ``vmap``, in any nesting, the estimators give the
+  same results as a loop written in PyTorch.
 * Results are float64 if the reward or a value is, and float32 otherwise.
 """
 
@@ -41,18 +41,17 @@ from torchrl_traj.kernels.solve import (
 __all__ = ["gae", "retrace", "returns", "rho", "vtrace"]
 
 
-# The public estimators: each names its operands and hands them to the one scan.
-
-
 def rho(
     log_prob: Tensor, behavior_log_prob: Tensor, *, max_log_ratio: float | Tensor = 80.0
 ) -> Tensor:
-    """Importance ratio ``exp(clamp(log_prob - behavior_log_prob, ±max_log_ratio))``.
+    """Returns the importance ratio ``exp(clamp(log_prob - behavior_log_prob, ±max_log_ratio))``.
 
     Args:
-        log_prob: log π of the stored actions, any shape.
-        behavior_log_prob: log μ, of the policy that acted.
-        max_log_ratio: the default keeps the ratio finite in float32.
+        log_prob: log π, the log-probability of the stored actions under the current policy. It may
+            have any shape.
+        behavior_log_prob: log μ, their log-probability under the policy that acted.
+        max_log_ratio: the bound on the absolute log-ratio. The default keeps the ratio finite in
+            float32.
 
     Example:
         >>> rho(torch.tensor([0.5]).log(), torch.tensor([0.25]).log())
@@ -73,10 +72,21 @@ def returns(
     rho: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Discounted returns, optionally weighted by the importance ratio.
+    """Computes discounted returns, optionally weighted by the importance ratio.
 
-    ``G = V + min(rho, 1) * (r + gamma * (G at t+1 if linked, else V') - V)``. Without ``rho``,
-    V cancels and ``value`` may be None. ``next_value=None`` bootstraps from 0.
+    ``G = V + min(rho, 1) * (r + gamma * (G at t+1 if linked, else V') - V)``.
+
+    Args:
+        reward: the reward r of each step.
+        value: the value V of each step's observation. Without ``rho``, V cancels, and this may be
+            None.
+        next_value: the value V' of each step's next observation. None bootstraps from 0.
+        done: True at the last step of an episode, whether it terminated or was truncated.
+        terminated: True where the episode reached a terminal state, so that V' counts as 0.
+        gamma: the discount factor, as a number or a tensor with one for each step.
+        time_dim: the dimension of time. It may be negative only if the inputs have equal ranks.
+        rho: the importance ratio of each step's action. None gives plain discounted returns.
+        mask: False at padding. Such steps yield 0, and nothing flows across them.
 
     Returns:
         G, in the broadcast shape of the inputs.
@@ -87,7 +97,10 @@ def returns(
         tensor([2.7500, 3.5000, 5.0000])
     """
     if rho is not None and value is None:
-        raise ValueError("returns weighted by rho need value, got None. Pass V, or drop rho.")
+        raise ValueError(
+            "Returns that are weighted by rho need values, but got value=None. Pass value, or "
+            "leave out rho."
+        )
     operands: list[Operand] = [reward, value, next_value, done, terminated, rho, mask, gamma, None]
     return solve(RETURNS, operands, time_dim)[0]
 
@@ -105,17 +118,28 @@ def gae(
     mask: Tensor | None = None,
     skip: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Generalized advantage estimation (Schulman et al., 2016).
+    """Computes generalized advantage estimates (Schulman et al., 2016).
 
-    ``A = r + gamma * V' - V + gamma * lmbda * <A>``.
+    ``A = r + gamma * V' - V + gamma * lmbda * <A>``, where ``<A>`` is the following step's
+    advantage, or 0 at the end of an episode or of the data.
 
     Args:
-        skip: True at steps that are not the policy's, such as a tool's tokens. The result is GAE
-            over the other steps, closed up, and 0 at these. An end among them still ends the
-            episode. Their rewards and values count for nothing.
+        reward: the reward r of each step.
+        value: the value V of each step's observation.
+        next_value: the value V' of each step's next observation.
+        done: True at the last step of an episode, whether it terminated or was truncated.
+        terminated: True where the episode reached a terminal state, so that V' counts as 0.
+        gamma: the discount factor, as a number or a tensor with one for each step.
+        lmbda: the trace decay λ, as a number or a tensor with one for each step.
+        time_dim: the dimension of time. It may be negative only if the inputs have equal ranks.
+        mask: False at padding. Such steps yield 0, and nothing flows across them.
+        skip: True at steps that the policy did not choose, such as a tool's tokens. The result is
+            GAE over the other steps as if they were adjacent, and 0 at the skipped ones. The
+            rewards and values of skipped steps are ignored, but an end flag on one still ends the
+            episode.
 
     Returns:
-        A and the TD(λ) return A + V, in the broadcast shape of the inputs.
+        The advantage A and the TD(λ) return A + V, in the broadcast shape of the inputs.
 
     Example:
         >>> reward, value = torch.ones(2), torch.tensor([2.0, 4.0])
@@ -157,18 +181,31 @@ def vtrace(
     mask: Tensor | None = None,
     weighted: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """V-trace (Espeholt et al., 2018).
+    """Computes V-trace advantages and value targets (Espeholt et al., 2018).
 
-    With ``delta = r + gamma * V' - V``,
-    ``D = min(rho, rho_max) * delta + gamma * lmbda * min(rho, c_max) * <D>``.
+    With ``delta = r + gamma * V' - V``, ``D = min(rho, rho_max) * delta + gamma * lmbda * min(rho,
+    c_max) * <D>``. Here ``<D>`` is the following step's D, or 0 at the end of an episode or of the
+    data.
 
     Args:
+        reward: the reward r of each step.
+        value: the value V of each step's observation.
+        next_value: the value V' of each step's next observation.
+        done: True at the last step of an episode, whether it terminated or was truncated.
+        terminated: True where the episode reached a terminal state, so that V' counts as 0.
+        rho: the importance ratio of each step's action.
+        gamma: the discount factor, as a number or a tensor with one for each step.
+        time_dim: the dimension of time. It may be negative only if the inputs have equal ranks.
+        lmbda: the trace decay λ, as a number or a tensor with one for each step.
+        rho_max: the cap on the ratio that weights a step's own TD error.
+        c_max: the cap on the ratio that weights the trace of later steps.
+        mask: False at padding. Such steps yield 0, and nothing flows across them.
         weighted: False leaves the leading ``min(rho, rho_max)`` out of the advantage. That suits
-            PPO, whose ratio carries the step's own rho already.
+            PPO, whose loss already multiplies by the step's own ratio.
 
     Returns:
-        The advantage ``min(rho, rho_max) * (delta + gamma * lmbda * <D>)`` and the value target
-        V + D, in the broadcast shape of the inputs.
+        The advantage ``min(rho, rho_max) * (delta + gamma * lmbda * <D>)`` and the value target V +
+        D, in the broadcast shape of the inputs.
 
     Example:
         >>> one, zero, no = torch.ones(2), torch.zeros(2), torch.zeros(2, dtype=torch.bool)
@@ -194,10 +231,22 @@ def retrace(
     lmbda: float | Tensor = 1.0,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Retrace (Munos et al., 2016).
+    """Computes Retrace targets for action values (Munos et al., 2016).
 
-    ``Q = r + gamma * V' + gamma * lmbda * <min(rho, 1) * (Q - q)>``, where ``q`` values the stored
-    action and ``next_value`` is the target policy's expected q at the next state.
+    ``Q = r + gamma * V' + gamma * lmbda * <min(rho, 1) * (Q - q)>``, where ``<x>`` is the following
+    step's x, or 0 at the end of an episode or of the data.
+
+    Args:
+        reward: the reward r of each step.
+        q: the action value of each step's stored action.
+        next_value: V', the expected action value at the next state under the target policy.
+        done: True at the last step of an episode, whether it terminated or was truncated.
+        terminated: True where the episode reached a terminal state, so that V' counts as 0.
+        rho: the importance ratio of each step's action.
+        gamma: the discount factor, as a number or a tensor with one for each step.
+        time_dim: the dimension of time. It may be negative only if the inputs have equal ranks.
+        lmbda: the trace decay λ, as a number or a tensor with one for each step.
+        mask: False at padding. Such steps yield 0, and nothing flows across them.
 
     Returns:
         Q, in the broadcast shape of the inputs.
@@ -211,23 +260,26 @@ def retrace(
     return solve(RETRACE, operands, time_dim)[0]
 
 
-# GAE over the policy's own steps alone, as an ordinary problem for the scan.
-
-
 def gae_with_gaps(operands: list[Operand], skip: Tensor, time_dim: int) -> tuple[Tensor, Tensor]:
-    """A skipped step has no reward, no value and no discount, so it hands the advantage on."""
+    """Computes GAE over the steps that are not skipped, by rewriting the inputs of plain GAE.
+
+    A skipped step gets a reward and values of 0, and a gamma and lambda of 1, so it passes the
+    advantage on unchanged. A *gap* is a run of skipped steps. The step before a gap takes its V'
+    from the step after it, unless the episode or the data ends first.
+    """
     given = dict(zip(NAMES, operands))
     problem, factors = pose(GAE, operands, time_dim), ("gamma", "lmbda")
     tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)} | {"skip": skip}
     shape, _ = broadcast(list(tensors), list(tensors.values()), range(len(tensors)))
-    for name in ("done", "terminated", "mask", "skip") if not torch.compiler.is_compiling() else ():
-        hard_flag(name, tensors.get(name))
+    if not torch.compiler.is_compiling():
+        for name in ("done", "terminated", "mask", "skip"):
+            hard_flag(name, tensors.get(name))
     full = {name: with_rank(x, len(shape)).expand(shape) for name, x in tensors.items()}
     skip, terminated = full["skip"].bool(), full["terminated"].bool()
     done = full["done"].bool() | terminated
     real = full["mask"].bool() if "mask" in full else torch.ones_like(skip)
 
-    # Each step looks ahead to the first that is kept, ends the episode, or is padding.
+    # For each step, find the first later one that is not skipped, is done, or is padding.
     dim = problem.time_dim
     found = _next_where(~skip | done | ~real, dim)
     goes_into_gap = ~done & skip.roll(-1, dim) & (found > _times(skip, dim))
@@ -253,11 +305,12 @@ def gae_with_gaps(operands: list[Operand], skip: Tensor, time_dim: int) -> tuple
 
 
 def _times(like: Tensor, dim: int) -> Tensor:
+    """Returns the indices along ``dim``, shaped to broadcast against ``like``."""
     return with_rank(torch.arange(like.shape[dim], device=like.device), like.ndim - dim)
 
 
 def _next_where(stops: Tensor, dim: int) -> Tensor:
-    """The first later time at which ``stops`` holds, or else the last time."""
+    """Returns, for each time, the first later time at which ``stops`` is True, or else the last."""
     last = stops.shape[dim] - 1
     if last < 0:
         return stops.long()

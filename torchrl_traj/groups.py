@@ -1,4 +1,4 @@
-"""``GroupAdvantageTransform``: the advantages of GRPO and RLOO, from returns within a group."""
+"""Computes the advantages of GRPO and RLOO, which compare the returns within a group."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from torchrl_traj.transforms import Entries, ScoreTransform
 
 
 class _Episodes(NamedTuple):
-    """The unmasked steps of a batch, episode after episode."""
+    """Lists the unmasked steps of a batch, episode after episode."""
 
     places: Tensor  # For each step, its position in the flattened batch.
     episode: Tensor  # For each step, the number of its episode.
@@ -37,20 +37,21 @@ class _Episodes(NamedTuple):
 class GroupAdvantageTransform(ScoreTransform):
     """Writes ``advantage``: how much better an episode did than the others of its group.
 
-    With R the sum of an episode's rewards, each of its steps gets ``(R - mean) / (std + eps)``. The
-    mean and the standard deviation, over n − 1, are those of R within the group. That is GRPO (Shao
-    et al., 2024). Padding and skipped steps get 0, though a skipped step's reward counts in R.
+    Let R be the sum of an episode's rewards. Each of its steps gets ``(R - mean) / (std + eps)``,
+    where the mean and the standard deviation (with Bessel's correction) are those of R within the
+    group. That is GRPO (Shao et al., 2024). Padding and skipped steps get 0, although a skipped
+    step's reward counts in R.
 
-    It takes a batch of whole episodes in whole groups. A buffer cannot know that a group is whole,
-    so apply it before the write.
+    The batch must hold whole episodes in whole groups. A buffer cannot know that a group is whole,
+    so apply this transform before you write the batch to one.
 
     Args:
         group: the entry that names each step's group, by numbers or by text.
-        baseline: "mean" subtracts the group's mean, and "others" that of its other episodes. With
-            ``standardize=False``, "others" is RLOO (Ahmadian et al., 2024).
-        standardize: whether to divide by the standard deviation.
-        eps: is added to the standard deviation.
-        keys: entry names.
+        baseline: "mean" subtracts the group's mean return, and "others" the mean return of its
+            other episodes. With ``standardize=False``, "others" is RLOO (Ahmadian et al., 2024).
+        standardize: whether to divide by the group's standard deviation.
+        eps: a number that is added to the standard deviation.
+        keys: the names of the entries.
 
     Example:
         >>> data = rollout(lanes=2, steps=1)
@@ -111,7 +112,7 @@ class GroupAdvantageTransform(ScoreTransform):
         return (advantage,)
 
     def _groups(self, entries: Entries, found: _Episodes, device: torch.device) -> Tensor:
-        """For each episode, the number of its group, counted from 0."""
+        """Returns the number of each episode's group, counted from 0."""
         data, names = entries.data, entries.data.get(self.group, None)
         if is_non_tensor(names):
             names = numbered_entry(self.group, names, {})
@@ -133,17 +134,21 @@ class GroupAdvantageTransform(ScoreTransform):
         if is_alone.any():
             raise ValueError(
                 f"The episode that begins at {_position(found.first_places[is_alone][0], data)} is "
-                "alone in its group, so nothing compares with it. Give each group two or more."
+                "alone in its group, so there is no return to compare it with. Give each group "
+                "two or more episodes."
             )
         return groups
 
     def _advantages(self, returns: Tensor, groups: Tensor) -> Tensor:
+        """Returns each episode's advantage, given each episode's return and group number."""
+
         def over_group(x: Tensor, reduction: str) -> Tensor:
             index = groups.unsqueeze(1).expand_as(x)
             return x.scatter_reduce(0, index, x, reduction, include_self=False)[groups]
 
         size = groups.bincount()[groups].unsqueeze(1).double()
-        # Measured from the group's least, equal returns are exactly 0, and so is their mean.
+        # Subtracting the group's minimum makes equal returns exactly 0, so that their mean has no
+        # rounding error.
         returns = returns - over_group(returns, "amin")
         centred = returns - over_group(returns, "mean")
         advantage = centred * size / (size - 1) if self.baseline == "others" else centred
@@ -155,13 +160,14 @@ class GroupAdvantageTransform(ScoreTransform):
 
 def refused_in_buffer() -> ValueError:
     return ValueError(
-        "GroupAdvantageTransform needs whole groups, which neither a buffer nor a batch with a "
-        "buffer's 'index' can promise. Apply it to the collected batch, before the write."
+        "GroupAdvantageTransform needs whole groups, but it was run by a buffer, or on a batch "
+        "with a buffer's 'index', where a group may be incomplete. Apply it to the collected "
+        "batch, before the write."
     )
 
 
 def _episodes_of(entries: Entries) -> _Episodes:
-    """Raises unless every unmasked step belongs to a whole episode."""
+    """Finds the batch's episodes, and raises unless every unmasked step is in a whole one."""
     data, keys, who = entries.data, entries.keys, "GroupAdvantageTransform"
     ring, step_at = ring_of(data, require_time_dim(data, who), keys)
     require_end_flags(ring.table.flag_paths, keys, who)
@@ -170,17 +176,26 @@ def _episodes_of(entries: Entries) -> _Episodes:
     first, length = ring.segments()
     is_whole = _are_whole(ring, first, first + (length - 1) * ring.lanes)
     if not is_whole.all():
+        start, size = first[~is_whole][0], length[~is_whole][0]
+        where = _position(place_of_step[start], data)
+        if ring.links().done.reshape(-1)[start + (size - 1) * ring.lanes]:
+            raise ValueError(
+                f"The episode at {where} began before this batch, so its return is not known. "
+                "Collect whole episodes, with episodes_per_batch=."
+            )
         raise ValueError(
-            f"The episode at {_position(place_of_step[first[~is_whole][0]], data)} is unfinished, "
-            "or began before this batch, so its return is not known. Collect whole episodes, with "
-            "episodes_per_batch=, or mark its end as truncated."
+            f"The episode at {where} is unfinished, so its return is not known. Collect whole "
+            "episodes, with episodes_per_batch=, or mark its end as truncated."
         )
     steps, episode = ring.steps_of_runs(first, length)
     return _Episodes(place_of_step[steps], episode, place_of_step[first])
 
 
 def _are_whole(ring: Ring, first: Tensor, last: Tensor) -> Tensor:
-    """Without ``is_init``, nothing shows that an episode began earlier."""
+    """Returns whether each run of steps from ``first`` to ``last`` is a whole episode.
+
+    Without ``is_init``, nothing shows that an episode began earlier, so only its end is checked.
+    """
     links = ring.links()
     is_done = links.done.reshape(-1)[last]
     if "is_init" not in ring.table.flag_paths:
@@ -189,4 +204,5 @@ def _are_whole(ring: Ring, first: Tensor, last: Tensor) -> Tensor:
 
 
 def _position(place: Tensor, data: TensorDictBase) -> list[int]:
+    """Converts a position in the flattened batch to an index into the batch, for errors."""
     return [int(x) for x in torch.unravel_index(place, data.shape)]

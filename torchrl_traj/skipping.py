@@ -1,4 +1,8 @@
-"""Steps that ``Keys(skip=...)`` marks as context, such as a prompt, in the batches of a draw."""
+"""Masks the skipped steps of a sampled batch.
+
+A *skipped* step is one that ``Keys(skip=...)`` marks as context, such as a token of a prompt. The
+model sees it, but the policy did not choose it, so a loss must leave it out.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from torchrl_traj.keys import BURN_IN_MASK, Keys, Path, path_of, show, skip_path
 
 
 def skip_flags(path: Path, entry: Tensor, batch: Sequence[int]) -> Tensor:
-    """The skip entry of steps that have the shape ``batch``, as bools of that shape."""
+    """Checks that the skip entry has one flag for each step, and returns bools shaped ``batch``."""
     if entry.shape[len(batch) :].numel() != 1:
         raise ValueError(
             f"Keys(skip=...) needs one flag for each step, but {show(path)} has shape "
@@ -24,9 +28,10 @@ def skip_flags(path: Path, entry: Tensor, batch: Sequence[int]) -> Tensor:
 
 
 def mask_skipped(batch: TensorDictBase, keys: Keys, is_sliced: bool) -> None:
-    """Clears the mask at the skipped steps of a drawn batch, so that a loss leaves them out.
+    """Sets the mask to False at the skipped steps of a batch, so that a loss leaves them out.
 
-    In slices they go into ``burn_in_mask``, which tells them from padding.
+    In slices, ``burn_in_mask`` is set to True at those steps, which distinguishes them from
+    padding.
     """
     if (path := skip_path(keys, batch.__contains__)) is None:
         return

@@ -1,4 +1,9 @@
-"""TorchRL transforms over the estimators: TensorDict keys in, ``functional`` out."""
+"""Wraps the estimators of ``functional`` as TorchRL transforms, which work on TensorDicts.
+
+A *field* is an attribute of ``Keys``, such as "reward", and names an entry of the data. A step is
+*linked* to the following one if both belong to the same episode and neither is masked. A *skipped*
+step is one that ``Keys(skip=...)`` marks as not chosen by the policy, such as a prompt's token.
+"""
 
 from __future__ import annotations
 
@@ -42,13 +47,12 @@ from torchrl_traj.observations import renumbering
 from torchrl_traj.skipping import skip_flags
 from torchrl_traj.tensors import moved, require_time_dim, take_apart
 
-# What the transforms share: keys, gradients, and the ways TorchRL calls them.
-
 
 class Entries:
-    """The tensors of a TensorDict, by their field in ``Keys``, all on one device.
+    """Looks up the tensors of a TensorDict by their field in ``Keys``, all on one device.
 
-    That is the TensorDict's device or, if it has none, the reward's.
+    That is the TensorDict's device or, if it has none, the reward's. The tensors are detached
+    unless ``differentiable`` is True.
     """
 
     def __init__(self, data: TensorDictBase, keys: Keys, differentiable: bool) -> None:
@@ -82,12 +86,16 @@ class Entries:
         return self.at(require(self.keys, field, self.has))
 
     def skipped(self) -> Tensor | None:
-        """The flags that ``Keys(skip=...)`` names, in the batch's shape; None if it names none."""
+        """Returns the flags that ``Keys(skip=...)`` names, in the batch's shape, or None."""
         path = skip_path(self.keys, self.has)
         return None if path is None else skip_flags(path, self.at(path), self.data.shape)
 
     def unpadded(self) -> Tensor | None:
-        """The mask, but True at the skipped steps that a draw of slices has masked."""
+        """Returns a mask that is True at skipped steps too, or None if the data has no mask.
+
+        Sampling slices masks their skipped steps, but the estimators must not treat those as
+        padding.
+        """
         if (path := locate(self.keys, "mask", self.has)) is None:
             return None
         mask = self.at(path)
@@ -98,7 +106,11 @@ class Entries:
 
 
 class ScoreTransform(Transform):
-    """Writes the entries ``_writes`` from the entries ``_reads``, both fields of ``Keys``."""
+    """The base class of the transforms that compute scores, such as advantages.
+
+    A subclass lists the fields of ``Keys`` that it reads in ``_reads``, and those that it writes in
+    ``_writes``. Its ``_compute`` returns one tensor for each field in ``_writes``.
+    """
 
     _reads: tuple[str, ...]
     _writes: tuple[str, ...]
@@ -115,14 +127,23 @@ class ScoreTransform(Transform):
         self.out_keys = [path for field in self._writes for path in paths_of(names, field)]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Adds the results to ``tensordict``, and returns it."""
+        """Adds the results to ``tensordict``, and returns it.
+
+        Args:
+            tensordict: a batch of steps with the entries in ``in_keys``.
+        """
         return self._score(tensordict, in_order=False)
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        # TorchRL comes this way on a buffer's write path, where steps are not yet shuffled.
+        # TorchRL calls this when a buffer is written to, so the steps are still in time order.
         return self._score(next_tensordict, in_order=True)
 
     def transform_output_spec(self, output_spec: object) -> NoReturn:
+        """Raises ``TypeError``, because this transform cannot be part of an environment.
+
+        Args:
+            output_spec: the environment's output spec, which is not used.
+        """
         raise TypeError(
             f"{type(self).__name__} works on batches of steps, not inside an environment. "
             "Pass it as the collector's postproc=, to a buffer, or to refresh."
@@ -150,7 +171,10 @@ def fields_written(transform: ScoreTransform) -> tuple[str, ...]:
 
 
 def parts_of(transform: Transform) -> Iterator[Transform]:
-    """The transforms inside any ``Compose``, in order. One with a ``forward`` of its own is one."""
+    """Yields the transforms inside any nested ``Compose``, in order.
+
+    A subclass of ``Compose`` that overrides ``forward`` is yielded whole.
+    """
     if isinstance(transform, Compose) and type(transform).forward is Compose.forward:
         for part in transform:
             yield from parts_of(part)
@@ -159,27 +183,27 @@ def parts_of(transform: Transform) -> Iterator[Transform]:
 
 
 def trimmed(shape: torch.Size, batch_dims: int) -> torch.Size:
-    """``shape`` without the trailing axes of size 1 that follow the batch."""
+    """Returns ``shape`` without its trailing axes of size 1, but keeps the batch dimensions."""
     while len(shape) > batch_dims and shape[-1] == 1:
         shape = shape[:-1]
     return shape
 
 
-# The importance ratio of stored actions.
-
-
 class RhoTransform(ScoreTransform):
     """Writes ``rho = exp(clamp(target_log_prob - action_log_prob, ±max_log_ratio))``.
 
-    Log-probabilities are summed over action heads, and over trailing axes that the value lacks,
-    so rho is the ratio of the joint action that the value belongs to. It is shaped like the value
-    where one is present, and is 0 on masked steps and 1 on skipped ones. Steps may be in any order.
+    Log-probabilities are summed over action heads, and over trailing axes that the value lacks, so
+    ``rho`` is the importance ratio of the joint action that the value belongs to. If the data has a
+    value, ``rho`` is shaped like it. It is 0 on masked steps and 1 on skipped ones. The steps may
+    be in any order.
 
     Args:
-        max_log_ratio: the default keeps rho finite in float32.
-        keys: entry names, over those of the buffer or ``refresh`` that runs it.
-        time_dim: accepted like the other transforms', and not needed.
-        differentiable: whether the result keeps its graph.
+        max_log_ratio: the bound on the absolute log-ratio. The default keeps ``rho`` finite in
+            float32.
+        keys: the names of the entries. They override those of the buffer or ``refresh`` call that
+            runs this transform.
+        time_dim: has no effect. It is accepted because the other transforms take it.
+        differentiable: whether gradients flow through the results. By default they are detached.
 
     Example:
         >>> data = TensorDict(
@@ -228,6 +252,7 @@ class RhoTransform(ScoreTransform):
 
 
 def _joint(entries: Entries, field: str, value: Tensor | None) -> Tensor:
+    """Sums the log-probabilities in ``field`` over action heads, and axes that the value lacks."""
     heads: list[Tensor] = []
     for path in paths_of(entries.keys, field):
         entry = entries.data.get(path, None)
@@ -252,14 +277,15 @@ def _joint(entries: Entries, field: str, value: Tensor | None) -> Tensor:
     return sum([with_rank(head, rank) for head in heads[1:]], with_rank(heads[0], rank))
 
 
-# The transforms that run along time.
-
-
-Operands = dict[str, Any]  # the keyword arguments of an estimator in ``functional``
+Operands = dict[str, Any]  # These are keyword arguments for an estimator in ``functional``.
 
 
 class AlongTime(ScoreTransform):
-    """Finds time and the links, and leaves the estimator to ``_estimate``."""
+    """The base class of the transforms that run along time.
+
+    It finds the time dimension and the episode boundaries, and passes them to the subclass's
+    ``_estimate``.
+    """
 
     def _compute(self, entries: Entries, in_order: bool) -> tuple[Tensor, ...]:
         data, name = entries.data, type(self).__name__
@@ -284,7 +310,7 @@ class AlongTime(ScoreTransform):
         like = inputs.get("value", entries.at(value) if entries.has(value) else None)
         if like is not None and like.numel() == shape.numel():
             wanted = like.shape
-        else:  # A flag's trailing axis of size 1 adds none to the result.
+        else:  # Drop any trailing axis of size 1 that only a flag had.
             wanted = trimmed(shape, max([x.ndim for x in inputs.values()]))
         return results if shape == wanted else tuple([x.reshape(wanted) for x in results])
 
@@ -293,7 +319,11 @@ class AlongTime(ScoreTransform):
 
 
 def boundaries(entries: Entries, dim: int, who: str) -> Operands:
-    """The rule along ``dim``, as the arguments that the estimators of ``functional`` take."""
+    """Returns the episode boundaries along ``dim``, as arguments for ``functional``.
+
+    The returned ``done`` is also True where the trajectory ids, ``is_init`` or a cut show that the
+    next step does not continue the episode. ``who`` names the caller in errors.
+    """
     paths = flag_paths(entries.keys, entries.has)
     require_end_flags(paths, entries.keys, who)
     flags = {field: entries.at(path) for field, path in paths.items()}
@@ -302,8 +332,9 @@ def boundaries(entries: Entries, dim: int, who: str) -> Operands:
     if "done" in flags and "terminated" in flags:  # The estimators take these as they are.
         done, terminated = flags["done"], flags["terminated"]
     else:
-        for field in END_FLAGS if not torch.compiler.is_compiling() else ():
-            hard_flag(field, flags.get(field))
+        if not torch.compiler.is_compiling():
+            for field in END_FLAGS:
+                hard_flag(field, flags.get(field))
         ends = {field: flags[field].bool() for field in END_FLAGS if field in flags}
         rank = max([flag.ndim for flag in ends.values()])
         done, terminated = plain.endings({field: with_rank(x, rank) for field, x in ends.items()})
@@ -314,6 +345,7 @@ def boundaries(entries: Entries, dim: int, who: str) -> Operands:
     if entries.keys.skip is not None:
         return rule | {"mask": entries.unpadded(), "skip": entries.skipped()}
     if mask is not None and entries.has(BURN_IN_MASK) and not torch.compiler.is_compiling():
+        # Burn-in never follows a learning step, so such a step must be a skipped one.
         goes_on = mask.reshape(*entries.data.shape, -1).any(-1)
         goes_on &= ~done.reshape(*entries.data.shape, -1).any(-1)
         after_learning = goes_on & entries.at(BURN_IN_MASK).roll(-1, dim)
@@ -331,6 +363,7 @@ def _refuse_unnamed_skips(who: str, found: Tensor) -> None:
 
 
 def refuse_skips(keys: Keys, who: str) -> None:
+    """Raises if ``keys`` names a skip entry, for an estimator that does not support one."""
     if keys.skip is not None:
         raise ValueError(
             f"{who} cannot pass over the steps that Keys(skip=...) marks. Use GAETransform or "
@@ -339,7 +372,12 @@ def refuse_skips(keys: Keys, who: str) -> None:
 
 
 def _renumbered(entries: Entries, flags: dict[str, Tensor], dim: int) -> Tensor | None:
-    """Where a new id is no missing link, as ``renumbering`` says; None with one agent."""
+    """Returns where the environment continued, although the trajectory id may have changed.
+
+    TorchRL's collector assigns a new id after any end flag, even that of a single agent. The
+    environment continued if the next observations equal the following step's. The result is None if
+    the data has no end flags for each agent.
+    """
     data, after = entries.data, compat.entry_at(entries.data, ("next",))
     grouped = after is not None and not all(
         [isinstance(x, Tensor) for _, x in compat.children(after)]
@@ -366,13 +404,17 @@ class ReturnsTransform(AlongTime):
     """Writes ``returns``, by :func:`torchrl_traj.functional.returns`, shaped like the value.
 
     Args:
-        gamma: the discount.
-        off_policy: weight each step by ``rho``; also reads the value.
-        bootstrap: continue unfinished episodes with the next value, else with 0.
-        keys: entry names, over those of the buffer or ``refresh`` that runs it.
-        time_dim: by default the dim named "time", else the last of two or more batch dims. It is
-            ignored where a buffer lays the steps out itself: in ``refresh``, and on its writes.
-        differentiable: whether the result keeps its graph.
+        gamma: the discount factor, in [0, 1].
+        off_policy: whether to weight each step by ``rho``, which :class:`RhoTransform` writes. The
+            transform then reads the value too.
+        bootstrap: whether an episode that has not terminated continues with the next value.
+            Otherwise it continues with 0.
+        keys: the names of the entries. They override those of the buffer or ``refresh`` call that
+            runs this transform.
+        time_dim: the batch dimension of time. By default it is the one named "time", or else the
+            last of two or more. It is ignored where a buffer lays the steps out itself: in
+            ``refresh``, and on its writes.
+        differentiable: whether gradients flow through the results. By default they are detached.
 
     Example:
         >>> data = rollout(lanes=2, steps=3)  # rewards of 1
@@ -411,9 +453,10 @@ def _returns_with_gaps(
     rho: Tensor | None,
     **rule: Any,
 ) -> Tensor:
-    """Returns that pass over skipped steps. They are GAE with λ = 1 and all values 0.
+    """Computes returns that pass over skipped steps, as GAE with λ = 1 and all values 0.
 
-    With rho, ``G = (1 - rho) * V + rho * r + rho * gamma * G'`` has that form too.
+    With rho, the return is ``G = (1 - rho) * V + rho * r + rho * gamma * G'``, where G' is the
+    following step's. That is a plain return with another reward and discount.
     """
     given = [x for x in (reward, value, next_value, rho, *rule.values()) if isinstance(x, Tensor)]
     rank, dim = max([x.ndim for x in given]), rule["time_dim"]
@@ -425,7 +468,8 @@ def _returns_with_gaps(
         weight = with_rank(rho, rank).clamp(max=1).where(is_kept, 0)
         reward, discount = (1 - weight) * with_rank(value, rank) + weight * reward, gamma * weight
     bootstrap = zeros = torch.zeros_like(reward)
-    if next_value is not None:  # Where the next step is kept, its return takes the value's place.
+    # Where the following step is kept, its return takes the place of the next value.
+    if next_value is not None:
         has_follower = is_kept.roll(-1, dim) & ~with_rank(rule["done"].bool(), rank)
         has_follower.select(dim, -1).fill_(False)
         bootstrap = with_rank(next_value, rank).where(~has_follower, 0)
@@ -435,7 +479,17 @@ def _returns_with_gaps(
 class GAETransform(AlongTime):
     """Writes ``advantage`` and ``value_target``, by :func:`torchrl_traj.functional.gae`.
 
-    Both are shaped like the value. The keywords are those of :class:`ReturnsTransform`.
+    It reads the value and the next value from the data. Both results are shaped like the value.
+
+    Args:
+        gamma: the discount factor, in [0, 1].
+        lmbda: the trace decay λ, in [0, 1]. 0 gives the one-step TD error as the advantage.
+        keys: the names of the entries. They override those of the buffer or ``refresh`` call that
+            runs this transform.
+        time_dim: the batch dimension of time. By default it is the one named "time", or else the
+            last of two or more. It is ignored where a buffer lays the steps out itself: in
+            ``refresh``, and on its writes.
+        differentiable: whether gradients flow through the results. By default they are detached.
 
     Example:
         >>> data = rollout(lanes=2, steps=3)  # rewards of 1
@@ -467,8 +521,20 @@ class VTraceTransform(AlongTime):
     """Writes ``advantage`` and ``value_target``, by :func:`torchrl_traj.functional.vtrace`.
 
     It reads ``rho``, so run :class:`RhoTransform` first. Both results are shaped like the value.
-    ``weighted=False`` leaves the step's own rho out of the advantage, for PPO. The other keywords
-    are those of :class:`ReturnsTransform`.
+
+    Args:
+        gamma: the discount factor, in [0, 1].
+        lmbda: the trace decay λ, in [0, 1].
+        rho_max: the cap on the ratio that weights a step's own TD error.
+        c_max: the cap on the ratio that weights the trace of later steps.
+        keys: the names of the entries. They override those of the buffer or ``refresh`` call that
+            runs this transform.
+        time_dim: the batch dimension of time. By default it is the one named "time", or else the
+            last of two or more. It is ignored where a buffer lays the steps out itself: in
+            ``refresh``, and on its writes.
+        differentiable: whether gradients flow through the results. By default they are detached.
+        weighted: False leaves the step's own ratio out of the advantage. That suits PPO, whose loss
+            already multiplies by it.
 
     Example:
         >>> data = rollout(lanes=2, steps=2)  # rewards of 1
@@ -480,7 +546,7 @@ class VTraceTransform(AlongTime):
 
     _reads = ("reward", "value", "next_value", "rho")
     _writes = ("advantage", "value_target")
-    weighted = True  # for the first release's pickles
+    weighted = True  # Pickles of the first release lack this attribute.
 
     def __init__(
         self,
@@ -513,19 +579,20 @@ class VTraceTransform(AlongTime):
         )
 
 
-# Mean 0 and standard deviation 1, without the padding.
-
-
 class StandardizeTransform(Transform):
     """Gives an entry mean 0 and standard deviation 1 over unmasked steps, and 0 elsewhere.
 
-    The result is ``(x - mean) / (std + eps)``, with Bessel's correction. Trailing axes, such as
-    agents, count as more steps. Skipped steps are left out, and get 0.
+    The result is ``(x - mean) / (std + eps)``, with Bessel's correction. Elements along trailing
+    axes, such as agents, count as further samples. Skipped steps are left out, and get 0.
 
     Args:
-        key: the entry. "advantage" follows ``Keys(advantage=...)``.
-        per_head: give each value head, along the last axis, a mean and a spread of its own.
-        keys: entry names, over those of the buffer or ``refresh`` that runs it.
+        key: the entry to standardize. "advantage" stands for the entry that ``Keys(advantage=...)``
+            names.
+        eps: a number that is added to the standard deviation.
+        per_head: whether each value head, along the last axis, gets its own mean and standard
+            deviation.
+        keys: the names of the entries. They override those of the buffer or ``refresh`` call that
+            runs this transform.
 
     Example:
         >>> data = TensorDict(advantage=torch.tensor([1.0, 2.0, 3.0, 99.0]), batch_size=[4])
@@ -534,7 +601,7 @@ class StandardizeTransform(Transform):
         tensor([-1.,  0.,  1.,  0.])
     """
 
-    per_head = False  # Pickles of earlier releases lack it.
+    per_head = False  # Pickles of earlier releases lack this attribute.
 
     def __init__(
         self,
@@ -557,7 +624,11 @@ class StandardizeTransform(Transform):
         return path_of(keys, "advantage") if self.key == ("advantage",) else self.key
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Replaces the entry in ``tensordict``, and returns that."""
+        """Replaces the entry by its standardized form, and returns ``tensordict``.
+
+        Args:
+            tensordict: a batch of steps, in any order.
+        """
         entries = Entries(tensordict, keys_in_force(self.keys), differentiable=True)
         path, mask_path = self._path(entries.keys), locate(entries.keys, "mask", entries.has)
         if not entries.has(path):
@@ -582,13 +653,16 @@ class StandardizeTransform(Transform):
         return tensordict
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        return self.forward(next_tensordict)  # TorchRL comes this way on a buffer's write path.
+        return self.forward(next_tensordict)  # TorchRL calls this when a buffer is written to.
 
 
 def standardized(
     x: Tensor, mask: Tensor | None, eps: float = 0.0, least_std: float = 0.0
 ) -> Tensor:
-    """Over the numbers of ``x`` that ``mask`` keeps. The others become 0, as does a lone one."""
+    """Standardizes the elements of ``x`` that ``mask`` keeps, and sets the others to 0.
+
+    If only one is kept, it becomes 0 too. The divisor is ``std + eps``, but at least ``least_std``.
+    """
     dtype = x.dtype if x.is_floating_point() and x.element_size() >= 4 else torch.float32
     # In float32, the mean of large numbers would be rounded, and their squares would overflow.
     x = x.to(dtype if x.device.type == "mps" else torch.float64)  # Apple's GPUs have no float64.
