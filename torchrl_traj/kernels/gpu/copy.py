@@ -1,5 +1,12 @@
 # mypy: allow-untyped-defs
-"""Copying entries on a GPU, for reads and for writes. It knows nothing of time."""
+"""Triton kernels that copy bytes out of columns for a read, and into columns for a write.
+
+These kernels know nothing of time or episodes. An *entry* is one step's value in a column. It is
+copied in *units* of up to 16 bytes, the widest access for which the column is aligned.
+
+One launch serves up to ``COLUMNS`` columns, which a table describes. Each column gets as many
+blocks as it needs, in the order of the table, and each block copies ``UNITS`` units.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,11 +27,6 @@ from torchrl_traj.kernels.gpu.launch import (
 )
 from torchrl_traj.kernels.jobs import CopyRecord, TakeRecord
 
-# The Triton kernels that copy entries, for a read and for a write. They know nothing of time.
-#
-# One launch serves up to COLUMNS columns. Each has as many blocks as it needs, in the order of
-# the table, and a block copies UNITS units of up to 16 bytes.
-
 COLUMNS = 16
 UNITS = tl.constexpr(1024)
 ASIDE = tl.constexpr(jobs.ASIDE)
@@ -37,7 +39,10 @@ COPY_FIELDS = tl.constexpr(len(CopyRecord._fields))
 
 @helper
 def _own_column(units, steps, block):
-    """A block's column, and its first unit there. ``units`` has how many each column has a step."""
+    """Returns the column that a block copies, and the block's first unit in that column.
+
+    ``units`` points to the number of units per step of each column.
+    """
     column = tl.zeros_like(block)
     blocks = (tl.load(units) * steps + (UNITS - 1)) // UNITS
     while block >= blocks:
@@ -49,6 +54,7 @@ def _own_column(units, steps, block):
 
 @helper
 def _chosen(addresses, index):
+    """Returns ``addresses[index]``. Triton cannot index a tuple by a run-time value."""
     result = addresses[0].to(tl.int64)
     for i in tl.static_range(1, len(addresses)):
         result = tl.where(index == i, addresses[i].to(tl.int64), result)
@@ -57,9 +63,9 @@ def _chosen(addresses, index):
 
 @helper
 def _divided(first, offsets, divisor):
-    """Divides ``first + offsets``, in 32 bits for all but the first.
+    """Divides ``first + offsets`` by ``divisor``. Only ``first`` needs a 64-bit division.
 
-    Returns the first quotient, how much greater each one is, and the remainders.
+    Returns the quotient of ``first``, how much each quotient exceeds that one, and the remainders.
     """
     near = (first % divisor).to(tl.uint32) + offsets.to(tl.uint32)
     quotient = near // divisor.to(tl.uint32)
@@ -68,7 +74,11 @@ def _divided(first, offsets, divisor):
 
 @helper
 def _finite(x, exponents, element):
-    """Up to 8 bytes of floats, with 0 for those whose ``exponents`` bits are all set."""
+    """Replaces NaN and infinity by 0 in words of up to 8 bytes that hold packed floats.
+
+    ``exponents`` has the exponent bits of every float set, and ``element`` is a float's size in
+    bytes. A float is NaN or infinite if all of its exponent bits are set.
+    """
     exponents = exponents.to(tl.uint64)
     lowest = exponents ^ (exponents & (exponents << 1))
     # Adding 1 to a full exponent carries into the sign bit, the highest of its float.
@@ -79,6 +89,7 @@ def _finite(x, exponents, element):
 
 @helper
 def _move_words(source, target, real, inside, scrub, WORD: tl.constexpr, WORDS: tl.constexpr):
+    """Does the work of ``_move`` for units that consist of ``WORDS`` integers of type ``WORD``."""
     word = tl.arange(0, WORDS)[None, :]
     sources, targets = pointer(source, WORD) + word, pointer(target, WORD) + word
     if WORDS > 1:
@@ -93,7 +104,11 @@ def _move_words(source, target, real, inside, scrub, WORD: tl.constexpr, WORDS: 
 
 @helper
 def _move(source, target, real, inside, unit, scrub):
-    """Copies a unit between each two addresses, given as ``[UNITS, 1]``; zeros unless ``real``."""
+    """Copies ``unit`` bytes from each source address to its target. Both are ``[UNITS, 1]``.
+
+    It writes only where ``inside`` is True, and writes zeros where ``real`` is False. ``scrub`` is
+    None, or a mask of the units to make finite followed by the last two arguments of ``_finite``.
+    """
     if unit == 16:
         _move_words(source, target, real, inside, scrub, tl.uint64, 2)
     elif unit == 8:
@@ -108,14 +123,32 @@ def _move(source, target, real, inside, unit, scrub):
 
 @kernel
 def gather(
-    takes, units, found, steps: Int,
-    a0: Int, a1: Int, a2: Int, a3: Int, a4: Int, a5: Int, a6: Int, a7: Int,
-    a8: Int, a9: Int, a10: Int, a11: Int, a12: Int, a13: Int, a14: Int, a15: Int,
+    takes,
+    units,
+    found,
+    steps: Int,
+    a0: Int,
+    a1: Int,
+    a2: Int,
+    a3: Int,
+    a4: Int,
+    a5: Int,
+    a6: Int,
+    a7: Int,
+    a8: Int,
+    a9: Int,
+    a10: Int,
+    a11: Int,
+    a12: Int,
+    a13: Int,
+    a14: Int,
+    a15: Int,
     PADDED: tl.constexpr,
-):  # fmt: skip
-    """Copies what was ``found`` into the results, whose addresses are ``a0`` and the rest.
+):
+    """Copies the entries that ``found`` lists into the results at ``a0`` to ``a15``.
 
-    Only if it is PADDED may an entry be FINITE.
+    ``kernels/jobs.py`` explains the values in ``found``. They may have the bit ``FINITE``, which
+    replaces NaN and infinity by 0, only if the kernel is compiled with ``PADDED``.
     """
     column, first = _own_column(units, steps, tl.program_id(0).to(tl.int64))
     take = TakeRecord(*fields(takes, column, TAKE_FIELDS))
@@ -136,13 +169,34 @@ def gather(
 
 @kernel
 def scatter(
-    copies, units, rows: Int, lanes: Int, row: Int, steps: Int, index, index_blocks: Int,
-    a0: Int, a1: Int, a2: Int, a3: Int, a4: Int, a5: Int, a6: Int, a7: Int,
-    a8: Int, a9: Int, a10: Int, a11: Int, a12: Int, a13: Int, a14: Int, a15: Int,
-):  # fmt: skip
-    """Copies the sources, whose addresses are ``a0`` and the rest, into rows from ``row`` on.
+    copies,
+    units,
+    rows: Int,
+    lanes: Int,
+    row: Int,
+    steps: Int,
+    index,
+    index_blocks: Int,
+    a0: Int,
+    a1: Int,
+    a2: Int,
+    a3: Int,
+    a4: Int,
+    a5: Int,
+    a6: Int,
+    a7: Int,
+    a8: Int,
+    a9: Int,
+    a10: Int,
+    a11: Int,
+    a12: Int,
+    a13: Int,
+    a14: Int,
+    a15: Int,
+):
+    """Copies the sources at ``a0`` to ``a15`` into ``steps`` rows, from ``row`` on.
 
-    The first ``index_blocks`` write the (row, lane) of each step instead.
+    The first ``index_blocks`` blocks copy nothing. They write each step's (row, lane) to ``index``.
     """
     block, count = tl.program_id(0).to(tl.int64), steps * lanes
     if block < index_blocks:
@@ -161,23 +215,28 @@ def scatter(
         source = start + time * copy.time_stride + lane * copy.lane_stride + part * copy.unit
         cell = entry + tl.where(row + time < rows, row, row - rows) * lanes
         target = copy.column + cell * copy.size + part * copy.unit
-        unit = (start | copy.unit) & -(start | copy.unit)  # A source may start at an odd place.
+        # The source may be less aligned than the column. It is then copied in smaller units.
+        unit = (start | copy.unit) & -(start | copy.unit)
         for shift in range(0, copy.unit, unit):
             _move(source + shift, target + shift, entry < count, entry < count, unit, None)
 
 
-# Sharing the columns of a read or a write among launches of a copy kernel.
-
-MOST_UNITS = (1 << 32) - UNITS.value  # of one entry, and of lanes: the kernels divide in 32 bits
+# The kernels divide in 32 bits, which limits both the units of one entry and the number of lanes.
+MOST_UNITS = (1 << 32) - UNITS.value
 
 
 class CopyTables:
-    """A record for each column, and how many units it has for each step."""
+    """Splits the columns of a read or a write among launches of ``gather`` or ``scatter``.
+
+    Args:
+        records: the ``TakeRecord`` or ``CopyRecord`` of each column.
+        units: the number of units per step of each column.
+    """
 
     def __init__(
         self, records: Sequence[Sequence[int]], units: Sequence[int], device: torch.device
     ) -> None:
-        # Most blocks then find their column at the first look.
+        # With the widest column first, most blocks find their column without a search.
         order = sorted(range(len(units)), key=lambda column: -units[column])
         self._parts = []
         for start in range(0, len(order), COLUMNS):
@@ -189,11 +248,12 @@ class CopyTables:
     def launches(
         self, steps: int, addresses: list[int]
     ) -> Iterator[tuple[int, tuple[Tensor, Tensor], list[int]]]:
-        """For each: its number of blocks, its two tables, and ``COLUMNS`` of the addresses."""
+        """Yields each launch's number of blocks, its two tables and its ``COLUMNS`` addresses."""
         for columns, counts, tables in self._parts:
             blocks = sum([blocks_for(count * steps) for count in counts])
             yield blocks, tables, [addresses[c] for c in columns] + [0] * (COLUMNS - len(columns))
 
 
 def blocks_for(units: int) -> int:
+    """Returns the number of blocks that it takes to copy this many units."""
     return -(-units // UNITS.value)

@@ -1,5 +1,12 @@
 # mypy: allow-untyped-defs
-"""Drawing windows and laying slices out on a GPU."""
+"""Triton kernels that draw random steps or slices, and list the steps of each slice.
+
+In this file, a *window* is a candidate slice; a single step is one of length 1. It is encoded as
+``anchor * length + overhang``. The *anchor* is its first real step, and the *overhang* is how many
+positions it loses because it begins before its chain does. A *chain* is a run of steps along which
+a slice may pass: one segment, or several if slices may cross episodes. A *slot* is a position in a
+slice.
+"""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -36,8 +43,6 @@ from torchrl_traj.kernels.gpu.launch import (
 )
 from torchrl_traj.kernels.operands import Ages, Head, Slicing, integers
 
-# The Triton kernels that draw windows and lay slices out.
-
 LEARNING = tl.constexpr(operands.LEARNING)
 BURN_IN = tl.constexpr(operands.BURN_IN)
 OPENS = tl.constexpr(operands.OPENS)
@@ -47,22 +52,42 @@ LARGEST = tl.constexpr((1 << 63) - 1)
 
 @helper
 def _joined(high, low):
-    """63 random bits, from two numbers of 32."""
+    """Returns 63 random bits, made from two random numbers of 32 bits."""
     return (high.to(tl.uint32).to(tl.int64) >> 1 << 32) | low.to(tl.uint32).to(tl.int64)
 
 
 @kernel
 def draw(
-    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
-    horizon: Int, length: Int, seeds, seed: Int, windows, count: Int, most_rounds: Int,
-    SLICES: tl.constexpr, PAD: tl.constexpr, BY_SEGMENT: tl.constexpr, DRAWS: tl.constexpr,
+    ages,
+    memory,
+    marks,
+    chain,
+    rows: Int,
+    lanes: Int,
+    oldest: Int,
+    size: Int,
+    reach: Int,
+    horizon: Int,
+    length: Int,
+    seeds,
+    seed: Int,
+    windows,
+    count: Int,
+    most_rounds: Int,
+    SLICES: tl.constexpr,
+    PAD: tl.constexpr,
+    BY_SEGMENT: tl.constexpr,
+    DRAWS: tl.constexpr,
     TRIES: tl.constexpr,
-):  # fmt: skip
-    """Each draw proposes TRIES windows a round, and takes the first valid one.
+):
+    """Draws ``count`` valid windows by rejection sampling.
 
-    The seed is ``seeds[0] + seed``. ``windows`` is ``[2, count]``: each window, and the rounds that
-    it took. A draw that found nothing in ``most_rounds`` has one round more. BY_SEGMENT, it
-    proposes a segment's first step, and then takes a window in that segment.
+    In each round, a draw proposes ``TRIES`` windows and takes the first valid one. With
+    ``BY_SEGMENT``, it proposes steps until one is the first of a segment, and then picks a window
+    in that segment. The random seed is ``seeds[0] + seed``.
+
+    The result ``windows`` is ``[2, count]``: each window, and the number of rounds that it took. A
+    draw that found nothing reports ``most_rounds + 1`` rounds.
     """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     seed = tl.load(seeds) + seed
@@ -92,7 +117,7 @@ def draw(
         rounds += searching.to(tl.int64)
         searching = searching & (first == TRIES)
     if BY_SEGMENT:
-        _c, _d, upper, lower = tl.randint4x(seed, i)  # The proposals left these two unused.
+        _c, _d, upper, lower = tl.randint4x(seed, i)  # The proposals did not use the last two.
         opening = window // length
         steps = ahead(ring, opening, rows) + 1
         places = steps + length - 1 if PAD else tl.maximum(steps - length + 1, 1)
@@ -104,11 +129,29 @@ def draw(
 
 @kernel
 def lay_out(
-    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
-    horizon: Int, length: Int, burn_in: Int, windows, count: Int, steps, roles,
+    ages,
+    memory,
+    marks,
+    chain,
+    rows: Int,
+    lanes: Int,
+    oldest: Int,
+    size: Int,
+    reach: Int,
+    horizon: Int,
+    length: Int,
+    burn_in: Int,
+    windows,
+    count: Int,
+    steps,
+    roles,
     BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Each thread takes one slot of a slice."""
+):
+    """Writes the step and the role of every slot of these windows, with one thread per slot.
+
+    A slot's *role* is a set of bits. They say whether it is a learning step or burn-in, and whether
+    it starts a slice, a segment or an episode. Padding has the role 0.
+    """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     i = thread_numbers(BLOCK)
     which, slot = i // (burn_in + length), i % (burn_in + length) - burn_in
@@ -125,37 +168,37 @@ def lay_out(
     tl.store(roles + i, role.to(tl.uint8), mask=which < count)
 
 
-# Drawing windows and laying slices out on CUDA, without waiting for the GPU.
-
 _LARGEST = (1 << 63) - 1
 _ROUNDS = 256  # A draw that needs more rounds of proposals is better served by a scan.
-_RENEW_EVERY = 64  # draws
-_TRIAL_DRAWS = 8  # The newest of so many windows is most likely a young witness.
-# Proposals a round. Fewer slices are valid than steps, and fewest with padding or by segment.
+_RENEW_EVERY = 64  # The witness is renewed once in this many draws.
+_TRIAL_DRAWS = 8  # The newest of this many random windows is very likely in a recent row.
+# The number of proposals per round. A proposed slice is less often valid than a proposed step, and
+# least often with padding or when drawing by segment.
 _TRIES_FOR_A_STEP, _TRIES_FOR_A_SLICE, _MOST_TRIES = 4, 32, THREADS
 
 
 class _Witness(NamedTuple):
-    """A window that was valid."""
+    """The row of a window that is known to have been valid."""
 
-    subject: Hashable  # what that depends on, beside the rows held
-    serial: int  # of its row
+    subject: Hashable  # the value of ``_subject`` for which it was valid, or None
+    serial: int  # the serial number of its row, which counts all rows ever written
 
 
 class _Renewal(NamedTuple):
-    """A draw on its way to the host."""
+    """A draw's result that is being copied to the host, where it will give a new witness."""
 
-    subject: Hashable
-    serial: int  # of the oldest row at the time
+    subject: Hashable  # the value of ``_subject`` at the time of the draw
+    serial: int  # the serial number of the oldest row at that time
     found: AsyncHostCopy
 
 
 class Drawer:
-    """Only the GPU knows whether a draw has found anything, and asking it means a wait.
+    """Implements ``jobs.Drawer``, and avoids waiting for the GPU.
 
-    So the host remembers a *witness*: the row of a window that was valid. While that row is held
-    and no flag is edited, every draw must succeed, and is left to do so. Newer witnesses are taken
-    from later draws, whenever those have finished.
+    Only the GPU knows whether a draw found a valid window, and asking it makes the host wait. So
+    the host remembers a *witness*: the row of a window that was valid. While that row is held and
+    no flag is edited, a valid window exists, and draws run unchecked until they succeed. Newer
+    witnesses are taken from later draws, whenever their results have reached the host.
     """
 
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
@@ -182,25 +225,36 @@ class Drawer:
         return self._draw(head, count, self._zero, seed)
 
     def is_sure(self, head: Head) -> bool:
-        """It keeps the witness young for samplers that make no other draw here."""
+        """Returns True if a valid window is known to exist.
+
+        It runs a small draw if there is no witness, or if the witness will soon be overwritten.
+        That keeps the witness recent for samplers that make no other draws with this object.
+        """
         if not self._has_witness(head) or self._needs_renewal(head):
             return self._draw(head, _TRIAL_DRAWS, self._zero, self._draws) is not None
         return True
 
     def _has_witness(self, head: Head) -> bool:
+        """Takes a newer witness if one has arrived, and returns whether the witness is valid."""
         if self._renewal is not None and self._renewal.found.ready():
             self._take_witness()
         subject, serial = self._witness
         return subject == _subject(head) and serial - head.reach >= head.serial
 
     def _needs_renewal(self, head: Head) -> bool:
-        """Whether the witness has grown old, and the rows have moved since one was last sought."""
+        """Returns whether to look for a newer witness.
+
+        That is due if the witness is in the oldest quarter of the rows, no renewal is under way,
+        and rows have been overwritten since the last one began.
+        """
         is_old = self._witness.serial < head.serial + head.length // 4
         return is_old and self._renewal is None and head.serial != self._sought_at
 
     def _draw(self, head: Head, count: int, seeds: Tensor, seed: int) -> Tensor | None:
+        """Launches the kernel. Without a witness it waits, and returns None if a draw failed."""
         certain, ring = self._has_witness(head), ring_of(self._ages, head)
-        # With one valid window among all, a draw fails these rounds with a chance of e^-64.
+        # With a witness, the kernel gets so many rounds that a draw fails with a probability of at
+        # most e^-64, even if only one window is valid.
         rounds = _ROUNDS + 16 * ring.size * self._length * certain
         found = self._zero.new_empty(2, count)
         grid = grid_for(count, self._per_block)
@@ -214,6 +268,10 @@ class Drawer:
         return windows if certain or self._take_witness() else None
 
     def _take_witness(self) -> bool:
+        """Waits for the pending renewal, and makes its newest window the witness.
+
+        Returns whether all of its draws succeeded within ``_ROUNDS``. If not, there is no witness.
+        """
         renewal, self._renewal = self._renewal, None
         assert renewal is not None
         window, rounds = renewal.found.get().numpy().max(1).tolist()
@@ -223,10 +281,13 @@ class Drawer:
 
 
 def _subject(head: Head) -> Hashable:
+    """Returns what a window's validity depends on, apart from which rows are held."""
     return head.edits, head.reach, head.horizon
 
 
 class Slicer:
+    """Implements ``jobs.Slicer``, which turns windows into steps and roles."""
+
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ages, self._slicing = ages, slicing
         self._launch = Launch(lay_out, ages.age.device, BLOCK=THREADS)
@@ -241,10 +302,12 @@ class Slicer:
 
 
 def drawer(ages: Ages, slicing: Slicing) -> Drawer:
+    """Returns a ``Drawer``, after testing its kernel on this device."""
     trust.check(trust.draws, Drawer, None, ages.age.device, trust.like(slicing))
     return Drawer(ages, slicing)
 
 
 def slicer(ages: Ages, slicing: Slicing) -> Slicer:
+    """Returns a ``Slicer``, after testing its kernel on this device."""
     trust.check(trust.slices, Slicer, plain.slicer, ages.age.device, trust.like(slicing))
     return Slicer(ages, slicing)

@@ -1,7 +1,13 @@
 # mypy: allow-untyped-defs
-"""What ages tell of the steps that are held, in Triton. ``plain.Held`` explains each answer.
+"""Triton functions that find episode boundaries from the ages of a ring's steps.
 
-Each function takes a vector of steps. One that is not held, -1 say, reads as padding.
+A *step* is ``time * lanes + lane``, with time 0 the oldest row, and a *cell* is the same count over
+physical rows. A step's *age* is the number of links behind it in its segment, or -1 on padding. A
+*chain* is a run of steps along which a slice may pass: one segment, or several if slices may cross
+episodes.
+
+Each function takes a vector of steps. A step that is not held, such as -1, reads as padding.
+``plain.Held`` has the same functions in PyTorch.
 """
 
 from typing import NamedTuple
@@ -16,25 +22,34 @@ TERMINATED = tl.constexpr(operands.TERMINATED)
 
 
 class GpuRing(NamedTuple):
-    """``Ages`` and a ``Head``. A kernel takes these fields as its first arguments."""
+    """The fields of an ``Ages`` and a ``Head``, which a kernel takes as its first arguments."""
 
     ages: tl.tensor
     memory: tl.tensor
     marks: tl.tensor
-    chain: tl.tensor  # or None
+    chain: tl.tensor  # None unless slices may cross episodes
     rows: tl.tensor
     lanes: tl.tensor
     oldest: tl.tensor
-    size: tl.tensor  # the steps held
+    size: tl.tensor  # the number of steps that are held
     reach: tl.tensor
     horizon: tl.tensor
 
 
 def ring_of(ages: operands.Ages, head: operands.Head) -> GpuRing:
+    """Returns the arguments that describe a ring to a kernel."""
     return GpuRing(
-        ages.age, ages.memory, ages.marks, ages.chain, ages.rows, ages.lanes,
-        head.oldest, head.length * ages.lanes, head.reach, head.horizon,
-    )  # fmt: skip
+        ages.age,
+        ages.memory,
+        ages.marks,
+        ages.chain,
+        ages.rows,
+        ages.lanes,
+        head.oldest,
+        head.length * ages.lanes,
+        head.reach,
+        head.horizon,
+    )
 
 
 @helper
@@ -50,6 +65,7 @@ def cell_of(ring, step):
 
 @helper
 def _at(ring, array, step, absent):
+    """Loads each step's value from an array by cell, or ``absent`` if the step is not held."""
     return tl.load(array + cell_of(ring, step), mask=is_held(ring, step), other=absent)
 
 
@@ -65,11 +81,13 @@ def age(ring, step):
 
 @helper
 def behind(ring, step):
+    """Returns how many held steps a history window may look back on; -1 on padding."""
     return tl.minimum(_at(ring, ring.memory, step, -1).to(tl.int64), step // ring.lanes)
 
 
 @helper
 def ahead(ring, step, limit):
+    """Returns how many steps of its segment follow each step, up to ``limit``, by bisection."""
     found = tl.zeros_like(step)
     span = tl.minimum(limit, ring.rows).to(tl.int64)
     while span > 0:
@@ -82,6 +100,10 @@ def ahead(ring, step, limit):
 
 @helper
 def usable_behind(ring, step, limit):
+    """Returns how many steps of its segment precede each step and have their history.
+
+    The result is at most ``limit``. It is negative if the step is padding, or lacks its history.
+    """
     linked = tl.minimum(tl.minimum(age(ring, step), step // ring.lanes), limit)
     if ring.reach != 0:
         depth = behind(ring, step)
@@ -92,6 +114,7 @@ def usable_behind(ring, step, limit):
 
 @helper
 def usable(ring, step):
+    """Returns whether each step is unmasked, and has the history and future that reads need."""
     result = usable_behind(ring, step, 0) >= 0
     if ring.horizon > 1:
         rest = ahead(ring, step, ring.horizon - 1)
@@ -102,12 +125,17 @@ def usable(ring, step):
 
 @helper
 def _gain(ring, step, other):
-    """What the count of the chain gains from a step to another."""
+    """Returns how much the counter ``ring.chain`` grows from ``step`` to ``other``."""
     return _at(ring, ring.chain, other, 0) - _at(ring, ring.chain, step, 0)
 
 
 @helper
 def along_chain(ring, step, count):
+    """Returns the step that lies ``count`` after each step in its chain, if that is long enough.
+
+    If chains cross episodes, it bisects for the first step of the lane at which ``ring.chain`` has
+    grown by ``count`` or more. If there is none, it returns the step after the newest.
+    """
     if ring.chain is None:
         return step + count * ring.lanes
     else:
@@ -123,6 +151,7 @@ def along_chain(ring, step, count):
 
 @helper
 def chain_ahead(ring, step, limit):
+    """Returns how many steps of its chain follow each usable step, up to ``limit``."""
     if ring.chain is None:
         return ahead(ring, step, limit)
     else:
@@ -131,6 +160,7 @@ def chain_ahead(ring, step, limit):
 
 @helper
 def opens_chain(ring, step):
+    """Returns whether each usable step is the first usable step of its chain."""
     if ring.chain is None:
         return usable_behind(ring, step, 1) == 0
     else:

@@ -1,5 +1,18 @@
 # mypy: allow-untyped-defs
-"""Storing priorities and drawing by them on a GPU."""
+"""Triton kernels for prioritized replay: storing priorities, updating the sum tree, and drawing.
+
+No call waits for the GPU, and a larger ring takes no more launches. The file uses these terms:
+
+* A *window* is a candidate slice; a single step is one of length 1. Its *anchor* is its first real
+  step, and its *overhang* is how many positions it loses by beginning before its chain.
+* A *chain* is a run of steps along which a slice may pass: one segment, or several if slices may
+  cross episodes.
+* A window's *chance* is ``priority ** alpha``, its unnormalized probability of being drawn.
+* A step's *tree index* is ``lane * rows + row``. The tree's leaf at that index holds the sum of the
+  chances of the valid windows that are anchored at the step.
+* The *log* is a circular list of the tree indices whose priorities were updated. The index ``rows *
+  lanes`` stands for an update that was skipped.
+"""
 
 from typing import NamedTuple
 
@@ -45,25 +58,25 @@ from torchrl_traj.kernels.operands import (
     Weighting,
 )
 
-# The Triton kernels that give windows their chances, and draw by them.
-
 _FAN_OUT = tl.constexpr(operands.FAN_OUT)
-LOG_MOST_CHANCE = tl.constexpr(644)  # about that of MOST_CHANCE, and minus that of LEAST_CHANCE
+MOST_PRIORITY = tl.constexpr(operands.MOST_PRIORITY)
+LOG_MOST_CHANCE = tl.constexpr(644)  # about log(MOST_CHANCE), which is -log(LEAST_CHANCE)
 
 
 class _Weighting(NamedTuple):
+    """What the kernels need to compute a window's chance. See ``operands.Weighting``."""
+
     alpha: tl.tensor
     eta: tl.tensor
-    length: tl.tensor
-    priorities: tl.tensor
-    greatest: (
-        tl.tensor
-    )  # the priority of the steps from ``unfilled`` on, whatever is stored for them
-    unfilled: tl.tensor
+    length: tl.tensor  # the number of learning steps in a whole slice
+    priorities: tl.tensor  # a pointer to the steps' priorities, by tree index
+    greatest: tl.tensor  # the priority of new steps, whatever is stored for them
+    unfilled: tl.tensor  # the first new step
 
 
 @helper
 def step_of(ring, tree_index):
+    """Converts tree indices to steps."""
     return (
         tree_index % ring.rows + ring.rows - ring.oldest
     ) % ring.rows * ring.lanes + tree_index // ring.rows
@@ -71,17 +84,20 @@ def step_of(ring, tree_index):
 
 @helper
 def tree_index_of(ring, step):
+    """Converts steps to tree indices."""
     return step % ring.lanes * ring.rows + (step // ring.lanes + ring.oldest) % ring.rows
 
 
 @helper
 def for_new_steps(greatest):
+    """Returns the priority of new steps: the greatest priority, or 1 if there is none yet."""
     value = tl.load(greatest)
     return tl.where(value > 0, value, 1.0)
 
 
 @helper
 def _priority(ring, weighting, step, real):
+    """Returns each step's priority as float64. It is meaningful only where ``real`` is True."""
     is_stored = real & (step < weighting.unfilled)
     stored = tl.load(weighting.priorities + tree_index_of(ring, step), mask=is_stored, other=1)
     return tl.where(is_stored, stored, weighting.greatest).to(tl.float64)
@@ -89,15 +105,17 @@ def _priority(ring, weighting, step, real):
 
 @helper
 def _chance(weighting, priority):
+    """Returns ``priority ** alpha``, clamped so that it is not 0 and no sum overflows."""
     power = tl.full((), weighting.alpha, tl.float64) * tl.log(priority)
     return tl.exp(tl.minimum(tl.maximum(power, -LOG_MOST_CHANCE), LOG_MOST_CHANCE))
 
 
 @helper
 def _chances(ring, weighting, anchor, share, PAD: tl.constexpr):
-    """Adds up the valid windows at each anchor.
+    """Sums the chances of the valid windows at each anchor, and picks one of those windows.
 
-    Returns the sum, and the overhang and chance of the last window that starts by ``share``.
+    Returns the sum, and the overhang and chance of the picked window. That is the last one for
+    which the chances before it sum to at most ``share``.
     """
     eta, last = tl.full((), weighting.eta, tl.float64), weighting.length - 1
     is_usable, room = usable(ring, anchor), chain_ahead(ring, anchor, last)
@@ -122,10 +140,13 @@ def _chances(ring, weighting, anchor, share, PAD: tl.constexpr):
 
 @helper
 def _run_of(ring, i, log, log_size, log_start, log_count, times, beside):
-    """The run of steps of one lane that thread ``i`` serves: its first step and its length.
+    """Finds the run of changed steps, all in one lane, that thread ``i`` works on.
 
-    Also the thread's place among those of the run, and whether there is such a run. Each logged
-    slot is a run of one step. After those, each of the ``times`` has a run for each lane.
+    Each logged tree index is a run of one step. After those, each (start, stop) in ``times`` gives
+    a run for each lane. A run has one thread per step, and ``beside`` more.
+
+    Returns the run's first step, its length, the thread's position among the run's threads, and
+    whether the thread has a run at all.
     """
     entry, job, span = i // (1 + beside), i % (1 + beside), tl.zeros_like(i) + 1
     cells = ring.rows * ring.lanes
@@ -147,16 +168,42 @@ def _run_of(ring, i, log, log_size, log_start, log_count, times, beside):
 
 @kernel
 def renew_chances(
-    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
-    horizon: Int, alpha: tl.float64, eta: tl.float64, length: Int, priorities, greatest,
-    unfilled: Int, chances, log, log_size: Int, log_start: Int, log_count: Int,
-    start0: Int, stop0: Int, start1: Int, stop1: Int, start2: Int, stop2: Int,
-    SLICES: tl.constexpr, PAD: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Each run of changed steps has a thread for each of them. It also fills in new priorities.
+    ages,
+    memory,
+    marks,
+    chain,
+    rows: Int,
+    lanes: Int,
+    oldest: Int,
+    size: Int,
+    reach: Int,
+    horizon: Int,
+    alpha: tl.float64,
+    eta: tl.float64,
+    length: Int,
+    priorities,
+    greatest,
+    unfilled: Int,
+    chances,
+    log,
+    log_size: Int,
+    log_start: Int,
+    log_count: Int,
+    start0: Int,
+    stop0: Int,
+    start1: Int,
+    stop1: Int,
+    start2: Int,
+    stop2: Int,
+    SLICES: tl.constexpr,
+    PAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Recomputes the tree's leaves around changed steps, and stores the priorities of new steps.
 
-    For slices it has ``length`` more: one for the step after, which may have come to open a chain,
-    and the rest for the steps before, whose windows reach into the run.
+    A run of changed steps has one thread per step. For slices it has ``length`` more threads. One
+    takes the step after the run, which may have become the first of a chain. The others take the
+    steps before the run, whose windows reach into it.
     """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     weighting = _Weighting(
@@ -189,12 +236,16 @@ def renew_chances(
 
 @helper
 def _level(levels, number):
+    """Returns a pointer to a level of the tree. Level 0 holds the leaves."""
     return pointer(tl.load(levels + number), tl.float64)
 
 
 @helper
 def _sum_groups(x, levels, number, depth, first, tree_indices):
-    """Sums ``x`` in groups, and stores those as entries of a level from ``first`` on."""
+    """Returns the sums of ``x`` in groups of ``FAN_OUT``.
+
+    If the tree has a level ``number``, it also stores them there, from position ``first`` on.
+    """
     sums = tl.sum(tl.reshape(x, (x.shape[0] // _FAN_OUT, _FAN_OUT)), 1)
     if depth > number:
         at = first + tl.arange(0, sums.shape[0])
@@ -204,7 +255,10 @@ def _sum_groups(x, levels, number, depth, first, tree_indices):
 
 @kernel
 def sum_chances(levels, depth: Int, tree_indices: Int):
-    """Each block makes one sum of the highest level that a GPU keeps, and all sums below it."""
+    """Recomputes the tree's sums from its ``tree_indices`` leaves.
+
+    Each block makes one sum of the highest level that is kept on a GPU, and all the sums below it.
+    """
     TILE: tl.constexpr = _FAN_OUT * _FAN_OUT * _FAN_OUT
     block, total = tl.program_id(0).to(tl.int64), tl.zeros((), tl.float64)
     for tile in range(
@@ -224,7 +278,11 @@ def sum_chances(levels, depth: Int, tree_indices: Int):
 
 @helper
 def _descend(group, children, target):
-    """The last child above 0 that starts at or below ``target``, its chance, and what is left."""
+    """Picks the child of a tree node into whose range of cumulative chance ``target`` falls.
+
+    That is the last child with a positive chance whose range starts at or below ``target``. Returns
+    the child's position, its chance, and ``target`` minus the start of its range.
+    """
     chosen, left = tl.zeros(target.shape, tl.int64), target
     taken, before = tl.zeros_like(target), tl.zeros_like(target)
     for first in range(0, children, _FAN_OUT):
@@ -240,12 +298,36 @@ def _descend(group, children, target):
 
 @kernel
 def pick(
-    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
-    horizon: Int, alpha: tl.float64, eta: tl.float64, length: Int, priorities,
-    levels, depth: Int, top_size: Int, uniforms, count: Int, windows, chances, least,
-    PAD: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """``levels`` holds the addresses of the tree's. The highest is one group of ``top_size``."""
+    ages,
+    memory,
+    marks,
+    chain,
+    rows: Int,
+    lanes: Int,
+    oldest: Int,
+    size: Int,
+    reach: Int,
+    horizon: Int,
+    alpha: tl.float64,
+    eta: tl.float64,
+    length: Int,
+    priorities,
+    levels,
+    depth: Int,
+    top_size: Int,
+    uniforms,
+    count: Int,
+    windows,
+    chances,
+    least,
+    PAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Draws ``count`` windows in proportion to their chances, with one thread per draw.
+
+    ``levels`` holds the addresses of the tree's levels. The highest level in use is searched as one
+    group of ``top_size`` children. Each block writes the smallest chance that it drew to ``least``.
+    """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     i = thread_numbers(BLOCK)
     inside, tree_index, total = i < count, tl.zeros_like(i), tl.zeros((_FAN_OUT,), tl.float64)
@@ -267,16 +349,24 @@ def pick(
     tl.store(least + tl.program_id(0), tl.min(tl.where(inside, taken, float("inf"))))
 
 
-# The Triton kernels that store new priorities.
-
-MOST_PRIORITY = tl.constexpr(operands.MOST_PRIORITY)
-
-
 @kernel
 def fill_new(
-    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
-    horizon: Int, priorities, greatest, unfilled: Int, BLOCK: tl.constexpr,
-):  # fmt: skip
+    ages,
+    memory,
+    marks,
+    chain,
+    rows: Int,
+    lanes: Int,
+    oldest: Int,
+    size: Int,
+    reach: Int,
+    horizon: Int,
+    priorities,
+    greatest,
+    unfilled: Int,
+    BLOCK: tl.constexpr,
+):
+    """Gives the priority of new steps to every step from the time ``unfilled`` on."""
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     step = unfilled * lanes + thread_numbers(BLOCK)
     value = for_new_steps(greatest) + tl.zeros((BLOCK,), tl.float32)
@@ -285,7 +375,7 @@ def fill_new(
 
 @helper
 def _new_priority(errors, width, eps, i, inside):
-    """That of each row of errors, and whether all of them are finite."""
+    """Returns ``max(abs(errors)) + eps`` for each row, and whether the whole row is finite."""
     value, finite = tl.zeros(i.shape, tl.float32), inside
     for k in range(width):
         error = tl.load(errors + i * width + k, mask=inside, other=0)
@@ -296,14 +386,36 @@ def _new_priority(errors, width, eps, i, inside):
 
 @kernel
 def clear_indices(
-    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
-    horizon: Int, first_serial: Int, steps, paired: Int, wanted: Int, strays, greatest,
-    errors, count: Int, width: Int, eps: tl.float64, priorities, log, log_size: Int, start: Int,
+    ages,
+    memory,
+    marks,
+    chain,
+    rows: Int,
+    lanes: Int,
+    oldest: Int,
+    size: Int,
+    reach: Int,
+    horizon: Int,
+    first_serial: Int,
+    steps,
+    paired: Int,
+    wanted: Int,
+    strays,
+    greatest,
+    errors,
+    count: Int,
+    width: Int,
+    eps: tl.float64,
+    priorities,
+    log,
+    log_size: Int,
+    start: Int,
     BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Finds and logs the slots of an update, and clears them and the ``greatest``.
+):
+    """Begins an update: logs its tree indices, and sets their priorities and ``greatest`` to 0.
 
-    Each block notes in ``strays`` whether one of its ``paired`` places lies outside the ring.
+    ``steps`` holds serial numbers or, if ``paired``, (row, lane) pairs. For pairs, each block
+    writes to ``strays`` whether any of its pairs lies outside the ring.
     """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     i = thread_numbers(BLOCK)
@@ -327,17 +439,28 @@ def clear_indices(
 
 @helper
 def _raise_to(target, value, wanted):
-    """An atomic maximum of float32 that are not negative, and so sort as their bits."""
+    """Atomically raises the float32 at ``target`` to ``value``.
+
+    It compares the bits as integers, which gives the right order for floats that are not negative.
+    """
     bits = target.to(tl.pointer_type(tl.int32))
     tl.atomic_max(bits, value.to(tl.int32, bitcast=True), mask=wanted, sem="relaxed")
 
 
 @kernel
 def raise_indices(
-    cells: Int, errors, count: Int, width: Int, eps: tl.float64, priorities,
-    log, log_size: Int, start: Int, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Gives each logged slot the greatest of its new priorities."""
+    cells: Int,
+    errors,
+    count: Int,
+    width: Int,
+    eps: tl.float64,
+    priorities,
+    log,
+    log_size: Int,
+    start: Int,
+    BLOCK: tl.constexpr,
+):
+    """Stores the new priority at each logged tree index. One that repeats gets the greatest."""
     i = thread_numbers(BLOCK)
     tree_index = tl.load(log + (start + i) % log_size, mask=i < count, other=cells)
     value, _finite = _new_priority(errors, width, eps, i, tree_index < cells)
@@ -346,10 +469,25 @@ def raise_indices(
 
 @kernel
 def raise_greatest(
-    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
-    horizon: Int, needed: Int, priorities, greatest, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Raises ``greatest`` to the priority of each step that has the ``needed`` neighbours."""
+    ages,
+    memory,
+    marks,
+    chain,
+    rows: Int,
+    lanes: Int,
+    oldest: Int,
+    size: Int,
+    reach: Int,
+    horizon: Int,
+    needed: Int,
+    priorities,
+    greatest,
+    BLOCK: tl.constexpr,
+):
+    """Raises ``greatest`` to the highest priority among the steps that some window can contain.
+
+    Those are the steps with at least ``needed`` other usable steps in their segment.
+    """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     step = thread_numbers(BLOCK)
     behind = usable_behind(ring, step, needed)
@@ -358,19 +496,21 @@ def raise_greatest(
     _raise_to(greatest, tl.max(value), None)
 
 
-# Priorities on a GPU. No call waits, and none takes more launches for a larger ring.
-
-# One launch can make so many levels of a tree. A draw passes along all of the highest of them.
+# The number of tree levels that one launch can compute. Higher levels are left out, so a draw scans
+# the whole of the highest level that is computed.
 _DEPTH = 5
-_STEPS_A_BLOCK = 1024  # in the search for the greatest priority
+_STEPS_A_BLOCK = 1024  # steps per block in the search for the greatest priority
 
 
 class TreeKernels:
+    """Implements ``operands.TreeKernels``, which documents the methods."""
+
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ages, self._length, self._needed = ages, slicing.length, slicing.neighbours_needed
         device, slices = ages.age.device, slicing.length > 1
         pad = slices and slicing.pad
-        self._beside = slicing.length if slices else 0  # threads a run, beside one for each step
+        # A run of changed steps gets one thread per step, and this many more.
+        self._beside = slicing.length if slices else 0
         self._fill_new = Launch(fill_new, device, BLOCK=THREADS)
         self._clear_indices = Launch(clear_indices, device, BLOCK=THREADS)
         self._raise_indices = Launch(raise_indices, device, BLOCK=THREADS)
@@ -393,14 +533,24 @@ class TreeKernels:
         log = tree_indices.log, tree_indices.log.numel(), tree_indices.start
         shared = errors, *errors.shape, eps, priorities.values, *log
         self._clear_indices(
-            grid, *ring, head.first_serial(ages.lanes), steps, int(paired),
-            0 if wanted is None else wanted.data_ptr(), strays, priorities.greatest, *shared,
-        )  # fmt: skip
+            grid,
+            *ring,
+            head.first_serial(ages.lanes),
+            steps,
+            int(paired),
+            0 if wanted is None else wanted.data_ptr(),
+            strays,
+            priorities.greatest,
+            *shared,
+        )
         self._raise_indices(grid, ages.rows * ages.lanes, *shared)
         self._raise_greatest(
-            grid_for(ring.size, _STEPS_A_BLOCK), *ring, self._needed,
-            priorities.values, priorities.greatest,
-        )  # fmt: skip
+            grid_for(ring.size, _STEPS_A_BLOCK),
+            *ring,
+            self._needed,
+            priorities.values,
+            priorities.greatest,
+        )
         return strays if paired else None
 
     def update_tree(
@@ -411,10 +561,19 @@ class TreeKernels:
         threads += self._ages.lanes * sum([stop - start + beside for start, stop in times])
         bounds = [time for pair in times for time in pair] + [0, 0] * (3 - len(times))
         self._renew_chances(
-            grid_for(threads), *ring_of(self._ages, head), weighting.alpha, weighting.eta,
-            self._length, *weighting.priorities, tree.numbers,
-            tree_indices.log, tree_indices.log.numel(), tree_indices.start, tree_indices.size, *bounds,
-        )  # fmt: skip
+            grid_for(threads),
+            *ring_of(self._ages, head),
+            weighting.alpha,
+            weighting.eta,
+            self._length,
+            *weighting.priorities,
+            tree.numbers,
+            tree_indices.log,
+            tree_indices.log.numel(),
+            tree_indices.start,
+            tree_indices.size,
+            *bounds,
+        )
         count, depth = tree.levels[0].numel(), min(len(tree.levels), _DEPTH)
         self._sum_chances(grid_for(count, FAN_OUT ** (_DEPTH - 1)), tree.addresses, depth, count)
 
@@ -428,13 +587,25 @@ class TreeKernels:
             uniforms.new_empty(count), uniforms.new_empty(grid[0]), beta
         )
         self._pick(
-            grid, *ring_of(self._ages, head), weighting.alpha, weighting.eta, self._length,
-            weighting.priorities.values, tree.addresses, depth, tree.levels[depth - 1].numel(),
-            uniforms, count, windows, probabilities.chances, probabilities.least,
-        )  # fmt: skip
+            grid,
+            *ring_of(self._ages, head),
+            weighting.alpha,
+            weighting.eta,
+            self._length,
+            weighting.priorities.values,
+            tree.addresses,
+            depth,
+            tree.levels[depth - 1].numel(),
+            uniforms,
+            count,
+            windows,
+            probabilities.chances,
+            probabilities.least,
+        )
         return windows, probabilities
 
 
 def tree_kernels(ages: Ages, slicing: Slicing) -> TreeKernels:
+    """Returns a ``TreeKernels``, after testing its kernels on this device."""
     trust.check(trust.picks, TreeKernels, plain.TreeKernels, ages.age.device, trust.like(slicing))
     return TreeKernels(ages, slicing)

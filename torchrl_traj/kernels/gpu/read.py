@@ -1,5 +1,12 @@
 # mypy: allow-untyped-defs
-"""Reading on a GPU: choosing goals, and finding the entries to copy."""
+"""The first stage of a read on a GPU: choosing goals, and finding the entries to copy.
+
+One launch of ``find`` lists the cells (``row * lanes + lane``) that each result needs, and
+``gather``, in ``copy.py``, then copies them. A *route* says which times around a step a result
+reads. A *note* is a result that ``find`` computes itself, such as an index, a mask or an n-step
+reward. ``kernels/jobs.py`` defines both, and ``kernels/plain/read.py`` does the same work in
+PyTorch.
+"""
 
 import math
 
@@ -38,8 +45,6 @@ from torchrl_traj.kernels.gpu.launch import (
 from torchrl_traj.kernels.jobs import Draw, Lookahead, Reading, Results, RouteRecord, Share
 from torchrl_traj.kernels.operands import Ages, GoalSpec, Head
 
-# Choosing goals in Triton. plain/read.py explains each step.
-
 KEPT = tl.constexpr(operands.KEPT)
 WHOLE = tl.constexpr(operands.WHOLE)
 SCALE_UNIT = tl.constexpr(operands.SCALE_UNIT)
@@ -52,12 +57,13 @@ GOAL_SPEC_FIELDS = tl.constexpr(len(GoalSpec._fields))
 
 @helper
 def _note(address, index, value, inside, DTYPE: tl.constexpr):
+    """Stores ``value`` in the array at ``address``, unless that address is 0."""
     tl.store(pointer(address, DTYPE) + index, value.to(DTYPE), mask=inside & truth(address != 0))
 
 
 @helper
 def _random(seed, counter):
-    """63 random bits for each of a vector of seeds."""
+    """Returns 63 random bits for each seed: output number ``counter`` of SplitMix64."""
     z = seed.to(tl.uint64) + (tl.zeros_like(seed) + counter).to(tl.uint64) * INCREMENT
     z = (z ^ (z >> 30)) * FIRST_FACTOR
     z = (z ^ (z >> 27)) * SECOND_FACTOR
@@ -66,6 +72,10 @@ def _random(seed, counter):
 
 @helper
 def _behind(ring, goal, step):
+    """Returns how many earlier steps of each step's segment can serve as this goal.
+
+    The result is negative if the step itself cannot.
+    """
     result = tl.minimum(age(ring, step), step // ring.lanes)
     if goal.needs_history != 0:
         result = usable_behind(ring, step, ring.rows)
@@ -74,6 +84,10 @@ def _behind(ring, goal, step):
 
 @helper
 def _any_step(ring, goal, key, owner, wanted):
+    """Draws a random step that can serve as this goal, wherever ``wanted`` is True.
+
+    It uses rejection sampling. Elsewhere, or if no proposal is accepted, it returns ``owner``.
+    """
     found, attempt = owner, tl.zeros((), tl.int64)
     wanted = wanted & (_behind(ring, goal, owner) >= 0)
     while some(wanted) & (attempt < MOST_TRIES):
@@ -86,9 +100,15 @@ def _any_step(ring, goal, key, owner, wanted):
 
 @helper
 def goal_spec(ring, goal_specs, goal_count, seed, results, row, own, newest, present):
-    """Writes each goal's state and offset in ``numbers``, and its two ``flags``.
+    """Chooses the goals of the steps ``own``, and writes them to ``results``.
 
-    ``newest`` is the last step of the slice ``row``. ``Outputs`` explains the ``addresses``.
+    For each goal, ``numbers`` gets its state and its offset from the step. A *state* is ``2 *
+    step`` for a step's own entry, and ``2 * step + 1`` for its next entry. ``flags`` gets whether
+    the goal is in the step's segment, and whether the stored goal was kept. ``jobs.Outputs``
+    explains the ``addresses``.
+
+    ``row`` is the step's row in the draw, and ``newest`` is the last step of that row. In a slice,
+    the steps of one segment share a goal, which is drawn for the last of them, the ``owner``.
     """
     numbers, flags, addresses, count, i, inside = results
     lanes = ring.lanes
@@ -136,8 +156,6 @@ def goal_spec(ring, goal_specs, goal_count, seed, results, row, own, newest, pre
             _note(tl.load(pair + 1), i, in_segment, inside, tl.uint8)
 
 
-# The Triton kernel that finds the entries of a read, and writes its notes.
-
 LEARNING = tl.constexpr(operands.LEARNING)
 BURN_IN = tl.constexpr(operands.BURN_IN)
 OPENS = tl.constexpr(operands.OPENS)
@@ -154,6 +172,7 @@ ROUTE_FIELDS = tl.constexpr(len(RouteRecord._fields))
 
 @helper
 def _note_place(ring, address, i, step, inside):
+    """Stores each step's physical (row, lane), unless ``address`` is 0."""
     if address != 0:
         cell = cell_of(ring, step)
         _note(address, 2 * i, cell // ring.lanes, inside, tl.int64)
@@ -162,7 +181,7 @@ def _note_place(ring, address, i, step, inside):
 
 @helper
 def _sum(ring, reward, width, gamma, own, taken, total, i, inside, DTYPE: tl.constexpr):
-    """Notes the discounted sum of ``taken`` rewards from each step on."""
+    """Stores in ``total`` the discounted sum of ``taken`` rewards, from each step ``own`` on."""
     longest = tl.max(taken)
     for k in range(width):
         result, discount = tl.zeros(i.shape, tl.float64), tl.full((), 1.0, tl.float64)
@@ -176,22 +195,29 @@ def _sum(ring, reward, width, gamma, own, taken, total, i, inside, DTYPE: tl.con
 
 @helper
 def _next_entry(ring, route, parity, step, inside):
-    """What is found for the next entry of each step."""
+    """Returns where each step's next entry is stored, in the encoding that ``gather`` reads.
+
+    Under ``store_once``, it is in the pool if the step has an entry id or is in the newest row.
+    Otherwise it is the following step's own entry.
+    """
     entry = 4 * cell_of(ring, step) + ASIDE
     if route.entry_ids != 0:
-        slot = tl.load(
+        entry_id = tl.load(
             pointer(route.entry_ids, tl.int64) + cell_of(ring, step), mask=inside, other=0
         )
-        kept = 4 * (2 * ring.lanes + (slot - 1) % route.capacity) + ASIDE
-        entry = tl.where(slot != 0, kept, 4 * cell_of(ring, step + ring.lanes))
-        lane = step - (ring.size - ring.lanes)  # if it is in the newest row
+        kept = 4 * (2 * ring.lanes + (entry_id - 1) % route.capacity) + ASIDE
+        entry = tl.where(entry_id != 0, kept, 4 * cell_of(ring, step + ring.lanes))
+        lane = step - (ring.size - ring.lanes)  # This is negative before the newest row.
         entry = tl.where(lane >= 0, 4 * (parity * ring.lanes + lane) + ASIDE, entry)
     return entry
 
 
 @helper
 def _weights(chances, row, least, least_count, beta, inside, BLOCK: tl.constexpr):
-    """``Odds.weights``. The ratio of two chances could overflow, so it takes logarithms."""
+    """Returns the importance weights, as ``DrawProbabilities.weights`` does.
+
+    It works with logarithms, because the ratio of two chances could overflow.
+    """
     lowest = tl.full((BLOCK,), float("inf"), tl.float64)
     for begin in range(0, least_count, BLOCK):
         at = tl.minimum(begin + tl.arange(0, BLOCK), least_count - 1)
@@ -202,24 +228,68 @@ def _weights(chances, row, least, least_count, beta, inside, BLOCK: tl.constexpr
 
 @kernel
 def find(
-    ages, memory, marks, chain, rows: Int, lanes: Int, oldest: Int, size: Int, reach: Int,
-    horizon: Int, parity: Int, first_serial: Int, steps, roles: Int, drawn_rows: Int,
-    slice_width: Int, order: Int, start: Int, chances: Int, least: Int, least_count: Int,
-    beta: tl.float64, count: Int, n: Int, gamma: tl.float64, found, place: Int, end_place: Int,
-    taken: Int, serial: Int, valid: Int, burn_in: Int, opens: Int, begins: Int, total: Int,
-    weight: Int, routes, route_count: Int, sight: Int, checks: Int, reward: Int, width: Int,
-    wide: Int, goal_specs, goal_count: Int, seed, goal_numbers, goal_flags, goal_addresses: Int,
+    ages,
+    memory,
+    marks,
+    chain,
+    rows: Int,
+    lanes: Int,
+    oldest: Int,
+    size: Int,
+    reach: Int,
+    horizon: Int,
+    parity: Int,
+    first_serial: Int,
+    steps,
+    roles: Int,
+    drawn_rows: Int,
+    slice_width: Int,
+    order: Int,
+    start: Int,
+    chances: Int,
+    least: Int,
+    least_count: Int,
+    beta: tl.float64,
+    count: Int,
+    n: Int,
+    gamma: tl.float64,
+    found,
+    place: Int,
+    end_place: Int,
+    taken: Int,
+    serial: Int,
+    valid: Int,
+    burn_in: Int,
+    opens: Int,
+    begins: Int,
+    total: Int,
+    weight: Int,
+    routes,
+    route_count: Int,
+    sight: Int,
+    checks: Int,
+    reward: Int,
+    width: Int,
+    wide: Int,
+    goal_specs,
+    goal_count: Int,
+    seed,
+    goal_numbers,
+    goal_flags,
+    goal_addresses: Int,
     BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Each thread takes a step of the batch.
+):
+    """Writes the notes, the goals and the list ``found``, with one thread per step of the batch.
 
-    ``roles``, ``order``, ``chances``, ``least``, ``reward`` and the ``Notes`` are addresses, or 0.
-    Without goals, ``goal_specs`` is None, and the kernel is compiled without their code.
+    ``roles``, ``order``, ``chances``, ``least``, ``reward`` and the fields of ``Notes`` are
+    addresses, which are 0 if absent. ``width`` is the number of rewards per step, and ``wide`` says
+    that they are float64. Without goals, ``goal_specs`` is None, and the kernel is compiled without
+    the code for them.
     """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     i = thread_numbers(BLOCK)
     in_batch, row, drawn = i < count, i // slice_width, i
-    if order != 0:  # Other draws fill some rows of this batch.
+    if order != 0:  # In a mix of buffers, other members fill some rows of this batch.
         own_row = tl.load(pointer(order, tl.int64) + row, mask=in_batch, other=0) - start
         row, drawn = own_row, i + (own_row - row) * slice_width
     inside = in_batch & (row >= 0) & (row < drawn_rows)
@@ -260,7 +330,8 @@ def find(
         route = RouteRecord(*fields(routes, index, ROUTE_FIELDS))
         origin, sees = tl.where(truth(route.at_end != 0), end, own), seen
         shift, untouched = tl.zeros_like(own), own < 0
-        if goal_specs is not None:  # noqa: SIM102 (Triton leaves code out only for a bare constant.)
+        # Triton omits a branch at compile time only if its whole condition is a constant.
+        if goal_specs is not None:  # noqa: SIM102
             if route.serves >= KEPT_GOALS:
                 state = tl.load(goal_numbers + 2 * route.goal * count + i, mask=inside, other=KEPT)
                 untouched = (state == KEPT) != truth(route.serves == KEPT_GOALS)
@@ -277,12 +348,14 @@ def find(
         served = is_valid | truth(route.serves != VALID_STEPS)
         if route.serves == UNMASKED_STEPS:
             served = present & (age(ring, own) >= 0)
-        for slot in range(route.times):
-            time = route.first + slot + shift
+        for position in range(route.times):
+            time = route.first + position + shift
             follows = truth(route.follows != 0) & ((time > 0) | truth(route.offsets != 0))
             offset = time - tl.where(follows, 1, 0)
             if route.offsets != 0:
-                offset = tl.zeros_like(offset) + tl.load(pointer(route.offsets, tl.int64) + slot)
+                offset = tl.zeros_like(offset) + tl.load(
+                    pointer(route.offsets, tl.int64) + position
+                )
             nearest = tl.maximum(tl.minimum(offset, sees), -depth)
             entry = 4 * cell_of(ring, origin + nearest * lanes)
             if route.follows != 0:
@@ -291,19 +364,18 @@ def find(
             wanted = served & (truth(route.repeat != 0) | (nearest == offset))
             entry = tl.where(wanted, entry + tl.where(role == 0, FINITE, 0), NOTHING)
             entry = tl.where(untouched | ~inside, UNTOUCHED, entry)
-            tl.store(found + route.start * count + i * route.times + slot, entry, mask=in_batch)
-
-
-# Reading on CUDA: one launch finds the entries, and one copies them.
+            tl.store(found + route.start * count + i * route.times + position, entry, mask=in_batch)
 
 
 class Reader:
+    """Implements ``jobs.Reader``. One launch finds the entries, and another copies them."""
+
     def __init__(self, ages: Ages, reading: Reading) -> None:
         device, reward = ages.age.device, reading.reward
         self._ages, self._reading, self._results = ages, reading, Results(reading, device)
         self._offsets = table(reading.offsets, device)
         routes, takes = reading.records(self._offsets.data_ptr())
-        self._entries = sum(route.times for route in routes)  # that are found for each step
+        self._entries = sum(route.times for route in routes)  # entries to find for each step
         self._tables = CopyTables(takes, [take.times * take.units for take in takes], device)
         self._fixed = (
             table(routes, device),
@@ -342,12 +414,27 @@ class Reader:
             )
         found = steps.new_empty(max(count * self._entries, 1))
         self._find(
-            grid_for(count), *ring_of(self._ages, head), head.parity,
-            head.first_serial(self._ages.lanes), steps, 0 if roles is None else roles.data_ptr(),
-            rows, width, *part, *chances, count, ahead.n, ahead.gamma, found, *notes, *self._fixed,
-            seed, goal_numbers, None if goal_flags is None else goal_flags.view(torch.uint8),
+            grid_for(count),
+            *ring_of(self._ages, head),
+            head.parity,
+            head.first_serial(self._ages.lanes),
+            steps,
+            0 if roles is None else roles.data_ptr(),
+            rows,
+            width,
+            *part,
+            *chances,
+            count,
+            ahead.n,
+            ahead.gamma,
+            found,
+            *notes,
+            *self._fixed,
+            seed,
+            goal_numbers,
+            None if goal_flags is None else goal_flags.view(torch.uint8),
             0 if goal_addresses is None else goal_addresses.data_ptr(),
-        )  # fmt: skip
+        )
         for blocks, tables, targets in self._tables.launches(count, addresses):
             if blocks:
                 self._gather((blocks, 1), *tables, found, count, *targets)
@@ -355,6 +442,7 @@ class Reader:
 
 
 def reader(ages: Ages, reading: Reading) -> jobs.Reader:
+    """Returns a tested ``Reader``, or the plain one if an entry is too large for the kernels."""
     if any(take.column[0].nbytes > MOST_UNITS for take in reading.takes):
         return plain.Reader(ages, reading)
     trust.check(

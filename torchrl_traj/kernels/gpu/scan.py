@@ -1,5 +1,16 @@
 # mypy: allow-untyped-defs
-"""The estimators on a GPU. ``kernels/recurrence.py`` gives the equations."""
+"""Computes returns and advantages on a GPU, as a parallel scan backwards in time.
+
+Every estimator solves ``x[t] = b[t] + a[t] * x[t + 1]``; ``kernels/recurrence.py`` gives each one's
+``a`` and ``b``. So a step is a *map* ``x -> b + a * x``, and maps can be composed in any grouping.
+
+A thread takes four consecutive steps, a *quad*, and solves them in its registers. Only whole quads
+are scanned across threads. They are ordered newest first, so that the scan runs forwards. The steps
+within a quad are in time order, so that in aligned rows a quad is one vector load. A value at the
+four steps is a tuple of four ``[LANES, QUADS]`` tiles.
+
+Triton reads annotations as kernel types, so in the kernels only constants and scalars have one.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,38 +28,30 @@ from torchrl_traj.kernels.gpu import trust
 from torchrl_traj.kernels.gpu.launch import Launch
 from torchrl_traj.kernels.recurrence import NAMES, RESULTS, Dense, Operand, Problem, Solver
 
-# The Triton kernels of the estimators. kernels/recurrence.py gives the equations.
-#
-# A thread takes four consecutive steps, a *quad*, and solves them in its registers. Only the quads
-# are scanned across threads. They lie newest first, so that scan runs forwards, while the steps of
-# a quad ascend, so that in aligned rows each quad is one vector load. A value of the four steps is
-# a tuple of four [LANES, QUADS] tiles.
-#
-# Triton reads annotations as kernel types, so only constants and scalars carry one.
-
 RETURNS = tl.constexpr(recurrence.RETURNS)
 GAE = tl.constexpr(recurrence.GAE)
 VTRACE = tl.constexpr(recurrence.VTRACE)
 UNWEIGHTED = tl.constexpr(recurrence.UNWEIGHTED)
 RETRACE = tl.constexpr(recurrence.RETRACE)
-# The factor ``a`` of a step without a link. A factor of 0 would let NaN through.
+# This stands for the factor ``a`` at a missing link. Multiplying by 0 would let NaN through.
 CUT = tl.constexpr(float("-inf"))
 
 
 @triton.jit
 def _apply(a, b, later):
+    """Returns ``b + a * later``, or just ``b`` where the link is missing."""
     return b + tl.where(a != CUT, a * later, 0.0)
 
 
 @triton.jit
 def _compose(later_a, later_b, a, b):
-    """The map ``x -> b + a * x`` of some steps followed by later ones."""
+    """Returns the map ``(a, b)`` of a run of steps that is followed by a later run."""
     return tl.where((a != CUT) & (later_a != CUT), a * later_a, CUT), _apply(a, b, later_b)
 
 
 @triton.jit
 def _compose_both(later_a, later_b, unused_a, unused_b, a, b, after_a, after_b):
-    """Composes the maps of a run of quads with its oldest quad, and without it."""
+    """Composes two maps for a run of quads: one with its oldest quad, and one without it."""
     a, b = _compose(later_a, later_b, a, b)
     after_a, after_b = _compose(later_a, later_b, after_a, after_b)
     return a, b, after_a, after_b
@@ -56,12 +59,13 @@ def _compose_both(later_a, later_b, unused_a, unused_b, a, b, after_a, after_b):
 
 @triton.jit
 def _pick(tile, wanted):
+    """Returns each lane's value in the one column of ``tile`` where ``wanted`` is True."""
     return tl.sum(tl.where(wanted, tile, 0.0), 1, keep_dims=True)
 
 
 @triton.jit
 def _load(source, place, absent, ROWS: tl.constexpr):
-    """An operand at the four steps. ``absent`` stands in for None."""
+    """Loads an operand at the four steps of each quad. An operand of None gives ``absent``."""
     at, hop, inside, row_at, row_inside = place
     if source is None:
         return absent, absent, absent, absent
@@ -82,6 +86,7 @@ def _load(source, place, absent, ROWS: tl.constexpr):
 
 @triton.jit
 def _store(target, place, x, ROWS: tl.constexpr):
+    """Stores a result at the four steps of each quad."""
     at, hop, inside, row_at, row_inside = place
     if ROWS:
         row = tl.join(tl.join(x[0], x[2]), tl.join(x[1], x[3]))
@@ -93,7 +98,10 @@ def _store(target, place, x, ROWS: tl.constexpr):
 
 @triton.jit
 def _step(operands, real, caps, J: tl.constexpr, KIND: tl.constexpr, WEIGHTED: tl.constexpr):
-    """Step J of each quad: (a, b), then the (target, value, decay, weight) that results need."""
+    """Returns ``a`` and ``b`` for step ``J`` of each quad, and the terms that ``_results`` needs.
+
+    Those terms are the one-step target, the value, ``gamma * lmbda`` and the clipped ratio.
+    """
     reward, value, next_value, done, terminated, rho, gamma, lmbda = operands
     dtype = caps[0].dtype
     ended = terminated[J] != 0
@@ -116,7 +124,7 @@ def _step(operands, real, caps, J: tl.constexpr, KIND: tl.constexpr, WEIGHTED: t
 
 @triton.jit
 def _results(step, real, later, KIND: tl.constexpr):
-    """A step's x and its two results, given x at the next step."""
+    """Returns a step's ``x`` and the estimator's two results, given ``x`` at the next step."""
     target, baseline, decay, weight = step[2]
     x = _apply(step[0], step[1], later)
     first = x
@@ -131,19 +139,45 @@ def _results(step, real, later, KIND: tl.constexpr):
 
 @triton.jit(do_not_specialize=["lanes", "steps", "inner", "tiles_per_chunk"])
 def scan(
-    reward, value, next_value, done, terminated, rho, mask, gamma, lmbda, first, second, summaries,
-    fixed_gamma: tl.float64, fixed_lmbda: tl.float64, rho_max: tl.float64, c_max: tl.float64,
-    lanes, steps, inner, tiles_per_chunk,
-    KIND: tl.constexpr, LAYOUT: tl.constexpr, ALIGNED: tl.constexpr, WIDE: tl.constexpr,
-    LANES: tl.constexpr, QUADS: tl.constexpr, LOOPS: tl.constexpr,
-    SUMMARIZE: tl.constexpr, CHUNKS: tl.constexpr,
-):  # fmt: skip
-    """Each block solves one chunk of time for a few lanes, a tile at a time, newest tile first.
+    reward,
+    value,
+    next_value,
+    done,
+    terminated,
+    rho,
+    mask,
+    gamma,
+    lmbda,
+    first,
+    second,
+    summaries,
+    fixed_gamma: tl.float64,
+    fixed_lmbda: tl.float64,
+    rho_max: tl.float64,
+    c_max: tl.float64,
+    lanes,
+    steps,
+    inner,
+    tiles_per_chunk,
+    KIND: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    WIDE: tl.constexpr,
+    LANES: tl.constexpr,
+    QUADS: tl.constexpr,
+    LOOPS: tl.constexpr,
+    SUMMARIZE: tl.constexpr,
+    CHUNKS: tl.constexpr,
+):
+    """Solves the recurrence. Each block takes one chunk of time for a few lanes.
 
-    LAYOUT is "rows" for ``[lanes, steps]``, "columns" for ``[steps, lanes]``, or "mixed" for
-    ``[outer, steps, inner]``. ALIGNED says that the innermost size is a multiple of 4, and WIDE
-    that offsets need 64 bits. With several chunks the kernel runs twice: first to SUMMARIZE each
-    chunk as one map, then to start each chunk from the maps of the newer ones.
+    A block works through its chunk one tile at a time, newest tile first. With several chunks, the
+    kernel runs twice. The first run (``SUMMARIZE``) reduces each chunk to one map. The second
+    starts each chunk from the maps of the newer chunks.
+
+    ``LAYOUT`` is "rows" for ``[lanes, steps]``, "columns" for ``[steps, lanes]``, or "mixed" for
+    ``[outer, steps, inner]``. ``ALIGNED`` says that the innermost size is a multiple of 4, ``WIDE``
+    that offsets need 64 bits, and ``LOOPS`` that a chunk has more than one tile.
     """
     ROWS: tl.constexpr = LAYOUT == "rows"
     zero = tl.zeros((LANES, QUADS), first.dtype.element_ty)
@@ -151,7 +185,7 @@ def scan(
     block, chunk = tl.program_id(0), tl.program_id(1)
     if WIDE:
         block, steps, inner = block.to(tl.int64), steps.to(tl.int64), inner.to(tl.int64)
-    # Rounding changes no value here. It shows the compiler the alignment.
+    # These sizes are already multiples of 4. Rounding them shows the compiler the alignment.
     if ALIGNED and ROWS:
         steps = steps // 4 * 4
     elif ALIGNED:
@@ -165,7 +199,7 @@ def scan(
     else:
         origin, hop = lane // inner * (steps * inner) + lane % inner, inner
     quad = tl.arange(0, QUADS)[None, :]
-    # The steps of a tile as a row is loaded: quads descend, and the steps of each ascend.
+    # The order in which a row of a tile is loaded: newest quad first, but each quad in time order.
     order = tl.arange(0, 4 * QUADS) ^ (4 * QUADS - 4)
     order = tl.max_contiguous(tl.multiple_of(order, 4), 4)[None, :]
 
@@ -173,9 +207,9 @@ def scan(
     carry_a = carry + 1
     if CHUNKS > 1:
         newer = tl.arange(0, CHUNKS)[None, :]
-        slot = summaries + (lane * tl.num_programs(1) + newer) * 2
+        summary = summaries + (lane * tl.num_programs(1) + newer) * 2
         known = in_lanes & (newer < chunk)
-        maps = tl.load(slot, mask=known, other=0), tl.load(slot + 1, mask=known, other=0)
+        maps = tl.load(summary, mask=known, other=0), tl.load(summary + 1, mask=known, other=0)
         carry = _pick(tl.associative_scan(maps, 1, _compose)[1], newer == chunk - 1)
 
     for tile in range(tiles_per_chunk if LOOPS else 1):
@@ -237,13 +271,12 @@ def scan(
         tl.store(own + 1, carry, mask=in_lanes)
 
 
-# The estimators on CUDA: picks a tile and a grid once for each kind of call.
-
-_CHANCES = {"done": 0.05, "terminated": 0.02, "mask": 0.95}  # that a flag of a trial is set
+# The probability that each flag is True in the test input that ``scans`` makes.
+_FLAG_PROBABILITIES = {"done": 0.05, "terminated": 0.02, "mask": 0.95}
 
 
 class Tiling(NamedTuple):
-    """A block's tile, in lanes by steps; and how many blocks share a lane's time."""
+    """The size of a block's tile, in lanes by steps, and the number of chunks along time."""
 
     lanes: int
     steps: int
@@ -251,7 +284,10 @@ class Tiling(NamedTuple):
 
 
 def tiling(lanes: int, steps: int, rows: bool) -> Tiling:
-    """Tiles of 1,024 steps, which with 4 warps suited a prototype of this scan on an H200."""
+    """Chooses tiles of up to 1,024 steps, and splits time into chunks if there are few lanes.
+
+    That tile size, with 4 warps, suited a prototype of this scan on an H200.
+    """
     length = max(next_power_of_2(steps), 4)
     width = min(length, 1024 if rows else 1024 // min(next_power_of_2(lanes), 8))
     height = min(1024 // width, next_power_of_2(lanes))
@@ -261,20 +297,23 @@ def tiling(lanes: int, steps: int, rows: bool) -> Tiling:
 
 
 class Variant(NamedTuple):
-    """All that the kernel's compilation depends on. ``scan`` explains the names."""
+    """Everything that the kernel's compilation depends on. ``scan`` explains the names."""
 
     kind: int
     dtype: torch.dtype
-    operands: tuple[torch.dtype | None, ...]  # None for a number too
+    operands: tuple[torch.dtype | None, ...]  # None if an operand is absent or a Python number
     layout: str
     aligned: bool
     wide: bool
-    tile: Tiling  # with a power of two for its chunks
+    tile: Tiling  # Its number of chunks is rounded up to a power of two.
     loops: bool
 
 
 def solver(problem: Problem, operands: Sequence[Operand]) -> Solver:
-    """A function that solves ``problem`` for operands laid out like these."""
+    """Returns a function that solves ``problem`` for operands that are laid out like these.
+
+    The tile and the grid are chosen here, so that later calls need not choose them again.
+    """
     assert isinstance(operands[0], Tensor)
     dense = Dense(operands[0], problem.shape, problem.time_dim)
     lanes, rows = dense.outer * dense.inner, dense.inner == 1
@@ -296,13 +335,15 @@ def solver(problem: Problem, operands: Sequence[Operand]) -> Solver:
 
 
 def _sharing(steps: int, tile: Tiling) -> tuple[int, int]:
-    """How many tiles each chunk of time has, and how many chunks that makes."""
+    """Returns the number of tiles in each chunk of time, and the resulting number of chunks."""
     tiles = cdiv(steps, tile.steps)
     tiles_per_chunk = cdiv(tiles, tile.chunks)
     return tiles_per_chunk, cdiv(tiles, tiles_per_chunk)
 
 
 class _Solver:
+    """Launches ``scan`` for one shape and layout. Operands in another layout are copied first."""
+
     def __init__(
         self, dense: Dense, operands: Sequence[Operand], variant: Variant, tile: Tiling
     ) -> None:
@@ -314,11 +355,22 @@ class _Solver:
         tiles_per_chunk, chunks = _sharing(dense.steps, tile)
         self._grid = cdiv(lanes, tile.lanes), chunks
         launch = partial(
-            Launch, scan, dense.device, aligned=True,
-            lanes=lanes, steps=dense.steps, inner=dense.inner, tiles_per_chunk=tiles_per_chunk,
-            KIND=variant.kind, LAYOUT=variant.layout, ALIGNED=variant.aligned, WIDE=variant.wide,
-            LANES=tile.lanes, QUADS=tile.steps // 4, LOOPS=variant.loops,
-        )  # fmt: skip
+            Launch,
+            scan,
+            dense.device,
+            aligned=True,
+            lanes=lanes,
+            steps=dense.steps,
+            inner=dense.inner,
+            tiles_per_chunk=tiles_per_chunk,
+            KIND=variant.kind,
+            LAYOUT=variant.layout,
+            ALIGNED=variant.aligned,
+            WIDE=variant.wide,
+            LANES=tile.lanes,
+            QUADS=tile.steps // 4,
+            LOOPS=variant.loops,
+        )
         self._summaries = lanes * chunks * 2 if chunks > 1 else 0
         self._launches = [launch(SUMMARIZE=True, CHUNKS=1)] if self._summaries else []
         self._launches.append(launch(SUMMARIZE=False, CHUNKS=variant.tile.chunks))
@@ -338,21 +390,20 @@ class _Solver:
         return [first] if second is None else [first, second]
 
 
-# Trials, for ``trust.check``
-
-
 def _solver_of(problem: Problem, operands: Sequence[Operand], variant: Variant) -> Solver:
+    """Returns a solver that uses exactly this variant, for ``trust.check`` to test."""
     assert isinstance(operands[0], Tensor)
     dense = Dense(operands[0], problem.shape, problem.time_dim)
     return _Solver(dense, operands, variant, variant.tile)
 
 
 def _plain_solver(problem: Problem, operands: Sequence[Operand], variant: Variant) -> Solver:
+    """Returns the PyTorch solver that ``trust.check`` uses as the reference."""
     return partial(plain.solve, problem)
 
 
 def scans(make: Callable[..., Solver], device: torch.device, variant: Variant) -> list[Tensor]:
-    """The smallest problem that takes every path of a variant."""
+    """The trial for ``trust.check``: solves the smallest problem that takes every code path."""
     tile, rng = variant.tile, torch.Generator().manual_seed(0)
     lanes = max(tile.lanes, 4) if variant.layout != "rows" else tile.lanes
     steps = tile.steps * tile.chunks * (1 + variant.loops) - (not variant.aligned)
@@ -361,7 +412,7 @@ def scans(make: Callable[..., Solver], device: torch.device, variant: Variant) -
     operands: list[Operand] = []
     for name, dtype in zip(NAMES, variant.operands):
         x = torch.rand(shape, generator=rng, device="cpu")
-        x = x < _CHANCES[name] if name in _CHANCES else x
+        x = x < _FLAG_PROBABILITIES[name] if name in _FLAG_PROBABILITIES else x
         number = 0.9 if name in ("gamma", "lmbda") else None
         operands.append(number if dtype is None else x.to(device, dtype))
     problem = Problem(variant.kind, int(variant.layout != "columns"), shape, variant.dtype)

@@ -1,7 +1,9 @@
-"""Each kernel proves itself before its first use, against plain PyTorch on a tiny input.
+"""Tests each Triton kernel on a tiny input before its first use, mostly against plain PyTorch.
 
-This catches a GPU or a Triton release on which it goes wrong. A *trial* takes what makes a job's
-callable, and gives tensors. It calls twice, since only a second launch is direct.
+This catches a GPU or a Triton release on which a kernel gives wrong results. A *trial* is a
+function that builds a kernel's callable with ``make``, runs it, and returns tensors to check. Every
+trial runs it twice, because only the second launch takes the direct path in ``Launch``. In this
+file, a *window* is a candidate slice.
 """
 
 from __future__ import annotations
@@ -62,10 +64,22 @@ _HEAD = Head(oldest=5, length=7, reach=1)
 
 @functools.cache
 def check(
-    trial: Callable[..., Sequence[Tensor]], make: Hashable, reference: Hashable | None,
-    device: torch.device, *details: Hashable,
-) -> None:  # fmt: skip
-    """Raises unless a trial gives what it does with a reference or, without one, only True."""
+    trial: Callable[..., Sequence[Tensor]],
+    make: Hashable,
+    reference: Hashable | None,
+    device: torch.device,
+    *details: Hashable,
+) -> None:
+    """Runs a trial, and raises ``RuntimeError`` if its results are wrong. A success is cached.
+
+    Args:
+        trial: the function to call as ``trial(make, device, *details)``.
+        make: builds the callable under test.
+        reference: replaces ``make`` in a second run on the CPU, which must give the same results.
+            If it is None, the trial's results must all be True.
+        device: the device to test.
+        details: further arguments of the trial.
+    """
     found = [x.cpu() for x in trial(make, device, *details)]
     if reference is None:
         right = all(x.all() for x in found)
@@ -73,25 +87,30 @@ def check(
         pairs = zip(found, trial(reference, _CPU, *details), strict=True)
         right = all(torch.allclose(x.double(), y.double(), 1e-4, 1e-4) for x, y in pairs)
     if not right:
-        raise RuntimeError(f"its kernel for {trial.__name__} gives wrong results on a test input")
+        raise RuntimeError(
+            f"The Triton kernel for {trial.__name__} gives wrong results on a test input."
+        )
 
 
 def like(slicing: Slicing) -> Slicing:
-    """A short one that the same kernels serve."""
+    """Returns a slicing that uses the same compiled kernels, but fits the trials' tiny ring."""
     return slicing._replace(length=min(slicing.length, 3), burn_in=1)
 
 
 def _flags(device: torch.device) -> Rule:
+    """Returns the flags of the test ring, with episode ends, padding and a change of id."""
     cells = torch.arange(_ROWS * _LANES, device=device).unsqueeze(1)
     return Rule({"done": cells % 7 == 3, "mask": cells != 12, "traj_ids": cells // 15})
 
 
 def _blank(device: torch.device) -> Ages:
+    """Returns ages and marks that are all 0."""
     age = torch.zeros(_ROWS * _LANES, dtype=torch.int32, device=device)
     return Ages(_ROWS, _LANES, age, age.to(torch.uint8), age)
 
 
 def _ages(device: torch.device, cross: bool = False) -> Ages:
+    """Returns the ages of the test ring, computed in plain PyTorch."""
     made = _blank(device)
     plain.make_ages(_flags(device), made, _HEAD.oldest, _HEAD.length, False, 0, START)
     if cross:
@@ -101,11 +120,12 @@ def _ages(device: torch.device, cross: bool = False) -> Ages:
 
 
 def _numbers(device: torch.device) -> Tensor:
-    """``[cells, 4]``, so that an entry is one vector."""
+    """Returns a ``[cells, 4]`` column of distinct floats. Each entry is one 16-byte load."""
     return torch.arange(_ROWS * _LANES * 4, dtype=torch.float32, device=device).view(-1, 4)
 
 
 def _valid_windows(held: Ages, slicing: Slicing) -> Tensor:
+    """Lists every valid window of the test ring, using plain PyTorch."""
     found, length = (
         plain.all_windows(held, slicing._replace(by_segment=False), _HEAD),
         slicing.length,
@@ -115,6 +135,7 @@ def _valid_windows(held: Ages, slicing: Slicing) -> Tensor:
 
 
 def ages(make: Callable[[Rule, Ages], AgeUpdater], device: torch.device) -> list[Tensor]:
+    """Computes ages for two writes, of which the second does not continue the first."""
     made = _blank(device)
     age_updater = make(_flags(device), made)
     age_updater(5, 4, False, 0, START)
@@ -126,6 +147,7 @@ def ages(make: Callable[[Rule, Ages], AgeUpdater], device: torch.device) -> list
 def comparisons(
     make: Callable[[list[ObservationPair], Ages], Comparer], device: torch.device
 ) -> list[Tensor]:
+    """Compares two rows with the rows before them, on observations with jumps and a NaN."""
     own = _numbers(device)
     own[2, 0] = torch.nan
     following = own.roll(-_LANES, 0)
@@ -137,6 +159,7 @@ def comparisons(
 def draws(
     make: Callable[[Ages, Slicing], Drawer], device: torch.device, slicing: Slicing
 ) -> list[Tensor]:
+    """Draws windows, and returns whether each is valid."""
     held = _ages(device, slicing.cross)
     drawer, valid = make(held, slicing), _valid_windows(held, slicing)
     drawn = [drawer(_HEAD, 2, torch.Generator().manual_seed(seed)) for seed in range(2)]
@@ -146,6 +169,7 @@ def draws(
 def slices(
     make: Callable[[Ages, Slicing], Slicer], device: torch.device, slicing: Slicing
 ) -> list[Tensor]:
+    """Returns the steps and roles of every valid window."""
     held = _ages(device, slicing.cross)
     slicer = make(held, slicing)
     return [x for part in _valid_windows(held, slicing).chunk(2) for x in slicer(_HEAD, part)]
@@ -154,6 +178,7 @@ def slices(
 def picks(
     make: Callable[[Ages, Slicing], TreeKernels], device: torch.device, slicing: Slicing
 ) -> list[Tensor]:
+    """Updates priorities by serial number and by (row, lane), and draws after each update."""
     kernels, cells = make(_ages(device, slicing.cross), slicing), _ROWS * _LANES
     values = _numbers(device).view(-1)[: cells + 1] + 1
     priorities = StepPriorities(values, values[-2].clone(), unfilled=_HEAD.length - 1)
@@ -175,6 +200,7 @@ def picks(
 def reads(
     make: Callable[[Ages, Reading], Reader], device: torch.device, sliced: bool, goals: bool
 ) -> list[Tensor]:
+    """Reads along several kinds of route, with n-step sums, weights and, if asked, goals."""
     x = _numbers(device)
     x[2, 1] = torch.inf
     takes = [
@@ -209,6 +235,7 @@ def reads(
 
 
 def writes(make: Callable[[int, int, list[Copy]], Writer], device: torch.device) -> list[Tensor]:
+    """Writes two columns, once across the end of the ring and once within it."""
     columns = [_numbers(device), _numbers(device)[:, 0].to(torch.uint8)]
     sources = [x.flip(0)[:6] for x in columns]
     copies = [Copy(x, time_stride=x[0].numel(), lane_stride=3 * x[0].numel()) for x in columns]
@@ -220,14 +247,17 @@ def writes(make: Callable[[int, int, list[Copy]], Writer], device: torch.device)
 
 
 def keeps(make: Callable[[torch.device], PoolWriter], device: torch.device) -> list[Tensor]:
-    """Three rows from row 6 on. Of their next entries, only that of cell 13 is no repeat."""
-    x, keeper = _numbers(device), make(device)
+    """Writes the next entries of three rows from row 6 on, and returns checks of the pool.
+
+    Only the next entry of cell 13 differs from the following step's own entry.
+    """
+    x, pool_writer = _numbers(device), make(device)
     results: list[Tensor] = []
     nexts = x[[14, 15, 0, 1, 2, 3]]
     nexts[1] += 1
     for _ in range(2):
-        slots = torch.zeros(_ROWS * _LANES, dtype=torch.int64, device=device)
-        pool, counter = Pool(slots, x.new_zeros(6, 4), _LANES), slots.new_zeros(1)
-        keeper(Copy(x, time_stride=8, lane_stride=4), nexts, pool, counter, 6, 3, False, 0)
-        results += pool.entries[2:5] == nexts[[4, 5, 1]], slots[13] == 1, counter == 1
+        entry_ids = torch.zeros(_ROWS * _LANES, dtype=torch.int64, device=device)
+        pool, counter = Pool(entry_ids, x.new_zeros(6, 4), _LANES), entry_ids.new_zeros(1)
+        pool_writer(Copy(x, time_stride=8, lane_stride=4), nexts, pool, counter, 6, 3, False, 0)
+        results += pool.entries[2:5] == nexts[[4, 5, 1]], entry_ids[13] == 1, counter == 1
     return results

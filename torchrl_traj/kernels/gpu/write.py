@@ -1,5 +1,10 @@
 # mypy: allow-untyped-defs
-"""Writing rows on a GPU."""
+"""Writes rows on a GPU. One launch copies the columns, and one serves each ``store_once`` column.
+
+A ``store_once`` column does not store a next entry that equals the following step's own entry. The
+other next entries go to its *pool*. The pool's *front* is two rows that take turns to hold the next
+entries of the newest row. See ``operands.Pool``.
+"""
 
 from collections.abc import Sequence
 
@@ -15,11 +20,10 @@ from torchrl_traj.kernels.gpu.launch import Launch, helper, kernel, pointer, som
 from torchrl_traj.kernels.jobs import Copy
 from torchrl_traj.kernels.operands import Pool
 
-# The Triton kernel that fills the pool of a store_once column.
-
 
 @helper
 def _differ(one, other, words, WORD: tl.constexpr, BLOCK: tl.constexpr):
+    """Returns whether the ``words`` integers at two addresses differ anywhere."""
     unlike = tl.zeros((BLOCK,), tl.int1)
     for begin in range(0, words, BLOCK):
         at = begin + tl.arange(0, BLOCK)
@@ -38,13 +42,27 @@ def _copy(source, target, words, WORD: tl.constexpr, BLOCK: tl.constexpr):
 
 @kernel
 def keep(
-    rows: Int, lanes: Int, row: Int, steps: Int, follows: Int, parity: Int,
-    source: Int, time_stride: Int, lane_stride: Int, column: Int, size: Int,
-    entry_ids, entries: Int, capacity: Int, counter, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Each block puts one step's next entry into the pool, unless the following step has it.
+    rows: Int,
+    lanes: Int,
+    row: Int,
+    steps: Int,
+    follows: Int,
+    parity: Int,
+    source: Int,
+    time_stride: Int,
+    lane_stride: Int,
+    column: Int,
+    size: Int,
+    entry_ids,
+    entries: Int,
+    capacity: Int,
+    counter,
+    BLOCK: tl.constexpr,
+):
+    """Copies next entries to the pool, except those that equal the following step's own entry.
 
-    Time -1 is the row before the write, whose entries wait in half ``parity`` of the front.
+    Each block handles one step. Time -1 is the row before this write, whose next entries are in
+    half ``parity`` of the pool's front. Those of the last row go to the other half.
     """
     block = tl.program_id(0).to(tl.int64)
     time, lane = block // lanes - follows, block % lanes
@@ -69,12 +87,12 @@ def keep(
         _copy(nexts, entries + place * size, size, tl.uint8, BLOCK)
 
 
-# Writing rows on CUDA: one launch copies, and one serves each store_once column.
-
 _WORDS_COMPARED_AT_ONCE = 512
 
 
 class Writer:
+    """Implements ``jobs.Writer``, with the kernel ``scatter``."""
+
     def __init__(self, rows: int, lanes: int, copies: Sequence[Copy]) -> None:
         self._rows, self._lanes, self._copies = rows, lanes, copies
         device = copies[0].column.device
@@ -91,26 +109,49 @@ class Writer:
                 self._launch(
                     (blocks + index_blocks, 1), *tables, *place, index, index_blocks, *given
                 )
-            index_blocks = 0
+            index_blocks = 0  # Only the first launch writes the index.
 
 
 class PoolWriter:
+    """Implements ``jobs.PoolWriter``, with the kernel ``keep``."""
+
     def __init__(self, device: torch.device) -> None:
         self._launch = Launch(keep, device, BLOCK=_WORDS_COMPARED_AT_ONCE)
 
     def __call__(
-        self, copy: Copy, source: Tensor, pool: Pool, counter: Tensor,
-        row: int, steps: int, follows: bool, parity: int,
-    ) -> None:  # fmt: skip
+        self,
+        copy: Copy,
+        source: Tensor,
+        pool: Pool,
+        counter: Tensor,
+        row: int,
+        steps: int,
+        follows: bool,
+        parity: int,
+    ) -> None:
         record, lanes = copy.record(), pool.lanes
         self._launch(
-            ((steps + follows) * lanes, 1), len(pool.entry_ids) // lanes, lanes, row, steps,
-            int(follows), parity, source.data_ptr(), record.time_stride, record.lane_stride,
-            record.column, record.size, pool.entry_ids, pool.entries.data_ptr(), pool.capacity, counter,
-        )  # fmt: skip
+            ((steps + follows) * lanes, 1),
+            len(pool.entry_ids) // lanes,
+            lanes,
+            row,
+            steps,
+            int(follows),
+            parity,
+            source.data_ptr(),
+            record.time_stride,
+            record.lane_stride,
+            record.column,
+            record.size,
+            pool.entry_ids,
+            pool.entries.data_ptr(),
+            pool.capacity,
+            counter,
+        )
 
 
 def writer(rows: int, lanes: int, copies: Sequence[Copy]) -> jobs.Writer:
+    """Returns a tested ``Writer``, or the plain one if the sizes are too large for the kernel."""
     if max(lanes, *[copy.column[0].nbytes for copy in copies]) > MOST_UNITS:
         return plain.Writer(rows, lanes, copies)
     trust.check(trust.writes, Writer, plain.Writer, copies[0].column.device)
@@ -118,5 +159,6 @@ def writer(rows: int, lanes: int, copies: Sequence[Copy]) -> jobs.Writer:
 
 
 def pool_writer(device: torch.device) -> PoolWriter:
+    """Returns a ``PoolWriter``, after testing its kernel on this device."""
     trust.check(trust.keeps, PoolWriter, None, device)
     return PoolWriter(device)
