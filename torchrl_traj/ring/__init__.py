@@ -1,1 +1,1 @@
-"""Time order over stored columns, and the one way to read steps."""
+"""Puts a buffer's stored columns in time order, and reads steps from them into batches."""

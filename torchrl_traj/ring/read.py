@@ -1,4 +1,15 @@
-"""The read plan: how steps become a batch. Every read of steps goes through one."""
+"""The read plan, which turns step numbers into a batch. Every read of steps goes through one.
+
+A ``Request`` says what the batch should contain, and a ``Plan`` translates it for the kernels:
+
+* A *take* is a result that is copied from a column. Its *route* says at which times around each
+  step it is read.
+* A *note* is a result that the kernel computes, such as an index, a mask or an n-step reward.
+* A *finisher* is a PyTorch function that completes a result that the kernels cannot give whole.
+
+The *endpoint* of a step is the last step of its n-step transition. A path that begins with ``""``
+holds an intermediate result, which never reaches the batch.
+"""
 
 from __future__ import annotations
 
@@ -62,32 +73,40 @@ class Constant(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What a read is to give."""
+    """Describes the entries that a read should return."""
 
-    paths: tuple[Path, ...] | None = None  # None is every entry.
-    n_step: bool = False
-    sums: tuple[Path, ...] = ()  # what ``n_step`` sums beside the reward
-    masks: bool = False  # Adds a mask, if none is stored.
-    checks: bool = False  # Steps may be unusable. The mask is False for those.
-    sliced: bool = False
-    indexed: bool = False  # Adds ``index`` and ``index_serial``.
-    targets: tuple[Target, ...] = ()  # Adds these goals, and ``kept_key`` for each.
-    weighted: bool = False  # Adds ``priority_weight``.
-    # Reads no other entry. The goals' offsets and masks come all the same, as may agents' sums.
+    paths: tuple[Path, ...] | None = None  # the entries to read, or None for all of them
+    n_step: bool = False  # whether to build n-step transitions
+    sums: tuple[Path, ...] = ()  # the entries that ``n_step`` sums beside the reward
+    masks: bool = False  # whether to add a mask if none is stored
+    checks: bool = False  # whether to check each step, and mask those that are not usable
+    sliced: bool = False  # whether the steps are slices, which come with roles
+    indexed: bool = False  # whether to add ``index`` and ``index_serial``
+    targets: tuple[Target, ...] = ()  # the goals to add, each with its ``kept_key``
+    weighted: bool = False  # whether to add ``priority_weight``
+    # If given, no other entry is read. The goals' offsets and masks are still returned, and the
+    # agents' n-step sums may be.
     only: frozenset[Path] | None = None
-    constants: tuple[Constant, ...] = ()
+    constants: tuple[Constant, ...] = ()  # entries to add that have one value at every step
 
 
 class Plan:
-    """Made once for a table and a request. A kernel finds the entries, and then copies them."""
+    """Reads batches for one table and one request. It is built once, and used for every such read.
+
+    Attributes:
+        paths: the key of each result that the kernels return, in order.
+        kinds: the shape per step and the dtype of the kernels' results, by key.
+        needs_finishing: whether the kernels' results need more work before they form a batch.
+    """
 
     def __init__(self, table: Table, request: Request) -> None:
         if not isinstance(table, weakref.ProxyType):
-            table = weakref.proxy(table)  # It keeps its plans, and a cycle would delay its freeing.
+            # The table caches its plans, and a reference cycle would delay freeing its memory.
+            table = weakref.proxy(table)
         self._table, self.request = table, request
         self._takes: dict[Path, Take] = {}
         self._notes: dict[Path, tuple[str, tuple[int, ...]]] = {}  # a field of Notes, and a shape
-        # These complete the rare results that kernels cannot give whole. Each has its result's key.
+        # Each finisher is listed with the key of the result that it completes.
         self._finishers: list[tuple[Path, Callable[[Leaves, Head], None]]] = []
         self._reward: Path | None = None
         self._rest_of_n_step: RestOfNStep | None = None
@@ -122,7 +141,7 @@ class Plan:
         reward = table.flat(self._reward) if self._reward and self._reward in self._notes else None
         takes, notes = list(self._takes.values()), dict(self._notes.values())
         reading = Reading(takes, notes, reward, request.checks, request.sliced, goal_specs)
-        self.kinds = dict(zip(self.paths, reading.results()))  # each shape for a step, and dtype
+        self.kinds = dict(zip(self.paths, reading.results()))
         for target in request.targets:
             self.kinds |= {target.offset: ((), torch.int64), target.mask: ((), torch.bool)}
         has_text = not self.kinds.keys().isdisjoint(table.texts)
@@ -131,28 +150,32 @@ class Plan:
         self._reader = _reader(table.age_source.ages, reading)
 
     def _keep(self, paths: frozenset[Path]) -> None:
-        """Drops every other result. What serves to finish ``path`` has the key ``("", *path)``."""
+        """Drops every result except ``paths`` and the intermediate results that they need.
+
+        The intermediate result for ``path`` has the key ``("", *path)``.
+        """
         kept = paths | {("", *path) for path in paths}
         self._takes = {path: take for path, take in self._takes.items() if path in kept}
         self._notes = {path: note for path, note in self._notes.items() if path in kept}
         self._finishers = [(path, finish) for path, finish in self._finishers if path in kept]
 
     def _finish(self, path: Path, finish: Callable[..., None], *details: object) -> None:
-        """Plans the call ``finish(path, *details, leaves, head)``, after the kernels."""
+        """Plans the call ``finish(path, *details, leaves, head)``, to run after the kernels."""
         self._finishers.append((path, partial(finish, path, *details)))
 
     def _shape(self, path: Path) -> tuple[int, ...] | None:
+        """Returns a stored entry's shape per step, or None if it is not stored."""
         return tuple(self._table.like(path).shape[2:]) if self._table.has(path) else None
 
     def _note(self, path: Path, name: str, shape: tuple[int, ...] = ()) -> None:
-        """Plans a note of one number a step, which is repeated to fill ``shape``."""
+        """Plans a note of one number per step, which is repeated to fill ``shape``."""
         if math.prod(shape) != 1:
             self._finish(path, _repeat, shape)
             shape = ()
         self._notes[path] = name, shape
 
     def _plan_n_step(self) -> set[Path]:
-        """Plans the sum, and returns the entries that come from the endpoint."""
+        """Plans the n-step sums, and returns the entries that are read at the endpoint."""
         table = self._table
         check_n_step(table)
         reward = reward_path(table, self.request.targets)
@@ -169,6 +192,7 @@ class Plan:
         return flags | {*next_entries(table.paths)}
 
     def _plan_entry(self, path: Path, at_end: bool) -> None:
+        """Plans one entry. With ``at_end``, it is read at the endpoint instead of the step."""
         table, shape = self._table, self._shape(path) or ()
         if path in table.windows:
             self._plan_window(path, table.windows[path], at_end)
@@ -181,6 +205,7 @@ class Plan:
             self._takes[path] = Take(shape, table.flat(path), Route(at_end=at_end))
 
     def _plan_window(self, path: Path, stream: Stream, at_end: bool) -> None:
+        """Plans a history window, either at the root or under "next"."""
         table, source, length = self._table, stream.source, stream.length
         entry, first = table.like(source).shape[2:], -stream.reach + (path != stream.out)
         group = len(group_shape(table.groups, source[:-1]))
@@ -188,7 +213,7 @@ class Plan:
         following = None
         if path != stream.out and not stream.offset:
             following = table.pools.get(stream.next_source) or table.flat(stream.next_source)
-        if source in table.pools:  # A window of cell numbers, which a second read then fills.
+        if source in table.pools:  # Read a window of cell numbers, which a second read then fills.
             column = torch.arange(1, table.rows * table.lanes + 1, device=table.device)
             self._finish(path, _fill_from_pool, Plan(table, Request((source,))))
             shape: tuple[int, ...] = (length,)
@@ -207,7 +232,10 @@ class Plan:
         self._takes[path] = Take(shape, column, route, following)
 
     def _plan_goal(self, number: int, target: Target) -> GoalSpec:
-        """Its takes read the source as at the step itself, but along a route that goals move."""
+        """Plans a goal's entries, and returns how the kernels should choose it.
+
+        The goal's source is read like any entry, but at the chosen step instead of the drawn one.
+        """
         table, source = self._table, target.source
         check_target(table, target, self.request.n_step)
         stream, has_next = table.windows.get(source), ("next", *source) in table.paths
@@ -232,6 +260,7 @@ class Plan:
         return target.goal_spec._replace(has_next=has_next, needs_history=stream is not None)
 
     def _plan_span(self, path: Path, span: Span) -> None:
+        """Plans a window at given offsets from the step, or the mask of such a window."""
         table, source, length = self._table, span.source, len(span.offsets)
         group = group_shape(table.groups, path[:-1])
         route = Route(first=min(span.offsets), times=length, offsets=span.offsets)
@@ -249,20 +278,22 @@ class Plan:
             self._finish(path, _put_group_first, len(shape), len(group))
 
     def _plan_mask(self) -> None:
+        """Plans the mask: the stored one if there is one, and False at steps that are not valid."""
         table, path = self._table, self._table.mask_path
         if "mask" not in table.flag_paths:
             self._note(path, "valid")
         elif self.request.checks or self.request.sliced:
-            gated = table.like(path).dtype is torch.bool
-            route = Route(serves=VALID_STEPS) if gated else Route()
+            is_bool = table.like(path).dtype is torch.bool
+            route = Route(serves=VALID_STEPS) if is_bool else Route()
             self._takes[path] = Take(self._shape(path) or (), table.flat(path), route)
-            if not gated:
+            if not is_bool:
                 self._note(("", *path), "valid")
                 self._finish(path, _clear_invalid)
 
     def leaves(
         self, head: Head, draw: Draw, ahead: Lookahead = ONE_STEP, pin: bool = False
     ) -> Leaves:
+        """Returns the finished entries at the drawn steps, as a flat dictionary."""
         leaves = dict(zip(self.paths, self.results(head, draw, ahead, pin)))
         for _, finish in self._finishers:
             finish(leaves, head)
@@ -271,16 +302,25 @@ class Plan:
         return leaves
 
     def _read(self, head: Head, steps: Tensor, paths: Sequence[Path]) -> Leaves:
+        """Reads ``paths`` at other steps, with a plan of their own."""
         request = Request(tuple(paths))
         return self._table.derived(request, partial(Plan, self._table, request)).leaves(
             head, Draw(steps)
         )
 
     def batch(
-        self, head: Head, draw: Draw, ahead: Lookahead, pin: bool,
+        self,
+        head: Head,
+        draw: Draw,
+        ahead: Lookahead,
+        pin: bool,
         change: Callable[[Leaves], None] | None = None,
-    ) -> TensorDictBase:  # fmt: skip
-        """``change`` may replace some of the entries, or add more."""
+    ) -> TensorDictBase:
+        """Returns the entries at the drawn steps as a TensorDict.
+
+        ``change``, if given, is called on the flat dictionary first, and may replace or add
+        entries.
+        """
         table, shape, timed = self._table, draw.steps.shape, self.request.sliced
         if not (self.needs_finishing or change):
             return self._assembly(self.results(head, draw, ahead, pin), shape, table.device, timed)
@@ -295,7 +335,7 @@ class Plan:
     def results(
         self, head: Head, draw: Draw, ahead: Lookahead, pin: bool, share: Share | None = None
     ) -> list[Tensor]:
-        """What the kernels give, in the order of ``paths``."""
+        """Returns the kernels' results in the order of ``paths``, without running the finishers."""
         if self._needs_ages:
             self._table.age_source.current(head)
         if not draw.steps.is_contiguous():
@@ -304,7 +344,10 @@ class Plan:
 
 
 def _reader(ages: Ages, reading: Reading) -> Reader:
-    """Compiled kernels read memory itself, so they cannot serve gradients or wrapped tensors."""
+    """Returns the device's compiled reader if it can serve these columns, or else the plain one.
+
+    Compiled kernels read memory directly, so they cannot serve gradients or wrapped tensors.
+    """
     tensors = [
         reading.reward,
         *[x for take in reading.takes for x in (take.column, take.following)],
@@ -317,29 +360,38 @@ def _reader(ages: Ages, reading: Reading) -> Reader:
 def slice_notes(
     keys: Keys, shape_of: Callable[[Path], Sequence[int] | None]
 ) -> dict[Path, tuple[str, tuple[int, ...]]]:
-    """The entries that a slice has beside its mask, given the shapes of the stored ones."""
+    """Returns the flags that slices get beside their mask, each as (field of ``Notes``, shape).
+
+    ``shape_of`` gives a stored entry's shape per step, or None if it is not stored.
+    """
     is_init = path_of(keys, "is_init")
     stored = shape_of(is_init)
     shape = (1,) if stored is None else tuple(stored)
     notes = {is_init: ("opens", shape), BURN_IN_MASK: ("burn_in", ())}
     if start := path_or_none(keys, "episode_start"):
         notes[start] = "begins", shape
-        if shape_of(start) is not None and shape_of(BURN_IN_MASK) is None:  # not from our slices
+        # Data with a burn-in mask came from our own slices, so its flag may be replaced.
+        if shape_of(start) is not None and shape_of(BURN_IN_MASK) is None:
             raise ValueError(
-                f"Slices would replace the stored {show(start)} by their own. Pass "
-                "Keys(episode_start=None), or give ours another name."
+                f"Slices would replace the stored {show(start)} with their own flag for episode "
+                "starts. Pass Keys(episode_start=None) to leave that flag out, or set "
+                "episode_start to another key."
             )
     return notes
 
 
 def put_mask(leaves: Leaves, path: Path, valid: Tensor) -> None:
-    """Clears the mask among ``leaves`` where ``valid`` is False, or adds it."""
+    """Sets the mask in ``leaves`` to False where ``valid`` is, or adds ``valid`` as the mask."""
     stored = leaves.get(path)
     leaves[path] = valid if stored is None else stored.bool() & with_rank(valid, stored.ndim)
 
 
 def replaced_by_draw(path: Path) -> ValueError:
-    return ValueError(f"The draw would replace the stored {show(path)} by its own. Rename yours.")
+    """Returns the error for a stored entry whose key sampling needs for itself."""
+    return ValueError(
+        f"Sampling would replace the stored {show(path)}, because it writes an entry of its own "
+        "under that key. Rename the entry in your data."
+    )
 
 
 def _kind(column: Tensor) -> tuple[torch.dtype, torch.Size]:
@@ -347,22 +399,28 @@ def _kind(column: Tensor) -> tuple[torch.dtype, torch.Size]:
 
 
 def _repeat(path: Path, shape: tuple[int, ...], leaves: Leaves, _: Head) -> None:
+    """Repeats a note of one number per step to fill ``shape``."""
     x = leaves[path]
     leaves[path] = with_rank(x, x.ndim + len(shape)).expand(*x.shape, *shape).contiguous()
 
 
 def _clear_invalid(path: Path, leaves: Leaves, _: Head) -> None:
+    """Sets a stored mask whose dtype is not bool to False at the steps that are not valid."""
     put_mask(leaves, path, leaves.pop(("", *path)))
 
 
 def _set_newest(path: Path, rank: int, leaves: Leaves, _: Head) -> None:
-    """Ends a window with a next entry that is stored in another dtype or shape."""
+    """Fills a window's last position with a next entry that has another dtype or shape."""
     newest = leaves[path].select(-rank, -1)
     newest.copy_(leaves.pop(("", *path)).reshape(newest.shape))
 
 
 def _fill_from_pool(path: Path, plan: Plan, leaves: Leaves, head: Head) -> None:
-    """Replaces 1 + a cell's number by its entry, and 0 by zeros."""
+    """Completes a window over a next entry that is under ``store_once``.
+
+    The kernel has read ``1 + cell`` for each position, or 0 for padding. This replaces each number
+    by that cell's entry, and 0 by zeros.
+    """
     table, numbers = plan._table, leaves[path]
     steps = (numbers - 1 - head.oldest * table.lanes) % (table.rows * table.lanes)
     (entries,) = plan.leaves(head, Draw(steps * (numbers > 0))).values()
@@ -373,22 +431,27 @@ def _fill_from_pool(path: Path, plan: Plan, leaves: Leaves, head: Head) -> None:
 def _lay_window_out(
     path: Path, stream: Stream, rank: int, group: int, leaves: Leaves, _: Head
 ) -> None:
+    """Gives a history window the layout that users see. See ``Stream.shaped``."""
     leaves[path] = stream.shaped(leaves[path], leaves[path].ndim - rank, group)
 
 
 def _put_group_first(path: Path, rank: int, group: int, leaves: Leaves, _: Head) -> None:
+    """Moves a window's time axis behind the axes of its group of agents."""
     leaves[path] = leaves[path].movedim(-rank, group - rank).contiguous()
 
 
 def _spread(path: Path, group: tuple[int, ...], leaves: Leaves, _: Head) -> None:
-    """Gives each member of a group the mask of a span."""
+    """Repeats an offset window's mask for each agent of a group."""
     *batch, length = leaves[path].shape
     mask = leaves[path].view(*batch, *[1] * len(group), length)
     leaves[path] = mask.expand(*batch, *group, length).contiguous()
 
 
 def slice_entries(leaves: Leaves, keys: Keys, roles: Tensor) -> Leaves:
-    """What to add or replace in slices that a stock buffer has gathered, as a ``Plan`` would."""
+    """Returns the entries to add or replace in slices that one of TorchRL's buffers has gathered.
+
+    With them, the slices have the same mask, flags and finite padding that a ``Plan`` would give.
+    """
     changes = {path: plain.with_finite_padding(x, roles) for path, x in leaves.items()}
     if keys.mask is None:
         changes.pop(path_of(keys, "mask"), None)

@@ -1,4 +1,4 @@
-"""``Ring``: time order over columns that wrap around."""
+"""``Ring`` shows the columns of a circular buffer in time order, with their episode boundaries."""
 
 from __future__ import annotations
 
@@ -42,14 +42,20 @@ from torchrl_traj.tensors import (
     time_major,
 )
 
-# Time order over columns that wrap around.
-
 
 class Ring:
-    """The steps that a table holds at one moment. Use it under the lock that it was made under.
+    """The steps that a table holds at one moment.
 
-    A *step* number is ``time * lanes + lane``, with time 0 the oldest, so the next step of a lane
-    is ``step + lanes``. A *cell* number is the same count over physical rows.
+    A ring is valid only for as long as the lock under which it was made is held.
+
+    A *step* number is ``time * lanes + lane``, with time 0 the oldest row, so the next step of a
+    lane is ``step + lanes``. A *cell* number is the same count over physical rows. A *serial* is a
+    number that a step keeps when older rows are overwritten. A step's *age* is the number of links
+    behind it in its segment, or -1 on padding.
+
+    Attributes:
+        length: the number of rows that are held.
+        size: the number of steps that are held, padding included.
     """
 
     __slots__ = ("device", "head", "keys", "lanes", "length", "size", "table")
@@ -60,59 +66,72 @@ class Ring:
 
     @property
     def written(self) -> int:
-        """How many rows were ever written."""
+        """The number of rows that were ever written."""
         return self.head.serial + self.length
 
     @property
     def first_serial(self) -> int:
+        """The serial of step 0. Any other step has this serial plus its step number."""
         return self.head.first_serial(self.lanes)
 
     def row(self, time: int) -> int:
-        """The physical row of a time. That of ``length`` is the write head."""
+        """Returns the physical row of a time. The time ``length`` gives the next row to write."""
         return (self.head.oldest + time) % self.table.rows
 
     def cells(self, steps: Tensor) -> Tensor:
+        """Converts steps to cells."""
         return plain.cells_of(self.head, self.table.rows, self.lanes, steps)
 
     def steps(self, row: Tensor, lane: Tensor) -> Tensor:
-        """The steps at physical coordinates; ``size`` or more where none is held."""
+        """Converts physical (row, lane) to steps. A row that is not held gives ``size`` or more."""
         return (row - self.head.oldest) % self.table.rows * self.lanes + lane
 
     def checked_steps(self, row: Tensor, lane: Tensor) -> Tensor:
-        """``steps``, for coordinates from outside. Negative ones count from the end."""
+        """Like ``steps``, but checks the range of a user's index. Negatives count from the end."""
         for name, x, size in (("row", row, self.table.rows), ("lane", lane, self.lanes)):
             if x.numel():
                 check_values(torch.stack(torch.aminmax(x)), partial(_check_range, name, size))
         return self.steps(row, lane % self.lanes)
 
     def since(self, time: int) -> Ring:
-        """The rows from ``time`` on, for their columns. They have lost the history before them."""
+        """Returns a ring of the rows from ``time`` on, for reading their columns.
+
+        That ring cannot see the history before ``time``.
+        """
         head = self.head
         length, serial = head.length - time, head.serial + time
         return Ring(self.table, head._replace(oldest=self.row(time), length=length, serial=serial))
 
     @torch.inference_mode(False)
     def restricted(self, allowed: Tensor | None, edits: Hashable) -> Ring:
-        """The same steps, of which those that are not ``allowed`` count as padding."""
+        """Returns a ring of the same steps, in which those not ``allowed`` count as padding.
+
+        ``allowed`` has one flag per step, or is None to allow all. ``edits`` becomes the new ring's
+        ``Head.edits``.
+        """
         age = self.ages().age.clone()
         if allowed is not None:
             age[self.cells((~allowed).nonzero().view(-1))] = -1
-        # ``allowed`` has heeded the horizon. A step may look ahead to one that is not allowed.
+        # ``allowed`` already accounts for the n-step horizon, so that is not rechecked. An allowed
+        # step may look ahead to a step that is not allowed.
         head = self.head._replace(edits=edits, horizon=self.head.horizon if allowed is None else 0)
         return Ring(self.table.restricted(age, is_sparse=False), head)
 
     def index(self, steps: Tensor) -> Tensor:
-        """Physical ``[..., 2]`` (row, lane), as TorchRL's ``index``."""
+        """Returns the steps' physical (row, lane) as ``[..., 2]``, like TorchRL's ``index``."""
         return plain.coordinates(self.cells(steps), self.lanes)
 
     def named_by(self, batch: TensorDictBase, who: str) -> tuple[Tensor, Tensor | None]:
-        """The serials of a sampled batch's steps, and any mask; 1-D and contiguous."""
+        """Returns the serials of a sampled batch's steps, and its mask if it has one.
+
+        Both are 1-D and contiguous. ``who`` names the caller in the error message.
+        """
         path = path_or_none(self.keys, "index_serial")
         serials = None if path is None else compat.entry_at(batch, path)
         if serials is None or serials.dtype is not torch.int64:
             raise KeyError(
-                f"{who} finds a batch's steps by its 'index_serial', which sample and loader give. "
-                "Keep that entry in the batch, as it is."
+                f"{who} finds a batch's steps by its 'index_serial', but this batch has no such "
+                "int64 entry. Pass a batch from sample or loader, and keep that entry unchanged."
             )
         serials = moved(serials, self.device).ravel()
         mask = compat.entry_at(batch, self.table.mask_path)
@@ -123,12 +142,12 @@ class Ring:
         return serials, mask
 
     def grid(self, since: int = 0) -> Tensor:
-        """Every step from the time ``since`` on, as ``[times, lanes]``."""
+        """Returns every step from the time ``since`` on, as ``[times, lanes]``."""
         steps = torch.arange(since * self.lanes, self.size, device=self.device)
         return steps.view(self.length - since, self.lanes)
 
     def runs(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[slice, slice]]:
-        """Times ``start:stop`` as at most two (times, physical rows) that do not wrap."""
+        """Splits the times ``start:stop`` into at most two unwrapped (times, physical rows)."""
         stop, rows = self.length if stop is None else stop, self.table.rows
         while start < stop:
             row = self.row(start)
@@ -137,26 +156,27 @@ class Ring:
             start += count
 
     def in_order(self, column: Tensor) -> Tensor:
-        """The held rows of a ``[rows, ...]`` tensor, oldest first; a view unless they wrap."""
+        """Returns the held rows of ``[rows, ...]``, oldest first, as a view unless they wrap."""
         parts = [column[rows] for _, rows in self.runs()]
         return torch.cat(parts) if len(parts) > 1 else parts[0] if parts else column[:0]
 
     def plan(self, request: Request) -> Plan:
+        """Returns the table's cached ``Plan`` for a request, and builds it on first use."""
         return self.table.derived(request, partial(Plan, self.table, request))
 
     def read(self, steps: Tensor, paths: Iterable[Path] | None = None) -> Leaves:
-        """Copies of one-step entries at held ``steps``, which have any shape."""
+        """Returns copies of the one-step entries at ``steps``, which are held and of any shape."""
         request = Request(None if paths is None else tuple(paths))
         return self.plan(request).leaves(self.head, Draw(steps))
 
     def assembled(
         self, leaves: Leaves, batch: Sequence[int], timed: bool = False
     ) -> TensorDictBase:
-        """Entries that were read, as users get them."""
+        """Returns entries that were read as the TensorDict that users get, with text restored."""
         return assemble(leaves, self.table.groups, batch, self.device, timed, self.table.lookup)
 
     def column(self, path: Path, start: int = 0, stop: int | None = None) -> Tensor:
-        """An entry at the steps ``start:stop``, as a view where they lie together in memory."""
+        """Returns an entry at the steps ``start:stop``, as a view if they are contiguous."""
         table, stop = self.table, self.size if stop is None else stop
         first = (start + self.head.oldest * self.lanes) % max(table.rows * self.lanes, 1)
         stored = path in table.leaves and path not in table.rebuilt
@@ -166,22 +186,24 @@ class Ring:
 
     @property
     def all_usable(self) -> bool:
+        """Whether every held step is known to be usable, without looking at the data."""
         return not self.head.reach and self.head.horizon <= 1 and not self.table.may_mask
 
     def ages(self, cross: bool = False) -> Ages:
-        """By cell. ``cross`` asks for the count that slices need to cross episodes."""
-        keeper = self.table.age_source
-        return keeper.chained(self.head) if cross else keeper.current(self.head)
+        """Returns the ages by cell. ``cross`` adds the count that slices need to cross episodes."""
+        age_source = self.table.age_source
+        return age_source.chained(self.head) if cross else age_source.current(self.head)
 
     def held(self, cross: bool = False) -> plain.Held:
+        """Returns an object that answers questions about boundaries, in plain PyTorch."""
         return plain.Held(self.ages(cross), self.head)
 
     def by_time(self, cells: Tensor) -> Tensor:
-        """One number a cell as ``[length, lanes]``."""
+        """Reorders a tensor with one number per cell as ``[length, lanes]``, oldest row first."""
         return self.in_order(cells.view(self.table.rows, self.lanes))
 
     def links(self) -> plain.Links:
-        """The boundary rule over all that is held, as ``[length, lanes]``."""
+        """Returns the links, episode ends and starts of all held steps, as ``[length, lanes]``."""
         ages = self.ages()
         age, marks = self.by_time(ages.age), self.by_time(ages.marks)
         return plain.Links(
@@ -195,45 +217,53 @@ class Ring:
         )
 
     def cuts(self) -> Tensor:
-        """``links().cut``."""
+        """Returns ``links().cut``, without computing the other fields."""
         return _cuts(self.by_time(self.ages().marks))
 
     def segments(self, among: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The first step and the length of each run of linked steps, as ``runs_of`` gives them.
+        """Returns the first step and the length of each run of linked steps, like ``runs_of``.
 
         Args:
-            among: by step, whether it may be part of a run. By default, the usable ones may.
+            among: one flag per step, which says whether it may be part of a run. By default, the
+                usable steps may.
         """
         link = _of_next_step(self.by_time(self.ages().age) > 0)
         among = self.usable() if among is None else among
         return runs_of(among.view(self.length, self.lanes), link)
 
     def steps_of_runs(self, first: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-        """The steps of such runs, end to end, and the number of the run that each is in."""
+        """Returns the steps of the runs from ``segments``, end to end, and the run of each."""
         run = torch.repeat_interleave(length)
         times = torch.arange(len(run), device=self.device) - (length.cumsum(0) - length)[run]
         return first[run] + times * self.lanes, run
 
     def skipped(self, since: int = 0) -> Tensor | None:
-        """Whether each step from the time ``since`` on is skipped; None without a skip key."""
+        """Returns which steps from the time ``since`` on are skipped; None without a skip key."""
         if (path := skip_path(self.keys, self.table.has)) is None:
             return None
         column = self.column(path, since * self.lanes)
         return skip_flags(path, column, [len(column)])
 
     def without_skipped(self, allowed: Tensor | None, since: int = 0) -> Tensor | None:
-        """``allowed``, which goes by step from the time ``since`` on, or is None to allow all."""
+        """Returns ``allowed``, with False at the steps that are skipped.
+
+        ``allowed`` has one flag per step from the time ``since`` on. None stands for all True, both
+        there and in the result.
+        """
         if (skipped := self.skipped(since)) is None:
             return allowed
         return ~skipped if allowed is None else allowed & ~skipped
 
     def awaits_start(self) -> Tensor:
-        """By lane, whether the first unmasked step after the newest will start an episode."""
+        """Returns, for each lane, whether its next unmasked step will start an episode."""
         newest = torch.arange(self.size - self.lanes, self.size, device=self.device)
         return plain.waiting_after(self.ages(), self.cells(newest))
 
     def usable(self, steps: Tensor | None = None) -> Tensor:
-        """Which of ``steps``, or of all, are held, unmasked, and have their past and future."""
+        """Returns which of ``steps``, or of all steps, can be drawn.
+
+        Such a step is held, is not padding, and has the history and the future that reads need.
+        """
         if steps is None:
             if self.all_usable:
                 return torch.ones(self.size, dtype=torch.bool, device=self.device)
@@ -247,18 +277,23 @@ class Ring:
         return mask if mask.ndim == steps.ndim else mask.flatten(steps.ndim).any(-1)
 
     def drawer(self, slicing: Slicing) -> Drawer:
+        """Returns the back end's function that draws valid candidate slices uniformly."""
         return self._kernel("draw", "drawer", slicing)
 
     def tree_kernels(self, slicing: Slicing) -> TreeKernels:
+        """Returns the back end's kernels for prioritized sampling."""
         return self._kernel("priorities", "tree_kernels", slicing)
 
     def slices(self, slicing: Slicing, windows: Tensor) -> Draw:
-        """The steps and roles of these windows."""
+        """Returns the steps and roles of slices.
+
+        ``windows`` holds candidate slices, each encoded as one integer; see ``Slicing``.
+        """
         slicer: Slicer = self._kernel("draw", "slicer", slicing)
         return Draw(*slicer(self.head, windows))
 
     def _kernel(self, job: str, maker: str, slicing: Slicing) -> Any:
-        """What a back end's ``maker`` gives for this table, whose ages are then current."""
+        """Brings the ages up to date, and returns the cached result of a back end's ``maker``."""
         ages = self.ages(slicing.cross)
 
         def make() -> object:
@@ -268,28 +303,37 @@ class Ring:
 
 
 def _of_next_step(flags: Tensor) -> Tensor:
+    """Returns the following step's flag at each ``[T, B]`` step, and False in the last row."""
     result = flags.roll(-1, 0)
     result[-1:] = False
     return result
 
 
 def _cuts(marks: Tensor) -> Tensor:
+    """Returns whether each step's link to the next is cut, by a mark on either of the two."""
     return (marks & CUT_AFTER).logical_or(_of_next_step(marks & CUT_BEFORE))
 
 
 def _check_range(name: str, size: int, extremes: Tensor) -> None:
     least, greatest = extremes.tolist()
     if least < -size or greatest >= size:
-        raise IndexError(f"The index names a {name} beyond the storage's {size}.")
+        raise IndexError(
+            f"The index has {name}s from {least} to {greatest}, but the storage has only {size} "
+            f"{name}s. Use values from {-size} to {size - 1}."
+        )
 
 
 def runs_of(real: Tensor, link: Tensor) -> tuple[Tensor, Tensor]:
-    """The first step and the length of each run of ``[T, B]`` real, linked steps, by first step."""
+    """Returns the first step and the length of each run of linked steps, ordered by first step.
+
+    ``real`` and ``link`` are ``[T, B]``. They say which steps may be part of a run, and which are
+    linked to their next step.
+    """
     link = link & real & real.roll(-1, 0)
     lanes = real.shape[1]
     first = (real & ~link.roll(1, 0)).reshape(-1).nonzero().view(-1)
     last = (real & ~link).reshape(-1).nonzero().view(-1)
-    # Within a lane, the n-th last step belongs to the n-th first one.
+    # Within a lane, the n-th step that ends a run belongs to the n-th step that starts one.
     own_last = torch.empty_like(last)
     own_last[(first % lanes).argsort(stable=True)] = last[(last % lanes).argsort(stable=True)]
     return first, (own_last - first) // lanes + 1
@@ -302,9 +346,9 @@ def rollout_ring(
     streams: Sequence[Stream] = (),
     spans: Sequence[Span] = (),
 ) -> Ring:
-    """A ring of exactly these ``[T, lanes, ...]`` tensors, on the device of their reward."""
+    """Returns a full ring of these ``[T, lanes, ...]`` tensors, on the device of their reward."""
     if not leaves:
-        raise ValueError("The data holds no tensors.")
+        raise ValueError("The data holds no tensors. Pass a TensorDict that contains a rollout.")
     device = home_device(leaves, keys)
     leaves = {path: moved(x, device) for path, x in leaves.items()}
     table = Table(leaves, groups, keys, streams, spans=spans)
@@ -320,7 +364,7 @@ def ring_of(
     streams: Sequence[Stream] = (),
     spans: Sequence[Span] = (),
 ) -> tuple[Ring, Tensor]:
-    """A ring over a rollout, and the step at each of the rollout's positions."""
+    """Returns a ring over a rollout, and the step number at each of the rollout's positions."""
     leaves, groups, _ = take_apart(data)
     batch = data.batch_size
     leaves = {path: time_major(x, batch, time_dim) for path, x in leaves.items()}
@@ -329,11 +373,12 @@ def ring_of(
     return ring, ring.grid().view(ring.length, *lanes).movedim(0, time_dim)
 
 
-# Finding links across which the observation jumps, which usually betrays a missing flag.
-
-
 def jumps(ring: Ring, path: Path, start: int, stop: int) -> Tensor:
-    """Whether the next ``path`` of the steps ``start:stop`` is not the following step's own."""
+    """Returns whether ``("next", path)`` differs from the following step's ``path``.
+
+    The result has one flag for each of the steps ``start:stop``. A jump in an observation between
+    two linked steps usually means that an end flag is missing.
+    """
     nexts = ring.column(("next", *path), start, stop)
     found = ring.column(path, start + ring.lanes, stop + ring.lanes)
     dtype = torch.promote_types(nexts.dtype, found.dtype)

@@ -1,4 +1,10 @@
-"""The columns of a ring, their ages, and all that can be worked out from their names and shapes."""
+"""``Table`` holds a ring's columns, and all that follows from their names and shapes.
+
+A table also has an ``AgeSource``, which keeps the steps' ages consistent with their flags. A step's
+*age* is the number of links behind it in its segment, or -1 on padding. Its *marks* are bits for
+cuts, episode starts and episode ends. Both are stored by *cell*, which is ``row * lanes + lane``.
+The *rule* is the set of columns that decide whether two steps are linked.
+"""
 
 from __future__ import annotations
 
@@ -40,13 +46,20 @@ from torchrl_traj.ring.windows import Span, Stream, per_tensor, spans_per_tensor
 from torchrl_traj.tensors import Groups, Leaves, group_shape, own_copy, texts_of, under
 from torchrl_traj.text import Lookup
 
-# Keeping a table's ages true to its flags.
-
-Allocator = Callable[[str, torch.dtype], Tensor]  # gives the array of that name, one entry a cell
+# Given a name and a dtype, it returns an array with one element per cell.
+Allocator = Callable[[str, torch.dtype], Tensor]
 
 
 class AgeSource:
-    """Holds the ``Ages`` of a rule, which a store makes as it writes."""
+    """Holds ``Ages`` that someone else keeps up to date, usually a store as it writes.
+
+    Args:
+        rule: the columns that decide the links.
+        rows: the number of physical rows.
+        lanes: the number of lanes.
+        reach: how many steps the longest history window looks back.
+        array: provides the arrays in which the ages and marks are kept.
+    """
 
     def __init__(self, rule: Rule, rows: int, lanes: int, reach: int, array: Allocator) -> None:
         age = array("ages", torch.int32)
@@ -56,6 +69,7 @@ class AgeSource:
 
     @cached_property
     def age_updater(self) -> AgeUpdater:
+        """The function that computes rows' ages. It is compiled if the flags are plain tensors."""
         rule, ages = self.rule, self.ages
         if all(map(is_bare_memory, rule.flags.values())):
             return on_backend(
@@ -64,7 +78,7 @@ class AgeSource:
         return plain.age_updater(rule, ages)
 
     def current(self, head: Head) -> Ages:
-        """The ages, right for the rows that ``head`` names."""
+        """Returns the ages, which are correct for the rows that ``head`` holds."""
         return self.ages
 
     @cached_property
@@ -73,7 +87,7 @@ class AgeSource:
             return self.ages._replace(chain=torch.zeros_like(self.ages.age, dtype=torch.int64))
 
     def chained(self, head: Head) -> Ages:
-        """``current``, with the count that slices need to cross episodes."""
+        """Like ``current``, but also updates the count that slices need to cross episodes."""
         self.current(head)
         kept = _rows_kept(self._chained_for, head)
         if kept < head.length:
@@ -83,17 +97,24 @@ class AgeSource:
 
 
 class LazyAgeSource(AgeSource):
-    """Makes ages when they are asked for, for the rows that have changed since they last were.
+    """Computes ages on demand, for the rows that have changed since they were last asked for.
 
     Args:
-        stored: the marks of a store that has these steps under another rule.
-        bits: those of its marks that hold under this rule too.
+        stored: marks that were recorded for these steps elsewhere, such as by a store that uses
+            another rule.
+        bits: the bits of ``stored`` that hold under this rule too.
     """
 
     def __init__(
-        self, rule: Rule, rows: int, lanes: int, reach: int, array: Allocator,
-        stored: Tensor | None = None, bits: int = 0,
-    ) -> None:  # fmt: skip
+        self,
+        rule: Rule,
+        rows: int,
+        lanes: int,
+        reach: int,
+        array: Allocator,
+        stored: Tensor | None = None,
+        bits: int = 0,
+    ) -> None:
         super().__init__(rule, rows, lanes, reach, array)
         self._stored, self._bits = stored, 0 if stored is None else bits
         self._made_for: Head | None = None
@@ -111,34 +132,47 @@ class LazyAgeSource(AgeSource):
             self.age_updater(row, steps, kept > 0, self._bits, START * (not kept and head.intact))
         derives_starts = not self._bits & START and "is_init" not in self.rule.flags
         if kept and derives_starts and then is not None and then.serial != head.serial:
-            plain.forget_starts(ages, head)  # What is known must not depend on when one looked.
+            # Forget episode starts that were inferred from rows which have been overwritten.
+            # Otherwise the result would depend on when the ages were last asked for.
+            plain.forget_starts(ages, head)
         self._made_for = head
         return ages
 
 
 def _rows_kept(then: Head | None, now: Head) -> int:
-    """How many of the oldest rows that are held now were held, as they are, then."""
+    """Returns how many of the oldest rows of ``now`` were already held, unchanged, at ``then``."""
     if then is None or then.edits != now.edits or now.serial < then.serial:
         return 0
     kept = then.serial + then.length - now.serial
     return kept if 0 <= kept <= now.length else 0
 
 
-# The columns of a ring, and all that can be worked out from their names and shapes.
-
 Kernel = TypeVar("Kernel")
 
 
 class Table:
-    """``[rows, lanes, ...]`` tensors on one device, and the entries that are rebuilt from them.
+    """A set of ``[rows, lanes, ...]`` columns on one device, and the windows built from them.
 
     Args:
-        streams: history windows. They are rebuilt, whether or not ``leaves`` has them.
-        pools: by its key under "next", what stands in for each ``store_once`` column.
-        side_array: given by a store that makes ages as it writes. Others' are made on demand.
-        spans: future windows and those at offsets, which are rebuilt too.
-        lookup: gives the text that numbers stand for, if ``groups`` marks any as text.
-        seam_marks: of a stock storage, by cell: ``CUT_BEFORE`` where a seam was cut.
+        leaves: the columns, by path.
+        groups: describes the nested TensorDicts that the columns came from.
+        keys: the names of the reward, the flags and the other special entries.
+        streams: the history windows. Each read rebuilds them, even if ``leaves`` has a column of
+            the same name.
+        pools: the pool that replaces each ``store_once`` column, by its path under "next".
+        side_array: provides the arrays for the ages, if a store computes them as it writes. Without
+            it, ages are computed on demand.
+        spans: the future windows and the windows at given offsets, which are rebuilt too.
+        lookup: converts stored hashes back to strings, if ``groups`` marks any column as text.
+        seam_marks: for one of TorchRL's storages, marks by cell, with ``CUT_BEFORE`` where the link
+            between two writes was cut.
+
+    Attributes:
+        reach: how many steps the longest history window looks back.
+        windows: the history windows, by their paths at the root and under "next".
+        rebuilt: the paths of all windows and their masks.
+        stored: the paths of the other entries, which are in columns or pools.
+        paths: ``stored``, followed by ``rebuilt``.
     """
 
     def __init__(
@@ -156,9 +190,9 @@ class Table:
         self.leaves, self.groups, self.keys = leaves, dict(groups), keys
         self.pools, self._side_array = pools or {}, side_array
         self._seam_marks = seam_marks
-        self._origin: Table | None = None  # the table that this is a variant of
-        self._restriction: AgeSource | None = None  # ages under which some steps are padding
-        self.is_sparse = False  # Most steps are known to be padding.
+        self._origin: Table | None = None  # the table from which ``variant`` made this one
+        self._restriction: AgeSource | None = None  # the ages that ``restricted`` was given
+        self.is_sparse = False  # whether most steps are known to be padding
         example = next(iter(leaves.values())) if leaves else torch.empty(1, 1, device="cpu")
         self.rows, self.lanes, self.device = *example.shape[:2], example.device
         self.streams = per_tensor(streams, [*leaves, *self.pools], "the data")
@@ -173,7 +207,7 @@ class Table:
                 self.groups.setdefault(stream.out[:-1], extra)
                 self.groups.setdefault(stream.next_out[:-1], extra)
         self._spans = spans
-        self.spans: dict[Path, Span] = {}  # by the key of the window, and of its mask
+        self.spans: dict[Path, Span] = {}  # Each is listed under its own path and its mask's.
         for span in spans_per_tensor(spans, [*leaves, *self.pools]):
             self.spans[span.out] = self.spans[span.mask] = span
             for path in (span.out, span.mask):
@@ -183,8 +217,11 @@ class Table:
         self.lookup = lookup if self.texts else None
         if self.texts:
             sources = [x.source for x in self.streams] + [x.source for x in self.spans.values()]
-            for path in under(self.texts, sources):
-                raise TypeError(f"{show(path)} is text, which has no windows. Leave it out.")
+            if windowed := under(self.texts, sources):
+                raise TypeError(
+                    f"{show(windowed[0])} is text, but a window can only be built from tensors. "
+                    "Leave it out of the windows."
+                )
         self.rebuilt = [*self.windows, *self.spans]
         self.stored = [path for path in (*leaves, *self.pools) if path not in self.rebuilt]
         self.paths = self.stored + self.rebuilt
@@ -192,37 +229,42 @@ class Table:
         self._derived: dict[Hashable, object] = {}
 
     def has(self, path: Path) -> bool:
-        """Whether an entry is stored, in a column or in a pool."""
+        """Returns whether an entry is stored, in a column or in a pool."""
         return path in self.leaves or path in self.pools
 
     def like(self, path: Path) -> Tensor:
-        """A ``[rows, lanes, ...]`` tensor with a stored entry's shape and dtype."""
+        """Returns a ``[rows, lanes, ...]`` tensor with a stored entry's shape and dtype."""
         return self.leaves[path[1:] if path in self.pools else path]
 
     def flat(self, path: Path) -> Tensor:
-        """A column as contiguous ``[cells, ...]``."""
+        """Returns a column as a contiguous ``[cells, ...]`` tensor, which is cached."""
         if path not in self._flat:
             if path not in self.leaves:
-                raise KeyError(f"{show(path)} is not stored.")
+                raise KeyError(
+                    f"{show(path)} is not stored as a column of this data. Check the key."
+                )
             column = self.leaves[path].flatten(0, 1).contiguous()
             column = column.resolve_conj().resolve_neg()
             self._flat[path] = own_copy(column) if compat.is_zero_tensor(column) else column
         return self._flat[path]
 
     def inner_mask(self, path: Path) -> Tensor | None:
-        """The mask's column, if it tells apart the numbers that one step has of an entry."""
+        """Returns the mask's column if it masks parts of this entry, such as single agents."""
         if "mask" not in self.flag_paths:
             return None
         return mask_within_steps(self.leaves[self.mask_path], self.like(path), batch_dims=2)
 
     def derived(self, name: Hashable, make: Callable[[], Kernel]) -> Kernel:
-        """``make()``, which is kept under ``name`` for as long as the table is."""
+        """Returns ``make()``, which is cached under ``name`` for the life of the table."""
         if (found := self._derived.get(name)) is None:
             found = self._derived[name] = make()
         return found  # type: ignore[return-value]
 
     def variant(self, leaves: Leaves, keys: Keys) -> Table:
-        """The same steps with other names, or some other columns. A store's cuts hold for it."""
+        """Returns a table of the same steps, with other columns or other ``Keys``.
+
+        Links that a store has cut in this table are cut in the new one too.
+        """
         table = Table(
             leaves,
             self.groups,
@@ -237,7 +279,7 @@ class Table:
         return table
 
     def restricted(self, age: Tensor, is_sparse: bool) -> Table:
-        """The same columns under other ages, which are -1 for the steps that it leaves out."""
+        """Returns a table of the same columns with other ages, -1 at the steps it leaves out."""
         table, ages = self.variant(self.leaves, self.keys), self.age_source.ages
         arrays = {"ages": age, "memory": ages.memory, "marks": ages.marks}
         shape = self.rows, self.lanes, self.reach
@@ -251,24 +293,30 @@ class Table:
 
     @cached_property
     def may_mask(self) -> bool:
+        """Whether any step can be padding."""
         return "mask" in self.flag_paths or self.is_restricted
 
     @property
     def keeps_marks(self) -> bool:
-        """Whether a store has marked cuts, which the flags do not show."""
+        """Whether a store records cut links in its marks, since the flags do not show them."""
         return (self._origin or self)._side_array is not None
 
     @property
     def keeps_starts(self) -> bool:
-        """Whether a store has marked where episodes start, since no flag does."""
+        """Whether episode starts come from a store's marks, because no ``is_init`` is stored."""
         origin = self._origin or self
-        # Under other flags those marks may be wrong, but windows have nothing else to go by.
-        heeds = bool(self.streams) or self.flag_paths == origin.flag_paths
-        return self.keeps_marks and heeds and "is_init" not in self.flag_paths
+        # If this table uses other flags than the store, the store's marks may be wrong for it. They
+        # are still used if it has history windows, which have no other way to find episode starts.
+        uses_marks = bool(self.streams) or self.flag_paths == origin.flag_paths
+        return self.keeps_marks and uses_marks and "is_init" not in self.flag_paths
 
     @cached_property
     def flag_paths(self) -> dict[str, Path]:
-        """The environment's flags, even if the keys name per-agent ones."""
+        """The paths of the stored flags, by their field in ``Keys``.
+
+        If the keys name per-agent end flags and the environment's own are stored too, this has the
+        environment's.
+        """
         paths = flag_paths(self.keys, self.has)
         ends = [paths[field] for field in END_FLAGS if field in paths]
         if any(math.prod(self.like(path).shape[2:]) > 1 for path in ends):
@@ -283,15 +331,21 @@ class Table:
 
     @cached_property
     def mask_path(self) -> Path:
+        """The path of the stored mask, or else the path at which a batch gets one."""
         return self.flag_paths.get("mask", path_of(self.keys, "mask"))
 
     @cached_property
     def observations(self) -> list[Path]:
+        """The paths of the observations that also have a next entry."""
         return observations_with_next({path: self.like(path) for path in self.stored}, self.keys)
 
     @cached_property
     def renumbering(self) -> tuple[list[Path], dict[Path, list[Path]]]:
-        """See ``observations.renumbering``. Windows need it too, to look back over a lost life."""
+        """The end flags and observations that show whether a new trajectory id is a new episode.
+
+        See ``observations.renumbering``. History windows need these too, to look back over a lost
+        life, which is a done step that no reset follows.
+        """
         if "traj_ids" not in self.flag_paths:
             return [], {}
         templates = {path: self.like(path) for path in self.stored}
@@ -299,12 +353,13 @@ class Table:
 
     @cached_property
     def rule_paths(self) -> list[Path]:
-        """Every entry on which a link may depend."""
+        """The path of every entry on which a link may depend."""
         ends, seen = self.renumbering
         return [*self.flag_paths.values(), *ends, *seen, *[("next", *path) for path in seen]]
 
     @cached_property
     def rule(self) -> Rule:
+        """The columns that decide the links, in the form that the kernels take."""
         flags = {field: self._rows(path) for field, path in self.flag_paths.items()}
         ends, seen = self.renumbering
         return Rule(flags, list(map(self._rows, ends)), self.observation_pairs(seen))
@@ -312,7 +367,12 @@ class Table:
     def observation_pairs(
         self, seen: Mapping[Path, list[Path]], next_paths: Mapping[Path, Path] | None = None
     ) -> list[ObservationPair]:
-        """For what ``observations.compared`` gives. Next entries lie under "next" by default."""
+        """Pairs each observation with its next entry, for the kernels that compare them.
+
+        Args:
+            seen: the observations, each with its agents' end flags, from ``observations.compared``.
+            next_paths: the path of each one's next entry. By default, that is under "next".
+        """
         next_paths = next_paths or {path: ("next", *path) for path in seen}
         return [
             ObservationPair(
@@ -324,24 +384,29 @@ class Table:
         ]
 
     def _rows(self, path: Path) -> Tensor:
+        """Returns a column as a detached ``[cells, numbers]`` matrix."""
         x = self.flat(path).detach()
         return x.view(len(x), math.prod(x.shape[1:]))
 
     @cached_property
     def age_source(self) -> AgeSource:
-        origin, subject = self._origin, (self.rule, self.rows, self.lanes, self.reach)
+        """Provides this table's ages. A variant with the same rule shares its origin's."""
+        origin, arguments = self._origin, (self.rule, self.rows, self.lanes, self.reach)
         if self._side_array is not None:
-            return AgeSource(*subject, self._side_array)
+            return AgeSource(*arguments, self._side_array)
         if origin is not None and self._restriction is not None:
             if self.rule_paths != origin.rule_paths:
-                raise ValueError("A subset has its parent's episodes. Leave out keys= for flags.")
+                raise ValueError(
+                    "These keys would change where episodes end, but a subset always has its "
+                    "parent's episodes. Leave the flags out of keys=."
+                )
             return self._restriction
         if origin is not None and self._has_rule_of(origin):
             return origin.age_source
         if origin is not None and self.keeps_marks:
             bits = SAVED_MARKS if self.keeps_starts else CUT_AFTER | CUT_BEFORE
-            return LazyAgeSource(*subject, self._new_array, origin.age_source.ages.marks, bits)
-        return LazyAgeSource(*subject, self._new_array, (origin or self)._seam_marks, CUT_BEFORE)
+            return LazyAgeSource(*arguments, self._new_array, origin.age_source.ages.marks, bits)
+        return LazyAgeSource(*arguments, self._new_array, (origin or self)._seam_marks, CUT_BEFORE)
 
     def _has_rule_of(self, other: Table) -> bool:
         same_names = self.flag_paths == other.flag_paths and self.rule_paths == other.rule_paths
@@ -353,7 +418,11 @@ class Table:
 
 
 def mask_within_steps(mask: Tensor, x: Tensor, batch_dims: int) -> Tensor | None:
-    """``mask``, if it has several flags a step, which line up with the first axes of ``x``."""
+    """Returns ``mask`` if it masks parts of each step of ``x``, and otherwise None.
+
+    That is so if it has several flags per step, whose axes match the first axes of ``x``. Trailing
+    axes of size 1 are removed.
+    """
     while mask.ndim > batch_dims and mask.shape[-1] == 1:
         mask = mask.squeeze(-1)
     return mask if mask.ndim > batch_dims and mask.shape == x.shape[: mask.ndim] else None

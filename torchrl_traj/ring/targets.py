@@ -1,4 +1,4 @@
-"""A goal with its names settled, and what it needs of the data."""
+"""``Target`` is a goal in the form that a read needs, and ``check_target`` checks its data."""
 
 from __future__ import annotations
 
@@ -30,42 +30,49 @@ from torchrl_traj.tensors import group_shape, under
 
 
 class Target(NamedTuple):
-    name: Path
-    source: Path
-    goal_spec: GoalSpec
-    rewards: bool  # It replaces the reward.
-    ends: bool  # It replaces the end flags.
+    """A user's ``Goal`` together with its name, with its keys converted to paths."""
+
+    name: Path  # where a batch has the goal
+    source: Path  # the entry that the goal is drawn from
+    goal_spec: GoalSpec  # how the kernels choose it
+    rewards: bool  # whether the goal has a function that replaces the reward
+    ends: bool  # whether the goal has a function that replaces the end flags
 
     @property
     def offset(self) -> Path:
+        """The path of the entry that says how many steps ahead the goal is."""
         return (f"{self.name[-1]}_offset",)
 
     @property
     def mask(self) -> Path:
+        """The path of the entry that says whether the goal is in the step's segment."""
         return (f"{self.name[-1]}_mask",)
 
     @property
     def kept_key(self) -> Path:
-        """Where a read notes which steps kept their goal. It reaches no batch."""
+        """The path at which a read flags the steps that kept their goal. No batch has it."""
         return ("", "kept", *self.name)
 
     def arguments(self, function: str) -> tuple[Path, Path]:
-        """Where a read puts a next state and a goal for one of the user's functions to keep."""
+        """Returns where a read puts the next state and the goal for a user's function.
+
+        ``function`` is "reward" or "terminated". Each gets its own copies, which it may change.
+        """
         return ("", function, "achieved"), ("", function, "goal")
 
     @property
     def paths(self) -> list[Path]:
-        """What it puts into a batch."""
+        """The paths of the entries that this goal adds to a batch."""
         return [self.name, ("next", *self.name), self.offset, self.mask]
 
 
 def goal_results(targets: Iterable[Target]) -> list[Path]:
-    """The keys of the three results that a read gives for each goal, after all others."""
+    """Returns the keys of the three results that a read gives for each goal, after all others."""
     return [path for target in targets for path in (target.offset, target.mask, target.kept_key)]
 
 
 def entry_shape(table: Table, path: Path) -> tuple[int, ...]:
-    """For a stored entry, or a history window outside any group of agents."""
+    """Returns the shape per step of a stored entry, or of a history window not among agents."""
     if (stream := table.windows.get(path)) is None:
         return tuple(table.like(path).shape[2:])
     length = () if stream.squeeze and stream.length == 1 else (stream.length,)
@@ -73,19 +80,20 @@ def entry_shape(table: Table, path: Path) -> tuple[int, ...]:
 
 
 def reward_path(table: Table, targets: Iterable[Target]) -> Path:
-    """Where a batch has its reward. None needs to be stored if a goal's function gives it."""
+    """Returns the path of a batch's reward. It need not be stored if a goal computes it."""
     if any(target.rewards for target in targets):
         return locate(table.keys, "reward", table.has) or path_of(table.keys, "reward")
     return require(table.keys, "reward", table.has)
 
 
 def _kind(table: Table, path: Path) -> tuple[torch.dtype, list[int]]:
+    """Returns the dtype and the shape per step of a stored entry or a history window."""
     stored = table.windows[path].source if path in table.windows else path
     return table.like(stored).dtype, list(entry_shape(table, path))
 
 
 def check_target(table: Table, target: Target, n_step: bool) -> None:
-    """Raises unless a table has what the goal is made of."""
+    """Raises unless the table has all that this goal needs, and no entry conflicts with it."""
     name, source, who = target.name, target.source, f"The goal {show(target.name)}"
     stream = table.windows.get(source)
     if stream is None and not (source in table.leaves and source in table.stored):
@@ -94,19 +102,37 @@ def check_target(table: Table, target: Target, n_step: bool) -> None:
             f"such {show(source)}. It has {', '.join(map(show, table.paths))}."
         )
     if text := under(table.texts, [source, *target.paths]):
-        raise TypeError(f"{who} is made of tensors, but {show(text[0])} is text.")
+        raise TypeError(
+            f"{who} can only read and replace tensors, but {show(text[0])} is text. Choose another "
+            "source or name for the goal."
+        )
     stored = source if stream is None else stream.source
-    if stream is not None and (stored in table.pools or group_shape(table.groups, stored[:-1])):
-        raise ValueError(f"{who} cannot be a window of agents, or of a next entry in store_once.")
+    if stream is not None and stored in table.pools:
+        raise ValueError(
+            f"{who} is drawn from a window over {show(stored)}, but a goal cannot use a window "
+            "over a next entry that is under store_once. Choose another source, or take that "
+            "entry out of store_once."
+        )
+    if stream is not None and group_shape(table.groups, stored[:-1]):
+        raise ValueError(
+            f"{who} is drawn from a window over {show(stored)}, but a goal cannot use a window "
+            "inside a group of agents. Choose another source."
+        )
     if table.has(after := ("next", *stored)) and _kind(table, after) != _kind(table, stored):
         raise ValueError(
-            f"{who} needs {show(stored)} and {show(after)} alike, got {_kind(table, stored)} and "
-            f"{_kind(table, after)}. Convert one of them."
+            f"{who} needs {show(stored)} and {show(after)} to have the same dtype and shape, but "
+            f"they have {_kind(table, stored)} and {_kind(table, after)}. Convert one of them."
         )
     if group_shape(table.groups, name[:-1]):
-        raise ValueError(f"{who} lies among agents, who share its offset. Name it outside them.")
+        raise ValueError(
+            f"{who} is named inside a group of agents, but one goal is drawn for all agents of a "
+            "step. Give it a name outside that group."
+        )
     if target.goal_spec.keep and not table.has(name):
-        raise KeyError(f"{who} has a share to keep, but the data has no {show(name)}. Store it.")
+        raise KeyError(
+            f"{who} has a share to keep (keep > 0), which reuses the stored goal, but the data has "
+            f"no {show(name)}. Store it, or set keep=0."
+        )
 
     wanted_dtype, wanted_shape = _kind(table, source)
     for path in filter(table.has, (name, ("next", *name))):
@@ -114,23 +140,27 @@ def check_target(table: Table, target: Target, n_step: bool) -> None:
         if shape != wanted_shape or (target.goal_spec.keep and dtype != wanted_dtype):
             raise ValueError(
                 f"{who} is drawn from {show(source)}, which is {wanted_dtype} {wanted_shape}, but "
-                f"the stored {show(path)} is {dtype} {shape}. Make them alike, or rename the goal."
+                f"the stored {show(path)} is {dtype} {shape}. Convert one to match the other, or "
+                "rename the goal."
             )
     taken = [path for path in under(table.paths, target.paths) if path not in target.paths[:2]]
     fields = ("reward", *FLAG_FIELDS, "episode_start", "index_serial")
-    ours = [INDEX, WEIGHT, STEPS_TO_NEXT, ENDPOINT, BURN_IN_MASK, *table.rebuilt]
-    ours += filter(None, [path_or_none(table.keys, field) for field in fields])
-    if taken := taken + under(ours, target.paths):
-        raise ValueError(f"{who} would replace {show(taken[0])}. Rename one of them.")
+    reserved = [INDEX, WEIGHT, STEPS_TO_NEXT, ENDPOINT, BURN_IN_MASK, *table.rebuilt]
+    reserved += filter(None, [path_or_none(table.keys, field) for field in fields])
+    if taken := taken + under(reserved, target.paths):
+        raise ValueError(
+            f"{who} would replace {show(taken[0])} in a batch, because the goal, its offset or its "
+            "mask needs that key. Rename the goal or that entry."
+        )
     if not table.flag_paths.keys() & {"is_init", "traj_ids"}:
         require_end_flags(table.flag_paths, table.keys, who)
     replaced = [reward_path(table, [target])] if target.rewards else []
     replaced += [("next", field) for field in END_FLAGS] if target.ends else []
     sources = [x.source for x in table.streams] + [x.source for x in table.spans.values()]
-    for path in under(sources, replaced):
+    if windowed := under(sources, replaced):
         raise ValueError(
-            f"{who} replaces {show(path)}, but a window over that would show the stored one. Leave "
-            "out the window, or work it out in a transform."
+            f"{who} replaces {show(windowed[0])}, but a window over that entry would show the "
+            "stored one. Leave out the window, or compute it in a transform."
         )
     if n_step and (target.rewards or target.ends):
         rest = RestOfNStep(table, reward_path(table, [target]), summed=True)

@@ -1,4 +1,7 @@
-"""What a window is made of, and where it goes."""
+"""Describes windows for the read plan: which entry each one reads, and where its result goes.
+
+A ``Stream`` is a history window. A ``Span`` is a window over future steps, or at given offsets.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +18,19 @@ from torchrl_traj.tensors import under
 
 
 class Stream(NamedTuple):
-    """A ``Window`` over one entry, with its names settled."""
+    """A history ``Window`` over one entry, with its keys converted to paths."""
 
-    source: Path
-    out: Path
-    length: int
-    offset: int
-    squeeze: bool
-    repeat: bool  # Pads with the episode's first entry.
-    late: bool  # Known only after the policy has acted.
+    source: Path  # the entry that it reads
+    out: Path  # where a batch has the window
+    length: int  # the number of steps in the window
+    offset: int  # how many steps before the current one the window ends
+    squeeze: bool  # whether a window of length 1 has no time axis
+    repeat: bool  # whether it is padded with the episode's first entry, instead of zeros
+    late: bool  # whether the source is known only after the policy has acted, like an action
 
     @property
     def reach(self) -> int:
+        """How many steps before the current one the window begins."""
         return self.offset + self.length - 1
 
     @property
@@ -38,21 +42,28 @@ class Stream(NamedTuple):
         return ("next", *self.source)
 
     def shaped(self, window: Tensor, batch_dims: int, group_dims: int) -> Tensor:
-        """From ``[*batch, length, *group, *entry]`` to the public layout."""
+        """Converts ``[*batch, length, *group, *entry]`` to the layout that users see.
+
+        That is ``[*batch, *group, length, *entry]``, without ``length`` if it is squeezed.
+        ``group`` is the shape of the group of agents that the entry is in, if any.
+        """
         if self.squeeze and self.length == 1:
             return window.squeeze(batch_dims)
         return window.movedim(batch_dims, batch_dims + group_dims).contiguous()
 
 
 def per_tensor(streams: Sequence[Stream], paths: Collection[Path], where: str) -> list[Stream]:
-    """One stream for each tensor, since a stream may name a group. Raises if one names nothing."""
+    """Returns one stream per tensor, since a stream's source may be a group of tensors.
+
+    It raises if a source is not among ``paths``. ``where`` names the data in that error.
+    """
     result = []
     for stream in streams:
         found = [stream.source] if stream.source in paths else under(paths, [stream.source])
         if not found:
             raise KeyError(
-                f"The history stream {show(stream.source)} is not in {where}, which has "
-                f"{', '.join(sorted(map(show, paths)))}."
+                f"A history window needs {show(stream.source)}, but that is not in {where}, which "
+                f"has {', '.join(sorted(map(show, paths)))}. Use one of those keys."
             )
         for path in found:
             result.append(stream._replace(source=path, out=stream.out + path[len(stream.source) :]))
@@ -60,22 +71,22 @@ def per_tensor(streams: Sequence[Stream], paths: Collection[Path], where: str) -
 
 
 class Span(NamedTuple):
-    """A window over an entry at some offsets from a step, held to that step's segment."""
+    """A window over an entry at given offsets from a step, limited to that step's segment."""
 
-    source: Path
-    out: Path
-    mask: Path
-    offsets: Sequence[int]
+    source: Path  # the entry that it reads
+    out: Path  # where a batch has the window
+    mask: Path  # where a batch has the flags that say which offsets are inside the segment
+    offsets: Sequence[int]  # in steps; negative ones look back
 
 
 def spans_per_tensor(spans: Sequence[Span], paths: Collection[Path]) -> list[Span]:
-    """As ``per_tensor``. The tensors of a group share one mask."""
+    """Returns one span per tensor, like ``per_tensor``. The tensors of a group share one mask."""
     result = []
     for span in spans:
         if not (found := under(paths, [span.source])):
             raise KeyError(
                 f"The window {show(span.out)} needs {show(span.source)}, which is not in the data. "
-                f"That has {', '.join(sorted(map(show, paths)))}."
+                f"The data has {', '.join(sorted(map(show, paths)))}. Use one of those keys."
             )
         depth = len(span.source)
         result += [span._replace(source=path, out=span.out + path[depth:]) for path in found]
