@@ -1,1 +1,1 @@
-"""Hindsight goals."""
+"""Hindsight goals: how they are described, and what a new goal changes in a batch."""
