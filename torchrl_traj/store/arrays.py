@@ -1,4 +1,7 @@
-"""Named side arrays: in private memory, in nameless files, or in files that processes share."""
+"""Allocates side arrays, which a store keeps beside TorchRL's storage, and finds them by name.
+
+They lie in private memory, in temporary files without a name, or in files that processes share.
+"""
 
 from __future__ import annotations
 
@@ -26,29 +29,33 @@ _CPU = torch.device("cpu")
 
 
 class Arrays:
-    """Arrays start as zeros. In memory, they take up room only where they are written.
+    """A store's side arrays, by name.
+
+    A new array is all zeros. In the CPU's memory, it takes up room only where it is written.
 
     Args:
-        disk: a folder on the disk that is to hold them. Their files there have no names, so they
-            go with the arrays, however the process ends.
+        disk: a folder on the disk that is to hold the arrays, or None to keep them in memory.
+            Their files there have no names, so the system deletes them however the process ends.
     """
 
     def __init__(self, disk: pathlib.Path | None = None) -> None:
         self.disk = disk
-        self.folder: pathlib.Path | None = None  # where other processes find them by name
+        self.folder: pathlib.Path | None = None  # If shared, other processes find the files here.
         self._arrays: dict[str, Tensor] = {}
 
     @cached_property
     def strings(self) -> StringTable:
+        """The table that holds the strings of the store's text columns."""
         return StringTable(self.folder, on_disk=self.disk is not None)
 
     @torch.inference_mode(False)
     def get(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device = _CPU
     ) -> Tensor:
-        """The array of that name, which is made if no process has made it yet."""
+        """Returns the array of that name, and creates it if no process has done so yet."""
         found = self._arrays.get(name)
-        if found is None or found.shape != tuple(shape):  # A failed load may have left another.
+        # A failed load may have left an array of another shape under this name.
+        if found is None or found.shape != tuple(shape):
             found = self._arrays[name] = self._new(name, torch.Size(shape), dtype, device)
         return found
 
@@ -62,7 +69,8 @@ class Arrays:
             self.check_folder()
             (self.folder / name).touch()
             with (self.folder / name).open("r+b") as file:
-                if os.fstat(file.fileno()).st_size != size:  # Otherwise others may be writing it.
+                # A file of the right size is left alone, since other processes may be writing it.
+                if os.fstat(file.fileno()).st_size != size:
                     reserve(file, size, self.folder)
             return MemoryMappedTensor.from_filename(self.folder / name, dtype, shape)
         if self.disk is None:
@@ -73,18 +81,22 @@ class Arrays:
             return mapped(nameless, mmap.ACCESS_WRITE).view(dtype).view(shape)
 
     def check_folder(self) -> None:
-        """Call it before a shared file is opened: one that was deleted would come back as zeros."""
+        """Raises if the shared files were deleted.
+
+        Call it before opening a shared file, which would otherwise be created again, full of zeros.
+        """
         if self.folder is not None and not (self.folder / SHARED_HEADER).exists():
             raise FileNotFoundError(
                 f"The files that this buffer shares with other processes, in {self.folder}, were "
-                "deleted. Its steps are still here: go on with its copy(), or save it with dumps. "
-                "Set TMPDIR to a folder that nothing cleans."
+                "deleted. This process still has the steps: continue with buffer.copy(), or save "
+                "them with dumps. To prevent this, set TMPDIR to a folder that is not cleaned "
+                "automatically."
             )
 
     def bare(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device = _CPU
     ) -> Tensor:
-        """``get``, as a plain tensor: indexing a memory-mapped one goes through Python."""
+        """Like ``get``, but returns a plain tensor, which is faster to index than a memmap one."""
         with torch.inference_mode(False):
             array = self.get(name, shape, dtype, device)
             return array if type(array) is Tensor else array.as_subclass(Tensor)
@@ -93,15 +105,18 @@ class Arrays:
         return any(tensor is array for array in self._arrays.values())
 
     def keep(self, owners: Collection[str], delete: bool) -> None:
-        """Forgets the arrays, and perhaps files, whose names up to a dot are not ``owners``."""
+        """Forgets each array whose name, up to its first dot, is not among the ``owners``.
+
+        With ``delete``, the shared files of such names are deleted too.
+        """
         self._arrays = {n: x for n, x in self._arrays.items() if n.partition(".")[0] in owners}
-        with contextlib.suppress(OSError):  # What stays now goes next time.
+        with contextlib.suppress(OSError):  # The next call deletes any file that this one cannot.
             for file in self.folder.iterdir() if delete and self.folder else ():
                 if file.name.partition(".")[0] not in owners:
                     file.unlink()
 
     def shared(self) -> Arrays:
-        """These arrays in a temporary folder, which lasts as long as the result does."""
+        """Returns a copy of these arrays in a temporary folder that lasts as long as the copy."""
         result = Arrays(self.disk)
         result.folder = shared_folder.create(self.disk, owner=result)
         (result.folder / SHARED_HEADER).touch()
@@ -119,5 +134,5 @@ class Arrays:
 
 
 def new_name() -> str:
-    """A name that no process has used."""
+    """Returns a name for an array that no process has used."""
     return uuid.uuid4().hex

@@ -1,4 +1,7 @@
-"""A write, and what it must satisfy. Nothing here changes the store."""
+"""``Write``, the tensors of one ``add`` or ``extend``, and the checks that they must pass.
+
+Nothing in this file changes the store. A *lane* holds the steps of one environment.
+"""
 
 from __future__ import annotations
 
@@ -47,13 +50,14 @@ _CHECKED_AT_ONCE = 1024
 
 
 class Write(NamedTuple):
-    """Tensors that share leading ``batch`` dims, as the caller laid them out."""
+    """The tensors of one write, laid out as the caller gave them, with leading ``batch`` dims."""
 
     leaves: Leaves
     groups: Groups
     batch: torch.Size
-    time_dim: int | None  # None is a single step.
-    strings: Strings = MappingProxyType({})  # of the entries that ``groups`` marks as text
+    time_dim: int | None  # It is None for a single step of each lane.
+    # These are the strings of the entries that ``groups`` marks as text, by their hashes.
+    strings: Strings = MappingProxyType({})
     flat_lanes: int = 1  # A 1-D batch has so many lanes, one after the other.
 
     @property
@@ -65,7 +69,7 @@ class Write(NamedTuple):
         return self.batch.numel() // self.steps
 
     def grid(self, path: Path) -> Tensor:
-        """An entry as ``[steps, lanes, ...]``."""
+        """Returns an entry shaped ``[steps, lanes, ...]``."""
         x = self.leaves[path].detach()
         if self.time_dim is None:
             return x.reshape(1, self.lanes, *x.shape[len(self.batch) :])
@@ -74,15 +78,17 @@ class Write(NamedTuple):
         return time_major(x, self.batch, self.time_dim)
 
     def copied(self) -> Write:
-        """The same steps, each tensor in fresh memory of its own."""
+        """Returns the same write, with each tensor copied into memory of its own."""
         return self._replace(leaves={path: own_copy(x) for path, x in self.leaves.items()})
 
     def ring(self, settings: Settings) -> Ring:
+        """Returns these steps as a ``Ring``, so that they can be checked before they are stored."""
         leaves = {path: self.grid(path) for path in self.leaves}
         return rollout_ring(leaves, self.groups, settings.keys, settings.streams, settings.spans)
 
 
 def time_of_write(data: TensorDictBase, num_envs: int | None) -> int:
+    """Returns the dim of time in the data of an ``extend``. Raises if it has none."""
     dim = time_dim_of(data)
     if dim is not None:
         return dim
@@ -90,13 +96,14 @@ def time_of_write(data: TensorDictBase, num_envs: int | None) -> int:
         return 0
     raise ValueError(
         f"extend got data of shape {list(data.shape)}, but needs [B, T]. For one step of each "
-        "environment use add. For the steps of one environment, name the dim with "
-        'data.refine_names("time"). For a flattened batch, as TorchRL\'s Trainers write, build the '
-        "buffer with num_envs= your number of environments."
+        "environment, use add. For the steps of one environment, name the dim with "
+        'data.refine_names("time"). For a flattened batch, such as the Trainers of TorchRL write, '
+        "build the buffer with num_envs=<your number of environments>."
     )
 
 
 def write_of(data: TensorDictBase, time_dim: int | None, keys: Keys) -> Write:
+    """Takes a TensorDict apart into a checked ``Write``, in which text is replaced by hashes."""
     if type(data) is not TensorDict:
         if not isinstance(data, TensorDictBase):
             raise TypeError(f"A TrajectoryBuffer stores TensorDicts, got {type(data).__name__}.")
@@ -109,26 +116,32 @@ def write_of(data: TensorDictBase, time_dim: int | None, keys: Keys) -> Write:
     if others:
         names = ", ".join(map(show, others))
         raise TypeError(
-            f"A TrajectoryBuffer stores tensors and text, but {names} is a non-tensor entry with "
-            f"something else than one str a step. Encode it, or drop it with data.exclude({names})."
+            f"A TrajectoryBuffer stores tensors and text, but {names} is a non-tensor entry that "
+            "does not hold one str for each step. Encode it as a tensor, or drop it with "
+            f"data.exclude({names})."
         )
     return checked_write(Write(leaves, groups, data.batch_size, time_dim, strings), keys)
 
 
 def checked_write(write: Write, keys: Keys) -> Write:
-    """Takes out what a draw has added, and refuses tensors that no column can hold."""
+    """Removes the entries that sampling adds to a batch, and refuses what cannot be stored."""
     leaves, batch = write.leaves, write.batch
-    was_drawn = leaves.pop(INDEX, None) is not None  # Stock buffers leave it in their input too.
+    # TorchRL's own buffers also leave an index in the data that they are given.
+    was_drawn = leaves.pop(INDEX, None) is not None
     serial = path_or_none(keys, "index_serial")
     if was_drawn:
         leaves.pop(WEIGHT, None)
     if serial and leaves.pop(serial, None) is not None and not was_drawn:
         raise ValueError(
-            f"The data has an entry {show(serial)}, but batches bring their own. To keep yours, "
-            "pass Keys(index_serial=None). If it is a batch's, exclude it."
+            f"The data has an entry {show(serial)}, but the buffer adds an entry of that name to "
+            "each batch. To store yours, pass Keys(index_serial=None). If it came from a sampled "
+            "batch, exclude it."
         )
     if not batch.numel() or not leaves:
-        raise ValueError(f"A write needs at least one step and one tensor, got {list(batch)}.")
+        raise ValueError(
+            f"A write needs at least one step and one tensor, but the data has shape {list(batch)} "
+            f"and {len(leaves)} tensors."
+        )
     for path, x in leaves.items():
         if x.layout is not torch.strided or x.is_meta or x.is_nested or x.is_quantized:
             raise TypeError(
@@ -139,7 +152,7 @@ def checked_write(write: Write, keys: Keys) -> Write:
 
 
 def _check_lazy_keys(data: TensorDictBase) -> None:
-    """A lazy stack hides the keys that only some of its members have."""
+    """Raises if the members of a lazy stack differ in their keys, which the stack would hide."""
     members = getattr(data, "tensordicts", None)
     if members:
         keys = [set(member.keys(True, True)) for member in members]
@@ -158,13 +171,24 @@ def check_size(
     known_lanes: int | None,
     has_episodes: bool = False,
 ) -> None:
+    """Raises if a write has the wrong number of lanes, or the capacity is too small.
+
+    The capacity must hold the write, and more rows than the history windows look back.
+
+    Args:
+        known_lanes: the number of lanes that the storage has, or None if it is not allocated.
+        has_episodes: whether ``add_episodes`` has written to the buffer.
+    """
     steps, lanes, expected = write.steps, write.lanes, known_lanes or settings.num_envs
     if expected and lanes != expected:
         advice = f"Pass data shaped [{expected}, T]; if yours is [T, {expected}], transpose it."
         if settings.keys.mask and as_path(settings.keys.mask) in write.leaves:
             advice += " If each row is an episode, as with split_trajs=True, use add_episodes."
         if has_episodes and settings.num_envs is None:
-            advice = f"Episodes set that. To write to it as well, build it with num_envs={lanes}."
+            advice = (
+                "That number was chosen when episodes were added. To write rollouts to the buffer "
+                f"as well, build it with num_envs={lanes}."
+            )
         raise ValueError(f"The write has {lanes} lanes, but this buffer holds {expected}. {advice}")
     rows, reach = -(-capacity // lanes), settings.reach
     if steps > rows:
@@ -180,7 +204,7 @@ def check_size(
 
 
 def check_first(table: Table, settings: Settings) -> None:
-    """The columns of a first write must be enough for what the buffer was built to do."""
+    """Raises if the columns of a first write lack something that the buffer's settings need."""
     flags, keys = table.flag_paths, settings.keys
     locate(keys, "reward", table.has)
     require_observations(table.stored, keys)
@@ -198,32 +222,42 @@ def check_first(table: Table, settings: Settings) -> None:
     for key in settings.store_once:
         if key in table.windows:
             raise KeyError(
-                f"store_once names {show(key)}, a window, which is never stored. Name the entry "
-                "that it is made of."
+                f"store_once names {show(key)}, which is a window and so is never stored. Name the "
+                "entry that the window is made of."
             )
         for path in under(table.stored, [key]) or [key]:
-            twin = ("next", *path)
-            if absent := [p for p in (path, twin) if p not in table.stored]:
+            next_path = ("next", *path)
+            if absent := [p for p in (path, next_path) if p not in table.stored]:
                 raise KeyError(
-                    f"store_once names {show(key)}, but the data has no {show(absent[0])}."
+                    f"store_once names {show(key)}, but the data has no {show(absent[0])}. It "
+                    "needs both the entry and its next entry. Add the missing one, or remove the "
+                    "key from store_once."
                 )
-            if twin in flags.values() or path in flags.values():
-                raise ValueError(f"store_once is for observations, but {show(twin)} is a flag.")
+            if next_path in flags.values() or path in flags.values():
+                raise ValueError(
+                    f"store_once is for observations, but {show(next_path)} is a flag. Remove it "
+                    "from store_once."
+                )
             here, there = [
-                (list(table.like(p).shape[2:]), table.like(p).dtype) for p in (path, twin)
+                (list(table.like(p).shape[2:]), table.like(p).dtype) for p in (path, next_path)
             ]
             if here != there:
                 raise ValueError(
-                    f"store_once needs {show(path)} and {show(twin)} alike, got {here} and "
-                    f"{there}. Convert one of them."
+                    f"store_once needs {show(path)} and {show(next_path)} alike in shape and "
+                    f"dtype, but they have {here} and {there}. Convert one of them."
                 )
 
 
 def check_windows(ring: Ring) -> None:
-    """The windows that the policy saw must be the ones that will be rebuilt."""
+    """Raises if the history windows in a write differ from those that the buffer would rebuild.
+
+    The written windows are the ones that the policy saw, and they are not stored.
+    """
     table = ring.table
     written = [path for path in table.windows if table.has(path)]
-    for steps in ring.usable().nonzero().view(-1).split(_CHECKED_AT_ONCE) if written else ():
+    if not written:
+        return
+    for steps in ring.usable().nonzero().view(-1).split(_CHECKED_AT_ONCE):
         for path, rebuilt in ring.read(steps, written).items():
             seen = plain.indexable(table.leaves[path])[steps // ring.lanes, steps % ring.lanes]
             dtype = table.leaves[path].dtype
@@ -238,12 +272,14 @@ def check_windows(ring: Ring) -> None:
                 continue
             raise ValueError(
                 f"{show(path)} {fault}. Use one HistoryWindows for the environment and the buffer, "
-                "put its transform after those that change its streams, and keep is_init."
+                "put its transform after those that change the entries that it stacks, and keep "
+                "is_init in the data."
             )
 
 
 def check_texts(given: Collection[Path], groups: Groups, stored: Collection[Path]) -> None:
-    """Entries must be text exactly where the ``stored`` ones are."""
-    for path in {*texts_of(groups)}.symmetric_difference(stored).intersection(given):
+    """Raises unless the ``given`` entries are text exactly where the ``stored`` ones are."""
+    if mismatched := {*texts_of(groups)}.symmetric_difference(stored).intersection(given):
+        path = next(iter(mismatched))
         now, earlier = ("a tensor", "text") if path in stored else ("text", "a tensor")
         raise TypeError(f"{show(path)} is {now}, but earlier steps have {earlier}. Convert it.")

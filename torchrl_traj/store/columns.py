@@ -1,4 +1,8 @@
-"""The arrays of one ``Layout``, and the making of new layouts."""
+"""``Columns``, the arrays that a ``Layout`` describes, and the functions that make new layouts.
+
+A *column* stores one entry of every step, shaped ``[rows, lanes, ...]``. A *score* column is one
+that writes may leave out. Its rows are *stale* until they get values.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +32,14 @@ from torchrl_traj.store.seams import OWN_ADVICE, Seams
 from torchrl_traj.store.values import Column, Counters, Layout, PoolLayout, Settings, unused_number
 from torchrl_traj.tensors import Groups, Leaves, assemble, home_device, take_apart
 
-_VERSION_SLOTS = 512
+_VERSION_COUNTERS = 512
 
 
 class Columns:
-    """Finds or makes the arrays that a layout names. Nothing else changes until ``show_in``."""
+    """Finds or creates the arrays that a layout names, and the helpers that work on them.
+
+    Building it changes neither the store nor TorchRL's storage. ``show_in`` changes the storage.
+    """
 
     @torch.inference_mode(False)
     def __init__(
@@ -53,7 +60,7 @@ class Columns:
         def side_array(name: str, dtype: torch.dtype) -> Tensor:
             return arrays.bare(f"ring.{name}", [rows * lanes], dtype, device)
 
-        pools = {path: keeper.pool for path, keeper in self.pools.items()}
+        pools = {path: once.pool for path, once in self.pools.items()}
         self.table = Table(
             leaves,
             layout.groups,
@@ -73,11 +80,15 @@ class Columns:
             if column.score
         }
         self._stale_rows = {path: x.numpy() for path, x in self.stale.items()}
-        # The row numbers at which rollouts begin, by their own number. One slot is always free.
+        # The number of the first row of each rollout, at ``rollout % (rows + 1)``. The spare
+        # element lets a write note its rollout without overwriting one that is still held.
         self.begins = arrays.bare("ring.begins", [rows + 1], torch.int64).numpy()
-        # How often each column was edited. Columns that share a slot only cause needless work.
-        self.versions = arrays.bare("ring.versions", [_VERSION_SLOTS], torch.int64).numpy().data
-        self.slot = {path: number % _VERSION_SLOTS for number, path in enumerate(leaves)}
+        # ``versions[version_index[path]]`` is the store's ``change_count`` at the column's last
+        # edit. With very many columns, some share an index, which only causes needless work.
+        self.versions = arrays.bare("ring.versions", [_VERSION_COUNTERS], torch.int64).numpy().data
+        self.version_index = {
+            path: number % _VERSION_COUNTERS for number, path in enumerate(leaves)
+        }
         self.optional_columns = {path for path, column in layout.columns.items() if column.optional}
         self.priorities = Priorities(arrays, rows, lanes, device)
         self.seams = Seams(self.table, self.stale, arrays, OWN_ADVICE)
@@ -87,7 +98,7 @@ class Columns:
 
     @torch.inference_mode(False)
     def show_in(self, storage: TensorStorage) -> None:
-        """Makes TorchRL's storage hold just these columns."""
+        """Makes TorchRL's storage hold exactly these columns."""
         shown = take_apart(compat.contents(storage))[0]
         for path, x in self._shown.items():
             if shown.get(path) is not x:
@@ -97,38 +108,52 @@ class Columns:
         storage.max_size = self.layout.rows * self.layout.lanes
 
     def have_moved(self) -> bool:
-        """``share_memory_`` moves a tensor, and kernels hold addresses."""
+        """Returns True if a column's address has changed, as ``share_memory_`` makes it do.
+
+        The kernels hold addresses, so the ``Columns`` must then be built again.
+        """
         return list(map(Tensor.data_ptr, self._movable)) != self._addresses
 
     def note_flags(self) -> None:
-        """Takes the flags, as they are now, for those that the ages were made from."""
+        """Records that the ages, which locate episode boundaries, agree with the present flags."""
         self._flag_versions = list(map(compat.version_of, self._flags))
 
     def flags_were_edited(self) -> bool:
-        """Whether this process has changed a flag in place since then, past the store."""
+        """Returns True if this process has edited a flag in place since ``note_flags``."""
         return list(map(compat.version_of, self._flags)) != self._flag_versions
 
     @cached_property
     def comparer(self) -> Comparer | None:
-        """For the seam of a write that follows another, with no edit between them."""
+        """The kernel that compares a write's first observations with the last next ones stored.
+
+        It serves when nothing was edited since the last write. It is None if there is nothing to
+        compare.
+        """
         return self.seams.comparer()
 
     def comparer_after_edits(self, now: Counters) -> Comparer | None:
-        """For the seam of the next write. It leaves out the states that ``refresh`` replaced."""
+        """Like ``comparer``, but skips recurrent states that were edited since the last write.
+
+        ``refresh`` replaces such states, so the next write cannot be expected to match them.
+        """
         edited = [
             path
             for path in self.seams.replaceable
-            if self.versions[self.slot.get(("next", *path), self.slot[path])]
+            if self.versions[self.version_index.get(("next", *path), self.version_index[path])]
             > now.change_count_at_last_write
         ]
         return self.seams.comparer(tuple(edited))
 
     def mark_stale(self, row: int, steps: int, omitted: Collection[Path]) -> None:
+        """Marks ``steps`` rows from ``row`` as stale in the ``omitted`` score columns only."""
         for path, stale in self._stale_rows.items():
             stale[row : row + steps] = stale[: max(row + steps - len(stale), 0)] = path in omitted
 
     def bounds(self, now: Counters, newest: int | None = None) -> list[int]:
-        """The times at which the held rollouts, or the ``newest`` few, begin; then the length."""
+        """Returns the time at which each held rollout begins, followed by the number of rows held.
+
+        With ``newest``, only that many of the newest rollouts are listed.
+        """
         if now.next_row == now.oldest_row:
             return [0]
         count = min(now.rollout_count, self.layout.rows, newest or now.rollout_count)
@@ -150,9 +175,10 @@ def first_layout(
     groups: Groups,
     scores: Mapping[Path, bool],
 ) -> Layout:
-    """Columns like the ``[T, lanes, ...]`` tensors. TorchRL allocates them, if it has not yet.
+    """Returns a layout whose columns are like the ``[T, lanes, ...]`` tensors in ``templates``.
 
-    ``scores`` has the columns that writes may leave out, each with its ``Column.optional``.
+    TorchRL's storage is allocated first, if need be. ``scores`` maps each column that writes may
+    leave out to its ``Column.optional``.
     """
     pooled = settings.pooled(templates)
     templates = {path: x for path, x in templates.items() if path not in pooled}
@@ -176,7 +202,7 @@ def first_layout(
             and found.shape[2:] == x.shape[2:]
             and found.dtype
             in (x.dtype, plain.indexable(x).dtype if _is_in_files(storage) else None)
-            and found.stride(0) > 0  # not a placeholder
+            and found.stride(0) > 0  # A stride of 0 marks a placeholder from ``_allocate``.
             and not arrays.has(found)
         )
         columns[path] = Column(
@@ -198,13 +224,15 @@ def _is_in_files(storage: TensorStorage) -> bool:
 
 @torch.inference_mode(False)
 def _allocate(storage: TensorStorage, row: TensorDictBase) -> None:
+    """Allocates the storage for rows like ``row``, and reserves disk space for its files."""
     if compat.has_default_files(storage):
-        # Placeholders with a stride of 0, which side arrays on the disk then replace.
+        # TorchRL would put these files into shared memory. Give it placeholders with a stride of 0
+        # instead, which side arrays on the disk then replace.
         rows = -(-storage.max_size // len(row))
         return compat.hold(storage, row.expand(rows, len(row)))
     try:
-        # TensorDict cannot clone wide unsigned integers, as a memmap does. ``Columns`` retypes
-        # them.
+        # A memmap storage clones the row, and TensorDict cannot clone wide unsigned integers. So
+        # they are allocated under another dtype, which ``Columns`` changes back.
         compat.allocate(storage, row.apply(plain.indexable) if _is_in_files(storage) else row)
         for name, size in compat.files_of(storage).items():
             with open(name, "r+b") as file:
@@ -214,8 +242,9 @@ def _allocate(storage: TensorStorage, row: TensorDictBase) -> None:
             storage.existsok = True  # The files of this attempt must not stop the next.
             raise
         raise RuntimeError(
-            f"{error} It is an earlier buffer's, and no checkpoint. To overwrite it, pass "
-            "LazyMemmapStorage(..., existsok=True); or use another scratch_dir."
+            f"{error} That file belongs to an earlier buffer, and is not a checkpoint. To "
+            "overwrite it, pass LazyMemmapStorage(..., existsok=True). To keep it, use another "
+            "scratch_dir."
         ) from error
     storage.existsok = True  # A load that fails later on leaves these files, too.
 
@@ -223,7 +252,7 @@ def _allocate(storage: TensorStorage, row: TensorDictBase) -> None:
 def score_column(
     arrays: Arrays, layout: Layout, shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Column:
-    """A new column whose rows are all stale. No layout has it yet."""
+    """Allocates a score column whose rows are all stale. The caller adds it to a layout."""
     column = Column(new_name(), tuple(shape), dtype, score=True, borrowed=False)
     if dtype.is_floating_point:
         arrays.bare(column.name, (layout.rows, layout.lanes, *shape), dtype, device).fill_(
@@ -234,5 +263,5 @@ def score_column(
 
 
 def widened_column(column: Column) -> Column:
-    """A float32 column to replace one of half precision. It has none of that one's values."""
+    """Describes a float32 column to replace one of half precision. No values are copied."""
     return column._replace(name=new_name(), dtype=torch.float32, borrowed=False)

@@ -1,4 +1,9 @@
-"""``store_once``: a next observation is kept only where it is not the following step's own."""
+"""Implements ``store_once``, which stores a next observation only if no other step has it.
+
+A step's next observation is usually the following step's observation. The exceptions, such as the
+last observation of an episode, go into a ``Pool``. So do the next observations of the newest row,
+which lie in one of two rows at the pool's front; ``Head.parity`` says in which.
+"""
 
 from __future__ import annotations
 
@@ -18,32 +23,33 @@ from torchrl_traj.store.arrays import Arrays, new_name
 from torchrl_traj.store.values import PoolLayout
 from torchrl_traj.tensors import differs
 
-_COMPARED_AT_ONCE = 1 << 22  # elements
-_SPARE_ROWS = 24  # Room that a GPU's pool has for writes whose counts the host has not yet seen.
+_COMPARED_AT_ONCE = 1 << 22  # It counts tensor elements.
+# A pool on a GPU has so many spare rows, for writes whose entry counts the host has not yet seen.
+_SPARE_ROWS = 24
 
 
 class Kept(NamedTuple):
     """The entries that a write will put into a pool."""
 
-    positions: Tensor  # ``time * lanes + lane``, with time 0 the row before the write
+    positions: Tensor  # Each is ``time * lanes + lane``, where time 0 is the row before the write.
     entries: Tensor
 
 
 class Placed(NamedTuple):
-    """Kept entries, and where they go. With these at hand, storing them allocates nothing."""
+    """A write's pool entries and their destinations, so that storing them allocates nothing."""
 
     entries: Tensor
-    places: Tensor  # among the pool's entries
-    cells: Tensor  # whose slots point to them
-    entry_ids: Tensor  # what those slots get
-    taken: int  # how many entries the pool had taken before
+    places: Tensor  # These are the indices that they get in ``Pool.entries``.
+    cells: Tensor  # These are the cells, ``row * lanes + lane``, of the steps that they belong to.
+    entry_ids: Tensor  # ``Pool.entry_ids`` gets these values at the ``cells``.
+    taken: int  # The pool had taken so many entries before.
 
 
 class OnceColumn:
-    """Fills a ``Pool``. What it writes is read only once the write's rows are published.
+    """Fills the ``Pool`` of one column. Readers see its writes once their rows are published.
 
-    A GPU counts its entries itself. The host then knows only bounds on their number, and asks
-    for the count, without waiting, when those come near the capacity.
+    On a GPU, a kernel counts the entries. The host then knows only bounds on their number. When the
+    upper bound nears the capacity, the host copies the count back, without waiting for it.
     """
 
     def __init__(self, arrays: Arrays, layout: PoolLayout, column: Tensor) -> None:
@@ -54,21 +60,24 @@ class OnceColumn:
         size = [2 * lanes + layout.capacity, *shape]
         self.pool = Pool(entry_ids, arrays.bare(layout.entries, size, column.dtype, device), lanes)
         self._counter = arrays.bare(f"{name}.counter", [1], torch.int64, device)
-        # At least and at most how many entries were ever taken.
+        # A lower and an upper bound on how many entries the pool has ever taken.
         self._taken = arrays.bare(f"{name}.taken", [2], torch.int64).numpy().data
-        # By physical row: no entry of this row, or of a later one, has a lower number.
+        # For each physical row, a *floor*: no entry of this row or of a later one has a lower
+        # number.
         self._floors = arrays.bare(f"{name}.floors", [rows], torch.int64).numpy()
+        # While the count is being copied to the host: the upper bound at that time, and the copy.
         self._asked: tuple[int, AsyncHostCopy] | None = None
 
     def _floor(self, head: Head) -> int:
+        """Returns a number below which no held step needs an entry."""
         return int(self._floors[head.oldest]) if head.length else self._taken[0]
 
     def has_room(self, head: Head, steps: int) -> bool:
-        """Whether the pool can take ``steps`` rows whatever they hold, as far as the host knows."""
+        """Returns True if the pool surely has room for ``steps`` rows, even if it must keep all."""
         room = self.pool.capacity - (steps * self.pool.lanes + self._taken[1] - self._floor(head))
         if self._asked is not None and (room < 0 or self._asked[1].ready()):
-            (most, later), self._asked = self._asked, None
-            count = int(later.get())
+            (most, host_copy), self._asked = self._asked, None
+            count = int(host_copy.get())
             self._taken[0], self._taken[1] = count, count + self._taken[1] - most
             return self.has_room(head, steps)
         if self._asked is None and room < _SPARE_ROWS * 2 // 3 * self.pool.lanes:
@@ -76,15 +85,19 @@ class OnceColumn:
         return room >= 0
 
     def keep_on_gpu(
-        self, keeper: PoolWriter, copy: Copy, source: Tensor, row: int, steps: int, head: Head
+        self, write: PoolWriter, copy: Copy, source: Tensor, row: int, steps: int, head: Head
     ) -> None:
-        """Takes the next entries of rows that were just written. ``has_room`` was True."""
+        """Has a kernel store the next entries of the new rows. ``has_room`` must have been True."""
         self._taken[1] += steps * self.pool.lanes
         self._start_rows(row, steps, self._taken[0])
-        keeper(copy, source, self.pool, self._counter, row, steps, head.length > 0, head.parity)
+        write(copy, source, self.pool, self._counter, row, steps, head.length > 0, head.parity)
 
     def compare(self, head: Head, present: Tensor, following: Tensor) -> Kept:
-        """Which of ``[T, lanes, ...]`` next entries, and of the newest row's, must be kept."""
+        """Returns the next entries that differ from the following step's own, and so must be kept.
+
+        ``present`` and ``following`` are a write's ``[T, lanes, ...]`` entries and next entries.
+        The next entries of the newest stored row are compared too.
+        """
         lanes, steps = self.pool.lanes, len(present)
         front = self.pool.entries[head.parity * lanes : (head.parity + 1) * lanes]
         pairs = [(0, front, present[0])] if head.length else []
@@ -101,7 +114,11 @@ class OnceColumn:
         return Kept(torch.cat(positions), torch.cat(entries))
 
     def resized_for(self, head: Head, count: int, on_gpu: bool) -> PoolLayout:
-        """A layout with this pool's entries and room for ``count`` more; perhaps its own."""
+        """Returns the layout of a pool that holds these entries and has room for ``count`` more.
+
+        That is this pool's layout, unless it is too small or much too large. Then a new array is
+        allocated, and the entries are copied into it.
+        """
         if self._taken[0] != self._taken[1]:
             self._taken[0] = self._taken[1] = int(self._counter)
             self._asked = None
@@ -120,17 +137,18 @@ class OnceColumn:
         return layout
 
     def placed(self, kept: Kept, row: int) -> Placed:
-        """For what ``compare`` found in a write at ``row``, once the pool has room for it."""
+        """Finds places for what ``compare`` kept of a write at ``row``. The pool must have room."""
         pool, taken = self.pool, self._taken[0]
         numbers = torch.arange(taken, taken + len(kept.positions), device=pool.entry_ids.device)
         cells = (kept.positions + (row - 1) * pool.lanes) % len(pool.entry_ids)
         return Placed(kept.entries, pool.place(numbers), cells, numbers + 1, taken)
 
     def keep(self, placed: Placed, newest: Tensor, row: int, steps: int, head: Head) -> None:
-        """Stores the ``placed`` entries, and the ``newest`` next ones, for rows from ``row``."""
+        """Stores the ``placed`` entries of a write at ``row``, and its ``newest`` next entries."""
         pool, lanes = self.pool, self.pool.lanes
         self._start_rows(row, steps, placed.taken)
-        # The row before is included, unless this write replaces it.
+        # Clear the ids from the row before the write up to the write's last row but one. The last
+        # row's next entries lie at the pool's front.
         entry_ids = pool.entry_ids.view(-1, lanes)
         before = (row - 1) % len(entry_ids)
         entry_ids[before : before + steps].zero_()
@@ -152,7 +170,11 @@ class OnceColumn:
         self._floors[: max(row + steps - len(self._floors), 0)] = floor
 
     def saved_entry_ids(self, ring: Ring, filled: int) -> Derived:
-        """By cell of the ``filled`` rows: 1 + an index into the pool's entries, or 0."""
+        """Returns the form of ``Pool.entry_ids`` that a checkpoint holds.
+
+        For each cell of the first ``filled`` rows, that is 1 + an index into the pool's entries, or
+        0 if the cell has no entry.
+        """
         pool, lanes, head = self.pool, ring.lanes, ring.head
 
         def entry_ids(start: int, stop: int) -> Tensor:
@@ -168,10 +190,10 @@ class OnceColumn:
         return Derived((filled * lanes,), torch.int32, entry_ids)
 
     def load_rows(self, row: int, places: Tensor, entries: Tensor) -> None:
-        """For the rows from ``row`` on, keeps the ``entries`` at ``places``, unless that is -1."""
+        """Stores ``entries[places]`` for the cells from ``row`` on. A place of -1 is skipped."""
         lanes, device = self.pool.lanes, self._column.device
         positions = (places >= 0).nonzero().view(-1)
-        # Each row has its own floor, so that the entries leave as their rows do.
+        # Each row gets its own floor, so that its entries are freed when it is overwritten.
         firsts = torch.arange(0, len(places), lanes, device="cpu")
         floors = self._taken[0] + torch.searchsorted(positions, firsts)
         self._floors[row : row + len(floors)] = floors.numpy()
@@ -182,7 +204,7 @@ class OnceColumn:
 def loaded_pool(
     arrays: Arrays, column: Tensor, head: Head, entry_ids: Tensor | Derived, entries: Tensor
 ) -> PoolLayout:
-    """A new pool, with parity 0, from ``saved_slots`` and the entries that they index."""
+    """Builds a pool, with parity 0, from ``saved_entry_ids`` and the entries that they index."""
     rows, lanes, *shape = column.shape
     if (entries.dtype, list(entries.shape[1:])) != (column.dtype, shape):
         raise TypeError("the entries of store_once do not fit their column")
@@ -191,19 +213,19 @@ def loaded_pool(
     def places(row: int, count: int) -> Tensor:
         return entry_ids[row * lanes : (row + count) * lanes].cpu().long() - 1
 
-    older, time = [], 0  # runs of rows, up to the newest
+    older, time = [], 0  # ``older`` lists (first row, count) for the rows before the newest.
     while time < head.length - 1:
         row = (head.oldest + time) % rows
         count = min(at_once, head.length - 1 - time, rows - row)
         older.append((row, count))
         time += count
     capacity = sum(int((places(*run) >= 0).sum()) for run in older) + 1
-    keeper = OnceColumn(arrays, PoolLayout(new_name(), new_name(), capacity), column)
+    once = OnceColumn(arrays, PoolLayout(new_name(), new_name(), capacity), column)
     for row, count in older:
-        keeper.load_rows(row, places(row, count), entries)
+        once.load_rows(row, places(row, count), entries)
     if head.length:
         newest = (head.oldest + head.length - 1) % rows
-        keeper.load_rows(newest, torch.full([lanes], -1, device="cpu"), entries)
+        once.load_rows(newest, torch.full([lanes], -1, device="cpu"), entries)
         front = plain.indexable(entries)[places(newest, 1).to(entries.device)]
-        plain.indexable(keeper.pool.entries)[:lanes] = front
-    return keeper.layout
+        plain.indexable(once.pool.entries)[:lanes] = front
+    return once.layout

@@ -1,4 +1,8 @@
-"""The store of a ``TrajectoryBuffer``: its state, and how a change to it takes effect."""
+"""``OwnStore``, which holds the steps of a ``TrajectoryBuffer`` and applies each change to them.
+
+A step's *age* is the number of links behind it in its episode, from which readers find every
+boundary. Its *marks* are bits that record cut links and episode starts.
+"""
 
 from __future__ import annotations
 
@@ -37,8 +41,9 @@ from torchrl_traj.tensors import Groups, Leaves, outgrows
 _JOURNAL = "ring.journal"
 _CPU = torch.device("cpu")
 FORKED_UNSHARED = (
-    "This buffer was forked without being shared, so it does not follow the other process. Pass "
-    "shared=True, or call share() before starting the process; or use a copy()."
+    "This buffer was forked without being shared, so it cannot stay in step with the other "
+    "process. Pass shared=True, or call share() before starting the process, or give the process "
+    "a copy()."
 )
 
 
@@ -56,26 +61,34 @@ if hasattr(os, "register_at_fork"):  # Windows has no fork.
 
 
 class OwnStore(Store):
-    """The ``Counters`` in force, and the ``Columns`` that they name.
+    """The published ``Counters`` of a buffer, and the ``Columns`` that they describe.
 
-    There are four changes: ``_append.append``, ``put``, ``clearing`` and ``replacing``. Each
-    prepares all that can fail, and takes effect when it publishes new counters. The last three
-    overwrite what is held, so they go through ``run``.
+    There are four kinds of change: ``append`` (in ``write.py``), ``put``, ``clearing`` and
+    ``replacing``. Each first does all that can fail, and takes effect when it publishes new
+    counters. The last three overwrite steps that are held, so they go through ``run``, which
+    completes them after an interruption.
 
     The storage holds its store, so the store refers to the storage and its writer weakly.
+
     Args:
-        horizon: gives the future that a step needs at present, which n-step returns set.
+        horizon: returns how many linked steps a step needs ahead of it. N-step returns set
+            this, and it may change.
     """
 
-    # What each process has for itself. One that joins starts from these, and finds the rest.
+    # Each process has its own values of these. One that is given a shared store starts from these
+    # defaults, and finds the published state in ``catch_up``.
     now = Counters()
     columns: Columns | None = None
-    _known: tuple[Counters, Ring] | None = None
-    # A memmap's ``first`` and ``changes``, which tell a fork that it has fallen behind.
+    _known: tuple[Counters, Ring] | None = None  # It caches the last result of ``ring``.
+    # For an unshared memmap storage, ``oldest_row`` and ``change_count`` in a mapped file. A forked
+    # child shares the storage's files, and sees from these that its own counters are outdated.
     _on_disk: np.ndarray | None = None
-    opened: pathlib.Path | None = None  # the data folder of a checkpoint, if its columns lie there
-    last_read_by_key: tuple[Path, int] | None = None  # by ``buffer[key]``; and ``changes`` then
-    saved_capacity = 0  # that of the buffer which saved this checkpoint
+    # The data folder of the checkpoint whose files are the columns, after
+    # ``TrajectoryBuffer.open``.
+    opened: pathlib.Path | None = None
+    # The key that ``buffer[key]`` last read, and the ``change_count`` at that time.
+    last_read_by_key: tuple[Path, int] | None = None
+    saved_capacity = 0  # If opened, it is the capacity of the buffer that saved the checkpoint.
 
     def __init__(
         self,
@@ -96,7 +109,7 @@ class OwnStore(Store):
             compat.keep_files(storage)
         self._sharing: Sharing | None = None
         self._threads, self.pid = threading.RLock(), os.getpid()
-        self.lock_rank = unused_number()  # see ``lock_together``
+        self.lock_rank = unused_number()  # See ``lock_together``.
         _stores.add(self)
 
     @property
@@ -105,12 +118,15 @@ class OwnStore(Store):
 
     @property
     def writer(self) -> RoundRobinWriter:
-        """A stock buffer may go on reading the storage when ours, with its writer, is gone."""
+        """The buffer's writer, or a stand-in if only a stock buffer still reads the storage."""
         return self._writer() or _NO_WRITER
 
     @property
     def capacity(self) -> int:
-        """In steps. An opened store maps only the rows that were saved, but its copies get all."""
+        """The capacity in steps.
+
+        An opened checkpoint maps only the rows that were saved, but its copies get this capacity.
+        """
         return self.saved_capacity or self.storage.max_size
 
     @property
@@ -127,13 +143,11 @@ class OwnStore(Store):
     def _cursors(self) -> compat.Cursors:
         return compat.Cursors(self.storage, self.writer)
 
-    # Reading
-
     def locked(self) -> AbstractContextManager[object]:
         return self._threads if self._sharing is None else self._sharing.acquire(self._follow)
 
     def _follow(self) -> None:
-        """Catches up with other processes, and finishes the ``put`` of one that died in it."""
+        """Takes the counters that other processes published, and finishes a dead one's ``put``."""
         assert self._sharing is not None
         if (now := self._sharing.counters()) != self.now:
             self._unfinished = None  # Another process has changed the store since.
@@ -164,9 +178,11 @@ class OwnStore(Store):
         return self._published_layout
 
     def _bind(self, layout: Layout) -> Columns:
+        """Builds the ``Columns`` of a layout, and starts to use them."""
         return self._use(Columns(layout, self.arrays, self.storage, self.settings))
 
     def _use(self, columns: Columns) -> Columns:
+        """Makes these the columns of this process's store and storage."""
         layout = columns.layout
         columns.show_in(self.storage)
         if self.tracks_generations:
@@ -181,19 +197,21 @@ class OwnStore(Store):
         return columns
 
     def generations(self, layout: Layout) -> Tensor:
+        """Returns TorchRL's generation of each physical row, which is -1 until it is written."""
         return self.arrays.bare("ring.generations", [layout.rows], torch.int64)
 
     def sync_columns(self) -> Columns | None:
-        """Catches up, and commits any edit of an end flag that was made in place, past the buffer.
+        """Calls ``catch_up``, and recomputes episode boundaries if a flag was edited in place.
 
-        That recomputes the episode boundaries. It returns the columns, and raises if another
-        buffer has written to this storage.
+        It returns the columns, or None while there are none. It raises if another buffer has
+        written to this storage, or if this process is a fork whose parent has changed the files.
         """
         columns = self.catch_up()
         if self.now.has_foreign_write and columns is not None:
             raise RuntimeError(
-                "Another buffer wrote to this TrajectoryBuffer's storage. Others may read it, but "
-                "write through the TrajectoryBuffer alone; empty() makes it usable again."
+                "Another buffer wrote to this TrajectoryBuffer's storage, so its episode "
+                "boundaries cannot be trusted. Other buffers may read the storage, but only the "
+                "TrajectoryBuffer may write to it. Call empty() to make it usable again."
             )
         forked = self._on_disk is not None and os.getpid() != self.pid
         if forked and tuple(self._on_disk) != (self.now.oldest_row, self.now.change_count):  # type: ignore[arg-type]
@@ -217,11 +235,10 @@ class OwnStore(Store):
     def stamp(self, paths: Iterable[Path] = ()) -> Hashable:
         columns, now = self.catch_up(), self.now
         versions = columns and [
-            columns.versions[columns.slot[p]] for p in paths if p in columns.slot
+            columns.versions[columns.version_index[p]] for p in paths if p in columns.version_index
         ]
-        foreign = (
-            compat.revision(self.storage) - now.change_count
-        )  # Edits that went past the buffer.
+        # This counts the edits that were made through the storage, and not through the buffer.
+        foreign = compat.revision(self.storage) - now.change_count
         return (
             id(self),
             now.rows_written,
@@ -233,7 +250,10 @@ class OwnStore(Store):
         )
 
     def steps_stamp(self) -> Hashable:
-        """Changes with the steps held and their links. Processes that share them agree on it."""
+        """Returns a value that changes with the held steps and their links.
+
+        Unlike ``stamp``, it is the same in all processes that share the store.
+        """
         return self.now.rows_written, self.now.oldest_row, self.now.boundary_version
 
     def priorities(self, ring: Ring) -> Priorities:
@@ -258,12 +278,15 @@ class OwnStore(Store):
         return columns.seams.cause_of_cuts(Ring(columns.table, head_of(self.now, columns.table)))
 
     def bounds(self, newest: int | None = None) -> list[int]:
-        """The times at which the held rollouts, or the ``newest`` few, begin; then the length."""
+        """Returns the time at which each held rollout begins, followed by the number of rows held.
+
+        With ``newest``, only that many of the newest rollouts are listed.
+        """
         columns = self.catch_up()
         return [0] if columns is None else columns.bounds(self.now, newest)
 
     def sizes(self, newest: int | None = None) -> list[int]:
-        """The unmasked steps of each rollout that is held, or of the ``newest`` few."""
+        """Returns the number of unmasked steps in each held rollout, or in the ``newest`` few."""
         ring, bounds = self.ring(), self.bounds(newest)
         if not ring.size or "mask" not in ring.table.flag_paths:
             return [(stop - start) * ring.lanes for start, stop in pairwise(bounds)]
@@ -274,17 +297,21 @@ class OwnStore(Store):
 
     @property
     def columns_may_change(self) -> bool:
-        """A collector primes a shared buffer with a dummy, whose keys may not be its workers'."""
+        """Whether the next write may have other keys than the columns.
+
+        TorchRL's collectors write one dummy batch to a shared buffer, and then empty it. The keys
+        of that batch may differ from those that their workers write.
+        """
         return bool(self.now.had_dummy_write) and self._sharing is not None
 
     @property
     def device(self) -> torch.device:
-        """That of the columns; the CPU while there are none."""
+        """The device of the columns, or the CPU while there are none."""
         return _CPU if self.columns is None else self.columns.table.device
 
     @property
     def size(self) -> int:
-        """The steps held, padding included."""
+        """The number of steps that are held, padding included."""
         columns = self.catch_up()
         return (
             0
@@ -292,9 +319,8 @@ class OwnStore(Store):
             else (self.now.next_row - self.now.oldest_row) * columns.layout.lanes
         )
 
-    # Publishing
-
     def publish(self, counters: Counters) -> None:
+        """Puts new counters in force, for this process and any that share the store."""
         if self._sharing is not None:
             self._sharing.publish(counters)
         elif self._on_disk is not None:
@@ -302,7 +328,7 @@ class OwnStore(Store):
         self.now = counters
 
     def _share_layout(self, layout: Layout) -> None:
-        """Other processes must be able to read a layout before the counters name it."""
+        """Saves a new layout for other processes. Call it before the counters name the layout."""
         if self._sharing is not None and layout.number != self.now.layout_number:
             self._sharing.save(f"layout-{layout.number}", layout)
 
@@ -313,7 +339,7 @@ class OwnStore(Store):
         self.arrays.keep(layout.names(), delete=True)
 
     def prepare_columns(self, layout: Layout) -> Columns:
-        """Makes every array that a layout needs. The store does not use them yet."""
+        """Allocates every array that a layout needs. The store does not use them yet."""
         columns = Columns(layout, self.arrays, self.storage, self.settings)
         columns.table.age_source.age_updater  # noqa: B018 (It is made at first use.)
         if self.tracks_generations and not self.now.layout_number:
@@ -323,7 +349,7 @@ class OwnStore(Store):
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
-        """Surrounds a change of layout. If that fails before it starts, its arrays are freed."""
+        """Surrounds a change of layout, and frees its arrays if it fails before taking effect."""
         self.require_writable()
         storage, columns, size = self.storage, self.catch_up(), self.storage.max_size
         layout, was_allocated = self.now.layout_number, compat.contents(storage) is not None
@@ -341,7 +367,7 @@ class OwnStore(Store):
             raise
 
     def adopt(self, layout: Layout) -> Columns:
-        """Changes to a layout that holds the same steps."""
+        """Switches to another layout of the same steps, and returns its columns."""
         columns, now = self.prepare_columns(layout), self.now
 
         def change() -> None:
@@ -352,7 +378,7 @@ class OwnStore(Store):
         return columns
 
     def move_cursors(self, changed: bool = True) -> None:
-        """Makes TorchRL's own view of the storage agree with the published state."""
+        """Makes the length and the cursors that TorchRL keeps agree with the published counters."""
         if (columns := self.columns) is not None:
             now, layout = self.now, columns.layout
             self._cursors.move(
@@ -360,14 +386,12 @@ class OwnStore(Store):
             )
 
     def mark_update(self, index: object) -> None:
-        """Called by TorchRL after a write of its own to the storage."""
+        """Records that another buffer wrote to the storage. TorchRL calls this after its writes."""
         with self.locked():
             self.catch_up()
             self.publish(
                 self.now._replace(has_foreign_write=True, change_count=self.now.change_count + 1)
             )
-
-    # Changes
 
     @property
     def is_read_only(self) -> bool:
@@ -375,20 +399,21 @@ class OwnStore(Store):
 
     @property
     def is_outdated(self) -> bool:
-        """Whether it is that of a subset whose parent's steps have changed."""
+        """Whether this is the store of a subset whose parent's steps have changed."""
         return False
 
     def require_writable(self) -> None:
         if self.opened is not None:
             raise TypeError(
-                f"This buffer is read-only: it was opened from {self.opened.parent}. To change it, "
-                "take its copy(), or use loads."
+                f"This buffer is read-only, because it was opened from {self.opened.parent}. To "
+                "change the steps, work on its copy(), or read the checkpoint into a new buffer "
+                "with loads."
             )
 
     def first_layout(
         self, templates: Leaves, groups: Groups, scores: Mapping[Path, bool]
     ) -> Layout:
-        """For an empty store: columns like these ``[T, lanes, ...]`` tensors."""
+        """Returns an empty store's layout, with columns like the ``[T, lanes, ...]`` tensors."""
         layout = first_layout(self.storage, self.arrays, self.settings, templates, groups, scores)
         if self._sharing is not None:
             compat.share_contents(self.storage)
@@ -441,7 +466,7 @@ class OwnStore(Store):
         self._commit(Put(layout, values, cells, stale_rows(ring, unscored), after, lanes))
 
     def _commit_flag_edits(self, columns: Columns) -> None:
-        """Makes the ages anew, after flags were edited in place."""
+        """Recomputes the ages of all lanes, after flags were edited in place."""
         now, table = self.now, columns.table
         after = now._replace(
             change_count=now.change_count + 1, boundary_version=now.boundary_version + 1
@@ -450,12 +475,14 @@ class OwnStore(Store):
         self._commit(Put(columns.layout, {}, None, torch.zeros(0), after, lanes))
 
     def _commit(self, put: Put) -> None:
+        """Applies a ``put``. A shared store first saves it as a journal for other processes."""
         if self._sharing is not None:
             self._share_layout(put.layout)
             self._sharing.save(_JOURNAL, put)
         self.run(partial(self._apply, put))
 
     def _apply(self, put: Put) -> None:
+        """Stores the values of a ``put``, and publishes its counters. It can safely run twice."""
         layout, values, cells, stale, after, lanes = put
         if self._sharing is not None:
             self._sharing.publish(self._sharing.counters()._replace(has_journal=True))
@@ -464,12 +491,12 @@ class OwnStore(Store):
             columns = self._bind(layout)
         table, head = columns.table, head_of(after, columns.table)
         if columns.priorities.followed:
-            slots = (
+            tree_indices = (
                 None if cells is None else cells % table.lanes * table.rows + cells // table.lanes
             )
-            columns.priorities.note(slots)
+            columns.priorities.note(tree_indices)
         for path, x in values.items():
-            columns.versions[columns.slot[path]] = after.change_count
+            columns.versions[columns.version_index[path]] = after.change_count
             fill(table.leaves[path], head.oldest, x, cells)
             if cells is None and path in columns.stale:
                 plain.fill_rows(columns.stale[path], head.oldest, stale & x.is_floating_point())
@@ -480,7 +507,7 @@ class OwnStore(Store):
         self.move_cursors()
 
     def clearing(self, keep_write_count: bool = False) -> Change:
-        """A change that forgets every step."""
+        """Returns a change, for ``run``, that empties the store."""
         self.require_writable()
         columns, now = self.catch_up(), self.now
         after = self._emptied()._replace(
@@ -504,6 +531,7 @@ class OwnStore(Store):
         return change
 
     def _emptied(self) -> Counters:
+        """Returns the counters that the store has once it is emptied."""
         now = self.now
         return Counters(
             rows_written=now.rows_written,
@@ -517,9 +545,11 @@ class OwnStore(Store):
         )
 
     def replacing(self, columns: Columns, counters: Counters, fill: Change) -> Change:
-        """A change to prepared ``columns``, into which ``fill`` copies the steps of ``counters``.
+        """Returns a change, for ``run``, that replaces all the steps.
 
-        Other processes find the store empty if this one is killed meanwhile.
+        The change switches to the prepared ``columns``, calls ``fill`` to copy the steps into them,
+        and publishes the ``counters``. If this process is killed meanwhile, others find the store
+        empty.
         """
         empty = self._emptied()
         after = counters._replace(
@@ -546,7 +576,7 @@ class OwnStore(Store):
         self.publish(self.now._replace(is_dataset=True))
 
     def take_over(self, ring: Ring, stale: dict[Path, Tensor]) -> None:
-        """Makes the steps that the storage holds already its first rollout."""
+        """Adopts the steps that a stock buffer left in the storage, as the first rollout."""
         columns = self.allocate(
             {path: x for path, x in ring.table.leaves.items() if path != INDEX},
             ring.table.groups,
@@ -570,10 +600,8 @@ class OwnStore(Store):
             self.publish(counters)
             self.move_cursors()
 
-    # Other processes
-
     def share(self) -> None:
-        """Moves everything to where processes that start afterwards can reach it."""
+        """Moves the whole state to where processes that start afterwards can reach it."""
         columns = self.catch_up()
         arrays = self.arrays.shared()
         if columns is not None and columns.table.texts:
@@ -592,7 +620,7 @@ class OwnStore(Store):
         self.run(change)
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        """A child process gets this very store. Any other copy of the storage is a stock one."""
+        """Pickles this store for a spawned process. Any other copy becomes a ``StockStore``."""
         if get_spawning_popen() is None:
             return (
                 object.__new__,
@@ -621,22 +649,25 @@ class OwnStore(Store):
 def lock_together(stores: Iterable[OwnStore], stack: ExitStack) -> None:
     """Locks several stores until the ``stack`` closes.
 
-    Every thread and process takes them in the order of their ``lock_rank``, which never changes.
-    So none can wait for another in a circle.
+    Every thread and process locks them in the order of their ``lock_rank``, which never changes, so
+    they cannot deadlock.
     """
     for store in sorted(stores, key=attrgetter("lock_rank")):
         stack.enter_context(store.locked())
 
 
 def make_ages(table: Table, head: Head, has_starts: bool) -> None:
-    """For all that is held, whose marks have the cuts and perhaps the starts."""
+    """Computes the ages of all held steps from their flags and marks.
+
+    The marks must already record the cut links and, if ``has_starts``, the episode starts.
+    """
     kept = SAVED_MARKS if has_starts else CUT_AFTER | CUT_BEFORE
     first = START * (head.intact and not has_starts)
     table.age_source.age_updater(head.oldest, head.length, False, kept, first)
 
 
 def _renew_ages(table: Table, head: Head, lanes: Tensor) -> None:
-    """For the lanes whose flags an edit has touched."""
+    """Recomputes the ages of the ``lanes`` whose flags were edited."""
     rule, ages = table.rule, table.age_source.ages
     if len(lanes) == table.lanes:
         make_ages(table, head, has_starts=True)

@@ -1,4 +1,8 @@
-"""Write plans. The keys, shapes and dtypes of a write are checked once for each kind of write."""
+"""Write plans, which let the keys, shapes and dtypes of a write be checked only once.
+
+Two writes are of one *kind*, and share a plan, if their tensors have the same keys, shapes,
+strides, dtypes and devices.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +54,7 @@ class _LastTensorDict(NamedTuple):
 
 
 class WritePlans:
-    """The plans of one set of columns, with one for each kind of write that they have taken."""
+    """Caches a ``WritePlan`` for each kind of write that one set of columns has taken."""
 
     def __init__(self, table: Table, scores: Collection[Path], settings: Settings) -> None:
         self._table, self._scores, self._settings = table, scores, settings
@@ -90,7 +94,7 @@ class WritePlans:
 
 
 def _signature(write: Write) -> Hashable:
-    """All that a ``WritePlan`` depends on."""
+    """Returns everything about a write that its ``WritePlan`` depends on."""
     kinds = [
         (type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in write.leaves.values()
     ]
@@ -125,7 +129,8 @@ class WritePlan:
         self._read_in_place = [
             p for p in given if p not in self._converted and table.like(p).numel()
         ]
-        # The (start, end) addresses at which no source may lie, end to end: null, and the columns.
+        # The starts and ends, in order, of the address ranges that a kernel must not copy from: the
+        # null address, and the columns themselves.
         memory = {
             x.untyped_storage() for x in table.leaves.values() if self._read_in_place and x.numel()
         }
@@ -133,7 +138,8 @@ class WritePlan:
         self._forbidden = [edge for span in [(0, 1), *spans] for edge in span]
         flags = [table.flag_paths.get(field) for field in (*END_FLAGS, "mask")]
         self._float_flags = [p for p in given if p in flags and write.leaves[p].is_floating_point()]
-        # The windows that come with their next ones, and the axis of time in one row of each.
+        # The history windows that come with their next ones, each with the dim along which it is
+        # stacked in one row.
         self._stacks = {
             path: 1 + len(group_shape(write.groups, path[:-1]))
             for path, stream in table.windows.items()
@@ -142,7 +148,8 @@ class WritePlan:
         }
         self.omitted = [path for path in scores if path not in given]
         self.blanks = [
-            torch.full_like(x[0], path == table.mask_path or blank(x.dtype))  # Steps are real.
+            # An omitted mask is True.
+            torch.full_like(x[0], path == table.mask_path or blank(x.dtype))
             for path, x in zip(self.omitted, map(table.flat, self.omitted))
         ]
         copies = [self.copies[path] for path in self.copied]
@@ -157,9 +164,10 @@ class WritePlan:
             )
 
     def readable(self, write: Write) -> Leaves | None:
-        """The tensors of a write, with copies in place of those that a kernel cannot read.
+        """Returns the tensors of a write, with copies in place of those that a kernel cannot read.
 
-        None if one is a view of the store itself, or is zeros that have no memory.
+        It returns None if a tensor is a view of the store itself, or is zeros that have no memory.
+        The caller must then copy the write. It raises if a flag or a window has invalid values.
         """
         given, forbidden = write.leaves, self._forbidden
         for path in self._read_in_place:
@@ -179,7 +187,10 @@ class WritePlan:
         return leaves
 
     def _check_moves_on(self, write: Write, path: Path, axis: int) -> None:
-        """The first step's windows show if the environment was used between two rollouts."""
+        """Raises if the first step's next window is not its own window moved on by one step.
+
+        That happens if the environment was used for something else between two rollouts.
+        """
         now, after = [write.grid(p)[0].movedim(axis, 1) for p in (path, ("next", *path))]
         if now.shape != after.shape or not (unlike := differs(now[:, 1:], after[:, :-1])).any():
             return
@@ -187,18 +198,19 @@ class WritePlan:
         links = rollout_ring(grids, write.groups, self.table.keys).links()
         if (unlike & (links.mask & ~links.done)[0].cpu()).any():
             raise ValueError(
-                f"The first step's next {show(path)} does not go on from its own, so the buffer "
-                "would rebuild other windows than the policy saw. Was the environment stepped "
-                "between two rollouts? Evaluate in an environment of its own."
+                f"The first step's next {show(path)} does not continue its own {show(path)}, so "
+                "the windows that the buffer rebuilds would differ from those that the policy "
+                "saw. Was the environment stepped between two rollouts? If so, evaluate in a "
+                "separate environment."
             )
 
     def grid(self, write: Write, readable: Leaves, path: Path) -> Tensor:
-        """One of the ``readable`` tensors as ``[steps, lanes, ...]``."""
+        """Returns one of the ``readable`` tensors, shaped ``[steps, lanes, ...]``."""
         return readable[path] if path in self._converted else write.grid(path)
 
 
 def _readable(x: Tensor, like: Tensor) -> bool:
-    """Whether each step's entry of ``x`` lies in memory as it will in the column ``like``."""
+    """Returns True if each step's entry in ``x`` has the bytes that the column ``like`` needs."""
     alike = x.dtype is like.dtype and x.device == like.device and (x.is_cpu or x.is_cuda)
     lazy = x.is_neg() or x.is_complex()  # Its memory may hold the negative, or the conjugate.
     return alike and not lazy and is_bare_memory(x) and x[0, 0].is_contiguous()

@@ -1,4 +1,8 @@
-"""Each step's priority, and a log of which steps changed, so that samplers can follow cheaply."""
+"""Stores each step's priority, and logs which steps changed, so that samplers update only those.
+
+Priorities are ordered like the leaves of a sampler's sum tree: a step's *tree index* is
+``lane * rows + row``.
+"""
 
 from __future__ import annotations
 
@@ -23,15 +27,20 @@ from torchrl_traj.store.arrays import Arrays
 Change = Callable[[], None]
 
 _LONGEST_LOG = 1 << 16
-# What the host knows. All zeros is a store whose steps have no priorities.
-_FILLED, _LOGGED, _LOGGING, _REWRITES, _KEPT, _UPDATING = range(6)
+# The fields of a header on the CPU. They are all 0 in a store whose steps have no priorities.
+_FILLED = 0  # how many rows had been written when new steps last got their priority
+_LOGGED = 1  # how many tree indices were ever logged
+_LOGGING = 2  # whether a sampler reads the log
+_REWRITES = 3  # how many changes were not logged, so that samplers had to read all priorities
+_KEPT = 4  # whether the steps have priorities
+_UPDATING = 5  # whether an update has begun and not ended
 
 
 class Priorities:
-    """Arrays are made at first use. Priorities lie by slot, as ``Weighting`` has them.
+    """The priorities of one store. Their arrays are allocated at first use.
 
-    A new step gets the greatest priority held. That is found anew only in an update, so the step is
-    given it when priorities are next used, and a write need not know of them.
+    A new step gets the greatest priority held. That value changes only in an update, so new steps
+    can be given it when priorities are next used, and a write does no work for them.
     """
 
     def __init__(self, arrays: Arrays, rows: int, lanes: int, device: torch.device) -> None:
@@ -53,7 +62,7 @@ class Priorities:
         return self._arrays.bare("ring.changed_slots", [size], torch.int64, self._device)
 
     def pending(self, ring: Ring) -> StepPriorities:
-        """For a kernel, which gives the new steps their priority. Call ``note_filled`` after it."""
+        """Returns what a kernel needs to give new steps a priority. Then call ``note_filled``."""
         header = self._header
         if not header[_KEPT]:
             self._greatest.fill_(1)
@@ -62,6 +71,7 @@ class Priorities:
         return StepPriorities(self._values, self._greatest, unfilled)
 
     def note_filled(self, ring: Ring) -> None:
+        """Records that every step of ``ring`` has a priority."""
         self._header[_FILLED], self._header[_KEPT] = ring.written, 1
 
     def _fill(self, ring: Ring, kernels: TreeKernels) -> None:
@@ -73,7 +83,7 @@ class Priorities:
         return self._values[:-1].view(self.lanes, self.rows)
 
     def update(self, ring: Ring, slicing: Slicing, update: Update) -> Callable[[], Tensor | None]:
-        """A change that stores an update, and gives what ``TreeKernels.update`` does."""
+        """Returns a change that stores an update and gives the result of ``TreeKernels.update``."""
         header, log, count = self._header, self._log, update.errors.shape[0]
         kernels = ring.tree_kernels(slicing)
         self._fill(ring, kernels)
@@ -85,7 +95,8 @@ class Priorities:
             tree_indices, rewrites = LoggedIndices(log.new_empty(count), 0, count), rewrites + 1
 
         def change() -> Tensor | None:
-            header[_UPDATING] = 1  # If this process dies here, the others start anew.
+            # If this process dies here, the samplers of other processes read all priorities again.
+            header[_UPDATING] = 1
             strays = kernels.update(ring.head, update, priorities, tree_indices)
             header[_LOGGED], header[_REWRITES], header[_UPDATING] = logged, rewrites, 0
             return strays
@@ -93,7 +104,7 @@ class Priorities:
         return change
 
     def note(self, tree_indices: Tensor | None) -> None:
-        """Logs these slots, or all, as changed, if anyone follows the log."""
+        """Logs these tree indices as changed, or all with None, if a sampler reads the log."""
         header = self._header
         if not header[_LOGGING]:
             return
@@ -105,12 +116,17 @@ class Priorities:
 
     @property
     def followed(self) -> bool:
+        """Whether a sampler reads the log."""
         return bool(self._header[_LOGGING])
 
     def changed_since(
         self, place: tuple[int, int] | None
     ) -> tuple[LoggedIndices, bool, tuple[int, int]]:
-        """The slots logged since a place in the log; whether any may have changed; and its end."""
+        """Returns what has changed since ``place``, a position that an earlier call returned.
+
+        The result has the logged tree indices, a flag that is True if the log does not cover the
+        changes so that all priorities must be read again, and the position for the next call.
+        """
         header, log = self._header, self._log
         if header[_UPDATING]:
             header[_REWRITES], header[_UPDATING] = header[_REWRITES] + 1, 0
@@ -125,7 +141,10 @@ class Priorities:
         self.note(None)
 
     def saved(self, ring: Ring) -> State | None:
-        """``[length, lanes]`` priorities in time order, and the greatest; None if unused."""
+        """Returns the ``[length, lanes]`` priorities in time order, and the greatest of them.
+
+        It returns None if priorities have not been used.
+        """
         if not self._header[_KEPT]:
             return None
         self._fill(ring, plain.TreeKernels(ring.table.age_source.ages, Slicing()))
@@ -138,11 +157,11 @@ class Priorities:
         return {"values": values, "greatest": self._greatest}
 
     def allocate(self) -> tuple[Tensor, ...]:
-        """Makes the arrays now that ``load`` will need."""
+        """Allocates the arrays that ``load`` needs, so that it does not fail for want of them."""
         return self._values, self._greatest
 
     def load(self, ring: Ring, saved: State | None) -> None:
-        """Gives the newest steps of ``ring`` what ``saved`` gave."""
+        """Gives the newest steps of ``ring`` the priorities that the method ``saved`` returned."""
         self.forget()
         if saved is None:
             return

@@ -1,7 +1,8 @@
-"""Seams, where a write meets the one before: what is compared there, and the guard against a loop
-whose writes never agree.
+"""Compares observations at *seams*, where a write meets the one before it.
 
-The cut itself is made with the ages, in each back end's ``kernels/*/ages.py``.
+If a lane's first observation is not the last next observation of the write before, the link between
+the two steps is *cut*. This file chooses what is compared, and raises an error if the writes of a
+training loop almost never agree. The kernels in ``kernels/*/ages.py`` make the cuts.
 """
 
 from __future__ import annotations
@@ -22,37 +23,40 @@ from torchrl_traj.ring.table import Table
 from torchrl_traj.store.arrays import Arrays
 from torchrl_traj.tensors import differs
 
-_FEWEST_STEPS = 100  # Fewer may well be separate rollouts of one step.
+# Cuts raise no error before so many steps, which may well be separate rollouts of one step each.
+_FEWEST_STEPS = 100
 _FEWEST_STRAYS = 3
-_CUTS_EXAMINED = 64  # An error looks at so many of the newest cuts, to name their cause.
+_CUTS_EXAMINED = 64  # To name the cause of the cuts, an error examines so many of the newest.
 
 OWN_ADVICE = (
-    "If the writes do go on from each other, as when a loop normalizes observations anew, pass "
-    "continues=True to add or extend. If not, pass continues=False. For a flat dataset whose steps "
-    "are in order, add an 'episode_index', or pass a list of episodes."
+    "If each write does continue the one before, as when a loop normalizes observations again at "
+    "each write, pass continues=True to add or extend. If not, pass continues=False. For a flat "
+    "dataset whose steps are in order, add an 'episode_index', or pass a list of episodes."
 )
 STOCK_ADVICE = (
-    "If the writes do go on from each other, as when a loop normalizes observations anew, build "
-    "the sampler with keys=Keys(observation=()), which compares nothing."
+    "If each write does continue the one before, as when a loop normalizes observations again at "
+    "each write, build the sampler with keys=Keys(observation=()), which compares nothing."
 )
 _STRAY_ADVICE = (
-    "Several environments seem to share a lane. For flattened batches, build the buffer with "
-    "num_envs= their number. From an AsyncBatchedCollector, take "
-    "yield_completed_trajectories=True, and use add_episodes."
+    "The trajectory id changes at those steps, so several environments seem to share a lane. For "
+    "flattened batches, build the buffer with num_envs=<their number>. With an "
+    "AsyncBatchedCollector, pass yield_completed_trajectories=True, and use add_episodes."
 )
 
 
 class Seams:
-    """Compares observations at the seams of one table, and counts the links that go missing.
+    """Compares observations at the seams of one table, and counts the links that are missing.
 
-    The kernels add to ``tally`` both the links that a comparison cuts, and the *strays*: links that
-    are missing only because a trajectory id changes. Nothing is subtracted when steps leave, so the
-    tally is an upper bound for the steps held. Those are counted only once it passes half of them.
-    The tally is on the device, so a GPU is asked for it only when it might have come that far.
+    ``tally`` holds two counts, which the kernels add to: the links that a comparison has cut, and
+    the *strays*, which are links that are missing only because a trajectory id changes. Nothing is
+    subtracted when steps are overwritten, so each count is an upper bound. ``check`` counts
+    exactly, but only once a bound exceeds half of the held steps. The tally is on the device, so we
+    copy it back from a GPU only when it might have come that far.
 
     Args:
-        scores: the columns that ``refresh`` made, which are no observations.
-        cure: what users of this kind of buffer can do if their writes never agree.
+        scores: the columns that ``refresh`` made, which are not observations.
+        advice: what the error tells users of this kind of buffer to do if their writes never
+            agree.
     """
 
     def __init__(self, table: Table, scores: Collection[Path], arrays: Arrays, advice: str) -> None:
@@ -69,13 +73,16 @@ class Seams:
         self._comparers: dict[tuple[Path, ...], Comparer | None] = {}
         self.is_remote = runs_ahead(table.device)
         self._known_tally = [0, 0] if self.is_remote else self.tally.numpy().data
-        self._next_look = self._next_count = 0  # in steps written
-        self._asked: tuple[int, int, AsyncHostCopy] | None = (
-            None  # steps written and held, and the tally
-        )
+        # After so many written steps, the tally is next copied back, and the links next counted.
+        self._next_look = self._next_count = 0
+        # While the tally is being copied back: the steps written and held then, and the copy.
+        self._asked: tuple[int, int, AsyncHostCopy] | None = None
 
     def comparer(self, replaced: tuple[Path, ...] = ()) -> Comparer | None:
-        """None if there is nothing to compare."""
+        """Returns a kernel that compares all observations but the ``replaced`` ones.
+
+        It returns None if there is nothing to compare.
+        """
         if replaced not in self._comparers:
             table, seen = self._table, self._compared
             observation_pairs = table.observation_pairs(
@@ -89,7 +96,7 @@ class Seams:
         return self._comparers[replaced]
 
     def note_written(self, written: int, held: int) -> None:
-        """Takes the numbers of steps after a write."""
+        """Takes the step counts after a write, and starts to copy a GPU's tally back if due."""
         if self.is_remote and written >= self._next_look:
             self._take_answer()
             if self._asked is None:
@@ -97,24 +104,26 @@ class Seams:
                 self._take_answer()
 
     def note_cuts(self, count: int, written: int, held: int) -> None:
-        """Counts links that were cut inside a dataset."""
+        """Adds to the tally ``count`` links that were cut inside a dataset."""
         self.tally[0] += count
         self.restart(self.tally, written, held)
 
     def restart(self, tally: Tensor | None, written: int, held: int) -> None:
-        """After a load, or with no ``tally`` a clear."""
+        """Sets the tally, as after a load. None sets it to zero, as after a clear."""
         self.tally.zero_() if tally is None else self.tally.copy_(tally)
         self._asked, self._next_look, self._next_count = None, 0, 0
         self.note_written(written, held)
 
     def _take_answer(self) -> None:
+        """Reads the tally if its copy has reached the host, and schedules the next copy."""
         if self._asked is None:
             return
         written, held, answer = self._asked
         if not answer.ready():
             return
         self._asked, self._known_tally = None, answer.get().tolist()
-        # Even if every step from now on loses its link, most will not have before so many more.
+        # Even if every new step loses its link, the tally cannot exceed half of the held steps
+        # within ``safe_steps`` more.
         margin = held - 2 * max(self._known_tally)
         safe_steps = margin if held == written else margin // 2
         self._next_look = written + max(safe_steps, held // 8)
@@ -122,7 +131,7 @@ class Seams:
             self._next_look = min(self._next_look, _FEWEST_STEPS)
 
     def may_be_mostly_unlinked(self, held: int) -> bool:
-        """A quick test, without which ``check`` would find nothing."""
+        """Returns True if the known tally exceeds half of the ``held`` steps. See ``check``."""
         if self.is_remote:
             self._take_answer()
         cuts, strays = self._known_tally
@@ -140,29 +149,33 @@ class Seams:
             raise _mostly_unlinked(cuts, ring.size, self.cause_of_cuts(ring))
         check_strays(strays, ring.size)
         self.restart(torch.tensor([cuts, strays], device="cpu"), written, ring.size)
-        # A count reads every step, so one that stays near a half is not made at every write.
+        # Counting reads every step. Wait before the next count, or a tally that stays near one half
+        # would cause one after every write.
         self._next_count = written + ring.size // 16 if written >= _FEWEST_STEPS else 0
 
     def cause_of_cuts(self, ring: Ring) -> str:
-        """Names the entries that differ at the newest cuts, and the cure; "" if there are none."""
+        """Returns sentences that name the entries which differ at the newest cuts, and give advice.
+
+        It returns "" if no comparison has cut a link.
+        """
         steps = _unasked_cuts(ring).view(-1).nonzero().view(-1)[-_CUTS_EXAMINED:]
         before, after = ring.cells(steps), ring.cells(steps + ring.lanes)
         differing = [
             path
-            for path, twin in zip(
+            for path, pair in zip(
                 self._compared, self._table.observation_pairs(self._compared, self._next)
             )
-            if plain.jumps(twin, before, after).any()
+            if plain.jumps(pair, before, after).any()
         ]
         if not differing:
             return self._advice if len(steps) else ""
         names = " and ".join(map(show, differing))
-        cause = f"A write's first {names} was not the next one of the step before, so that link "
-        cause += "was cut."
+        cause = f"A write's first {names} was not the next one of the step before, so the link "
+        cause += "between the two steps was cut."
         if all(_are_equal(ring, steps, path, self._next[path]) for path in differing):
             return (
                 f"{cause} Each of those steps has the same {names} before and after it, as when a "
-                "simulator overwrites the tensor that it gave. Clone it before you step."
+                "simulator overwrites the tensor that it returned. Clone it before you call step."
             )
         if self._table.keys.observation is None:
             return f"{cause} {NAME_THEM} {self._advice}"
@@ -170,7 +183,7 @@ class Seams:
 
 
 def _unasked_cuts(ring: Ring) -> Tensor:
-    """Which of the ``[length - 1, lanes]`` steps before the newest a comparison may have cut."""
+    """Returns ``[length - 1, lanes]`` flags of the cut links that the user did not ask for."""
     links, marks = ring.links(), ring.by_time(ring.ages().marks)
     was_asked = (marks[1:] & CUT_AS_ASKED).bool()
     return (links.cut & links.mask & ~links.terminated)[:-1] & ~was_asked
@@ -182,6 +195,7 @@ def _are_equal(ring: Ring, steps: Tensor, path: Path, other: Path) -> bool:
 
 
 def check_strays(strays: int, steps: int) -> None:
+    """Raises if most of the ``steps`` have lost their link to a change of trajectory id."""
     if 2 * strays > steps and strays >= _FEWEST_STRAYS:
         raise _mostly_unlinked(strays, steps, _STRAY_ADVICE)
 

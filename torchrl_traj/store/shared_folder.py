@@ -1,4 +1,4 @@
-"""The temporary folder of a shared buffer, and its removal however the processes end.
+"""Creates the temporary folder of a shared buffer, and removes it however the processes end.
 
 Each process that uses the folder holds a shared ``flock`` on a file in it. The system drops that
 lock even if the process is killed, so a folder whose file nobody has locked is abandoned.
@@ -19,28 +19,32 @@ _IN_USE = "ring.in_use"
 
 
 def create(disk: pathlib.Path | None, owner: object) -> pathlib.Path:
-    """A new folder, which lasts as long as its ``owner``. Abandoned ones beside it are removed."""
+    """Returns a new folder that lasts as long as ``owner``. Removes abandoned ones beside it."""
     parent = disk or pathlib.Path(tempfile.gettempdir())
     parent.mkdir(parents=True, exist_ok=True)
     for other in parent.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError):  # It is in use, another user's, or no shared folder.
+        # An error means that the folder is in use, is another user's, or is not a buffer's.
+        with contextlib.suppress(OSError):
             _remove_if_abandoned(other)
     folder = pathlib.Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     descriptors: list[int] = []
     # Unlike ``weakref.finalize``, this runs when a forked job ends, and only in this process.
     multiprocessing.util.Finalize(owner, _remove_later, [folder, descriptors], exitpriority=-1)
     descriptors.append(_locked(folder / f"{_IN_USE}.new", os.O_CREAT))
-    os.replace(folder / f"{_IN_USE}.new", folder / _IN_USE)  # Others never find it unlocked.
+    # The file gets its name only once it is locked, so no process takes the folder for abandoned.
+    os.replace(folder / f"{_IN_USE}.new", folder / _IN_USE)
     return folder
 
 
 def join(folder: pathlib.Path, user: object) -> None:
     """Marks the folder of another process as in use, for as long as ``user`` lasts."""
-    with contextlib.suppress(FileNotFoundError):  # The first use of a file says that it is gone.
+    # If the folder is gone, ``Arrays.check_folder`` reports that when a file is first needed.
+    with contextlib.suppress(FileNotFoundError):
         weakref.finalize(user, os.close, _locked(folder / _IN_USE))
 
 
 def _locked(file: pathlib.Path, flags: int = 0, exclusive: bool = False) -> int:
+    """Opens and locks a file, and returns its descriptor. An exclusive lock does not wait."""
     import fcntl
 
     descriptor = os.open(file, os.O_RDWR | os.O_NOFOLLOW | flags, 0o600)
@@ -58,7 +62,7 @@ def _remove_if_abandoned(folder: pathlib.Path) -> None:
 
 
 def _remove_later(folder: pathlib.Path, descriptors: list[int]) -> None:
-    """Child processes may still use a shared folder. It then stays until they have been joined."""
+    """Removes the folder at once or, if child processes may still use it, when this one exits."""
     if multiprocessing.active_children():
         multiprocessing.util.Finalize(None, _remove, [folder, descriptors], exitpriority=-1)
     else:

@@ -1,4 +1,4 @@
-"""What processes that share a store need beside its arrays: a lock, and the published state."""
+"""The lock and the published counters through which several processes share one store."""
 
 from __future__ import annotations
 
@@ -27,20 +27,27 @@ def _close_inherited_locks() -> None:
 
 
 class Sharing:
-    """The lock is the system's ``flock``, which ends with its file: on any exit, and on death."""
+    """One process's access to the lock, the counters and the saved values of a shared store.
+
+    The lock is the system's ``flock``. It is released when its file closes, so also when a process
+    exits or is killed.
+    """
 
     def __init__(self, arrays: Arrays) -> None:
         assert arrays.folder is not None
         self._arrays, self._folder, self._local = arrays, arrays.folder, threading.local()
         self._lock_file = str(self._folder / "ring.lock")
-        # Two slots of counters, then one byte that says which is in force.
+        # The header has two copies of the counters, and then a byte that says which is in force.
         self._header = (
             arrays.bare(SHARED_HEADER, [2 * _COUNTERS.size + 1], torch.uint8).numpy().data
         )
         _watch_forks()
 
     def acquire(self, on_entry: Callable[[], None]) -> AbstractContextManager[object]:
-        """Takes the lock, and runs ``on_entry``, unless this thread holds it already."""
+        """Takes the lock and runs ``on_entry``, unless this thread holds the lock already.
+
+        Leaving the context that it returns releases the lock that it took.
+        """
         import fcntl
 
         held = getattr(self._local, "file", lambda: None)()
@@ -48,7 +55,7 @@ class Sharing:
             return nullcontext()
         try:
             file = open(self._lock_file, "ab", buffering=0)  # noqa: SIM115
-        except FileNotFoundError:  # A cleaner took the folder. The arrays outlast their files.
+        except FileNotFoundError:  # The folder was deleted, but the mapped arrays still work.
             self._folder.mkdir(mode=0o700, exist_ok=True)
             file = open(self._lock_file, "ab", buffering=0)  # noqa: SIM115
         try:
@@ -65,19 +72,21 @@ class Sharing:
         return Counters(*_COUNTERS.unpack_from(self._header, self._header[-1] * _COUNTERS.size))
 
     def publish(self, counters: Counters) -> None:
+        """Fills the spare copy of the counters, then switches to it by writing a single byte."""
         spare = 1 - self._header[-1]
         _COUNTERS.pack_into(self._header, spare * _COUNTERS.size, *counters)
         self._header[-1] = spare
 
     def save(self, name: str, value: Layout | Put) -> None:
-        """Leaves a value for other processes, which read it once the counters name it."""
+        """Saves a value for other processes, which read it once the counters refer to it."""
         with (self._folder / f"{name}.new").open("wb") as file:
             torch.save(value, file)
         os.replace(file.name, self._folder / name)
 
     def load(self, name: str, kind: type[Value]) -> Value:
         self._arrays.check_folder()
-        return kind(*torch.load(self._folder / name, weights_only=False))  # from our own folder
+        # Unpickling is safe here, because only this store's processes write to the folder.
+        return kind(*torch.load(self._folder / name, weights_only=False))
 
     def __reduce__(self) -> tuple[object, ...]:
         return Sharing, (self._arrays,)
@@ -85,5 +94,5 @@ class Sharing:
 
 @functools.cache
 def _watch_forks() -> None:
-    """A child that kept a copy of an open lock file would keep the lock."""
+    """Makes forked children close the lock files, or their copies would keep the locks held."""
     os.register_at_fork(after_in_child=_close_inherited_locks)

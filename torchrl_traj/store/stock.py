@@ -1,4 +1,8 @@
-"""The store of a storage that one of TorchRL's own buffers writes."""
+"""``StockStore``, the store of a *stock* buffer, which is one of TorchRL's own.
+
+A *score* column is one that ``refresh`` added. A row is *stale* in such a column if it was written
+without it.
+"""
 
 from __future__ import annotations
 
@@ -30,30 +34,35 @@ _NO_SCORES = {"seen": 0, "refreshed": 0, "columns": []}
 class StockStore(Store):
     """Reads TorchRL's cursors, and keeps track of the columns that ``refresh`` made.
 
-    TorchRL leaves the old values in place when a write lacks a column, and tells nobody which
-    columns a write had. So each row has a fingerprint: a written row that kept its fingerprint was
-    not supplied. That also serves writes by other processes, which are noticed on the next read.
+    TorchRL leaves the old values in place when a write lacks a column, and does not report which
+    columns a write had. So we keep a fingerprint of each row of each score column. If a row is
+    written and keeps its fingerprint, the write did not supply that column. This also works for
+    writes by other processes, which are noticed at the next read.
     """
 
     storage: TensorStorage = None
+    _row_count_may_restart = True
 
     def __init__(self, storage: TensorStorage) -> None:
         self.storage, self.stale = storage, {}
-        self._prints: dict[Path, Tensor] = {}  # int64 by physical row
-        self._versions: dict[Path, tuple[int, int]] = {}  # the tensor's and the storage's
-        self._seen = 0  # how many rows had been written when these were last right
-        self._checked = 0  # the same, when the end flags were last checked
+        self._prints: dict[Path, Tensor] = {}  # It has an int64 fingerprint for each physical row.
+        # For each score column, the tensor's version and the storage's revision at the last check.
+        self._versions: dict[Path, tuple[int, int]] = {}
+        self._seen = 0  # So many rows had been written when the stale rows were last updated.
+        self._checked = 0  # So many rows had been written when the end flags were last checked.
         self._refreshes = 0, 0
-        self._appends = 0  # the writes after the newest row that this process has seen
-        self._appended = 0  # how many rows had been written by the last of them
+        self._appends = 0  # This process has seen so many writes that appended rows.
+        self._appended = 0  # So many rows had been written after the last of those.
         self._priorities: Priorities | None = None
-        self._loaded_priorities: State | None = None  # They wait until they are used.
+        # Priorities from a checkpoint wait here until they are used.
+        self._loaded_priorities: State | None = None
         self._table: tuple[Hashable, Table] | None = None
         self._seams = StockSeams()
-        self.sampler_keys: Keys | None = None  # Seams are compared if one of our samplers draws.
+        # The keys of the buffer's sampler, if it is one of ours. Only then are seams compared.
+        self.sampler_keys: Keys | None = None
 
     def locked(self) -> AbstractContextManager[object]:
-        return nullcontext()  # The buffer's own lock serves.
+        return nullcontext()  # The caller holds the stock buffer's own lock.
 
     def stamp(self, paths: Iterable[Path] = ()) -> Hashable:
         return id(self.storage), compat.revision(self.storage)
@@ -110,6 +119,7 @@ class StockStore(Store):
         return ring
 
     def _ring(self, keys: Keys | None = None) -> Ring:
+        """Returns the held steps as they are, without updating cuts or stale rows."""
         storage, contents = self.storage, compat.contents(self.storage)
         if contents is None:
             return Ring(Table({}, {}, keys or DEFAULT_KEYS), Head(0, 0))
@@ -119,7 +129,7 @@ class StockStore(Store):
             with torch.inference_mode(False):
                 bare = {path: x.as_subclass(Tensor) for path, x in leaves.items()}
                 grids = bare if storage.ndim == 2 else {p: x.unsqueeze(1) for p, x in bare.items()}
-            # A table reads copies of columns that are not contiguous, so it cannot be kept.
+            # A table copies the columns that are not contiguous, so it must not be cached then.
             lasting = all(x.is_contiguous() for x in grids.values())
             example = next(iter(grids.values()))
             marks = self._seams.marks(example.shape[:2].numel(), example.device)
@@ -128,7 +138,7 @@ class StockStore(Store):
         assert self._table is not None
         table = self.under_keys(self._table[1], keys)
         head = stock_head(table, len(storage), *compat.write_head(storage, table.rows))
-        # A write after the newest row moves each of these counts by one, and so is no edit.
+        # Appending rows adds 1 to each of these counts. Subtract that, to count only edits.
         counts = [compat.tensor_version(table.leaves[path]) for path in table.rule_paths]
         counts = [count - self._appends for count in (*counts, compat.revision(storage))]
         return Ring(table, head._replace(edits=((head.oldest - head.serial) % table.rows, *counts)))
@@ -162,8 +172,9 @@ class StockStore(Store):
                 fill(column, ring.head.oldest, x, cells)
                 if path in self.stale:
                     self._prints[path] = _fingerprints(column)
-                    for times, rows in ring.runs() if cells is None else ():
-                        self.stale[path][rows] = stale[times] & x.is_floating_point()
+                    if cells is None:
+                        for times, rows in ring.runs():
+                            self.stale[path][rows] = stale[times] & x.is_floating_point()
             self._seen, self._refreshes = ring.written, refreshes
             self._seams.note_replaced(values)
             compat.touch(self.storage)
@@ -172,7 +183,7 @@ class StockStore(Store):
         self.run(change)
 
     def mark_update(self, index: Tensor | int) -> None:
-        """Called by TorchRL after each write to the storage in this process."""
+        """Notes a write to the storage. TorchRL calls this after each one in this process."""
         _, written = compat.write_head(self.storage, 1)
         self._appends += written > self._appended
         self._appended = written
@@ -183,7 +194,10 @@ class StockStore(Store):
             self._catch_up(ring, steps // ring.lanes)
 
     def _catch_up(self, ring: Ring, at_least: int = 0) -> None:
-        """Blanks the scores of the rows that were written without them since the last look."""
+        """Blanks the scores of the rows that were written without them since the last check.
+
+        It examines the new rows, and ``at_least`` so many of the newest.
+        """
         count = ring.written - self._seen if ring.written >= self._seen else ring.length
         count = min(max(count, at_least), ring.length)
         for path in [path for path in self.stale if count and ring.table.has(path)]:
@@ -199,9 +213,10 @@ class StockStore(Store):
         self._note_versions(ring)
 
     def _rewritten(self, path: Path, column: Tensor, runs: list[slice]) -> bool:
-        """Whether the last write supplied a column, though with the values that it had.
+        """Returns True if the last write supplied a column, though with the values that it had.
 
-        The tensor must have been changed once, by nothing else that can be told.
+        We conclude that if the tensor and the storage have each changed exactly once, and no row
+        outside the written ``runs`` has changed.
         """
         version, revision = self._versions.get(path, (-2, -2))
         if (compat.tensor_version(column), compat.revision(self.storage)) != (
@@ -236,7 +251,8 @@ class StockStore(Store):
     @torch.inference_mode(False)
     def load_state_dict(self, state: State) -> None:
         ring, saved = self._ring(), {tuple(column["key"]): column for column in state["columns"]}
-        for path in self.stale.keys() - saved.keys():  # A stock load leaves these as they were.
+        # TorchRL's load leaves the old values in columns that the checkpoint lacks.
+        for path in self.stale.keys() - saved.keys():
             if (column := ring.table.leaves.get(path)) is not None:
                 column.fill_(blank(column.dtype))
                 self.stale[path][:], self._prints[path] = True, _fingerprints(column)
@@ -245,11 +261,12 @@ class StockStore(Store):
             self._prints[path] = entry["prints"].to(ring.device, copy=True)
         self._priorities, self._loaded_priorities = None, state.get("priorities")
         self._seams.load_state_dict(state.get("seams"))
-        self._table = None  # Its ages are those of the cuts before.
+        self._table = None  # The cached table's ages do not reflect the loaded cuts.
         self._seen, self._refreshes = state["seen"], (state.get("refreshes", 0), state["refreshed"])
 
     def __getstate__(self) -> State:
-        # By value: a tensor's shared memory would be freed before a spawned process maps it.
+        # Pickle the tensors as bytes. Their shared memory would be freed before a spawned process
+        # could map it.
         return {"storage": self.storage, "pickled": pickle.dumps(self.state_dict())}
 
     def __setstate__(self, state: State) -> None:
@@ -268,6 +285,7 @@ class StockStore(Store):
 
 
 def _fingerprints(rows: Tensor) -> Tensor:
+    """Returns an int64 hash of each row: a weighted sum of the float32 bits of its values."""
     rows = rows.flatten(1)
     weights = torch.arange(1, 2 * rows.shape[1], 2, device=rows.device)
     parts = rows.split(max((1 << 20) // max(rows.shape[1], 1), 1))
@@ -275,11 +293,11 @@ def _fingerprints(rows: Tensor) -> Tensor:
 
 
 class ScoreCarrier:
-    """A sampler that takes a stock store's state into TorchRL's checkpoints, which omit it."""
+    """A mixin by which our samplers save a ``StockStore``, which TorchRL's checkpoints omit."""
 
     keys: Keys | None
     _stock_store: StockStore | None = None
-    _loaded_scores: State | None = None  # They wait here until a storage is known.
+    _loaded_scores: State | None = None  # A loaded state waits here until a storage is known.
 
     def _saved_scores(self) -> State | None:
         if self._loaded_scores is None and self._stock_store is not None:
@@ -290,18 +308,26 @@ class ScoreCarrier:
         self._loaded_scores = state or _NO_SCORES
 
     def mark_update(self, index: object, *, storage: TensorStorage | None = None) -> None:
-        """Called by TorchRL after a write. From then on, the store hears of each write too."""
+        """Attaches a store to the storage, so that TorchRL reports later writes to the store too.
+
+        TorchRL calls this after each write.
+        """
         is_new = self._stock_store is None or self._stock_store.storage is not storage
         if isinstance(storage, TensorStorage) and (is_new or self._loaded_scores is not None):
             store_of(storage)
 
     def __setstate__(self, state: State) -> None:
-        renamed = {"_ledger": "_stock_store", "_loaded_ledger": "_loaded_scores"}  # first release
+        # Pickles of the first release have other names for these attributes.
+        renamed = {"_ledger": "_stock_store", "_loaded_ledger": "_loaded_scores"}
         self.__dict__.update({renamed.get(name, name): value for name, value in state.items()})
 
 
 def store_of(storage: TensorStorage, attach: bool = True) -> Store:
-    """The store of a storage. Without ``attach``, a stock storage that has none is left so."""
+    """Returns the store of a storage, and creates a ``StockStore`` if it has none.
+
+    The new store stays attached to the storage if ``attach`` is True, or if a sampler holds a
+    loaded state, which is handed to the store here.
+    """
     store = next((e for e in compat.attached(storage) if isinstance(e, Store)), None)
     carriers = [s for s in compat.samplers(storage) if isinstance(s, ScoreCarrier)]
     loaded = next((s._loaded_scores for s in carriers if s._loaded_scores is not None), None)

@@ -1,7 +1,8 @@
-"""The seams of a storage that one of TorchRL's own buffers writes.
+"""Cuts links between the writes of a *stock* buffer, which is one of TorchRL's own.
 
-Such a buffer tells of each write. The observations are compared when the steps are next read, so a
-write costs no more than a note.
+A *seam* is where a write meets the one before, and the link there is cut if the observations do not
+agree. A stock buffer reports each write, and we only note its position. The observations are
+compared at the next read, so that writes stay cheap.
 """
 
 from __future__ import annotations
@@ -27,12 +28,16 @@ _NO_CELLS = torch.zeros(0, dtype=torch.int64, device="cpu")
 
 
 class _Write(NamedTuple):
-    rows_written: int  # since the buffer was built or emptied, this write's included
-    steps: int  # of this write
+    # It counts from when the buffer was built or emptied, and includes this write.
+    rows_written: int
+    steps: int  # It is the number of steps in this write, over all lanes.
 
 
 class _Comparison(NamedTuple):
-    """``seams`` serves the ``stored`` table under ``keys``, and marks its cuts in ``marked``."""
+    """The objects that compare the seams of the table ``stored`` under these ``keys``.
+
+    ``marked`` has the same columns, and the side arrays in which ``seams`` records its cuts.
+    """
 
     stored: Table
     keys: Keys
@@ -48,14 +53,16 @@ class StockSeams:
     def __init__(self) -> None:
         self._arrays = Arrays()
         self._waiting: deque[_Write] = deque()
-        self._rows_marked = 0  # as of the last read. The marks of later rows are outdated.
-        self._replaced: set[Path] = set()  # what was overwritten since the last seam
+        # So many rows had been written at the last read. The marks of later rows are outdated.
+        self._rows_marked = 0
+        self._replaced: set[Path] = set()  # These entries were edited since the last seam.
         self._comparison: _Comparison | None = None
         self._marks: Tensor | None = None
-        self._loaded_cuts: Tensor | None = None  # They wait until the storage's shape is known.
+        # Cuts from a checkpoint wait here until the storage's shape is known.
+        self._loaded_cuts: Tensor | None = None
 
     def marks(self, cells: int, device: torch.device) -> Tensor:
-        """By cell, ``CUT_BEFORE`` where a step does not continue the one before it."""
+        """Returns a byte for each cell, with ``CUT_BEFORE`` set if the link to that step is cut."""
         self._marks = self._arrays.bare("ring.marks", [cells], torch.uint8, device)
         # NumPy clears a few cells several times faster.
         self._marks_to_clear = self._marks.numpy() if self._marks.is_cpu else self._marks
@@ -70,7 +77,10 @@ class StockSeams:
         self._replaced.update(path[1:] if path[0] == "next" else path for path in paths)
 
     def catch_up(self, ring: Ring, keys: Keys | None, scores: Collection[Path]) -> None:
-        """Marks the rows that came since the last read. Without ``keys``, nothing is compared."""
+        """Compares the seams of the writes since the last read, and marks the links that are cut.
+
+        Without ``keys``, it only clears the marks of the new rows.
+        """
         is_current = ring.written == self._rows_marked and not self._waiting
         if not ring.size or (is_current and self._loaded_cuts is None):
             return
@@ -90,7 +100,10 @@ class StockSeams:
         self._rows_marked = ring.written
 
     def _writes_since_emptied(self, lanes: int) -> list[int]:
-        """The row at which each waiting write began. An emptied buffer may count from 0 again."""
+        """Returns the number of the first row of each write that has not been compared yet.
+
+        An emptied buffer may count its rows from 0 again. The writes before that are left out.
+        """
         begins: list[int] = []
         end = self._rows_marked
         for write in self._waiting:
@@ -116,6 +129,7 @@ class StockSeams:
         return known
 
     def _compare(self, ring: Ring, begins: list[int], comparison: _Comparison) -> None:
+        """Cuts the links whose observations differ, at each of the row numbers in ``begins``."""
         seams, age_updater = comparison.seams, comparison.marked.age_source.age_updater
         for begin in begins:
             time = begin - ring.head.serial
@@ -130,7 +144,7 @@ class StockSeams:
 
     @property
     def seams(self) -> Seams | None:
-        """None until something has been compared."""
+        """The object that counts the cuts, or None until something has been compared."""
         return None if self._comparison is None else self._comparison.seams
 
     @property
@@ -138,7 +152,7 @@ class StockSeams:
         return bool(self._waiting)
 
     def state_dict(self) -> State:
-        """Call ``catch_up`` first: the writes that are waiting are not saved."""
+        """Returns the cuts. Call ``catch_up`` first, because uncompared writes are not saved."""
         cells = self._loaded_cuts
         if cells is None:
             marks = _NO_CELLS if self._marks is None else self._marks
@@ -147,7 +161,7 @@ class StockSeams:
         return {"cut_before": cells, "rows_written": self._rows_marked, "replaced": replaced}
 
     def load_state_dict(self, state: State | None) -> None:
-        """With None, which is what earlier releases saved, no link is cut."""
+        """Loads the cuts. With None, which checkpoints of earlier releases give, no link is cut."""
         state = state or {"cut_before": _NO_CELLS, "rows_written": 0, "replaced": []}
         self._waiting.clear()
         self._loaded_cuts, self._replaced = state["cut_before"], set(map(tuple, state["replaced"]))
@@ -161,7 +175,10 @@ class StockSeams:
 
 
 def cuts_before(cells: Tensor, count: int) -> Tensor:
-    """From the saved ``cells`` to a flag for each of a storage's ``count`` cells."""
+    """Returns a bool for each of a storage's ``count`` cells, which is True at ``cells``."""
     if len(cells) and not 0 <= cells.min() <= cells.max() < count:
-        raise ValueError("The sampler's checkpoint is of a larger storage. Load the buffer's own.")
+        raise ValueError(
+            "The sampler's checkpoint was saved with a larger storage than this one. Load the "
+            "checkpoint that was saved with this buffer."
+        )
     return torch.zeros(count, dtype=torch.bool, device="cpu").index_fill_(0, cells.cpu(), True)

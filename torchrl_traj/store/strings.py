@@ -1,4 +1,8 @@
-"""The distinct texts of a ring's steps, each held once, for as long as a step has it."""
+"""Stores the strings of a buffer's text columns, each once, for as long as a step has it.
+
+The columns themselves hold a hash of each string, called its *number*. A row's *serial* is the
+count of all rows that were written before it.
+"""
 
 from __future__ import annotations
 
@@ -32,13 +36,18 @@ _SELECT = "SELECT number, text FROM strings WHERE number IN (SELECT value FROM j
 
 
 class Entry(NamedTuple):
+    """One row of the table of strings."""
+
     number: int
-    last: int  # the serial of the newest row that has it
+    last: int  # It is the serial of the newest row that has this text.
     text: bytes
 
 
 class StringTable:
-    """An SQLite table: private, or in a ``folder`` that processes share. Use it under a lock."""
+    """An SQLite table of strings by number. Use it only while the store is locked.
+
+    It lies in the ``folder`` that processes share, or is private to this process if that is None.
+    """
 
     def __init__(self, folder: pathlib.Path | None, on_disk: bool) -> None:
         self._folder = folder
@@ -59,7 +68,10 @@ class StringTable:
         return self._connections[owner]
 
     def read(self, numbers: Iterable[int]) -> Strings:
-        """A number that no held step has reads "": only masked steps can ask for one."""
+        """Returns the string of each number, or "" for one that the table lacks.
+
+        Only masked steps can have such a number.
+        """
         strings = dict.fromkeys(numbers, "")
         found = self._database.execute(_SELECT, (json.dumps(list(strings)),))
         return strings | {number: from_bytes(text) for number, text in found}
@@ -69,7 +81,10 @@ class StringTable:
         return next((from_bytes(text) for (text,) in found), None)
 
     def note(self, numbers: Tensor, strings: Strings, serial: int) -> None:
-        """Keeps the texts of ``[steps, ...]`` numbers, whose first row has that ``serial``."""
+        """Stores the strings of ``[steps, ...]`` numbers, whose first row has that ``serial``.
+
+        It raises if two different strings have the same number.
+        """
         newest_first = numbers.cpu().reshape(len(numbers), -1).numpy()[::-1]
         distinct, places = np.unique(newest_first, return_index=True)
         lasts = serial + len(numbers) - 1 - places // newest_first.shape[1]
@@ -89,15 +104,19 @@ class StringTable:
     def entries(self) -> list[Entry]:
         return list(map(Entry._make, self._database.execute("SELECT * FROM strings")))
 
-    # Texts that are no longer needed do no harm, so on a full disk these two leave them.
-
     def release(self, serial: int) -> None:
-        """Frees the texts that only rows before that ``serial`` have."""
+        """Deletes the strings that only rows before that ``serial`` have.
+
+        On a full disk it leaves them, since strings that no step has do no harm.
+        """
         with suppress(OSError), _as_shortage(), self._database as database:
             database.execute("DELETE FROM strings WHERE last < ?", (serial,))
 
     def keep_only(self, entries: Iterable[Entry]) -> None:
-        """Frees all texts but these, which it has already."""
+        """Deletes all strings but these, which the table already has.
+
+        On a full disk it leaves the others, since strings that no step has do no harm.
+        """
         with suppress(OSError), _as_shortage(), self._database as database:
             database.execute("DELETE FROM strings")
             database.executemany(_INSERT, map(Entry._asdict, entries))
@@ -105,6 +124,7 @@ class StringTable:
 
 @contextmanager
 def _as_shortage() -> Iterator[None]:
+    """Turns an SQLite failure into the ``OSError`` of a full disk, which callers may retry."""
     try:
         yield
     except sqlite3.OperationalError as error:
@@ -116,6 +136,7 @@ def _as_shortage() -> Iterator[None]:
 
 
 def saved_strings(entries: list[Entry]) -> dict[str, Tensor]:
+    """Packs the entries into tensors, for a checkpoint."""
     joined = np.frombuffer(b"".join(entry.text for entry in entries), np.uint8)
     integers = {
         "numbers": [entry.number for entry in entries],
@@ -127,6 +148,7 @@ def saved_strings(entries: list[Entry]) -> dict[str, Tensor]:
 
 
 def loaded_strings(saved: dict[str, Tensor]) -> Iterator[Entry]:
+    """Yields the entries that ``saved_strings`` packed."""
     joined, numbers, lasts, sizes = (
         saved[name].cpu().numpy() for name in ("bytes", "numbers", "last", "sizes")
     )

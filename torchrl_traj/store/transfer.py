@@ -1,4 +1,4 @@
-"""Filling a store from other rings: ``a + b``, and data that TorchRL's own buffers wrote."""
+"""Fills a store with steps from elsewhere: other buffers, for ``a + b``, or TorchRL's own data."""
 
 from __future__ import annotations
 
@@ -29,13 +29,16 @@ def append_ring(
     whole: bool,
     absent: Leaves,
 ) -> None:
-    """Writes the rollouts of ``ring``, unlinked from what the store holds.
+    """Appends the rollouts of ``ring`` to the store, with no link to the steps that it holds.
 
     Args:
-        bounds: the times at which its rollouts begin, then its length.
-        paths: the columns to take, of which later writes need not supply the ``scores``.
-        whole: whether its oldest step is the first that its lanes ever had.
-        absent: columns that it lacks, each as the one entry that its steps get.
+        bounds: the time at which each rollout of the ring begins, followed by the ring's
+            length.
+        paths: the columns to copy.
+        scores: the columns that later writes may leave out, each with its ``Column.optional``.
+        whole: whether the ring's oldest row is the first that it ever had, and so starts
+            episodes.
+        absent: the columns that the ring lacks, each with the one value that all its steps get.
     """
     table, lanes = ring.table, ring.lanes
     row_bytes = sum(table.like(path)[0].nbytes for path in paths)
@@ -72,7 +75,8 @@ def concatenate(store: OwnStore, sources: list[OwnStore]) -> None:
     sources = [source for source in sources if source.ring().size]
     made = {path for source in sources for path in source.stale}
     optional = {path for source in sources for path in source.optional_columns}
-    # Scores count only if every step has them. What write_back or add_episodes made always stays.
+    # A column from ``refresh`` is kept only if every source has it. One that ``write_back`` or
+    # ``add_episodes`` made is always kept.
     kept = optional | {p for p in made if all(source.ring().table.has(p) for source in sources)}
     fills: Leaves = {}
     for table in [source.ring().table for source in sources]:
@@ -99,6 +103,7 @@ def concatenate(store: OwnStore, sources: list[OwnStore]) -> None:
 
 
 def _join_priorities(store: OwnStore, sources: list[OwnStore]) -> None:
+    """Copies the sources' priorities. The steps of a source that has none get the greatest."""
     saved = [source.priorities(source.ring()).saved(source.ring()) for source in sources]
     if any(saved):
         ring = store.ring()

@@ -1,4 +1,4 @@
-"""One way to reach any buffer's store: ours or stock, in this process or in a Ray actor."""
+"""Reaches the steps of any buffer: ours or TorchRL's, in this process or in a Ray actor."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def is_buffer(data: object) -> bool:
 def call_with_buffer(
     buffer: ReplayBuffer, function: Callable[..., Result], *args: object
 ) -> Result:
-    """``function(buffer, *args)``, run in the Ray actor if one hosts the buffer."""
+    """Returns ``function(buffer, *args)``, which runs in the Ray actor if one hosts the buffer."""
     actor = compat.ray_actor(buffer)
     if actor is None:
         return function(buffer, *args)
@@ -41,16 +41,17 @@ def call_with_buffer(
 
 
 class View(NamedTuple):
-    """One-step contents: a buffer's, or a rollout's, which has no store."""
+    """The steps of a buffer, or of a rollout, as one-step transitions. A rollout has no store."""
 
     ring: Ring
     store: Store | None = None
-    rollout: tuple[TensorDictBase, Tensor] | None = None  # and the step at each of its positions
-    sampler: Sampler | None = None  # the buffer's
+    # A rollout, and the number of the step at each position of its batch.
+    rollout: tuple[TensorDictBase, Tensor] | None = None
+    sampler: Sampler | None = None  # It is the buffer's sampler.
 
     def non_tensors(self, steps: Tensor) -> dict[Path, TensorDictBase]:
-        """The entries at ``steps`` that a rollout or a stock storage has beside its tensors."""
-        if isinstance(self.store, OwnStore):  # Its text is among its columns.
+        """Returns the non-tensor entries of a rollout or a stock storage at these ``steps``."""
+        if isinstance(self.store, OwnStore):  # It stores text as columns of hashes.
             return {}
         if self.store is not None:
             data, places = compat.contents(self.store.storage), None
@@ -64,7 +65,10 @@ class View(NamedTuple):
         return {path: data.get(path).reshape(-1)[flat].reshape(steps.shape) for path in paths}
 
     def annotate(self, leaves: Leaves) -> None:
-        """Adds to ``[length, lanes, ...]`` entries what the rule needs beside the stored flags."""
+        """Adds the mask and the cut links to ``leaves``, which are ``[length, lanes, ...]``.
+
+        With them, code that gets only these tensors finds the same boundaries as the ring.
+        """
         ring = self.ring
         if ring.table.windows or ring.table.is_restricted:
             if ring.keys.mask is None:
@@ -79,7 +83,13 @@ class View(NamedTuple):
 def viewing(
     buffer: ReplayBuffer, keys: Keys | None, who: str, attach: bool = False
 ) -> Iterator[View]:
-    """Locks a local buffer that holds steps. ``attach`` if scores are to be stored."""
+    """Locks a local buffer, and yields a ``View`` of its steps. Raises if it is empty.
+
+    Args:
+        keys: names that override those of the buffer or of its sampler.
+        who: the name of the calling function, for error messages.
+        attach: whether a stock storage is to keep its store, as it must if scores are written.
+    """
     with compat.stock_lock(buffer) if owner_of(buffer.storage) is None else nullcontext():
         store = store_of(buffer.storage, attach)
         with store.locked():
@@ -94,12 +104,12 @@ def viewing(
 
 
 def owner_of(storage: TensorStorage) -> OwnStore | None:
-    """The store of the ``TrajectoryBuffer`` that writes ``storage``, if one does."""
+    """Returns the store of the ``TrajectoryBuffer`` that writes ``storage``, or None."""
     return next((e for e in compat.attached(storage) if isinstance(e, OwnStore)), None)
 
 
 def own_store(buffer: ReplayBuffer) -> OwnStore:
-    """The store of a local ``TrajectoryBuffer``."""
+    """Returns the store of a ``TrajectoryBuffer`` in this process."""
     # A mix asks this several times a draw, and calling ``owner_of`` would slow that draw by 5%.
     _, attached = compat.listeners(buffer)
     for entity in attached:

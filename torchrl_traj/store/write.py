@@ -1,4 +1,9 @@
-"""Appending steps. Until it publishes them, a write touches only rows that are not held."""
+"""Appends steps to the store of a ``TrajectoryBuffer``.
+
+A write touches only rows that the store does not count as held, and makes them visible at its end
+by publishing new ``Counters``. So an interrupted write leaves no half-written step in sight. Its
+*seam* is where it meets the write before.
+"""
 
 from __future__ import annotations
 
@@ -52,12 +57,15 @@ def append(
     """Stores steps after the newest, and returns their ``[steps * lanes, 2]`` (row, lane).
 
     Args:
-        plan: that of this kind of write, if the caller has looked it up under the same lock.
-        continues: None links the lanes in which the write's observations continue the newest row.
-        starts: for steps from another ring, which of ``[steps, lanes]`` start an episode, or
-            whether the first ones do.
-        scores: of a first write, the columns that later ones may leave out, as ``first_layout``
-            takes them.
+        plan: the plan for this kind of write, if the caller has looked it up under the same
+            lock.
+        continues: True lets the flags alone decide the links at the seam, and False cuts them
+            all. None cuts them in the lanes whose observations do not continue the newest row.
+        new_rollout: whether these steps begin a rollout, and do not extend the last one.
+        starts: for steps from another ring, ``[steps, lanes]`` flags of those that start an
+            episode, or one bool that says whether the first row does.
+        scores: for a first write, the columns that later writes may leave out, each with its
+            ``Column.optional``.
     """
     prepared = _prepare(store, write, plan, starts, scores)
     now = store.now
@@ -120,7 +128,7 @@ def _prepare(
 
 
 def _release_rows_to_overwrite(store: OwnStore, plan: WritePlan) -> None:
-    """Stops holding those rows, so that nobody reads them half written after an interruption."""
+    """Drops the rows that the write will replace, so that nobody can read them half written."""
     now = store.now
     oldest_row = now.next_row + plan.steps - plan.table.rows
     if oldest_row > now.oldest_row:
@@ -128,7 +136,7 @@ def _release_rows_to_overwrite(store: OwnStore, plan: WritePlan) -> None:
 
 
 def _copy_steps(store: OwnStore, prepared: _Prepared) -> None:
-    """Fills the new rows of every column, and of the arrays that go by row."""
+    """Fills the new rows of every column, and updates the pools, stale flags and generations."""
     plan, columns, row = prepared.plan, prepared.columns, prepared.row
     sources = [*map(prepared.readable.__getitem__, plan.copied), *plan.blanks]
     plan.writer(sources, row, plan.steps, prepared.coordinates)
@@ -180,7 +188,7 @@ def _publish_steps(store: OwnStore, columns: Columns, steps: int, new_rollout: b
 
 
 def _checked_plan(store: OwnStore, write: Write, scores: Mapping[Path, bool]) -> WritePlan:
-    """Checks a write. For a first one, it also allocates the columns."""
+    """Checks a write and returns its plan. For a first write, it also allocates the columns."""
     columns = store.sync_columns()
     if columns is None or not store.now.next_row:
         columns = _columns_for(store, write, scores)
@@ -188,10 +196,11 @@ def _checked_plan(store: OwnStore, write: Write, scores: Mapping[Path, bool]) ->
 
 
 def too_small(needed: int, store: OwnStore, outcome: str = "") -> ValueError:
-    """For steps that would overwrite episodes which are meant to stay."""
-    cause = (
-        "from_episodes made this buffer just large enough for" if store.now.is_dataset else "it is"
-    )
+    """Returns the error for steps that would overwrite episodes which are meant to stay.
+
+    ``outcome`` is a sentence that says what has been stored, if anything.
+    """
+    cause = "from_episodes chose a capacity of" if store.now.is_dataset else "the capacity is"
     return ValueError(
         f"These steps need a capacity of at least {needed}, but {cause} {store.storage.max_size}, "
         f"so they would overwrite episodes. {outcome}Build the buffer with a larger capacity=."
@@ -199,7 +208,7 @@ def too_small(needed: int, store: OwnStore, outcome: str = "") -> ValueError:
 
 
 def _counters_after(store: OwnStore, columns: Columns, steps: int, new_rollout: bool) -> Counters:
-    """Also notes where a new rollout begins."""
+    """Returns the counters to publish after a write, and records where a new rollout begins."""
     now, limit, rows = store.now, store.settings.max_rollouts, columns.layout.rows
     first, rollouts = now.oldest_row, now.rollout_count
     if new_rollout or not rollouts:
@@ -243,7 +252,11 @@ def _columns_for(store: OwnStore, write: Write, scores: Mapping[Path, bool]) -> 
 def _prepare_pools(
     store: OwnStore, write: Write, plan: WritePlan, readable: Leaves, columns: Columns
 ) -> tuple[dict[Path, Placed | None], Columns]:
-    """Makes room in each pool, and finds its new entries unless a kernel will do that."""
+    """Makes room in each ``store_once`` pool, and finds the entries that the write adds to it.
+
+    It returns those entries by key, with None where a GPU kernel will find them. It also returns
+    the columns, which are new ones if a pool was resized.
+    """
     head, on_gpu = head_of(store.now, columns.table), plan.pool_writer is not None
     kept: dict[Path, Kept | None] = dict.fromkeys(columns.pools)
     pools = dict(columns.layout.pools)
@@ -262,7 +275,10 @@ def _prepare_pools(
 def _given_marks(
     table: Table, write: Write, starts: Tensor | bool | None
 ) -> tuple[Tensor, int] | None:
-    """The ``[steps, lanes]`` cuts and starts that come with a write, and which bits they are."""
+    """Returns the cuts and episode starts that come with a write, or None if it has neither.
+
+    The result is a byte of bits for each of ``[steps, lanes]``, and a mask of the bits in use.
+    """
     bits = {START: starts} if isinstance(starts, Tensor) else {}
     if CUT_KEY in write.leaves:
         bits[CUT_AFTER] = write.grid(CUT_KEY).reshape(write.steps, write.lanes) != 0
@@ -273,6 +289,7 @@ def _given_marks(
 
 
 def _fill_pools(prepared: _Prepared, now: Counters) -> None:
+    """Stores the write's next entries in the ``store_once`` pools."""
     columns, plan, readable, row = prepared.columns, prepared.plan, prepared.readable, prepared.row
     head, write = head_of(now, columns.table), prepared.write
     for path, placed in prepared.pooled.items():
