@@ -1,4 +1,4 @@
-"""Files as memory: reserving their space, and mapping them."""
+"""Reserves disk space for files, and maps files into memory as tensors."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ _FAILED = ctypes.c_void_p(-1).value
 
 
 def reserve(file: IO[bytes], size: int, folder: Path) -> None:
-    """Gives a file its space now. A write to a mapped file on a full disk kills the process.
+    """Allocates ``size`` bytes of disk for a file. ``folder`` is named in the error if that fails.
+
+    Without this, a write to a mapped file on a full disk would kill the process.
 
     Where the file system cannot reserve space, the C library reads and writes each block. So the
-    file must be open for both, and not to append.
+    file must be open for both reading and writing, and not for appending.
     """
     try:
-        if size and hasattr(os, "posix_fallocate"):  # Linux has it.
+        if size and hasattr(os, "posix_fallocate"):  # Not every system has it.
             os.posix_fallocate(file.fileno(), 0, size)
         file.truncate(size)
     except OSError as error:
@@ -42,10 +44,10 @@ def reserve(file: IO[bytes], size: int, folder: Path) -> None:
 
 
 def mapped(file: IO[bytes], access: int) -> Tensor:
-    """The bytes of an open file. They outlast its closing and its removal.
+    """Returns an open file's bytes as a tensor, which stays valid if it is closed or deleted.
 
-    ``access`` is as for ``mmap``. With ACCESS_READ, a write kills the process, so copy what is to
-    be kept. With ACCESS_COPY, a write stays in this process.
+    ``access`` is as for ``mmap``. With ``ACCESS_READ``, writing to the tensor kills the process, so
+    copy what is to be kept. With ``ACCESS_COPY``, a write changes only this process's copy.
     """
     size = os.fstat(file.fileno()).st_size
     if not size:
@@ -57,7 +59,10 @@ def mapped(file: IO[bytes], access: int) -> Tensor:
 
 
 class _Mapping:
-    """Before Python 3.13, ``mmap.mmap`` keeps a descriptor open for each file. This keeps none."""
+    """A mapped file that NumPy can view, and that keeps no file descriptor open.
+
+    Before Python 3.13, ``mmap.mmap`` keeps one open for each file.
+    """
 
     def __init__(self, descriptor: int, size: int, access: int) -> None:
         libc = _libc()

@@ -1,1 +1,1 @@
-"""Saving and loading. docs/checkpoints.md describes the format."""
+"""Saves and loads buffers. The manual's page on checkpoints describes the format."""

@@ -1,7 +1,8 @@
-"""The saved form of a ``TrajectoryBuffer``.
+"""Saves and loads a ``TrajectoryBuffer``.
 
-A load has two halves. ``preparing`` does all that can fail: it checks, allocates, and loads the
-sampler and the transforms on trial. The ``Change`` that it gives then only copies and assigns.
+A load has two halves, so that a failed one leaves the buffer as it was. First, ``preparing`` does
+all that can fail: it checks, allocates, and tries the load on copies of the sampler and the
+transforms. Then the ``Change`` that it yields only copies and assigns.
 """
 
 from __future__ import annotations
@@ -35,13 +36,18 @@ from torchrl_traj.windows.ahead import NStep
 
 FORMAT = Format("torchrl_traj.TrajectoryBuffer", version=2)
 _N_STEP = ("n", "gamma", "incomplete")
-_SAMPLER_FOLDER = "sampler"  # for one of TorchRL's samplers, whose state may be more than tensors
+# One of TorchRL's samplers saves itself into this folder, since its state may be more than tensors.
+_SAMPLER_FOLDER = "sampler"
 
-Source = State | Checkpoint | Ring  # A ring is what one of TorchRL's buffers saved.
+# A ``Ring`` holds the steps that one of TorchRL's buffers saved.
+Source = State | Checkpoint | Ring
 
 
 def capture(buffer: ReplayBuffer, store: OwnStore, stock_sampler: bool = True) -> State:
-    """The state of a locked buffer. Its tensors are views of the live ones."""
+    """Returns the state of a locked buffer. Its tensors are views of the live ones.
+
+    If ``stock_sampler`` is False, the state of one of TorchRL's samplers is left out.
+    """
     raise_faults(wait=True)
     ring = saved_ring(store)
     store.move_cursors(changed=False)
@@ -56,7 +62,7 @@ def capture(buffer: ReplayBuffer, store: OwnStore, stock_sampler: bool = True) -
 
 
 def capture_draws(buffer: ReplayBuffer, stock_sampler: bool) -> State:
-    """What decides a buffer's later batches, beside its steps and their priorities."""
+    """Returns all that decides a buffer's later batches, other than its steps and priorities."""
     generator, sampler, n_step = compat.generator_of(buffer), buffer.sampler, buffer.n_step
     return {
         "batch_size": buffer.batch_size,
@@ -78,13 +84,14 @@ def saved_generator(generator: torch.Generator | None) -> State | None:
 
 
 def save(buffer: ReplayBuffer, store: OwnStore, path: str | pathlib.Path) -> None:
+    """Saves a locked buffer. An opened buffer may not replace the checkpoint that it reads."""
     if store.opened is not None and pathlib.Path(path).resolve() == store.opened.parent:
         store.require_writable()
     save_with_sampler(buffer, path, capture(buffer, store, stock_sampler=False))
 
 
 def save_with_sampler(buffer: ReplayBuffer, path: str | pathlib.Path, state: State) -> None:
-    """One of TorchRL's samplers adds its own files to the ``state``."""
+    """Saves ``state`` into ``path``. If the sampler is one of TorchRL's, it adds its own files."""
 
     def save_stock_sampler(folder: pathlib.Path) -> None:
         buffer.sampler.dumps(folder / _SAMPLER_FOLDER)
@@ -93,7 +100,7 @@ def save_with_sampler(buffer: ReplayBuffer, path: str | pathlib.Path, state: Sta
 
 
 def read(path: str | pathlib.Path) -> Source:
-    """What ``dumps`` saved there: ours, or a stock buffer's."""
+    """Reads a folder that was saved by the ``dumps`` of a ``TrajectoryBuffer`` or a TorchRL one."""
     path = pathlib.Path(path)
     if not (path / files.MANIFEST).exists() and (path / files.STOCK_METADATA).is_file():
         return stock.ring_in_folder(path)
@@ -108,7 +115,7 @@ def load(buffer: ReplayBuffer, store: OwnStore, source: Source) -> None:
 
 @contextmanager
 def preparing(buffer: ReplayBuffer, store: OwnStore, source: Source) -> Iterator[Change]:
-    """Gives the change that loads ``source``. If that never starts, the buffer stays as it was."""
+    """Yields the change that loads ``source``. The buffer stays as it is until that change runs."""
     if isinstance(source, dict) and "_storage" in source and "_writer" in source:
         source = stock.ring_in_state(source)
     parts: list[Callable[[], object]]
@@ -132,7 +139,7 @@ def preparing(buffer: ReplayBuffer, store: OwnStore, source: Source) -> Iterator
 
 
 def prepare_draws(buffer: ReplayBuffer, store: OwnStore, state: State, source: Source) -> Change:
-    """Gives the change that restores what ``capture_draws`` saved."""
+    """Returns the change that restores what ``capture_draws`` saved."""
     transform, batch_size = cloned(state["transform"]), state["batch_size"]
     try:
         if transform or buffer.transform.state_dict():
@@ -148,8 +155,9 @@ def prepare_draws(buffer: ReplayBuffer, store: OwnStore, state: State, source: S
         buffer.transform.load_state_dict(transform)
         compat.set_sample_counts(buffer, calls, steps)
         compat.set_batch_size(buffer, batch_size or buffer.batch_size)
-        for name in _N_STEP if n_step and buffer.n_step else ():
-            setattr(buffer.n_step, name, getattr(n_step, name))
+        if n_step and buffer.n_step:
+            for name in _N_STEP:
+                setattr(buffer.n_step, name, getattr(n_step, name))
         generator()
         sampler()
 
@@ -157,6 +165,7 @@ def prepare_draws(buffer: ReplayBuffer, store: OwnStore, state: State, source: S
 
 
 def prepare_generator(buffer: ReplayBuffer, saved: State | None) -> Change:
+    """Returns the change that restores a saved generator, in place if the devices agree."""
     generator = _generator(**saved) if saved else None
     generator_state = generator.get_state() if generator else torch.empty(0)
 
@@ -171,7 +180,10 @@ def prepare_generator(buffer: ReplayBuffer, saved: State | None) -> Change:
 
 
 def _prepare_sampler(sampler: Sampler, store: OwnStore, saved: State, source: Source) -> Change:
-    """Loads a copy of the sampler. The state of another kind of sampler starts it afresh."""
+    """Loads a copy of the sampler, and returns the change that gives the sampler its state.
+
+    If the state is that of another class of sampler, the change restarts the sampler instead.
+    """
     if saved["class"] != type(sampler).__name__:
         return partial(restart, sampler, store)
     trial = copy.copy(sampler) if is_ours(sampler) else copy.deepcopy(sampler)
@@ -181,13 +193,15 @@ def _prepare_sampler(sampler: Sampler, store: OwnStore, saved: State, source: So
         with source.unpacked(_SAMPLER_FOLDER) as folder:
             trial.loads(folder)
     loaded = {
-        name: cloned(x) if isinstance(x, MemoryMappedTensor) else x  # Its file is gone.
+        # A memmap is copied, because its temporary file has been deleted.
+        name: cloned(x) if isinstance(x, MemoryMappedTensor) else x
         for name, x in compat.sampler_attributes(trial).items()
     }
     return partial(vars(sampler).update, loaded)
 
 
 def _generator(device: str, state: torch.Tensor) -> torch.Generator | None:
+    """Returns a generator in that state. If the device is missing, it warns and returns None."""
     try:
         generator = torch.Generator(device)
     except RuntimeError:
@@ -201,18 +215,24 @@ def _generator(device: str, state: torch.Tensor) -> torch.Generator | None:
 
 
 class OwnedStorageCheckpointer:
-    """TorchRL's checkpointer for our storage. A load would put other steps under the write head."""
+    """Wraps TorchRL's checkpointer, and refuses to load the storage of a ``TrajectoryBuffer``.
+
+    Such a load would replace the steps, but not the counters and boundaries that describe them.
+    """
 
     def __init__(self, stock: StorageCheckpointerBase) -> None:
         self._stock = stock
 
     def loads(self, storage: TensorStorage, path: str | pathlib.Path) -> None:
         if owner_of(storage) is not None:
-            raise TypeError("This storage belongs to a TrajectoryBuffer. Call the buffer's loads.")
+            raise TypeError(
+                "This storage belongs to a TrajectoryBuffer, so it cannot be loaded by itself. "
+                "Call the buffer's loads instead."
+            )
         self._stock.loads(storage, path)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._stock, name)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
-        return copy.copy, (self._stock,)  # A copy of the storage is a stock one.
+        return copy.copy, (self._stock,)  # A copied storage has no owner, so it needs no wrapper.

@@ -1,4 +1,4 @@
-"""Saving and loading the members of a ``MixedBuffer`` as one."""
+"""Saves and loads all members of a ``MixedBuffer`` together, as one checkpoint."""
 
 from __future__ import annotations
 
@@ -24,18 +24,22 @@ from torchrl_traj.store.view import call_with_buffer, owner_of
 
 
 class Saved(NamedTuple):
-    """A member, as saving and loading see it."""
+    """What saving and loading need to know of one member of the mix."""
 
     name: str
     position: int
     buffer: ReplayBuffer
-    store: OwnStore | None  # None for one of TorchRL's buffers, and for one in a Ray actor
+    store: OwnStore | None  # It is None for one of TorchRL's buffers, and for one in a Ray actor.
     loads_itself: bool  # It has to be loaded through its own methods.
-    take_anew: Callable[[], OwnStore] | None  # binds a subset to its parent's present steps
+    # For a subset, this selects its episodes again from its parent's present steps.
+    take_anew: Callable[[], OwnStore] | None
 
     @property
     def has_read_only_state(self) -> bool:
-        """A subset whose parent has changed can give no batch, and so has nothing to save."""
+        """Whether this is a read-only member that has a sampling state to save.
+
+        A subset whose parent has changed can give no batch, and so has none.
+        """
         return self.store is not None and self.store.is_read_only and not self.store.is_outdated
 
     @property
@@ -48,7 +52,7 @@ class Saved(NamedTuple):
 
 
 def members_state(members: Sequence[Saved]) -> State:
-    """Their part of a mix's ``state_dict``."""
+    """Returns the members' part of a mix's ``state_dict``."""
     return {
         "members": [None if x.is_read_only else x.buffer.state_dict() for x in members],
         "read_only": [
@@ -73,6 +77,7 @@ def save_members(members: Sequence[Saved], path: str | pathlib.Path, state: Stat
 
 
 def _if_unwritten(buffer: ReplayBuffer) -> State | None:
+    """Returns the state to save for an empty TorchRL buffer, and None for any other buffer."""
     if owner_of(buffer.storage) is not None or len(buffer):
         return None
     return {"generator": own.saved_generator(compat.generator_of(buffer))}
@@ -85,10 +90,10 @@ def _load_unwritten(buffer: ReplayBuffer, state: State) -> None:
 
 
 def load_members(members: Sequence[Saved], source: State | Checkpoint, also: Change) -> None:
-    """Every member gets its part of ``source``, and ``also`` runs; or nothing changes.
+    """Loads every member from ``source`` and runs ``also``, or changes nothing if a load fails.
 
-    Our members are prepared first and changed last. The others can only load outright, so they go
-    in between, and are taken back if one of them fails.
+    Our members are prepared first and changed last. The others can only load in one go, so they
+    load in between, and are rolled back if one of them fails.
     """
     with ExitStack() as stack:
         lock_together([member.store for member in members if member.store is not None], stack)
@@ -119,10 +124,11 @@ def load_members(members: Sequence[Saved], source: State | Checkpoint, also: Cha
                 load()
         try:
             _commit(changes, also)
-        except BaseException:  # After Ctrl-C, the members must not differ.
+        except BaseException:  # Finish even after Ctrl-C, so that no member keeps its old state.
             _commit(changes, also)
             raise
-        for subset, take_anew, part in subsets_of_members:  # Their steps are there only now.
+        # These subsets come last, because they need their parents' loaded steps.
+        for subset, take_anew, part in subsets_of_members:
             take_anew().run(read_only.prepare(subset, part))
 
 
@@ -135,7 +141,10 @@ def _commit(changes: list[tuple[OwnStore, Change]], also: Change) -> None:
 
 
 def _read_only_part(source: State | Checkpoint, member: Saved) -> State | Checkpoint | None:
-    """None if the member was not read-only then, or the release that saved it left it out."""
+    """Returns the saved state of a read-only member, or None if the checkpoint has none.
+
+    It has none if the member was not read-only then, or was saved by a release that left it out.
+    """
     with well_formed():
         if isinstance(source, Checkpoint):
             is_saved = source.has(member.folder)
@@ -144,13 +153,14 @@ def _read_only_part(source: State | Checkpoint, member: Saved) -> State | Checkp
 
 
 def _unwritten_part(source: State | Checkpoint, member: Saved) -> State | None:
+    """Returns what ``_if_unwritten`` saved for this member."""
     state = source.state if isinstance(source, Checkpoint) else source
     with well_formed():
         return state["unwritten"][member.position] if "unwritten" in state else None
 
 
 def _own_part(source: State | Checkpoint, member: Saved) -> State | Checkpoint | None:
-    """The member's state, unless it lies in files that only TorchRL reads."""
+    """Returns the member's saved state, or None if it lies in files that only TorchRL reads."""
     position = member.position
     with well_formed():
         if not isinstance(source, Checkpoint):
@@ -166,16 +176,21 @@ def _own_part(source: State | Checkpoint, member: Saved) -> State | Checkpoint |
 def _loader(
     source: State | Checkpoint, position: int, buffer: ReplayBuffer, stack: ExitStack
 ) -> partial[None]:
+    """Returns a call that loads a member through its own ``load_state_dict`` or ``loads``."""
     if not isinstance(source, Checkpoint):
         return partial(buffer.load_state_dict, source["members"][position])
-    if f"{position}/{MANIFEST}" in source.extra:  # A Ray actor may see only the original.
+    # Pass the original folder, since a Ray actor may be unable to reach a temporary copy.
+    if f"{position}/{MANIFEST}" in source.extra:
         return partial(buffer.loads, source.data_folder / str(position))
     return partial(buffer.loads, stack.enter_context(source.unpacked(str(position))))
 
 
 @contextmanager
 def _keeping_its_generator(buffer: ReplayBuffer) -> Iterator[None]:
-    """A stock load makes a new generator, but other members may draw from the one that it had."""
+    """Surrounds a load, and then moves the loaded random state into the buffer's old generator.
+
+    TorchRL's load makes a new generator, but other members may share the old one.
+    """
     own_generator = None if compat.ray_actor(buffer) is not None else compat.generator_of(buffer)
     try:
         yield
@@ -188,6 +203,7 @@ def _keeping_its_generator(buffer: ReplayBuffer) -> Iterator[None]:
 
 @contextmanager
 def _taken_back_on_error(buffer: ReplayBuffer) -> Iterator[None]:
+    """Saves a buffer into a temporary folder, and restores it from there if the block raises."""
     folder = call_with_buffer(buffer, _set_aside)
     try:
         yield
@@ -202,7 +218,7 @@ def _taken_back_on_error(buffer: ReplayBuffer) -> Iterator[None]:
 
 
 def _set_aside(buffer: ReplayBuffer) -> str | None:
-    """Saves a buffer that holds anything into a temporary folder."""
+    """Saves a buffer into a temporary folder, and returns that. An empty buffer gives None."""
     if not len(buffer):
         return None
     folder = tempfile.mkdtemp()

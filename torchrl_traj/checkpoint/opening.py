@@ -1,4 +1,4 @@
-"""``TrajectoryBuffer.open``: a buffer whose columns are a checkpoint's own files."""
+"""Implements ``TrajectoryBuffer.open``, a read-only buffer that maps a checkpoint's own files."""
 
 from __future__ import annotations
 
@@ -25,19 +25,35 @@ from torchrl_traj.tensors import assemble
 
 Build = Callable[..., ReplayBuffer]
 _OPTIONS = (
-    "sampler", "history", "future", "offsets", "n_step", "goals", "transform", "batch_size",
+    "sampler",
+    "history",
+    "future",
+    "offsets",
+    "n_step",
+    "goals",
+    "transform",
+    "batch_size",
     "generator",
-)  # fmt: skip
+)
 
 
 def open_buffer(
     build: Build, path: str | pathlib.Path, verify: bool, options: State
 ) -> ReplayBuffer:
-    for name in options.keys() - set(_OPTIONS):
+    """Returns a read-only buffer over the checkpoint at ``path``.
+
+    Args:
+        build: the buffer's constructor.
+        verify: whether to read every file and test its checksum.
+        options: further arguments for the constructor. Only those that affect reads are
+            allowed.
+    """
+    if unknown := options.keys() - set(_OPTIONS):
         raise TypeError(
-            f"open takes no {name}=, but only what affects reads: {', '.join(_OPTIONS)}."
+            f"open takes no {min(unknown)}=. It takes only the arguments that affect reads: "
+            f"{', '.join(_OPTIONS)}."
         )
-    # A user can reach the columns through ``storage``, so a write to them must do no harm.
+    # Map the files as copy-on-write, because a user can write to the columns through ``storage``.
     checkpoint = files.load(pathlib.Path(path).resolve(), FORMAT, verify, mmap.ACCESS_COPY)
     with well_formed():
         ring, writer = checkpoint.state["ring"], checkpoint.state["writer"]
@@ -47,7 +63,7 @@ def open_buffer(
             )
         check_consistent(ring)
         capacity = int(ring["rows"] * ring["lanes"])
-        ring["rows"] = min(ring["rows"], ring["written"])  # Only those were saved.
+        ring["rows"] = min(ring["rows"], ring["written"])  # Only the written rows were saved.
         saved = arguments_for(checkpoint.state["settings"])
     buffer = build(ring["rows"] * ring["lanes"], **saved | options)
     store = own_store(buffer)
@@ -63,6 +79,7 @@ def open_buffer(
 
 
 def _hold_columns(store: OwnStore, ring: State) -> None:
+    """Makes the checkpoint's mapped tensors the columns of the store, without copying them."""
     columns = {tuple(column["key"]): column for column in ring["columns"]}
     leaves, groups = {path: column["data"] for path, column in columns.items()}, groups_of(ring)
     shape = ring["rows"], ring["lanes"]
@@ -72,17 +89,21 @@ def _hold_columns(store: OwnStore, ring: State) -> None:
 
 
 def for_child(build: Build, buffer: ReplayBuffer, arguments: State) -> tuple[object, ...]:
-    """How a spawned process opens the same files, with the reading options among ``arguments``."""
+    """Returns the function and arguments with which a spawned process opens the same files.
+
+    Of the constructor's ``arguments``, those that affect reads are passed on.
+    """
     store = own_store(buffer)
     options = {name: x for name, x in arguments.items() if name in _OPTIONS}
     state = read_only.as_bytes(buffer)
-    # By value: the shared memory of these copies' tensors would be freed before the child maps it.
+    # Pickle the tensors as bytes. Their shared memory would be freed before the child could map it.
     return _open_again, (build, store.opened, store.now.identity, pickle.dumps(options), state)
 
 
 def _open_again(
     build: Build, data_folder: pathlib.Path, identity: int, options: bytes, state: bytes
 ) -> ReplayBuffer:
+    """Opens the parent's checkpoint in a child process, and restores its sampling state."""
     buffer = open_buffer(build, data_folder.parent, False, pickle.loads(options))
     store = own_store(buffer)
     if store.opened != data_folder:
@@ -91,6 +112,6 @@ def _open_again(
             "Open it again."
         )
     read_only.restore(buffer, state)
-    # With the parent's identity, the serials in its batches name the parent's steps.
+    # Take the parent's identity, so that ``index_serial`` means the same steps in both processes.
     store.publish(store.now._replace(identity=identity))
     return buffer

@@ -1,7 +1,7 @@
-"""The state of a buffer whose steps cannot change: a subset, or an opened checkpoint.
+"""Saves and loads a buffer whose steps cannot change: a subset, or an opened checkpoint.
 
-Its steps lie elsewhere. What is saved is all else that decides its later batches: its priorities,
-its sampler's progress and its generator.
+Its steps are stored elsewhere, so they are not saved. Everything else that decides its later
+batches is, such as its priorities, its sampler's progress and its generator.
 """
 
 from __future__ import annotations
@@ -35,7 +35,10 @@ def dumps(buffer: ReplayBuffer, path: pathlib.Path) -> None:
 
 
 def prepare(buffer: ReplayBuffer, source: State | Checkpoint) -> Change:
-    """For a locked buffer. This does all that can fail, and the result only assigns."""
+    """Checks ``source`` against a locked buffer, and returns the change that loads it.
+
+    This function does all that can fail. The change only assigns.
+    """
     state, store = source.state if isinstance(source, Checkpoint) else source, own_store(buffer)
     FORMAT.check(state)
     ring = store.ring()
@@ -56,12 +59,15 @@ def prepare(buffer: ReplayBuffer, source: State | Checkpoint) -> Change:
 
 
 def as_bytes(buffer: ReplayBuffer) -> bytes:
-    """For a child process. A tensor's shared memory would be freed before the child maps it."""
+    """Returns the pickled state, for a child process.
+
+    Tensors are sent as bytes, since their shared memory would be freed before the child maps it.
+    """
     return pickle.dumps(state_dict(buffer))
 
 
 def restore(buffer: ReplayBuffer, state: bytes) -> None:
-    """Takes what ``as_bytes`` gave."""
+    """Loads the state that ``as_bytes`` returned."""
     store = own_store(buffer)
     with store.locked():
         store.run(prepare(buffer, pickle.loads(state)))

@@ -1,4 +1,9 @@
-"""A store as the ``settings`` and the ``ring`` of a checkpoint, and back."""
+"""Converts a store to the ``settings`` and ``ring`` entries of a checkpoint, and loads it back.
+
+The saved ``ring`` holds the columns in physical order, with the counters, cut links and priorities.
+The checks of its consistency raise ``TypeError`` with a clause, which the caller's ``well_formed``
+turns into the error that users see.
+"""
 
 from __future__ import annotations
 
@@ -24,11 +29,9 @@ from torchrl_traj.store.values import Counters, Layout, Settings, head_of
 from torchrl_traj.tensors import TEXT, Groups, check_keys, outgrows
 from torchrl_traj.windows.history import HistoryWindows, Window
 
-# Saving
-
 
 def saved_settings(settings: Settings) -> State:
-    """What must agree for stored steps to mean the same."""
+    """Returns the settings that a buffer must share with a checkpoint in order to load it."""
     return {
         "history": sorted(
             [list(s.source), list(s.out), s.length, s.offset, s.squeeze, s.repeat]
@@ -45,7 +48,7 @@ def saved_settings(settings: Settings) -> State:
 
 
 def arguments_for(saved: State) -> State:
-    """The constructor's arguments whose ``saved_settings`` are these."""
+    """Returns constructor arguments for a buffer that has these ``saved_settings``."""
     names: dict[str, object] = {}
     for field, paths in saved["keys"].items():
         paths = paths and [tuple(path) for path in paths]
@@ -64,7 +67,10 @@ def arguments_for(saved: State) -> State:
 
 
 def saved_ring(store: OwnStore) -> State | None:
-    """It copies nothing that grows with the steps: use it before the store changes."""
+    """Returns the ``ring`` entry of a checkpoint, or None if the store has no columns.
+
+    The steps are not copied, so use the result before the store changes.
+    """
     ring, columns, now = store.ring(), store.catch_up(), store.now
     if columns is None:
         return None
@@ -110,16 +116,16 @@ def saved_ring(store: OwnStore) -> State | None:
         "once": [
             {
                 "key": list(path),
-                "slots": keeper.saved_entry_ids(ring, filled),
-                "pool": keeper.pool.entries,
+                "slots": once.saved_entry_ids(ring, filled),
+                "pool": once.pool.entries,
             }
-            for path, keeper in columns.pools.items()
+            for path, once in columns.pools.items()
         ],
     }
 
 
 def _saved_rollouts(columns: Columns, now: Counters) -> Derived:
-    """The number of the first row that is held of each rollout."""
+    """Returns, for each held rollout, the number of its first row that is still held."""
     begins, held = columns.begins, range(0)
     if now.next_row > now.oldest_row:
         known = range(max(now.rollout_count - columns.layout.rows, 0), now.rollout_count)
@@ -136,7 +142,11 @@ def _saved_rollouts(columns: Columns, now: Counters) -> Derived:
 
 
 def _saved_marks(ring: Ring, filled: int) -> dict[str, Derived]:
-    """By physical row and lane: whether the link to the next step is cut, and episode starts."""
+    """Returns flags by physical row and lane for the links and starts that the columns do not show.
+
+    "cut" is True where the link to the next step is cut. "start" is True where an episode starts,
+    and is saved only by a buffer that needs it.
+    """
     table, newest = ring.table, ring.row(ring.length - 1)
     marks = ring.ages().marks.view(table.rows, table.lanes)
 
@@ -153,27 +163,30 @@ def _saved_marks(ring: Ring, filled: int) -> dict[str, Derived]:
     return {name: Derived((filled, table.lanes), torch.bool, rows) for name, rows in kinds.items()}
 
 
-# Checking
-
-
 def check_settings(store: OwnStore, settings: State) -> None:
+    """Raises if the saved settings differ from the store's."""
     for name, live in saved_settings(store.settings).items():
         saved = settings[name]
-        if name == "keys":  # Only the names that differ are worth reading.
+        if name == "keys":  # The error lists only the keys that differ.
             fields = [field for field in saved if saved[field] != live.get(field)]
-            fields = [field for field in fields if field != "observation"]  # The links are saved.
+            # The observation keys may differ, since they only decide links, and those are saved.
+            fields = [field for field in fields if field != "observation"]
             saved, live = [{field: side.get(field) for field in fields} for side in (saved, live)]
         if saved != live:
             raise mismatch(name, saved, live)
 
 
 def check_consistent(ring: State) -> None:
-    """Whatever a load copies must fit, and whatever a kernel takes as an index be in range."""
+    """Raises if the saved ring's counters and shapes contradict each other.
+
+    Afterwards, whatever a load copies fits, and every index that a kernel takes is in range.
+    """
     rows, lanes, written, first = (ring[name] for name in ("rows", "lanes", "written", "first"))
     filled = min(written, rows)
     if min(first, lanes - 1) < 0 or not 0 <= written - first <= min(rows, ring["total"]):
         raise TypeError("its counters contradict each other")
-    shapes: list[tuple[Sequence[int], tuple[int, ...]]] = []  # as found, and as expected
+    # Each is a found and an expected shape.
+    shapes: list[tuple[Sequence[int], tuple[int, ...]]] = []
     shapes += [(column["data"].shape[:2], (filled, lanes)) for column in ring["columns"]]
     shapes += [(c["stale"].shape, (filled,)) for c in ring["columns"] if c["stale"] is not None]
     shapes += [(marks.shape, (filled, lanes)) for marks in ring["marks"].values()]
@@ -200,6 +213,7 @@ def check_priorities(priorities: State, length: int, lanes: int) -> None:
 
 
 def _check_fits(store: OwnStore, ring: State) -> None:
+    """Raises if the saved ring differs from the store in its lanes, capacity or columns."""
     columns, rows, lanes = store.catch_up(), ring["rows"], ring["lanes"]
     known = columns.layout.lanes if columns else store.settings.num_envs or lanes
     if known != lanes:
@@ -231,17 +245,16 @@ def _texts(ring: State) -> list[Path]:
 
 
 def groups_of(ring: State) -> Groups:
+    """Returns the ``Groups`` of a saved ring, in which its text columns are marked."""
     groups = {tuple(path): tuple(extra) for path, extra in ring["groups"]}
     return groups | dict.fromkeys(_texts(ring), TEXT)
 
 
-# Loading
-
-
 def prepare_ring(store: OwnStore, ring: State | None, writer: State) -> Change:
-    """Checks a saved ring and makes all the room that it needs, inside ``store.preparing()``.
+    """Checks a saved ring, allocates what it needs, and returns the change that loads it.
 
-    No step changes until the result runs, which only copies into arrays that exist.
+    Call it inside ``store.preparing()``. No step changes until the result runs, and that only
+    copies into arrays that exist.
     """
     if ring is None:
         return store.clearing()
@@ -273,7 +286,7 @@ def prepare_ring(store: OwnStore, ring: State | None, writer: State) -> Change:
 
 
 def _layout_for(store: OwnStore, ring: State, counters: Counters) -> Layout:
-    """The store's columns, with those that only the checkpoint has, and with its pools."""
+    """Returns the store's layout, with the columns that only the checkpoint has, and its pools."""
     saved = {tuple(column["key"]): column for column in ring["columns"]}
     columns = store.catch_up()
     if columns is None or store.columns_may_change:
@@ -298,7 +311,10 @@ def _layout_for(store: OwnStore, ring: State, counters: Counters) -> Layout:
 
 
 def _awaiting_start(store: OwnStore, ring: State) -> Tensor | None:
-    """By lane, whether the newest step is padding after which an episode will start."""
+    """Returns for each lane whether its newest step is padding after which an episode will start.
+
+    It returns None if the checkpoint has no steps, no mask, or no record of episode starts.
+    """
     if "start" in ring["marks"] and ring["written"]:
         for column in ring["columns"]:
             if tuple(column["key"]) == path_of(store.settings.keys, "mask"):
@@ -316,11 +332,12 @@ def _fill(
     generations: Tensor | None,
     awaiting_start: Tensor | None,
 ) -> None:
+    """Copies a saved ring into the prepared ``columns``, and recomputes its episode boundaries."""
     table = columns.table
     ring = Ring(table, head_of(counters, table))
     for column in saved["columns"]:
         path = tuple(column["key"])
-        # For ``open`` the two are one tensor, which PyTorch neither reads nor writes.
+        # For ``open``, the source and the target are one tensor, so PyTorch skips the copy.
         table.leaves[path][: len(column["data"])].copy_(column["data"])
         if path in columns.stale and column["stale"] is None:
             columns.stale[path].zero_()
@@ -332,12 +349,14 @@ def _fill(
         store.generations(columns.layout).copy_(generations)
 
     marks = table.age_source.ages.marks.view(table.rows, table.lanes)
-    # Without ``has_cuts``, the first release left old marks in place.
+    # Checkpoints of the first release lack ``has_cuts``. Their cut marks may be left over from
+    # overwritten steps, so they are ignored.
     for rows, cut in pieces(saved["marks"]["cut"]):
         marks[rows].copy_(cut).clamp_(max=1).mul_(CUT_AFTER if saved.get("has_cuts") else 0)
     has_starts = "start" in saved["marks"]  # The first release saved them only for history windows.
-    for rows, start in pieces(saved["marks"]["start"]) if has_starts else ():
-        marks[rows].bitwise_or_(start.bool().to(marks) * START)
+    if has_starts:
+        for rows, start in pieces(saved["marks"]["start"]):
+            marks[rows].bitwise_or_(start.bool().to(marks) * START)
     if awaiting_start is not None:
         newest = marks[(counters.next_row - 1) % table.rows]
         newest |= awaiting_start.to(newest) * START

@@ -1,4 +1,4 @@
-"""Reading what a stock two-dimensional TorchRL buffer saved."""
+"""Reads the checkpoint of a *stock* buffer, one of TorchRL's own, whose storage has ``ndim=2``."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from torchrl_traj.tensors import take_apart
 
 
 def ring_in_folder(path: pathlib.Path) -> Ring:
+    """Returns the steps in a folder that a stock buffer's ``dumps`` wrote."""
     check_files_of(path)
     try:
         size = json.loads((path / STOCK_METADATA).read_text())["len"]
@@ -40,7 +41,7 @@ def ring_in_folder(path: pathlib.Path) -> Ring:
 
 
 def _check_lengths(meta: pathlib.Path) -> None:
-    """TensorDict would extend a truncated file with zeros."""
+    """Raises if a file that ``meta`` lists is truncated. TensorDict would pad it with zeros."""
     for name, entry in json.loads(meta.read_text()).items():
         if isinstance(entry, dict) and "dtype" in entry:
             dtype = getattr(torch, entry["dtype"].removeprefix("torch."))
@@ -51,12 +52,14 @@ def _check_lengths(meta: pathlib.Path) -> None:
 
 
 def ring_in_state(state: State) -> Ring:
+    """Returns the steps in a stock buffer's ``state_dict``."""
     storage = state["_storage"]
     contents = TensorDict().load_state_dict(storage["_storage"], strict=False)
     return _ring(contents, storage["_len"], state["_writer"]["_cursor"], state["_sampler"])
 
 
 def _ring(contents: TensorDictBase, size: int, cursor: int, sampler: State) -> Ring:
+    """Returns a saved storage as a ``Ring``, with any cut links that our sampler saved with it."""
     if contents.ndim != 2:
         raise ValueError(
             f"The TorchRL checkpoint holds a storage of shape {list(contents.shape)}, but a "
@@ -65,7 +68,11 @@ def _ring(contents: TensorDictBase, size: int, cursor: int, sampler: State) -> R
         )
     leaves, groups, others = take_apart(contents)
     if others:
-        raise ValueError(f"The TorchRL checkpoint has non-tensor {', '.join(map(show, others))}.")
+        raise ValueError(
+            f"The TorchRL checkpoint has non-tensor {', '.join(map(show, others))}, but only "
+            "tensors can be loaded from it. Load it into one of TorchRL's buffers, and write "
+            "trajectories(that_buffer) here."
+        )
     leaves.pop(INDEX, None)
     seams = (sampler.get("ledger") or {}).get("seams")  # Our samplers save the links that were cut.
     if seams and len(seams["cut_before"]):
@@ -78,14 +85,15 @@ def _ring(contents: TensorDictBase, size: int, cursor: int, sampler: State) -> R
 
 
 def as_saved_ring(store: OwnStore, ring: Ring) -> State | None:
-    """What a store like ``store`` would save, if it had these steps as one rollout."""
+    """Returns what a store like ``store`` would save if it held these steps as one rollout."""
     capacity, columns = store.storage.max_size, store.catch_up()
     if ring.length > -(-capacity // ring.lanes):
         raise ValueError(
             f"The TorchRL checkpoint holds {ring.size} steps, but capacity is {capacity}. Build "
             "the buffer with at least that capacity."
         )
-    # Which columns refresh made is not recorded, so later writes may leave any of these out.
+    # TorchRL does not record which columns ``refresh`` made. So later writes may leave out any
+    # column that has the name of a score.
     scores = {path for field in SCORE_FIELDS for path in paths_of(store.settings.keys, field)}
     if columns is not None:
         scores -= columns.table.leaves.keys() - columns.stale.keys()
@@ -94,9 +102,15 @@ def as_saved_ring(store: OwnStore, ring: Ring) -> State | None:
     else:
         storage = LazyTensorStorage(capacity, ndim=2)
     writer = RoundRobinWriter()
-    twin = OwnStore(storage, writer, store.settings)
+    scratch_store = OwnStore(storage, writer, store.settings)
     whole = ring.length < ring.table.rows  # A full ring may have lost its beginning.
     append_ring(
-        twin, ring, [0, ring.length], ring.table.stored, dict.fromkeys(scores, False), whole, {}
+        scratch_store,
+        ring,
+        [0, ring.length],
+        ring.table.stored,
+        dict.fromkeys(scores, False),
+        whole,
+        {},
     )
-    return saved_ring(twin)
+    return saved_ring(scratch_store)

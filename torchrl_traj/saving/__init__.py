@@ -1,1 +1,1 @@
-"""The format of saved state, and the folders that hold it. Any room may use these."""
+"""The format of saved state, and the folders that hold it. Any part of the package may use them."""

@@ -1,9 +1,12 @@
-"""The one writer and the one reader of checkpoint folders.
+"""Writes and reads the folders of all our checkpoints.
 
-A folder holds ``manifest.json`` and the one ``data-*`` folder that it names. A save fills a new
-data folder and then renames the manifest into place, so a reader finds the old state or the new.
-While a data folder is being filled or replaced, a ``.claim`` file beside it says that it is ours to
-remove if the save is killed.
+A checkpoint's folder holds ``manifest.json`` and the one ``data-*`` folder that the manifest names.
+The manifest has the state's JSON values, and the size and checksum of each file. The data folder
+has a file for each tensor.
+
+A save fills a new data folder and then renames the manifest into place, so a reader finds either
+the old state or the new. While a data folder is being filled or replaced, it is *claimed*: a
+``.claim`` file beside it tells a later save to remove the folder if this save is killed.
 """
 
 from __future__ import annotations
@@ -35,8 +38,6 @@ _BYTES_AT_ONCE = 1 << 20
 # TorchRL saves this pickle with every buffer, and loads without it.
 _PREFETCHED = "prefetch.pkl"
 
-# Writing
-
 
 def save(path: str | Path, state: State, extra: Callable[[Path], None] | None = None) -> None:
     """Writes ``state`` into the folder ``path``. ``extra`` may add files to the data folder."""
@@ -53,13 +54,14 @@ def save(path: str | Path, state: State, extra: Callable[[Path], None] | None = 
             _fill(folder, state, extra)
             if replaced := _named_folder(root):
                 _opened_claim(_claim(root / replaced)).close()
-            os.replace(folder / MANIFEST, root / MANIFEST)  # Here the checkpoint is made whole.
+            os.replace(folder / MANIFEST, root / MANIFEST)  # This rename commits the save.
             _sync(root)
     finally:
         _remove_claimed(root)
 
 
 def _check_replaceable(root: Path, kind: str) -> None:
+    """Raises if saving would replace anything but an intact checkpoint of the format ``kind``."""
     if (root / MANIFEST).exists():
         found = _manifest_in(root).get("format")
         if found is None and any(_DATA_FOLDER.fullmatch(x.name) for x in root.iterdir()):
@@ -82,8 +84,9 @@ def _check_replaceable(root: Path, kind: str) -> None:
 
 
 def _fill(folder: Path, state: State, extra: Callable[[Path], None] | None) -> None:
+    """Writes the data folder, with the new manifest inside it, and syncs it to the disk."""
     folder.mkdir()
-    files: dict[str, list[int]] = {}  # the size and the CRC-32 of each
+    files: dict[str, list[int]] = {}  # It maps each file's name to its size and CRC-32.
     manifest = {name: _encode(x, folder, files) for name, x in state.items()}
     if extra is not None:
         extra(folder)
@@ -94,12 +97,13 @@ def _fill(folder: Path, state: State, extra: Callable[[Path], None] | None) -> N
     manifest |= {"folder": folder.name, "files": files}
     manifest["crc32"] = _manifest_crc(manifest)
     _write(folder / MANIFEST, [json.dumps(manifest, indent=1).encode()])
-    # Syncing last lets the disk take the first files while the later ones are summed.
+    # Syncing at the end lets the disk write the first files while we checksum the later ones.
     for path in [*folder.rglob("*"), folder]:
         _sync(path)
 
 
 def _encode(state: object, folder: Path, files: dict[str, list[int]]) -> object:
+    """Returns ``state`` as JSON values, after writing each tensor to one of the ``files``."""
     if isinstance(state, (Tensor, Derived)):
         name = f"{len(files)}.bin"
         files[name] = _write(folder / name, _bytes_of(state))
@@ -124,6 +128,7 @@ def _bytes_of(x: Tensor | Derived) -> Iterator[memoryview]:
 
 
 def _write(file: Path, parts: Iterable[memoryview | bytes]) -> list[int]:
+    """Writes a file, and returns its size and CRC-32."""
     size = crc = 0
     with file.open("wb") as stream:
         for part in parts:
@@ -133,6 +138,7 @@ def _write(file: Path, parts: Iterable[memoryview | bytes]) -> list[int]:
 
 
 def _measure(file: Path) -> list[int]:
+    """Returns the size and CRC-32 of an existing file."""
     size = crc = 0
     with file.open("rb") as stream:
         while part := stream.read(_BYTES_AT_ONCE):
@@ -154,7 +160,7 @@ def _claim(folder: Path) -> Path:
 
 
 def _opened_claim(claim: Path) -> BinaryIO:
-    """Creates it if need be. A link in its place is removed, so nothing is written through it."""
+    """Opens or creates a claim file. A symlink in its place is removed, and not written through."""
     if claim.is_symlink():
         claim.unlink()
     return claim.open("ab")
@@ -162,7 +168,7 @@ def _opened_claim(claim: Path) -> BinaryIO:
 
 @contextmanager
 def _locked(claim: Path, wait: bool) -> Iterator[None]:
-    """Without ``wait``, raises ``BlockingIOError`` if a save that is under way has the claim."""
+    """Locks a claim file. Without ``wait``, raises ``BlockingIOError`` if another save holds it."""
     with _opened_claim(claim) as file:
         try:
             import fcntl
@@ -171,7 +177,9 @@ def _locked(claim: Path, wait: bool) -> Iterator[None]:
         except BlockingIOError:
             raise
         except (ImportError, OSError):
-            pass  # Windows and some network file systems have no flock. One saver needs none.
+            # Windows and some network file systems have no flock. It is needed only if several
+            # processes save at once.
+            pass
         yield
 
 
@@ -181,19 +189,24 @@ def _remove_claimed(root: Path) -> None:
         claims = [x for x in root.glob("data-*.claim") if _DATA_FOLDER.fullmatch(x.stem)]
         settled = [claim for claim in claims if _remove_if_unused(claim)]
         for claim in settled:
-            # A save that is under way will replace the named folder, so that one stays claimed.
+            # A save that is under way will replace the folder that the manifest names, so that
+            # folder must stay claimed.
             if len(settled) == len(claims) or not (root / claim.stem).exists():
                 claim.unlink(missing_ok=True)
 
 
 def _remove_if_unused(claim: Path) -> bool:
-    """False if a save is still filling that folder, or it could not be removed."""
+    """Removes a claimed folder, unless the manifest names it.
+
+    It returns False if a save is still filling the folder, or if the folder could not be removed.
+    """
     folder = claim.with_suffix("")
     try:
         if folder.name == _named_folder(claim.parent):
-            return True  # Locking it would keep a save that replaces it from removing it.
+            # Do not lock this claim, or a save that replaces the folder could not remove it.
+            return True
         with _locked(claim, wait=False):
-            # Its save may have finished since.
+            # Read the manifest again, since the save that made the folder may just have finished.
             if folder.name != _named_folder(claim.parent) and folder.exists():
                 folder.unlink() if folder.is_symlink() else shutil.rmtree(folder)
     except OSError:
@@ -201,11 +214,8 @@ def _remove_if_unused(claim: Path) -> bool:
     return True
 
 
-# The manifest
-
-
 def _manifest_in(root: Path) -> State:
-    """Unverified, and empty if there is none or it is no JSON object."""
+    """Returns the manifest without verifying it, or {} if it is missing or not a JSON object."""
     try:
         manifest = json.loads(_inside(root, MANIFEST).read_bytes())
     except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError):
@@ -214,6 +224,7 @@ def _manifest_in(root: Path) -> State:
 
 
 def _named_folder(root: Path) -> str | None:
+    """Returns the name of the data folder that the manifest points to, or None."""
     name = _manifest_in(root).get("folder")
     return name if isinstance(name, str) and _DATA_FOLDER.fullmatch(name) else None
 
@@ -222,22 +233,25 @@ def _manifest_crc(manifest: State) -> int:
     return zlib.crc32(json.dumps(manifest).encode())
 
 
-# Reading
-
-
 class Checkpoint(NamedTuple):
-    """Its tensors map its files, even after those are removed, and can never change them."""
+    """A checkpoint that has been read from a folder.
+
+    Its tensors map the files. They stay valid after the files are removed, and can never change
+    them.
+    """
 
     path: Path
     data_folder: Path
     state: State
-    extra: dict[str, Tensor]  # by name, the bytes of the files that ``save``'s ``extra`` added
+    # The bytes of each file that the ``extra`` callback of ``save`` added, by the file's name.
+    extra: dict[str, Tensor]
 
     def has(self, folder: str) -> bool:
+        """Returns True if the ``extra`` callback saved any file into ``folder``."""
         return any(name.startswith(f"{folder}/") for name in self.extra)
 
     def part(self, folder: str, kind: Format) -> Checkpoint:
-        """A checkpoint that ``extra`` saved into ``folder``."""
+        """Returns the checkpoint that the ``extra`` callback saved into ``folder``."""
         where, text = self.data_folder / folder, self.extra[f"{folder}/{MANIFEST}"]
         manifest = _parsed(text.numpy().tobytes(), where, kind)
         inner = f"{folder}/{manifest['folder']}"
@@ -246,7 +260,10 @@ class Checkpoint(NamedTuple):
 
     @contextmanager
     def unpacked(self, folder: str) -> Iterator[Path]:
-        """A private copy of a folder that TorchRL wrote, which is safe to hand to its loaders."""
+        """Yields a temporary copy of a folder that TorchRL wrote, which its loaders can be given.
+
+        The loaders cannot change the original then. A folder with a pickle is refused.
+        """
         with tempfile.TemporaryDirectory() as copy:
             for name, data in self.extra.items():
                 if not name.startswith(f"{folder}/") or name == f"{folder}/{_PREFETCHED}":
@@ -265,14 +282,18 @@ class Checkpoint(NamedTuple):
 def load(
     path: str | Path, kind: Format, verify: bool = True, access: int = mmap.ACCESS_READ
 ) -> Checkpoint:
-    """Maps every file of a checkpoint, and keeps none open. To ``verify`` is to read them all."""
+    """Maps every file of a checkpoint into memory, and keeps none of them open.
+
+    With ``verify``, it reads every file to test its checksum. ``access`` is as for ``mmap``.
+    """
     root = Path(path)
     while True:
         named = _named_folder(root)
         try:
             return _load(root, kind, verify, access)
         except ValueError:
-            if _named_folder(root) == named:  # Otherwise a save has just replaced it.
+            # If the name has changed, a save has just replaced the checkpoint, so try again.
+            if _named_folder(root) == named:
                 raise
 
 
@@ -305,9 +326,10 @@ def _load(root: Path, kind: Format, verify: bool, access: int) -> Checkpoint:
 
 
 def _inside(root: Path, name: str) -> Path:
-    """A file of a checkpoint, whose name came with the checkpoint and so cannot be trusted.
+    """Returns the path of a checkpoint's file. Raises unless it can be a plain file in ``root``.
 
-    The file may be a link, since that is how a model hub's cache lays files out.
+    The name came with the checkpoint, so it cannot be trusted. The file may be a symlink, since
+    that is how a model hub's cache lays files out.
     """
     file = root / name
     climbs = {"", ".", ".."} & set(re.split(r"[/\\]", name))
@@ -319,13 +341,14 @@ def _inside(root: Path, name: str) -> Path:
 
 
 def check_files_of(root: Path) -> None:
-    """Refuses a folder of TorchRL's in which a device or a pipe would be read."""
+    """Raises if a folder that TorchRL saved holds a special file, such as a device or a pipe."""
     for file in root.rglob("*"):
         if not file.is_dir():
             _inside(root, file.relative_to(root).as_posix())
 
 
 def _parsed(text: bytes, where: Path, kind: Format) -> State:
+    """Parses a manifest, and checks its format, version and checksum."""
     try:
         manifest = json.loads(text)
     except ValueError as error:
@@ -344,7 +367,7 @@ def _checkpoint(path: Path, manifest: State, files: dict[str, Tensor]) -> Checkp
 
 
 def _decode(state: object, files: dict[str, Tensor]) -> object:
-    """Takes the files of the tensors out of ``files``."""
+    """Reverses ``_encode``, and removes from ``files`` each file that becomes a tensor."""
     if isinstance(state, list):
         return [_decode(value, files) for value in state]
     if not isinstance(state, dict):

@@ -1,4 +1,7 @@
-"""Saved state: nested dicts and lists of tensors and JSON values, under a format and a version."""
+"""Helpers for saved *state*: nested dicts and lists of tensors and JSON values.
+
+A checkpoint's state names its format and its version.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-State: TypeAlias = dict[str, Any]  # what TorchRL's ``state_dict`` methods give and take
+State: TypeAlias = dict[str, Any]  # TorchRL's ``state_dict`` methods return and take this type.
 
 _NUMBERS_AT_ONCE = 1 << 18
 
@@ -26,7 +29,7 @@ class Format(NamedTuple):
         return {"format": self.name, "version": self.version}
 
     def check(self, state: object, where: str = "The state") -> None:
-        """Refuses a state of another kind, or of a later version."""
+        """Raises if the state has another format or a later version. ``where`` names its source."""
         header = state if isinstance(state, Mapping) else {}
         name, version = header.get("format"), header.get("version")
         if name != self.name:
@@ -40,11 +43,11 @@ class Format(NamedTuple):
 
 @dataclass
 class Derived:
-    """A tensor that is worked out a slice of rows at a time, since it may not fit in memory."""
+    """Stands for a tensor that may not fit in memory, and computes slices of its rows on demand."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    rows: Callable[[int, int], Tensor]  # from a first row, up to a last one
+    rows: Callable[[int, int], Tensor]  # ``rows(start, stop)`` computes ``tensor[start:stop]``.
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -55,7 +58,7 @@ class Derived:
 
 
 def pieces(x: Tensor | Derived) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of rows that are small enough to copy or convert, each with its place."""
+    """Yields ``(rows, x[rows])`` for slices of rows that are small enough to copy or convert."""
     count = max(_NUMBERS_AT_ONCE // max(math.prod(x.shape[1:]), 1), 1)
     for start in range(0, len(x), count):
         rows = slice(start, min(start + count, len(x)))
@@ -63,7 +66,7 @@ def pieces(x: Tensor | Derived) -> Iterator[tuple[slice, Tensor]]:
 
 
 def cloned(state: Any) -> Any:
-    """``state`` with its own copy of each tensor."""
+    """Returns ``state`` with a copy of each tensor, and with each ``Derived`` computed in full."""
     if isinstance(state, Derived):
         state = state[:]
     if isinstance(state, Tensor):
@@ -75,7 +78,7 @@ def cloned(state: Any) -> Any:
 
 @contextmanager
 def well_formed() -> Iterator[None]:
-    """Surrounds the reading of a state, which may lack entries or have them in another form."""
+    """Surrounds code that reads a state, and reports a missing or malformed entry as ValueError."""
     try:
         yield
     except (KeyError, TypeError, AttributeError, IndexError) as error:
@@ -83,7 +86,8 @@ def well_formed() -> Iterator[None]:
 
 
 def mismatch(what: str, saved: object, live: object) -> ValueError:
+    """Returns the error for a checkpoint that differs from the buffer in ``what``."""
     return ValueError(
         f"The checkpoint does not match this buffer: its {what} is {saved}, but the buffer's is "
-        f"{live}. Build the buffer as the saved one was built."
+        f"{live}. Build the buffer with the same arguments as the one that was saved."
     )
