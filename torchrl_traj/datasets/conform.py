@@ -1,4 +1,10 @@
-"""Making a dataset's episodes fit a store's columns: their flags, next entries and last steps."""
+"""Converts a dataset's episodes to the keys, shapes and dtypes of a buffer's columns.
+
+That includes adding missing end flags and next observations, and dropping a last step that has no
+next observation. In this file, ``leaves`` maps each key to a ``[steps, ...]`` tensor, the
+*outcomes* are the reward and the end flags, and a *template* is an empty tensor with the step shape
+and the dtype of one column.
+"""
 
 from __future__ import annotations
 
@@ -32,12 +38,16 @@ from torchrl_traj.tensors import Groups, Leaves, check_fits, check_keys, moved, 
 
 
 class Conformer:
-    """Gives episodes, laid end to end, their next observations and the store's own flags.
+    """Converts episodes that are concatenated along time to the form that a store holds.
+
+    If the store has no columns yet, the first episodes decide them.
 
     Args:
-        next_keys: the entries that get a next one; None chooses them by name.
-        cleans: a store without columns gets TorchRL's form: a float32 reward and three bool end
-            flags, all ``[T, 1]`` and under "next". Otherwise TensorDicts keep their own form.
+        store: the store that the episodes will be written to.
+        next_keys: the entries that get a next entry. With None, the observations do.
+        cleans: if True, a store without columns gets TorchRL's standard form, which is a float32
+            reward and three bool end flags, all shaped ``[T, 1]`` and under "next". If False,
+            TensorDicts keep their own form.
     """
 
     def __init__(self, store: OwnStore, next_keys: Sequence[Path] | None, cleans: bool) -> None:
@@ -49,8 +59,10 @@ class Conformer:
         self._optional: set[Path] = set()
         self._texts: list[Path] = []
         self._takes_next_from_steps: list[Path] = []
-        self.templates: Leaves = {}  # [0, ...] for each column, once they are known
-        self.added: list[Path] = []  # new columns that the episodes lacked, and later writes may
+        self.templates: Leaves = {}  # This is empty until the columns are known.
+        # The end flags that were added as new columns. The episodes lacked them, so later writes
+        # may omit them too.
+        self.added: list[Path] = []
         if columns is not None and not store.columns_may_change:
             self.templates = {
                 path: columns.table.like(path)[0, :0] for path in columns.table.stored
@@ -58,15 +70,18 @@ class Conformer:
             self._optional, self._texts = set(columns.stale), columns.table.texts
         cleans = cleans or next_keys is not None
         self.reader = EpisodeReader(
-            self._keys, self._leading(), self.templates, cleans, self._goal_sources
+            self._keys, self._keys_with_next(), self.templates, cleans, self._goal_sources
         )
 
     @property
     def _cleans(self) -> bool:
         return self.reader.cleans
 
-    def _leading(self) -> Sequence[Path] | None:
-        """The entries that get a next one, where an episode gives one more than it has steps."""
+    def _keys_with_next(self) -> Sequence[Path] | None:
+        """Returns the keys that get a next entry if an episode has an extra row of them.
+
+        None means that every entry with an extra row gets one.
+        """
         if not self.templates or self._next_keys == []:
             return self._next_keys
         outcomes = self._outcomes(self.templates)
@@ -74,7 +89,11 @@ class Conformer:
         return [*stored, *(self._next_keys or ())]
 
     def __call__(self, write: Write, lengths: Tensor) -> tuple[Write, Tensor]:
-        """The steps to store, and how many of them each episode has. Raises if they do not fit."""
+        """Returns the steps to store, and the number of steps that each episode keeps.
+
+        ``write`` holds episodes of the given ``lengths``, end to end. Raises if they do not fit the
+        store's columns.
+        """
         settings, keys, leaves, groups = self._settings, self._keys, write.leaves, write.groups
         rebuilt = [path for stream in settings.streams for path in (stream.out, stream.next_out)]
         rebuilt = under(leaves, rebuilt + [p for x in settings.spans for p in (x.out, x.mask)])
@@ -83,7 +102,9 @@ class Conformer:
             leaves |= self._clean_outcomes(leaves)
         leaves |= self._missing_ends(leaves, lengths)
         lacking = self._lacking_next(leaves)
-        if lacking:  # Otherwise a final goal would be the state before the last.
+        # Goal sources get a next entry too. Without one, an episode's final goal would be the state
+        # before its last.
+        if lacking:
             sources = [p for p in self._goal_sources if p in leaves and ("next", *p) not in leaves]
             lacking += [p for p in sources if not self.templates or ("next", *p) in self.templates]
         self._takes_next_from_steps = lacking = list(dict.fromkeys(lacking))
@@ -99,12 +120,15 @@ class Conformer:
             check_first(table, settings)
             self.templates = {path: x[:0].clone() for path, x in leaves.items() if path != CUT_KEY}
             self._texts = texts_of(groups)
-            self.reader.templates, self.reader.next_keys = self.templates, self._leading()
+            self.reader.templates, self.reader.next_keys = self.templates, self._keys_with_next()
         batch = torch.Size([int(lengths.sum())])
         return write._replace(leaves=leaves, groups=groups, batch=batch), lengths
 
     def check_last_step(self, leaves: Leaves) -> None:
-        """For an episode of the kind that was last conformed: it may lose a step only if asked."""
+        """Raises if this episode would lose its last step, though the user gave no ``next_keys``.
+
+        The episode must have the same keys as those of the latest call of this object.
+        """
         if not self._takes_next_from_steps or self._next_keys is not None:
             return
         paths = flag_paths(self._keys, leaves.__contains__)
@@ -114,11 +138,12 @@ class Conformer:
             raise _last_step_error(self._takes_next_from_steps)
 
     def _outcomes(self, leaves: Leaves) -> list[Path]:
-        """Where the reward and the end flags are."""
+        """Returns the keys of the reward and the end flags that ``leaves`` has."""
         found = [locate(self._keys, f, leaves.__contains__) for f in ("reward", *END_FLAGS)]
         return [path for path in found if path is not None]
 
     def _clean_outcomes(self, leaves: Leaves) -> Leaves:
+        """Returns the end flags as bools and the reward as floats, with ``[T]`` made ``[T, 1]``."""
         reward, result = locate(self._keys, "reward", leaves.__contains__), {}
         for path in self._outcomes(leaves):
             x = leaves[path].unsqueeze(1) if leaves[path].ndim == 1 else leaves[path]
@@ -130,11 +155,12 @@ class Conformer:
         return result
 
     def _missing_ends(self, leaves: Leaves, lengths: Tensor) -> Leaves:
-        """An episode that has no end flags ends as truncated."""
+        """Returns the end flags to add. An episode without any is truncated at its last step."""
         keys, templates = self._keys, self.templates
         if flag_paths(keys, leaves.__contains__).keys() & END_FLAGS:
             return implied_end_flags(leaves, keys) if self._cleans and not templates else {}
-        has_own = any((field,) in leaves for field in END_FLAGS)  # at the root, and left there
+        # These are end flags at the root, which the reader did not move under "next".
+        has_own = any((field,) in leaves for field in END_FLAGS)
         lacks_columns = (
             templates and not flag_paths(keys, templates.__contains__).keys() & END_FLAGS
         )
@@ -149,33 +175,33 @@ class Conformer:
         return ends
 
     def _lacking_next(self, leaves: Leaves) -> list[Path]:
-        """The observations that came without their next ones."""
-        lone = [path for path in leaves if path[0] != "next" and ("next", *path) not in leaves]
+        """Returns the keys that need a next entry and came without one."""
+        unpaired = [path for path in leaves if path[0] != "next" and ("next", *path) not in leaves]
         if self._next_keys is not None:
             next_keys = after_renaming(self._next_keys, leaves)
             for key in next_keys:
                 if not under(leaves, [key]):
                     raise KeyError(
                         f"next_keys names {show(key)}, but the episode has only "
-                        f"{', '.join(map(show, leaves))}. Name some of those."
+                        f"{', '.join(map(show, leaves))}. Choose next_keys from those keys."
                     )
-            return under(lone, next_keys)
-        keys, seen = self._keys, observations_by_name(lone, self._keys)
+            return under(unpaired, next_keys)
+        keys, seen = self._keys, observations_by_name(unpaired, self._keys)
         if self.templates:
-            observation_pairs = [path for path in lone if ("next", *path) in self.templates]
+            observation_pairs = [path for path in unpaired if ("next", *path) in self.templates]
             return (
                 observation_pairs
                 if set(observation_pairs) & set(observations_with_next(self.templates, keys))
                 else []
             )
         has_next = keys.observation is None and observations_with_next(leaves, keys)
-        if has_next and not under(lone, self._settings.store_once):
+        if has_next and not under(unpaired, self._settings.store_once):
             return []
         present = [s.source for s in self._settings.streams if not s.offset]
-        return list(dict.fromkeys(seen + under(lone, [*self._settings.store_once, *present])))
+        return list(dict.fromkeys(seen + under(unpaired, [*self._settings.store_once, *present])))
 
     def _fitted(self, leaves: Leaves, groups: Groups) -> Leaves:
-        """In the shapes and dtypes of the store's columns."""
+        """Checks ``leaves`` against the store's columns, and gives them their shapes and dtypes."""
         given, outcomes = [path for path in leaves if path != CUT_KEY], self._outcomes(leaves)
         check_keys(given, self.templates, self._optional)
         check_texts(given, groups, self._texts)
@@ -188,7 +214,7 @@ class Conformer:
         return leaves
 
     def _with_stored_flags(self, leaves: Leaves, lengths: Tensor) -> Leaves:
-        """Adds the flags that the store has, and drops those that it can do without."""
+        """Adds the flags that only the store has, and drops redundant ones that it lacks."""
         keys, templates, count = self._keys, self.templates, int(lengths.sum())
         device = next(iter(leaves.values())).device
         own, stored = [flag_paths(keys, side.__contains__) for side in (leaves, templates)]
@@ -196,7 +222,8 @@ class Conformer:
         if ends := {field: leaves[own[field]].bool() for field in END_FLAGS if field in own}:
             done, terminated = plain.endings(ends)
             if "done" in stored and not stored.keys() & {"terminated", "truncated"}:
-                # A store that has only ``done`` reads it as terminated, so a time limit is a cut.
+                # A store whose only end flag is ``done`` reads it as terminated. So a time limit
+                # must not set it, and is stored as a cut link instead.
                 done = terminated
             made = dict(
                 zip(
@@ -207,10 +234,13 @@ class Conformer:
         firsts = moved((lengths.cumsum(0) - lengths)[lengths > 0], device)
         starts = torch.zeros(count, dtype=torch.bool, device=device).index_fill_(0, firsts, True)
         made[path_of(keys, "is_init")], made[path_of(keys, "mask")] = starts, starts | True
-        made[path_of(keys, "traj_ids")] = -1 - starts.cumsum(0)  # A collector's are not negative.
-        made |= {(field,): starts & False for field in END_FLAGS}  # TorchRL's, at the root
+        # The ids are negative, so that they never equal those of a collector.
+        made[path_of(keys, "traj_ids")] = -1 - starts.cumsum(0)
+        # TorchRL also keeps end flags at the root, where they are always False.
+        made |= {(field,): starts & False for field in END_FLAGS}
         made[("next", *path_of(keys, "is_init"))] = starts & False
-        # Inside a whole episode these flags say nothing, so a store that lacks them loses nothing.
+        # The episode's boundaries make these flags redundant, so a store without them loses
+        # nothing.
         spare = made.keys() - {path_of(keys, "mask")}
         if not stored.keys() & END_FLAGS:
             spare -= {own.get(field) for field in END_FLAGS}
@@ -232,7 +262,12 @@ class Conformer:
 def _with_next(
     leaves: Leaves, groups: Groups, keys: Keys, lacking: list[Path], lengths: Tensor, may_drop: bool
 ) -> tuple[Leaves, Tensor]:
-    """Takes each next observation from the following step, and drops unterminated last steps."""
+    """Adds next entries for the keys in ``lacking``, by copying them from the following step.
+
+    A terminated last step repeats its own value. Any other last step has nothing to copy: with
+    ``may_drop`` it is dropped and the step before it is truncated, and otherwise it is an error.
+    Returns the new leaves and the new length of each episode.
+    """
     ring = rollout_ring({path: x.unsqueeze(1) for path, x in leaves.items()}, groups, keys)
     require_end_flags(ring.table.flag_paths, keys, "A dataset without next observations")
     found, stops = ring.links(), moved(lengths.cumsum(0), ring.device)
@@ -248,7 +283,7 @@ def _with_next(
         ("next", *path): plain.rows_of(leaves[path], steps + link[steps]) for path in lacking
     }
     paths = ring.table.flag_paths
-    # The flags may be those of several agents, of which some have ended already.
+    # The flags may be per agent, and some agents may have ended already.
     done, ended = plain.endings({f: result[paths[f]].bool() for f in END_FLAGS if f in paths})
     done = done | with_rank(truncated, done.ndim)
     like = result[next(paths[f] for f in END_FLAGS if f in paths)]
@@ -260,7 +295,8 @@ def _with_next(
 def _last_step_error(lacking: list[Path]) -> ValueError:
     names = [path[0] if len(path) == 1 else path for path in lacking]
     return ValueError(
-        f"Its last step is not terminated, and has no next {show(lacking[0])}. To keep every step, "
-        f"with no next entries, pass next_keys=(). To drop such last steps, with their action and "
-        f"reward, pass next_keys={names}. Or give the final observation. {NAME_THEM}"
+        f"The episode's last step is not terminated, and has no next {show(lacking[0])} to "
+        "bootstrap from. To keep every step and store no next entries, pass next_keys=(). To drop "
+        f"such last steps, with their action and reward, pass next_keys={names}. Or add the final "
+        f"observation to the episode. {NAME_THEM}"
     )

@@ -1,4 +1,8 @@
-"""``episode_table``: one row for each segment of a buffer or a rollout."""
+"""``episode_table``, which summarizes each segment of a buffer or a rollout in one row.
+
+A *segment* is an episode, or the part of one that the data holds. Steps are numbered in time order,
+as ``time * lanes + lane``.
+"""
 
 from __future__ import annotations
 
@@ -20,28 +24,40 @@ from torchrl_traj.tensors import Leaves, under
 
 
 class Segments(NamedTuple):
-    """Each field has one entry for each segment."""
+    """A summary of the segments of some data. Each field has one element for each segment.
 
-    first: Tensor  # step
+    Attributes:
+        first: the number of the segment's first step.
+        length: its number of steps.
+        done: whether its last step is done.
+        terminated: whether its last step is terminated.
+        whole: whether it includes both the start and the end of its episode.
+        returns: its undiscounted sum of rewards, in float64. None if the data has no reward.
+    """
+
+    first: Tensor
     length: Tensor
     done: Tensor
     terminated: Tensor
     whole: Tensor
-    returns: Tensor | None  # in float64; None if there is no reward
+    returns: Tensor | None
 
 
 def episode_table(data: Subject, *entries: Key, keys: Keys | None = None) -> TensorDictBase:
-    """A row for each segment, in the order of ``episodes``.
+    """Returns a table with one row for each episode, in the order of ``episodes``.
 
-    The entries are ``length``, ``return`` (undiscounted; one for each agent, if they have their own
-    rewards), ``terminated``, ``whole`` (its start and its end are both held), and each text entry
-    at the segment's first step.
+    If the data holds only a part of an episode, that part gets a row too.
 
     Args:
         data: a ``[B, T]`` rollout, a replay buffer over a tensor storage, or a ``Recorder``.
-        *entries: keys of more entries or groups to give, at each segment's first step. They may
-            be windows, or results of a ``TrajectoryBuffer``'s transforms.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        *entries: the keys of further entries or groups to include, each read at the episode's first
+            step. They may name windows, or outputs of a ``TrajectoryBuffer``'s transforms.
+        keys: the names of the data's entries. By default, a ``TrajectoryBuffer``'s own are used.
+
+    Returns:
+        A 1-D TensorDict with ``length``, ``return`` (undiscounted, and one for each agent if agents
+        have their own rewards), ``terminated``, ``whole`` (True if the data holds both the
+        episode's start and its end), and the value of each text entry at the first step.
 
     Example:
         >>> dataset = [{"reward": [1, 2], "task": "lift"}, {"reward": [5], "task": "push"}]
@@ -58,7 +74,10 @@ def episode_table(data: Subject, *entries: Key, keys: Keys | None = None) -> Ten
         first_steps = call_with_buffer(data, _batch_at, first)
         for entry in not_stored:
             if entry not in first_steps:
-                raise KeyError(f"Neither the buffer nor its transforms have {show(entry)}.")
+                raise KeyError(
+                    f"episode_table was asked for {show(entry)}, but the buffer does not store "
+                    "that key, and its transforms do not add it."
+                )
         table.update(first_steps.select(*not_stored))
     return table
 
@@ -68,7 +87,10 @@ def _batch_at(buffer: Any, steps: Tensor) -> TensorDictBase:
 
 
 def _table(entries: Sequence[Path], view: View) -> tuple[TensorDictBase, list[Path], Tensor]:
-    """The table; the entries that only a buffer's transforms could give; and each first step."""
+    """Returns the table, the requested keys that are not stored, and each segment's first step.
+
+    Keys that are not stored can only come from a buffer's transforms, so the caller reads them.
+    """
     ring, found = view.ring, segments(view.ring)
     table, count = ring.table, len(found.first)
     leaves: Leaves = {
@@ -89,7 +111,10 @@ def _table(entries: Sequence[Path], view: View) -> tuple[TensorDictBase, list[Pa
     paths = under(table.paths, [*table.texts, *entries])
     for path in [*paths, *others]:
         if path[:1] in leaves:
-            raise ValueError(f"episode_table has its own {path[0]!r}. Rename {show(path)}.")
+            raise ValueError(
+                f"episode_table writes its own {path[0]!r}, which would collide with the data's "
+                f"{show(path)}. Rename that entry."
+            )
     if paths and count:
         leaves |= ring.read(found.first, paths)
     result = ring.assembled(leaves, [count])
@@ -99,6 +124,7 @@ def _table(entries: Sequence[Path], view: View) -> tuple[TensorDictBase, list[Pa
 
 
 def segments(ring: Ring) -> Segments:
+    """Finds the segments of ``ring``, and returns a summary of each."""
     first, length = ring.segments()
     held, last = ring.held(), first + (length - 1) * ring.lanes
     done, terminated = held.marked(last, DONE), held.marked(last, TERMINATED)
@@ -107,7 +133,7 @@ def segments(ring: Ring) -> Segments:
 
 
 def are_whole(ring: Ring, first: Tensor, last: Tensor) -> Tensor:
-    """Whether the segments with these first and last steps have an episode's start and its end."""
+    """Returns whether each segment, given by its first and last steps, is a complete episode."""
     held = ring.held()
     whole = held.marked(last, DONE) & held.marked(first, START)
     if not ring.table.keeps_marks and "is_init" not in ring.table.flag_paths:
@@ -116,15 +142,18 @@ def are_whole(ring: Ring, first: Tensor, last: Tensor) -> Tensor:
 
 
 def _begins_episodes(ring: Ring) -> Tensor:
-    """By lane, whether a rollout without ``is_init`` can be taken to begin with an episode."""
+    """Returns, for each lane of a rollout without ``is_init``, whether it starts an episode."""
     if ring.table.has(("step_count",)):
         return ring.column(("step_count",), 0, ring.lanes).reshape(ring.lanes, -1)[:, 0] == 0
-    # A collector's rollouts begin anywhere.
+    # Trajectory ids show that a collector made the rollout, which may then begin in mid-episode.
     return torch.full([ring.lanes], "traj_ids" not in ring.table.flag_paths, device=ring.device)
 
 
 def _returns(ring: Ring, first: Tensor, length: Tensor) -> Tensor | None:
-    """Each segment is summed apart, so that a NaN spoils no other's return."""
+    """Returns each segment's sum of rewards, or None if the data has no reward.
+
+    Each segment is summed separately, so that a NaN does not reach the returns of the others.
+    """
     if (path := locate(ring.keys, "reward", ring.table.has)) is None:
         return None
     rewards = ring.column(path).unflatten(0, (ring.length, ring.lanes)).transpose(0, 1)
@@ -132,6 +161,7 @@ def _returns(ring: Ring, first: Tensor, length: Tensor) -> Tensor | None:
     if not len(first):
         return by_lane[:0]
     begin, order = (first % ring.lanes * ring.length + first // ring.lanes).sort()
-    edges = torch.stack([begin, begin + length[order]], 1).view(-1)  # Every other span is a gap.
+    # The spans between these edges alternate between a segment and the gap after it.
+    edges = torch.stack([begin, begin + length[order]], 1).view(-1)
     sums = torch.segment_reduce(by_lane, "sum", offsets=edges, unsafe=True, initial=0)[::2]
     return torch.empty_like(sums).index_copy_(0, order, sums)

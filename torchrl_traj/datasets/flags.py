@@ -1,4 +1,7 @@
-"""End flags that a dataset lacks, or that a collector's steps lack after a dataset's."""
+"""Fills in the flags that a dataset lacks, or that differ between a dataset and later rollouts.
+
+The *end flags* are ``done``, ``terminated`` and ``truncated``.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ from torchrl_traj.tensors import Leaves
 
 
 def end_flags(done: Tensor, terminated: Tensor, keys: Keys, beside: Leaves) -> Leaves:
-    """All three, under the keys that they have or would have among ``beside``."""
+    """Returns all three end flags, under the keys that they have or would have in ``beside``."""
     found = flag_paths(keys, beside.__contains__)
     group = found.get("done", path_of(keys, "done"))[:-1]
     paths = [
@@ -32,7 +35,7 @@ def end_flags(done: Tensor, terminated: Tensor, keys: Keys, beside: Leaves) -> L
 
 
 def implied_end_flags(leaves: Leaves, keys: Keys) -> Leaves:
-    """The end flags that ``leaves`` lack, from those that they have."""
+    """Returns the end flags that ``leaves`` lacks, computed from those that it has."""
     found = flag_paths(keys, leaves.__contains__)
     ends = {field: leaves[found[field]].bool() for field in END_FLAGS if field in found}
     implied = end_flags(*plain.endings(ends), keys, leaves) if ends else {}
@@ -40,7 +43,10 @@ def implied_end_flags(leaves: Leaves, keys: Keys) -> Leaves:
 
 
 def truncated_at_jumps(write: Write, keys: Keys) -> tuple[Write, int]:
-    """Ends an episode wherever a next observation is not the following step's; and how often."""
+    """Truncates an episode wherever a next observation differs from the following observation.
+
+    Returns the updated steps, and the number of truncations that were added.
+    """
     grids = {path: write.grid(path) for path in write.leaves}
     ring = rollout_ring(grids, write.groups, keys)
     links, lanes = ring.links(), ring.lanes
@@ -60,7 +66,11 @@ def truncated_at_jumps(write: Write, keys: Keys) -> tuple[Write, int]:
 
 
 def reconciled(store: OwnStore, write: Write) -> Write:
-    """Gives the stored steps the flags that only the write has, and the write its end flags."""
+    """Makes a write and a store that holds loaded episodes agree on which flags they have.
+
+    Flags that only the write has are added to the stored steps. Returns the write, with any end
+    flags added that it omits and that the store has as optional columns.
+    """
     ring = store.ring()
     table = ring.table
     check_size(write, store.settings, table.rows * table.lanes, table.lanes, has_episodes=True)
@@ -70,7 +80,8 @@ def reconciled(store: OwnStore, write: Write) -> Write:
             shape = ring.length, ring.lanes, *like.shape[2:]
             x = x if x.shape == shape else with_rank(x, len(shape)).expand(shape)
             store.put({path: x.to(like.dtype).contiguous()})
-    if store.stale.keys() - write.leaves.keys():  # End flags may be among those that it may omit.
+    # The write omits some optional columns, and end flags may be among them.
+    if store.stale.keys() - write.leaves.keys():
         implied = implied_end_flags(write.leaves, ring.keys)
         lacking = {path: x for path, x in implied.items() if path in store.stale}
         return write._replace(leaves=write.leaves | lacking)
@@ -78,10 +89,11 @@ def reconciled(store: OwnStore, write: Write) -> Write:
 
 
 def _flags_of_stored_steps(ring: Ring, write: Write) -> Leaves:
-    """``[length, lanes, ...]`` values for the flags that the write has and the ring lacks."""
+    """Returns ``[length, lanes, ...]`` values for the flags that only the write has."""
     keys, table = ring.keys, ring.table
     never = torch.zeros((), dtype=torch.bool, device=ring.device).expand(ring.length, ring.lanes)
-    flags: Leaves = {(field,): never for field in END_FLAGS}  # TorchRL's, at the root
+    # TorchRL also keeps end flags at the root, where they are always False.
+    flags: Leaves = {(field,): never for field in END_FLAGS}
     flags[("next", *path_of(keys, "is_init"))] = never
     flags[path_of(keys, "traj_ids")] = torch.tensor(-1, device=ring.device).expand(never.shape)
     flags[path_of(keys, "mask")] = ~never

@@ -1,4 +1,4 @@
-"""Nested dicts of arrays, lists and text, as tensors with one entry for each step."""
+"""Converts nested dicts of arrays, lists and text to tensors with one row for each step."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ _AN_EPISODE = (
 
 
 def tuples_as_groups(value: object) -> object:
-    """Minari gives a Tuple space as a tuple of arrays, whose parts are no steps."""
+    """Turns tuples into dicts with the keys "0", "1" and so on.
+
+    Minari gives a Tuple space as a tuple of arrays, whose parts must not be mistaken for steps.
+    """
     if isinstance(value, tuple):
         value = {str(place): x for place, x in enumerate(value)}
     if isinstance(value, dict):
@@ -49,20 +52,27 @@ def tuples_as_groups(value: object) -> object:
 def gather(
     values: Mapping, prefix: Path, into: Write, strings: dict[int, str], list_dtypes: Leaves
 ) -> None:
-    """Adds nested arrays and text to the leaves and groups of a write.
+    """Converts nested arrays and text to tensors, and adds them to a write.
 
     Args:
+        values: the nested dict to convert.
+        prefix: the key of the group that ``values`` stands for.
+        into: the write whose ``leaves`` and ``groups`` are filled in place.
+        strings: receives each text, under the number that stands for it.
         list_dtypes: for entries that are Python numbers, a tensor of the dtype that they get.
     """
     for key, value in values.items():
         path = prefix + as_path(key)
         if hasattr(value, "__array__") and not isinstance(value, (Tensor, Mapping)):
-            value = np.asarray(value)  # as from HDF5 or pandas
+            value = np.asarray(value)  # This reads an HDF5 dataset or a pandas column.
         value = _decoded(path, value)
         if isinstance(value, TensorDictBase):
             leaves, groups, others = take_apart_with_text(value, strings)
-            for other in others:
-                raise TypeError(f"{show(path + other)} is neither a tensor nor text. Leave it out.")
+            if others:
+                raise TypeError(
+                    f"{show(path + others[0])} is neither a tensor nor text, so it cannot be "
+                    "stored. Leave it out."
+                )
             into.leaves.update({path + inner: x for inner, x in leaves.items()})
             into.groups.update({path + p: TEXT for p, extra in groups.items() if extra == TEXT})
             into.groups[path] = tuple(value.batch_size[1:])
@@ -75,7 +85,7 @@ def gather(
 
 
 def _decoded(path: Path, value: object) -> object:
-    """HDF5 and TensorFlow give text as bytes."""
+    """Decodes bytes as UTF-8, because HDF5 and TensorFlow give text as bytes."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "SO":
         value = value.tolist()
     if isinstance(value, list) and set(map(type, value)) == {str}:
@@ -83,7 +93,9 @@ def _decoded(path: Path, value: object) -> object:
     if isinstance(value, (list, tuple)) and value and isinstance(value[0], (bytes, str, NoneType)):
         value = [_decoded(path, x) for x in value]
         if len({isinstance(x, str) for x in value}) > 1:
-            raise TypeError(f'{show(path)} is text at only some steps. Give the others "".')
+            raise TypeError(
+                f"{show(path)} is text at only some steps. Give the other steps an empty string."
+            )
     if not isinstance(value, bytes):
         return value
     try:
@@ -96,10 +108,11 @@ def _decoded(path: Path, value: object) -> object:
 
 
 def dtypes_of_lists(episodes: Sequence[object]) -> Leaves:
-    """For each entry that is Python floats in some episode, an empty tensor that holds them all.
+    """Chooses one dtype for each entry that holds Python floats in some episode.
 
-    A list has no dtype of its own. One episode's may happen to hold only whole numbers, or none of
-    the large ones that need float64.
+    A list has no dtype, and one episode is not enough to choose it: that episode may happen to hold
+    only whole numbers, or none of the large ones that need float64. Each dtype is returned as an
+    empty tensor.
     """
     needs_float64: set[Path] = set()
     has_floats: set[Path] = set()
@@ -107,7 +120,8 @@ def dtypes_of_lists(episodes: Sequence[object]) -> Leaves:
         for path, value in _python_numbers(episode, ()):
             try:
                 numbers = np.asarray(value)
-            except ValueError:  # The list is uneven, which is refused when the episode is read.
+            # The list is ragged. Reading the episode will raise an error for it.
+            except ValueError:
                 continue
             if numbers.dtype.kind in "iuf":
                 has_floats |= {path} if numbers.dtype.kind == "f" else set()
@@ -120,7 +134,7 @@ def dtypes_of_lists(episodes: Sequence[object]) -> Leaves:
 
 
 def _python_numbers(value: object, path: Path) -> Iterator[tuple[Path, object]]:
-    """The entries of nested dicts that are Python numbers, or nested lists of them."""
+    """Yields the key and value of each entry that is a Python number, or nested lists of them."""
     if isinstance(value, dict):
         for key, x in value.items():
             yield from _python_numbers(x, path + as_path(key))
@@ -133,7 +147,10 @@ def _python_numbers(value: object, path: Path) -> Iterator[tuple[Path, object]]:
 
 
 def float64_lists(episode: Mapping, columns: Leaves) -> Leaves:
-    """The Python numbers of an episode that go into a float64 column, and so keep all digits."""
+    """Returns the column of each entry of Python numbers that will be stored as float64.
+
+    Such an entry must be converted straight to float64, so that it keeps all its digits.
+    """
     found = {}
     for path, _ in _python_numbers(dict(episode), ()):
         names = path[0], path[0].removeprefix("next_")
@@ -145,44 +162,54 @@ def float64_lists(episode: Mapping, columns: Leaves) -> Leaves:
 
 
 def as_floats(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """An array that happens to hold only whole numbers fits a column of floats."""
+    """Casts an int64 tensor to a float ``dtype`` if that is exact, and otherwise returns it as is.
+
+    An entry of floats may happen to hold only whole numbers in one episode.
+    """
     fits = x.dtype is torch.int64 and dtype.is_floating_point and x.to(dtype).long().equal(x)
     return x.to(dtype) if fits else x
 
 
 def with_equal_lengths(found: Write, keys: Keys, next_keys: Sequence[Path] | None) -> Write:
-    """An entry with one more gives next entries too.
+    """Returns the episode with exactly one row for each step in every entry.
 
-    A single value serves all steps, but a single reward or end flag is the last step's.
+    An entry with one extra row loses its last row and, if ``next_keys`` names it or is None, gets a
+    next entry from rows 1 onward. A scalar is repeated at every step, except that a scalar reward
+    or end flag belongs to the last step alone.
     """
     lengths = {path: len(x) for path, x in found.leaves.items() if x.ndim}
     if not lengths or any(
         not found.leaves[p].ndim for p in under(found.leaves, paths_of(keys, "action"))
     ):
-        raise ValueError(f"Its entries are not arrays with a row for each step. {_AN_EPISODE}")
+        raise ValueError(
+            f"The data's entries are not arrays with a row for each step. {_AN_EPISODE}"
+        )
     fields = [path_of(keys, field) for field in ("reward", *END_FLAGS)]
     outcomes = [name for field in fields for name in (field, field[1:] or field)]
     names = [path_of(keys, "action"), *outcomes, ("next",)]
+    # These entries must have exactly one row for each step, so the first gives the length.
     exact = [path for name in names for path in under(lengths, [name])]
     measure = exact[0] if exact else min(lengths, key=lengths.__getitem__)
     steps, leaves, groups = lengths[measure], {}, dict(found.groups)
-    if next_keys is None:  # With its whole group, so that a constant in it gets a next entry.
+    # Take the whole top-level group, so that a constant in it gets a next entry too.
+    if next_keys is None:
         next_keys = [path[:1] for path, length in lengths.items() if length == steps + 1]
     for path, x in found.leaves.items():
-        may_lead = path not in exact and ("next", *path) not in found.leaves
+        may_get_next = path not in exact and ("next", *path) not in found.leaves
         if not x.ndim and path in outcomes:
             leaves[path] = x * (torch.arange(steps, device=x.device) == steps - 1)
         elif x.ndim and len(x) == steps:
             leaves[path] = x
-        elif not x.ndim or (len(x) == steps + 1 and may_lead):
+        elif not x.ndim or (len(x) == steps + 1 and may_get_next):
             x = x if x.ndim else x.expand(steps + 1)
             leaves[path] = x[:-1]
-            if may_lead and under([path], next_keys):
+            if may_get_next and under([path], next_keys):
                 leaves[("next", *path)] = x[1:]
         else:
             raise ValueError(
                 f"{show(path)} has {len(x)} entries, but {show(measure)} has {steps}. Give one for "
-                f"each step; only an observation may have one more. {_AN_EPISODE}"
+                "each step. Only an observation may have one more, for the final state. "
+                f"{_AN_EPISODE}"
             )
     if any(not found.leaves[path].ndim for path in found.leaves.keys() & outcomes):
         _refuse_single_transition(found.leaves)
@@ -192,12 +219,17 @@ def with_equal_lengths(found: Write, keys: Keys, next_keys: Sequence[Path] | Non
 
 
 def _refuse_single_transition(leaves: Leaves) -> None:
-    """Beside a single reward or end flag, a vector and its next one may be one observation each."""
+    """Raises if a dict with a scalar reward or end flag is one transition, and not an episode.
+
+    A 1-D entry could be a scalar for each step or a single vector observation. In an episode, its
+    next entry is the same values shifted by one row.
+    """
     for path, x in leaves.items():
         following = leaves.get(("next", *path))
         if following is None or x.ndim != 1 or x.shape != following.shape:
             continue
         if not torch.allclose(following[:-1].double(), x[1:].double(), equal_nan=True):
             raise ValueError(
-                f"Its next {show(path)} is not that of the following row. {_AN_EPISODE}"
+                f"The next {show(path)} of one row is not that of the following row, so this looks "
+                f"like a single transition. {_AN_EPISODE}"
             )

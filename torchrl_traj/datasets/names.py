@@ -1,7 +1,7 @@
-"""The names in other projects' episodes that have one meaning, and TorchRL's names for them.
+"""Translates other projects' key names to TorchRL's, where a name has only one meaning.
 
-Nothing here moves a row. An entry keeps its name where the buffer's ``Keys`` name it, or where the
-buffer has a column of that name.
+Nothing here shifts an entry in time. An entry keeps its name if the buffer's ``Keys`` names it, or
+if the buffer has a column of that name. Functions take those names as ``kept``.
 """
 
 from __future__ import annotations
@@ -29,38 +29,45 @@ TORCHRL_NAMES = {
     "index": "dataset_index",  # TorchRL's buffers write an "index" of their own into each batch.
 }
 EPISODE_INDEX, EPISODE_STARTS = ("episode_index",), ("episode_starts",)
-# D4RL and Stable-Baselines store entries that are not by step. Each is left out if it lies beside
-# the entry that is given here.
+# D4RL and Stable-Baselines store entries that do not have one row for each step. Each key here is
+# such an entry. It is left out if the data also has the entry named by its value.
 _NOT_BY_STEP = {"metadata": "terminals", "episode_returns": "episode_starts"}
 _DONE, _TERMINATED, _TRUNCATED = ("done",), ("terminated",), ("truncated",)
 
 
 def with_next_groups(groups: Groups, leaves: Leaves) -> Groups:
-    """A next entry is text, or lies among agents, if the present one does."""
+    """Returns ``groups``, with each next entry given the text marker or agent dims of its entry."""
     of_next = {("next", *path): extra for path, extra in groups.items() if extra}
     return {path: extra for path, extra in of_next.items() if under(leaves, [path])} | groups
 
 
 def is_by_step(name: object, beside: Collection[object]) -> bool:
-    """D4RL's own loader joins the names of a group and of its entries with slashes."""
+    """Returns False for a known entry that has no row for each step, such as D4RL's "metadata".
+
+    ``beside`` holds the data's other names. Only the part of ``name`` before a slash counts,
+    because D4RL's own loader joins the names of a group and of its entries with slashes.
+    """
     sign = _NOT_BY_STEP.get(name.partition("/")[0]) if isinstance(name, str) else None
     return sign is None or sign not in beside
 
 
 def moved_entries(write: Write, moves: Mapping[Path, Path]) -> Write:
+    """Returns ``write`` with its entries renamed by ``moves``, which maps old keys to new ones."""
     if moves.keys().isdisjoint(write.leaves):
         return write
     leaves: Leaves = {}
     for path, x in write.leaves.items():
         if (new := moves.get(path, path)) in leaves:
-            raise KeyError(f"{show(path)} and another entry both mean {show(new)}. Drop one.")
+            raise KeyError(
+                f"{show(path)} and another entry both mean {show(new)}. Remove one of the two."
+            )
         leaves[new] = x
     groups = {moves.get(path, path): extra for path, extra in write.groups.items()}
     return write._replace(leaves=leaves, groups=groups)
 
 
 def renamed(write: Write, kept: Collection[str], has_reward: bool) -> Write:
-    """The write with TorchRL's names. "next_x" beside "x" becomes ``("next", "x")``."""
+    """Returns ``write`` with TorchRL's names. If it has "x", "next_x" becomes ``("next", "x")``."""
     roots = {path[0] for path in write.leaves}
     kept = kept if has_reward else {*kept, "terminals"}
 
@@ -80,7 +87,10 @@ def renamed(write: Write, kept: Collection[str], has_reward: bool) -> Write:
 
 
 def after_renaming(keys: Sequence[Path], paths: Collection[Path]) -> list[Path]:
-    """Lets a user name an entry as the file does, though ``paths`` has it under TorchRL's name."""
+    """Translates the user's ``keys`` to TorchRL's names, unless ``paths`` has them as they are.
+
+    This lets a user name an entry as the dataset's file does, though it has been renamed.
+    """
     return [
         key if under(paths, [key[:1]]) else (TORCHRL_NAMES.get(key[0], key[0]), *key[1:])
         for key in keys
@@ -88,7 +98,10 @@ def after_renaming(keys: Sequence[Path], paths: Collection[Path]) -> list[Path]:
 
 
 def episode_starts(write: Write) -> Tensor | None:
-    """By time and lane, where "episode_index" or "episode_starts" says that an episode begins."""
+    """Returns ``[steps, lanes]`` bools that are True where a new episode begins.
+
+    They come from "episode_index" or "episode_starts". Returns None if the data has neither.
+    """
     found = []
     if EPISODE_INDEX in write.leaves:
         index = write.grid(EPISODE_INDEX).reshape(write.steps, write.lanes, -1)
@@ -99,19 +112,22 @@ def episode_starts(write: Write) -> Tensor | None:
 
 
 def without_starts(write: Write, kept: Collection[str]) -> Write:
-    """Once the episodes are split, "episode_starts" says nothing more."""
+    """Drops "episode_starts", which is redundant once the episodes have been split."""
     if EPISODE_STARTS[0] in kept:
         return write
     return write._replace(leaves={p: x for p, x in write.leaves.items() if p != EPISODE_STARTS})
 
 
 def with_dotted_next(write: Write, needs_ends: bool) -> Write:
-    """Turns LeRobot's "next.x" into ``("next", "x")``.
+    """Turns LeRobot's "next.x" into ``("next", "x")``, and derives end flags where it can.
 
-    Its "next.done" is set at terminations and at time limits alike, and so decides neither.
+    LeRobot sets "next.done" at both terminations and time limits, so that entry alone cannot tell
+    which of the two happened.
 
     Args:
-        needs_ends: the episode is to get next observations, so the kind of its end matters.
+        write: the episode.
+        needs_ends: whether the episode will get next observations. If so, it matters how the
+            episode ended, and having only "next.done" is an error.
     """
     done = _flag(write, ("next.done",))
     moves: dict[Path, Path] = {
@@ -133,14 +149,15 @@ def with_dotted_next(write: Write, needs_ends: bool) -> Write:
         return write._replace(leaves=write.leaves | flags)
     if needs_ends and done is not None and done.any():
         raise ValueError(
-            "Its 'next.done' does not tell a termination from a time limit. Add an entry "
-            "'terminated' that does. Or keep every step, with no next entries: next_keys=()."
+            "The data's 'next.done' does not distinguish a termination from a time limit. Add an "
+            "entry 'terminated' that does. Or pass next_keys=() to keep every step and store no "
+            "next entries."
         )
     return write
 
 
 def _flag(write: Write, path: Path) -> Tensor | None:
-    """An entry that has one number a step, as bools of the write's batch shape."""
+    """Returns an entry as bools of the batch shape, or None unless it has one number a step."""
     x = write.leaves.get(path)
     if x is None or x.numel() != write.batch.numel():
         return None

@@ -1,4 +1,9 @@
-"""Packing whole episodes into lanes, a few megabytes at a time."""
+"""Packs whole episodes into a buffer's lanes, a few megabytes at a time.
+
+A buffer stores ``[rows, lanes]`` steps, and is written a full row at a time. Each episode goes into
+one lane, so its steps wait until the other lanes have reached the same rows. A lane's *height* is
+the number of rows that have been assigned in it.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,8 @@ from torchrl_traj.tensors import Groups, Leaves, group_shape, moved, texts_of, u
 from torchrl_traj.text import collision
 
 _BYTES_AT_ONCE = 1 << 22
-_MIDWAY: Path = ("", "midway")  # marks the first step of a segment that began no episode
+# A temporary entry that is True at the first step of data that begins in mid-episode.
+_MIDWAY: Path = ("", "midway")
 
 
 def pack(
@@ -34,8 +40,17 @@ def pack(
     transformed: Callable[[Write], Write | None],
     on_write: Callable[[Write, Tensor], None],
 ) -> None:
-    """``add_episodes`` for a locked store. ``on_write`` gets each write, and its index."""
-    # A generator may fill the same tensors again for its next episode.
+    """Implements ``add_episodes``. The caller must hold the store's lock.
+
+    Args:
+        store: the store to write to.
+        episodes: the episodes as the user gave them.
+        conformer: reads each episode, and converts it to the store's columns.
+        transformed: applies the buffer's write transforms to an episode. If it returns None, the
+            episode is skipped.
+        on_write: is called after each write, with the write and the index of its steps.
+    """
+    # A generator may reuse the same tensors for its next episode, so its episodes are copied.
     copies = not (isinstance(episodes, Sequence) or is_flat(episodes))
     packer = _Packer(store, conformer, on_write, copies)
     try:
@@ -43,11 +58,12 @@ def pack(
             with naming_the_episode(position, ", and only those before it are stored"):
                 if (write := conformer.reader.read(episode)) is None:
                     if not conformer.may_drop_steps:
-                        raise ValueError("It has no step. Leave it out.")
+                        raise ValueError("The episode has no steps. Leave it out.")
                     packer.left_out += 1
                 elif found := transformed(write):
                     packer.take(write.leaves if found is write else _one_lane(found), found)
-            if packer.overflows and copies:  # A generator may never end, so it is not measured.
+            # A generator may never end, so do not read on to find the capacity that it needs.
+            if packer.overflows and copies:
                 break
     finally:
         packer.finish()
@@ -67,11 +83,18 @@ def _one_lane(write: Write) -> Leaves:
 
 
 def _begins_midway(leaves: Leaves, groups: Groups, streams: Sequence[Stream]) -> bool:
-    """Whether the first step comes with a history window that shows steps before it."""
+    """Returns whether the first step has a history window that shows earlier steps.
+
+    If it does, the data begins in mid-episode.
+    """
     for stream in streams:
-        for path in under(leaves, [stream.out]) if stream.reach else ():
+        if not stream.reach:
+            continue
+        for path in under(leaves, [stream.out]):
             window = plain.indexable(leaves[path][0])
-            if not stream.offset:  # Its newest entry is the step's own, which may be the padding.
+            # The newest frame is the step's own. At an episode's start, the earlier frames may be
+            # copies of it, which do not count as earlier steps.
+            if not stream.offset:
                 window = window.movedim(len(group_shape(groups, path[:-1])), 0)
                 window = window[:-1] * (window[:-1] != window[-1]).any()
             if window.any():
@@ -80,7 +103,11 @@ def _begins_midway(leaves: Leaves, groups: Groups, streams: Sequence[Stream]) ->
 
 
 class _Packer:
-    """Each episode goes to the shortest lane. A row is written once every lane has filled it."""
+    """Puts each episode into the shortest lane, and writes a row once every lane has filled it.
+
+    An episode is first *taken* (checked and queued), then *placed* (converted, and assigned its
+    rows) together with the rest of the queue, and at last written.
+    """
 
     def __init__(
         self,
@@ -94,48 +121,59 @@ class _Packer:
         self._copies, self._count = copies, store.now.rows_written
         self._lanes = store.settings.num_envs or 1 if contents is None else contents.shape[1]
         self._rows, self._keys = -(-store.storage.max_size // self._lanes), store.settings.keys
-        self._heights = [(0, lane) for lane in range(self._lanes)]  # a heap
-        self._written = 0  # rows
-        # The rows that these episodes may take, how many of them fit, and the rows that those need.
+        # This is a heap of (height, lane).
+        self._heights = [(0, lane) for lane in range(self._lanes)]
+        self._written = 0  # The number of rows written so far.
+        # ``_held`` counts the rows of an earlier dataset, which must not be overwritten, and
+        # ``_room`` the rows that remain. ``_fitting`` counts the episodes that fit into those, and
+        # ``_fitting_rows`` the rows that they need.
         self._held = ring.length * store.now.is_dataset
         self._room = self._rows - self._held
         self._fitting = self._fitting_rows = 0
-        self.overflows = False  # From then on, episodes are only measured.
-        self.placed = self.left_out = 0  # These count the episodes that keep steps, and the others.
-        # By lane, whether an episode ended in the last row that was written.
+        self.overflows = False  # Once this is True, further episodes are measured but not stored.
+        # These count the episodes that keep at least one step, and those that keep none.
+        self.placed = self.left_out = 0
+        # For each lane, whether an episode ended in the last row that was written.
         self._ended = torch.ones(1, self._lanes, dtype=torch.bool, device="cpu")
-        self._torn = False  # Steps are on their way, so an exception now would lose some.
-        # Episodes of one kind, as they came.
+        # True while steps are being moved to the store, when an exception would lose some.
+        self._torn = False
+        # The queue of taken episodes. All have the same keys, step shapes, dtypes and devices,
+        # which ``_kind`` records.
         self._kind: object = None
         self._taken: list[Leaves] = []
-        self._midway: list[bool] = []  # for each of them, whether it lacks its episode's start
+        self._midway: list[bool] = []  # For each one, whether it begins in mid-episode.
         self._bytes = self._step_bytes = 0
         self._given_groups: Groups = {}
         self._float_flags: list[Path] = []
-        # Steps that have their places but are not yet written. A place is row * lanes + lane.
+        # The steps that are placed but not yet written. ``_places`` has the position of each, as
+        # row * lanes + lane, where rows count from the start of this call.
         self._waiting: Leaves = {}
         self._groups: Groups = {}
-        self._strings: dict[int, str] = {}  # of those, and of the episodes that were taken
+        # The texts of the waiting steps and the queued episodes.
+        self._strings: dict[int, str] = {}
         self._places = torch.zeros(0, dtype=torch.int64, device="cpu")
-        # By lane, whether the next step of the stream that was being written starts an episode.
+        # For each lane, whether the next step of the rollouts that were being written before this
+        # call starts an episode. ``finish`` preserves that for later writes.
         self._awaits_start = torch.ones(self._lanes, dtype=torch.bool, device="cpu")
         if ring.size and ring.table.keeps_starts:
             self._awaits_start = ring.awaits_start().cpu()
         if self._keys.mask is None and self._lanes > 1:
             raise ValueError(
-                "Lanes of episodes need padding, but Keys(mask=None) ignores the mask."
+                "Loading episodes into several lanes needs padding, but Keys(mask=None) ignores "
+                "the mask that marks it. Give the mask a name, or use a buffer with one lane."
             )
 
     def take(self, leaves: Leaves, write: Write) -> None:
-        """Checks an episode, which will then be stored."""
+        """Checks an episode and queues it. The queue is placed once it holds a few megabytes."""
         groups, length, mask = write.groups, write.steps, path_of(self._keys, "mask")
         templates = self._conform.templates
         if templates and mask in leaves and mask not in templates and leaves[mask].all():
             leaves = {path: x for path, x in leaves.items() if path != mask}
         if length > self._rows:
             raise ValueError(
-                f"It has {length} steps, but a lane holds {self._rows}. Raise capacity to at least "
-                f"{length * self._lanes}, or use fewer lanes."
+                f"The episode has {length} steps, but a lane holds {self._rows}, and an episode "
+                f"must fit into one lane. Raise capacity to at least {length * self._lanes}, or "
+                "use fewer lanes."
             )
         kind = groups, [(path, x.shape[1:], x.dtype, x.device) for path, x in leaves.items()]
         if kind != self._kind:
@@ -162,7 +200,7 @@ class _Packer:
             self._place()
 
     def _place(self) -> None:
-        """Gives the episodes that were taken their places, and writes the rows that are full."""
+        """Assigns rows to the queued episodes, and writes the rows that every lane has filled."""
         if self._taken:
             self._torn, taken = True, self._taken
             self._taken, self._bytes = [], 0
@@ -174,6 +212,7 @@ class _Packer:
             self._torn = False
 
     def _assign(self, taken: list[Leaves]) -> None:
+        """Converts the episodes, chooses a lane for each, and adds them to the waiting steps."""
         lengths = [next(iter(x.values())).shape[0] for x in taken]
         with torch.no_grad():
             leaves = {path: torch.cat([x[path] for x in taken]) for path in taken[0]}
@@ -205,7 +244,7 @@ class _Packer:
         self._waiting, self._places = leaves, places
 
     def _joined(self, *parts: Leaves) -> Leaves:
-        """Steps end to end. One part may lack a column that writes can leave out."""
+        """Concatenates two sets of steps, filling in any optional column that one lacks."""
         mask, result = path_of(self._keys, "mask"), {}
         for path, like in (parts[1] | parts[0]).items():
             fill = path == mask or blank(like.dtype)
@@ -220,7 +259,7 @@ class _Packer:
         return result
 
     def _write(self, height: int) -> None:
-        """Writes the rows up to ``height``. Where a lane is shorter, it is padded."""
+        """Writes the rows up to ``height``, and pads the lanes that are shorter."""
         lanes, start = self._lanes, self._written
         if height == start:
             return
@@ -236,6 +275,10 @@ class _Packer:
         self._store_rows(leaves, real.view(-1, lanes), first=not start)
 
     def _store_rows(self, leaves: Leaves, real: Tensor, first: bool) -> None:
+        """Appends rows to the store. ``real`` is ``[rows, lanes]``, and is False on padding.
+
+        ``first`` is True for the first rows of this call, which are not linked to earlier steps.
+        """
         store, mask = self._store, path_of(self._keys, "mask")
         optional = dict.fromkeys(self._conform.added, True)
         if not real.all():
@@ -273,7 +316,10 @@ class _Packer:
             self._on_write(write, index)
 
     def _starts(self, write: Write, real: Tensor) -> Tensor | None:
-        """Which steps start an episode, or on padding whether the next will; None with is_init."""
+        """Returns which steps start an episode, or None if the data has ``is_init`` to say so.
+
+        On padding, the value says whether the lane's next real step will start one.
+        """
         if "is_init" in flag_paths(self._keys, write.leaves.__contains__):
             return None
         links, cut = write.ring(self._store.settings).links(), write.leaves[CUT_KEY]
@@ -282,7 +328,11 @@ class _Packer:
         return torch.cat([before, ended[:-1]]).where(real, self._awaits_start)
 
     def finish(self) -> None:
-        """Writes all that is left. A later write finds its stream as it was, and no link."""
+        """Writes the remaining steps, and a row of padding if later writes need one.
+
+        The next write is not linked to these episodes. Whether its first step starts an episode is
+        the same as it would have been without them.
+        """
         try:
             if not self._torn:
                 self._place()
@@ -292,8 +342,11 @@ class _Packer:
         finally:
             if self._store.now.rows_written > self._count:
                 self._store.note_episodes()
-                needs_padding = self._keys.mask is not None and (self._torn or self._misleads())
+                needs_padding = self._keys.mask is not None and (
+                    self._torn or self._would_mislabel_start()
+                )
                 if needs_padding and self._written == self._room and not self._torn:
+                    # The padding row does not fit, so make ``check_room`` raise.
                     self._heights.append((self._room + 1, 0))
                 elif needs_padding:
                     templates = self._conform.templates | {CUT_KEY: self._awaits_start}
@@ -305,15 +358,20 @@ class _Packer:
                     )
 
     def check_room(self) -> None:
+        """Raises if the episodes did not all fit, with the capacity that they need."""
         if (rows := max(self._heights)[0]) > self._room:
             stored = f"The first {self._fitting} are stored. " if self._fitting else ""
             raise too_small((self._held + rows) * self._lanes, self._store, stored)
 
-    def _misleads(self) -> bool:
-        """Whether the newest row would give a later write's first step the wrong start."""
+    def _would_mislabel_start(self) -> bool:
+        """Returns whether the newest row would mislabel a later write's first step.
+
+        That step could be taken for an episode's start when it is not one, or the reverse.
+        """
         ring = self._store.ring()
         if not ring.table.keeps_starts:
             return False
-        # A false start always needs a row of padding. A missed one matters only to history windows.
+        # A false start always needs a row of padding to correct it. A missed start matters only to
+        # history windows.
         wrong = ring.awaits_start().cpu() != self._awaits_start
         return bool((wrong if ring.table.windows else wrong & ~self._awaits_start).any())

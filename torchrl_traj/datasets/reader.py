@@ -1,20 +1,22 @@
-"""``Reader``: what each function of ``torchrl_traj.read`` returns."""
+"""``Reader``, the iterable of episodes that each function of ``torchrl_traj.read`` returns."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-Episode = dict[str, Any]  # Arrays and text, which may be nested, with time as the first axis.
+# An episode is a dict, possibly nested, of arrays and text whose first axis is time.
+Episode = dict[str, Any]
 
 
 class Reader:
-    """The episodes of a dataset. Each iteration reads them anew, one at a time.
+    """An iterable over the episodes of a dataset. Each pass reads them again, one at a time.
 
     Args:
         episodes: a function that yields the episodes in order.
-        lengths: a function that gives each episode's number of steps, or a little more, without
-            reading the steps. With it, ``from_episodes`` can choose a capacity and then stream.
+        lengths: a function that returns each episode's number of steps, or a slightly larger
+            number, without reading the steps. It lets ``from_episodes`` choose a capacity and then
+            stream the episodes, instead of holding them all in memory.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""``statistics``: the moments, extremes and quantiles of entries, in one pass."""
+"""``statistics``, which computes the mean, spread, extremes and quantiles of entries."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _NUMBERS_AT_ONCE = 1 << 18
 class _Moments(NamedTuple):
     steps: int
     mean: Tensor
-    squares: Tensor  # the sum of squared distances from the mean
+    squares: Tensor  # This is the sum of squared distances from the mean.
     least: Tensor
     greatest: Tensor
 
@@ -33,22 +33,28 @@ class _Moments(NamedTuple):
 def statistics(
     data: Subject, *entries: Key, keys: Keys | None = None, quantiles: Iterable[float] = ()
 ) -> TensorDictBase:
-    """``stats[entry]`` has ``mean``, ``std``, ``min`` and ``max`` over the unmasked steps.
+    """Returns the mean, standard deviation, minimum and maximum of entries over unmasked steps.
 
-    Each is shaped like one step's entry. They are worked out in float64, a few megabytes at a
-    time, and given in float32 unless the entry is float64. ``std`` divides by n − 1, as PyTorch's
-    does.
+    They are computed in float64, in one pass that reads a few megabytes at a time.
 
-    Of a stored entry it gives the stored values, before any transform, as a normalizer needs. It
-    also takes an entry that only a ``TrajectoryBuffer``'s ``dataset()`` gives, such as a window or
-    a transform's result. Those are taken over that dataset's steps.
+    For a stored entry, the stored values are used, before any transform, which is what a normalizer
+    needs. You may also name an entry that only a ``TrajectoryBuffer``'s ``dataset()`` gives, such
+    as a window or the output of a transform. Its statistics are taken over the steps of that
+    dataset.
 
     Args:
         data: a ``[B, T]`` rollout, a replay buffer over a tensor storage, or a ``Recorder``.
-        *entries: keys of tensors, or of groups; by default, all stored floating-point ones.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
-        quantiles: shares from 0 to 1. They add ``quantiles``, shaped ``[len(quantiles), *entry]``
-            and equal to NumPy's. For these, each entry in turn is held in memory.
+        *entries: the keys of tensors or of groups. By default, all stored floating-point entries
+            are used.
+        keys: the names of the data's entries. By default, a ``TrajectoryBuffer``'s own are used.
+        quantiles: probabilities from 0 to 1. If any are given, each result also has ``quantiles``,
+            shaped ``[len(quantiles), *entry]`` and equal to NumPy's. To compute them, each entry in
+            turn is held in memory.
+
+    Returns:
+        A TensorDict in which ``stats[entry]`` has ``mean``, ``std``, ``min`` and ``max``, each
+        shaped like the entry of one step. They are float32 unless the entry is float64. ``std``
+        divides by n − 1, as PyTorch's does.
 
     Example:
         >>> stats = statistics(rollout(lanes=1, steps=3), "observation")  # observations 1, 2, 3
@@ -58,7 +64,10 @@ def statistics(
     if is_empty(data):
         raise ValueError(f"statistics got an empty {type(data).__name__}. Write to it first.")
     if not isinstance(quantiles, Iterable):
-        raise TypeError(f"quantiles must list its shares, such as (0.01, 0.99), got {quantiles!r}.")
+        raise TypeError(
+            "quantiles must be a sequence of probabilities, such as (0.01, 0.99), got "
+            f"{quantiles!r}."
+        )
     shares = [unit("Each of quantiles", share) for share in quantiles]
     paths = list(map(as_path, entries))
     result, not_stored = examine(data, keys, partial(_of_stored_entries, paths, shares))
@@ -70,7 +79,7 @@ def statistics(
 def _of_stored_entries(
     entries: Sequence[Path], shares: list[float], view: View
 ) -> tuple[TensorDictBase, list[Path]]:
-    """Their statistics; and those of ``entries`` that are left to the buffer's dataset."""
+    """Returns the statistics of the stored entries, and the requested keys that are not stored."""
     ring, table = view.ring, view.ring.table
     numeric = [path for path in table.stored if path not in table.texts]
     not_stored = [entry for entry in entries if not under(numeric, [entry])]
@@ -94,7 +103,7 @@ def _of_stored_entries(
 
 
 def _of_dataset(buffer: Any, entries: Sequence[Path], shares: list[float]) -> TensorDictBase:
-    """Reads the dataset of a ``TrajectoryBuffer`` once, for all the entries."""
+    """Returns the statistics of entries of a ``TrajectoryBuffer``'s dataset, read in one pass."""
     dataset = buffer.dataset()
     first = take_apart(dataset.__getitems__([0]))[0]
     for entry in entries:
@@ -115,18 +124,18 @@ def _steps_at_once(numbers_in_a_step: int) -> int:
 
 def _no_such_entry(entry: Path, known: Iterable[Path]) -> KeyError:
     return KeyError(
-        f"statistics needs an entry of numbers, but {show(entry)} is none of "
+        f"statistics needs a numeric entry, but {show(entry)} is none of those that the data has: "
         f"{', '.join(map(show, known))}."
     )
 
 
 class _Summary:
-    """The figures of one entry, which is given a few steps at a time."""
+    """Accumulates the statistics of one entry, from a few steps at a time."""
 
     def __init__(self, path: Path, shares: list[float]) -> None:
         self._path, self._shares = path, shares
         self._moments: _Moments | None = None
-        self._values: list[Tensor] = []  # They are kept only for quantiles.
+        self._values: list[Tensor] = []  # The values are kept only to compute quantiles.
         self._dtype = torch.float32
 
     def add(self, steps: Tensor) -> None:
@@ -154,7 +163,10 @@ class _Summary:
 
 
 def _merged(a: _Moments, b: _Moments) -> _Moments:
-    """The update of Chan, Golub and LeVeque (1979), which stays exact far from zero."""
+    """Combines the moments of two sets of steps.
+
+    This is the update of Chan, Golub and LeVeque (1979), which stays accurate for large means.
+    """
     steps, gap = a.steps + b.steps, b.mean - a.mean
     return _Moments(
         steps=steps,
