@@ -1,7 +1,8 @@
-"""Readers of other projects' datasets. Each gives episodes for ``TrajectoryBuffer.from_episodes``.
+"""Readers of other projects' datasets, for use with ``TrajectoryBuffer.from_episodes``.
 
-An episode is a dict of NumPy arrays. Row t of an action, a reward or an end flag belongs to row t
-of the observation, and an observation with one more row ends with the final observation.
+Each reader returns an iterable of episodes, and each episode is a dict of NumPy arrays. Row t of
+the action, the reward and the end flags belongs to the step taken from row t of the observation. If
+an observation has one more row than the action, that row is the final observation.
 """
 
 from torchrl_traj.read.d4rl import d4rl

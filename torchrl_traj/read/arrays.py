@@ -1,4 +1,7 @@
-"""Cutting nested dicts of arrays into episodes."""
+"""Helpers that the readers share for splitting nested dicts of arrays into episodes.
+
+An episode's *stop* is the index of the row after its last one, as in a Python slice.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,8 @@ from torch import Tensor
 
 from torchrl_traj.datasets.reader import Episode
 
-# A dict of arrays, which may be nested. A file's array serves too, if it has a ``shape`` and a
-# ``dtype``, and a slice of it gives a NumPy array.
+# A dict of arrays, possibly nested. An array that is still in its file works too, if it has a
+# ``shape`` and a ``dtype``, and slicing it gives a NumPy array.
 Columns = Mapping[str, Any]
 _BLOCK_BYTES = 1 << 24
 
@@ -26,7 +29,7 @@ def each_array(function: Callable[..., Any], *columns: Any) -> Any:
 
 
 def named_arrays(columns: Columns, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each array with its name, in which slashes join the names of the groups around it."""
+    """Yields each array with its name. A nested array is named like "group/name"."""
     for name, x in columns.items():
         if isinstance(x, Mapping):
             yield from named_arrays(x, f"{prefix}{name}/")
@@ -39,11 +42,12 @@ def as_numpy(x: Any) -> np.ndarray:
 
 
 def rows(columns: Any, which: slice | int) -> Any:
+    """Indexes the first axis of every array with ``which``."""
     return each_array(lambda x: x[which], columns)
 
 
 def count_rows(columns: Columns) -> int:
-    """The number of rows, which must be the same in every array."""
+    """Returns the number of rows, and raises unless it is the same in every array."""
     counts = {name: x.shape[0] for name, x in named_arrays(columns)}
     if len(set(counts.values())) != 1:
         raise ValueError(f"All arrays must have the same number of rows, but they have {counts}.")
@@ -51,7 +55,7 @@ def count_rows(columns: Columns) -> int:
 
 
 def flags(name: str, x: Any) -> np.ndarray:
-    """One bool for each row of an array that holds only 0 and 1."""
+    """Returns an array of 0s and 1s as one bool for each row. ``name`` is used in the error."""
     x = np.asarray(x).reshape(len(x))
     if x.dtype != bool and not np.isin(x, (0, 1)).all():
         raise ValueError(f"{name!r} must be 0 or 1 in every row.")
@@ -59,21 +63,24 @@ def flags(name: str, x: Any) -> np.ndarray:
 
 
 def last_flag(name: str, x: Any) -> bool:
-    """Whether an episode's last row has an end flag. Rows that go on after one are an error."""
+    """Returns whether an episode's last row has the flag. Raises if it is set and later unset."""
     found = flags(name, x)
     if (found[:-1] > found[1:]).any():
-        raise ValueError(f"An episode goes on after its row {found.argmax()}, which has {name!r}.")
+        raise ValueError(
+            f"An episode goes on after its row {found.argmax()}, although {name!r} marks that row "
+            "as its end. Split the episode there, or correct the flag."
+        )
     return bool(found[-1])
 
 
 def ending(steps: int, terminated: bool) -> Episode:
-    """The end flags of an episode whose last step is terminated, or else truncated."""
+    """Returns the end flags of an episode whose last step is terminated, or else truncated."""
     is_last = np.arange(steps) == steps - 1
     return {"terminated": is_last & bool(terminated), "truncated": is_last & (not terminated)}
 
 
 def stops_after(is_last: np.ndarray) -> np.ndarray:
-    """The row after each episode's last. The rows after the last flag are an episode too."""
+    """Returns each episode's stop. Any rows after the last True count as one more episode."""
     return np.flatnonzero(np.append(is_last[:-1], len(is_last) > 0)) + 1
 
 
@@ -82,7 +89,7 @@ def lengths_of(stops: np.ndarray) -> list[int]:
 
 
 def split(columns: Columns, stops: np.ndarray) -> Iterator[Episode]:
-    """The rows from each stop to the next. It reads about 16 MB of whole episodes at a time."""
+    """Yields the episodes that end at ``stops``, reading about 16 MB of whole ones at a time."""
     row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for _, x in named_arrays(columns))
     block_rows = _BLOCK_BYTES // max(row_bytes, 1)
     start = block_start = block_stop = 0
@@ -97,14 +104,15 @@ def split(columns: Columns, stops: np.ndarray) -> Iterator[Episode]:
 
 
 def jumps(observations: Any, next_observations: Any) -> np.ndarray:
-    """For each row, whether its next observation differs from the following row's observation."""
+    """Returns whether each row's next observation differs from the following row's observation."""
 
     def differs(present: np.ndarray, following: np.ndarray) -> np.ndarray:
-        # If their dtypes differ, one may be the other, rounded.
+        # One array may be a rounded copy of the other, so compare them in the smaller dtype.
         dtype = min(present.dtype, following.dtype, key=lambda x: x.itemsize)
         a, b = [x.astype(dtype, copy=False).reshape(len(x), -1) for x in (present, following)]
         found = np.append((a[1:] != b[:-1]).any(1), False)
-        for row in np.flatnonzero(found):  # NaN equals NaN here.
+        # Check these rows again, because a NaN in a next observation is not a difference.
+        for row in np.flatnonzero(found):
             found[row] = ((a[row + 1] != b[row]) & (b[row] == b[row])).any()
         return found
 
@@ -113,7 +121,7 @@ def jumps(observations: Any, next_observations: Any) -> np.ndarray:
 
 
 class Source:
-    """Iterates over what a user gave, and refuses a second pass over a one-shot iterator."""
+    """Wraps a user's iterable, and raises on a second pass if it is an iterator that is used up."""
 
     def __init__(self, items: Iterable[Any]) -> None:
         self._items, self._was_read = items, False

@@ -1,4 +1,4 @@
-"""D4RL's HDF5 files: all steps end to end, with "terminals" and "timeouts" at episode ends."""
+"""Reads D4RL's HDF5 files, where steps lie end to end and "terminals" or "timeouts" mark ends."""
 
 from __future__ import annotations
 
@@ -14,11 +14,15 @@ from torchrl_traj.read import arrays, files
 
 
 def d4rl(path: files.PathLike) -> Reader:
-    """The episodes of one of D4RL's HDF5 files, with next observations.
+    """Reads the episodes of one of D4RL's HDF5 files, with their next observations.
 
-    If the file has no "next_observations", each step takes the following step's observation. An
-    episode's last step is then left out, unless it is terminated. If the file has them, an episode
-    also ends where one is not the following step's observation. "metadata" is left out.
+    If the file has "next_observations", an episode also ends wherever one of them differs from the
+    following step's observation. If it does not, each step's next observation is taken from the
+    following step, and an episode's last step is left out unless it is terminated. The file's
+    "metadata" is left out.
+
+    Args:
+        path: the path of the HDF5 file.
 
     Example:
         >>> TrajectoryBuffer.from_episodes(read.d4rl("hopper.hdf5"))  # doctest: +SKIP
@@ -47,7 +51,8 @@ def _episodes(file: Path) -> Iterator[Episode]:
             if "next_observations" in rows:
                 jumps = arrays.jumps(rows["observations"], rows["next_observations"])
                 yield from map(_with_end_flags, arrays.split(rows, arrays.stops_after(jumps)))
-            elif rows["terminals"][-1]:  # Nothing bootstraps here, so the last observation serves.
+            # A terminated step does not bootstrap, so it can repeat its own observation.
+            elif rows["terminals"][-1]:
                 final = np.concatenate([rows["observations"], rows["observations"][-1:]])
                 yield _with_end_flags(rows) | {"observations": final}
             elif len(rows["terminals"]) > 1:
@@ -56,5 +61,6 @@ def _episodes(file: Path) -> Iterator[Episode]:
 
 
 def _with_end_flags(rows: Episode) -> Episode:
+    """Replaces an episode's "terminals" and "timeouts" with "terminated" and "truncated"."""
     steps = {name: x for name, x in rows.items() if name not in ("terminals", "timeouts")}
     return steps | arrays.ending(len(rows["rewards"]), terminated=rows["terminals"][-1].item())

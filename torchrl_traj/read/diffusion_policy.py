@@ -1,4 +1,7 @@
-"""Diffusion Policy's zarr stores: all steps end to end in "data", and "meta/episode_ends"."""
+"""Reads Diffusion Policy's zarr stores.
+
+The steps lie end to end in the group "data", and "meta/episode_ends" says where to split them.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +19,13 @@ from torchrl_traj.read import arrays, files
 
 
 def diffusion_policy(path: files.PathLike) -> Reader:
-    """The episodes of one of Diffusion Policy's zarr stores, which is a folder or a zip file.
+    """Reads the episodes of one of Diffusion Policy's zarr stores.
 
-    They have every array of its "data" group, and end by truncation, with no final observation.
+    Each episode has every array of the store's "data" group. It ends by truncation, and has no
+    final observation.
+
+    Args:
+        path: the path of the store, which is a folder or a zip file.
 
     Example:
         >>> TrajectoryBuffer.from_episodes(read.diffusion_policy("pusht.zarr"))  # doctest: +SKIP
@@ -37,7 +44,10 @@ def _episodes(file: Path) -> Iterator[Episode]:
         columns, stops = _columns(root["data"]), _without_pickle(root["meta/episode_ends"])[:]
         count = arrays.count_rows(columns)
         if (np.diff(stops, prepend=0) < 0).any() or stops[-1:].sum() != count:
-            raise ValueError(f"Its episode_ends must rise to the number of steps, {count}.")
+            raise ValueError(
+                "Its 'meta/episode_ends' must never decrease, and must end at the number of "
+                f"steps, {count}."
+            )
         for steps in arrays.split(columns, stops):
             yield steps | arrays.ending(arrays.count_rows(steps), terminated=False)
 
@@ -58,8 +68,11 @@ def _columns(group: Any) -> dict[str, Any]:
 
 
 def _without_pickle(array: Any) -> Any:
-    """The metadata of a zarr array names its codecs, and one of zarr's codecs runs a pickle."""
+    """Returns a zarr array, or raises if its metadata names the codec that unpickles data."""
     metadata = {name: x for name, x in array.metadata.to_dict().items() if name != "attributes"}
     if "pickle" in json.dumps(metadata, default=repr).lower():
-        raise ValueError(f"Its {array.path} is stored as a pickle, which could run any code.")
+        raise ValueError(
+            f"Its array {array.path} is stored as a pickle, which could run any code when it is "
+            "loaded. Save it again as a numeric array."
+        )
     return array

@@ -1,4 +1,4 @@
-"""Dreamer's npz episodes, in which row t has the action and the reward that *led to* state t."""
+"""Reads Dreamer's npz episodes, where row t has the action and reward that *led to* state t."""
 
 from __future__ import annotations
 
@@ -14,11 +14,16 @@ _FLAGS = ("is_first", "is_last", "is_terminal")
 
 
 def dreamer(folder: files.PathLike) -> Reader:
-    """The episodes in a folder of npz files, as DreamerV2, ExORL and V-D4RL save them.
+    """Reads a folder with one npz file for each episode, as DreamerV2, ExORL and V-D4RL save them.
 
-    Each action, reward and discount goes with the observation before it. Every other entry is a
-    state, whose last row is the final one. An episode is terminated if its last row has
-    "is_terminal" or, without that entry, a "discount" of 0.
+    These files store each action, reward and discount with the observation that it led to. The
+    reader moves them one row back, to the observation in which the action was taken. Every other
+    entry is treated as a state, whose last row is the final state. An episode is terminated if
+    "is_terminal" is set in its last row or, in a file without that entry, if its last "discount" is
+    0.
+
+    Args:
+        folder: the path of the folder that holds the npz files.
 
     Example:
         >>> TrajectoryBuffer.from_episodes(read.dreamer("episodes/"))  # doctest: +SKIP
@@ -26,7 +31,10 @@ def dreamer(folder: files.PathLike) -> Reader:
     folder = files.existing(folder)
     found = sorted(folder.glob("[!.]*.npz"), key=lambda file: files.by_number(file.name))
     if not found:
-        raise FileNotFoundError(f"{folder} holds no npz files. Name the folder of the episodes.")
+        raise FileNotFoundError(
+            f"{folder} holds no npz files. Pass the folder that directly contains the episode "
+            "files."
+        )
     return Reader(partial(_episodes, found), partial(_lengths, found))
 
 
@@ -41,16 +49,25 @@ def _episodes(found: list[Path]) -> Iterator[Episode]:
     for file in found:
         with files.npz_arrays(file) as columns:
             steps, rows = arrays.count_rows(columns) - 1, arrays.rows(columns, slice(None))
-            if "stepid" in rows or ("is_first" in rows and rows["is_first"][1:].any()):
+            if "stepid" in rows:
                 raise ValueError(
-                    "It is not one episode. DreamerV3's own replay chunks have another layout."
+                    "It has 'stepid', so it is one of DreamerV3's replay chunks and not one "
+                    "episode. This reader needs one episode in each file."
+                )
+            if "is_first" in rows and rows["is_first"][1:].any():
+                raise ValueError(
+                    "It is not one episode, because 'is_first' is set after its first row, as in "
+                    "DreamerV3's replay chunks. This reader needs one episode in each file."
                 )
             if steps < 1:
                 continue
             shapes = {name: x.shape[1:] for name, x in rows.items()}
             shapes_of_first = shapes_of_first or shapes
             if shapes != shapes_of_first:
-                raise ValueError(f"Its rows have {shapes}, but earlier files' {shapes_of_first}.")
+                raise ValueError(
+                    f"Its rows have the keys and shapes {shapes}, but those of earlier files have "
+                    f"{shapes_of_first}. All episodes must have the same."
+                )
             if "is_terminal" in rows:
                 terminated = arrays.last_flag("is_terminal", rows["is_terminal"])
             else:

@@ -1,4 +1,4 @@
-"""Opening the files of a dataset, so that every error names the file and no pickle runs."""
+"""Opens the files of a dataset, so that every error names the file and nothing is unpickled."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PACKAGE_OF_MODULE = {"PIL": "pillow"}
 
 
 def library(module: str) -> Any:
-    """Imports the library of a file format."""
+    """Imports the library for a file format, or raises an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -30,7 +30,7 @@ def library(module: str) -> Any:
 
 
 def existing(path: PathLike) -> Path:
-    """The absolute path of a file or a folder that must be there."""
+    """Returns the absolute path of a file or a folder, and raises if it does not exist."""
     found = Path(os.path.abspath(os.path.expanduser(path)))
     if not found.exists():
         raise FileNotFoundError(f"{found} does not exist.")
@@ -38,7 +38,10 @@ def existing(path: PathLike) -> Path:
 
 
 def inside(folder: Path, name: str) -> Path:
-    """The file that a dataset's metadata names. It may be a symbolic link, as in a hub's cache."""
+    """Returns the path of a file that a dataset names, and raises if it is outside ``folder``.
+
+    Symbolic links are not resolved, because the files in a hub's cache are links.
+    """
     found = Path(os.path.normpath(folder / name))
     if not found.is_relative_to(folder):
         raise ValueError(f"The dataset in {folder} names {name!r}, which lies outside that folder.")
@@ -47,7 +50,11 @@ def inside(folder: Path, name: str) -> Path:
 
 @contextmanager
 def reading(file: Path) -> Iterator[None]:
-    """Turns whatever a library raises on a damaged file into an error that names the file."""
+    """Turns any error from reading a damaged file into a ``ValueError`` that names the file.
+
+    The original message follows "<file> cannot be read.", so messages raised inside the block refer
+    to the file as "it".
+    """
     try:
         yield
     except (ImportError, MemoryError, FileNotFoundError):
@@ -59,13 +66,17 @@ def reading(file: Path) -> Iterator[None]:
 
 
 def by_number(name: str) -> str:
-    """A key for sorting that puts "demo_2" before "demo_10". Random hexadecimal ids stay text."""
+    """Returns a sort key that puts "demo_2" before "demo_10". Hexadecimal ids sort as text."""
     word_with_number = r"(?<![^\W_])([^\W\d_]*)(\d+)(?![^\W_])"
     return re.sub(word_with_number, lambda found: found[1] + found[2].zfill(32), name)
 
 
 def hdf5_arrays(group: Any, folder: Path, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The arrays under an HDF5 group, as nested dicts, unread. Scalars and empty ones stay out."""
+    """Returns the arrays under an HDF5 group as nested dicts, without reading their values.
+
+    Scalars, empty arrays and the names in ``leave_out`` are skipped. Raises if an array links to a
+    file outside ``folder``, or is external or virtual.
+    """
     h5py, found = library("h5py"), {}
     for name in group.keys() - set(leave_out):
         item = group[name]
@@ -73,14 +84,17 @@ def hdf5_arrays(group: Any, folder: Path, leave_out: tuple[str, ...] = ()) -> di
         if isinstance(item, h5py.Group):
             found[name] = hdf5_arrays(item, folder)
         elif item.external or item.is_virtual:
-            raise ValueError(f"{item.name} takes its values from other files. Copy them into it.")
+            raise ValueError(
+                f"Its array {item.name} takes its values from other files, which this reader does "
+                "not open. Copy the values into this file."
+            )
         elif item.shape and item.size:
             found[name] = item
     return dict(sorted(found.items()))
 
 
 class _NpyStream:
-    """An array inside an npz file, which is unpacked only as far as it is sliced."""
+    """An array inside an npz file that is decompressed only as far as it is sliced."""
 
     def __init__(self, stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> None:
         self._stream, self._first_byte = stream, stream.tell()
@@ -96,7 +110,10 @@ class _NpyStream:
 
 @contextmanager
 def npz_arrays(file: Path) -> Iterator[dict[str, Any]]:
-    """The arrays of an npz file, unread. Scalars stay out."""
+    """Opens an npz file, and gives its arrays by name. Scalars are skipped.
+
+    An array is read only when it is sliced, unless it is stored in column-major order.
+    """
     npy = np.lib.format
     found: dict[str, Any] = {}
     with reading(file), zipfile.ZipFile(file) as archive, ExitStack() as streams:
@@ -106,7 +123,10 @@ def npz_arrays(file: Path) -> Iterator[dict[str, Any]]:
             header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
             shape, is_column_major, dtype = header(stream)
             if dtype.hasobject:
-                raise ValueError(f"Its {name} holds Python objects, which only a pickle can load.")
+                raise ValueError(
+                    f"Its {name} holds Python objects, which would have to be loaded as a pickle, "
+                    "and that could run any code. Save it again as a numeric array."
+                )
             if is_column_major:
                 stream.seek(0)
                 found[name.removesuffix(".npy")] = npy.read_array(stream)

@@ -1,4 +1,4 @@
-"""LeRobot's datasets: Parquet tables with a row for each step, and cameras beside them."""
+"""Reads LeRobot's datasets: Parquet tables with a row for each step, and their cameras."""
 
 from __future__ import annotations
 
@@ -18,11 +18,15 @@ _ROWS_AT_ONCE = 1 << 15
 
 
 def lerobot(root: files.PathLike) -> LeRobot:
-    """The episodes in the folder of a LeRobot dataset, of version 2.1 or 3.
+    """Reads the episodes of a LeRobot dataset of version 2.1 or 3.
 
-    They have every column but the cameras, and the text of each step's "task". LeRobot stores no
-    final observations, so pass ``next_keys`` to ``from_episodes``. The result's ``cameras`` method
-    gives a transform that decodes a batch's frames.
+    Each episode has every column except the cameras, and the text of each step's "task". LeRobot
+    stores no final observations, so pass ``next_keys`` to ``from_episodes``. To get camera frames,
+    call the result's ``cameras`` method, which returns a transform that decodes the frames of each
+    batch.
+
+    Args:
+        root: the path of the dataset's folder, which contains "meta/info.json".
 
     Example:
         >>> TrajectoryBuffer.from_episodes(read.lerobot("pusht/"), next_keys=())  # doctest: +SKIP
@@ -31,7 +35,7 @@ def lerobot(root: files.PathLike) -> LeRobot:
 
 
 class LeRobot(Reader):
-    """What ``read.lerobot`` returns."""
+    """The reader that ``read.lerobot`` returns. It iterates over episodes, and decodes cameras."""
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(partial(_episodes, metadata), metadata.lengths.tolist)
@@ -40,25 +44,26 @@ class LeRobot(Reader):
     def cameras(
         self, names: str | Iterable[str] | None = None, offsets: Iterable[int] | None = None
     ) -> Cameras:
-        """A transform that adds each camera to a batch, as uint8 ``[*batch, C, H, W]``.
+        """Returns a transform that adds each camera to a batch, as uint8 ``[*batch, C, H, W]``.
 
-        It finds the frames by the batch's "episode_index", "frame_index" and "timestamp". It keeps
-        no file open between batches, so it can go to any worker. Padding gets zeros.
+        The transform finds the frames by the batch's "episode_index", "frame_index" and
+        "timestamp". It keeps no file open between batches, so it can be sent to any worker process.
+        Padding steps get frames of zeros.
 
         Args:
-            names: the cameras to decode; by default, all but those that record depth.
-            offsets: steps before or after each step, such as ``[-1, 0]``. A camera is then
-                ``[*batch, len(offsets), C, H, W]``. Beyond its episode, an offset gives the
-                episode's first or last frame.
+            names: the cameras to decode. By default, all are decoded except depth cameras.
+            offsets: the frames to give for each step, counted in steps from it, such as
+                ``[-1, 0]``. Each camera is then shaped ``[*batch, len(offsets), C, H, W]``. An
+                offset that falls outside the episode gives the episode's first or last frame.
         """
         return Cameras(self._metadata, names, offsets)
 
 
 def _episodes(metadata: Metadata) -> Iterator[Episode]:
-    """Cuts the rows of all tables at the lengths that the metadata lists, and checks each cut."""
+    """Splits the tables' rows at the metadata's episode lengths, and checks each split."""
     listed = zip(metadata.numbers.tolist(), metadata.lengths.tolist())
     number, length = next(listed, (None, 0))
-    held: Episode = {}  # The rows that have been read, and belong to episodes still to come.
+    held: Episode = {}  # These rows have been read, and belong to episodes not yet yielded.
     for table in metadata.tables:
         file = metadata.file(table)
         with files.reading(file):
@@ -77,12 +82,17 @@ def _episodes(metadata: Metadata) -> Iterator[Episode]:
 
 
 def _unlike_the_metadata(number: int | None, length: int) -> str:
+    """Returns the message for a table whose rows disagree with the metadata."""
     if number is None:
         return "It has rows after the last episode that the metadata lists."
-    return f"By the metadata, its next {length} rows are episode {number}, but they are not."
+    return (
+        f"The metadata says that its next {length} rows are episode {number}, but they are missing "
+        "or have another 'episode_index'."
+    )
 
 
 def _blocks(file: files.PathLike, metadata: Metadata) -> Iterator[Episode]:
+    """Yields a table's rows in blocks, without the cameras and with each row's "task" text."""
     with files.library("pyarrow.parquet").ParquetFile(file, pre_buffer=False) as content:
         names = [name for name in content.schema_arrow.names if name not in metadata.cameras]
         for batch in content.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False):
@@ -93,7 +103,10 @@ def _blocks(file: files.PathLike, metadata: Metadata) -> Iterator[Episode]:
 
 
 def _as_array(name: str, column: Any) -> np.ndarray:
-    """Nested lists become axes. Records, such as annotations in language, become JSON text."""
+    """Converts an Arrow column to NumPy. Nested lists become axes.
+
+    Records, such as language annotations, become JSON text.
+    """
     pyarrow = files.library("pyarrow")
     levels = [column.storage if isinstance(column, pyarrow.ExtensionArray) else column]
     while hasattr(levels[-1], "value_lengths"):
@@ -105,7 +118,7 @@ def _as_array(name: str, column: Any) -> np.ndarray:
     for level in lists:
         sizes = level.value_lengths().to_numpy(zero_copy_only=False)
         if level.null_count or (sizes != sizes[:1]).any():
-            raise ValueError(f"Its {name!r} does not have the same shape in every row.")
+            raise ValueError(f"Its column {name!r} does not have the same shape in every row.")
         shape.append(int(sizes[:1].sum()))
     if pyarrow.types.is_string(values.type) or pyarrow.types.is_large_string(values.type):
         values = values.fill_null("")

@@ -18,16 +18,17 @@ from torchrl_traj.read.lerobot_metadata import Metadata
 from torchrl_traj.read.video import frames_at
 
 _FIELDS = ("episode_index", "frame_index", "timestamp")
-Frames = Iterator[
-    tuple[int, np.ndarray]
-]  # Each ``[H, W, C]`` frame, with its place in the request.
+# Pairs of a position in the list of requested frames, and that ``[H, W, C]`` frame.
+Frames = Iterator[tuple[int, np.ndarray]]
 
 
 class Cameras:
-    """What ``cameras`` of ``read.lerobot`` returns. It decodes each frame of a batch once.
+    """The transform that ``read.lerobot(...).cameras()`` returns.
+
+    A frame that occurs several times in a batch is decoded only once.
 
     Attributes:
-        out_keys: the names of its cameras, under which it adds them to a batch.
+        out_keys: the names of the cameras, which are also the keys that it adds to a batch.
     """
 
     def __init__(
@@ -40,17 +41,19 @@ class Cameras:
         )
         if not self.out_keys or not set(self.out_keys) <= set(in_colour):
             raise KeyError(
-                f"Choose from the colour cameras of {metadata.root}, which are {in_colour}. "
-                f"Got {self.out_keys}."
+                f"names must be one or more of the colour cameras of {metadata.root}, which are "
+                f"{in_colour}, but got {self.out_keys}."
             )
         self._offsets = None if offsets is None else list(map(operator.index, offsets))
         if self._offsets == []:
             raise ValueError("offsets must have at least one step, such as [-1, 0], or be None.")
         for name in metadata.videos.keys() & self.out_keys:
             for video in set(metadata.videos[name].file):
-                metadata.file(video)  # A missing video is an error now, and not in mid-epoch.
+                # Report a missing video here, and not in the middle of an epoch.
+                metadata.file(video)
         self._first_rows = metadata.lengths.cumsum() - metadata.lengths
-        # For images inside the tables: the row after each table's last, counted over all tables.
+        # For cameras whose images are stored in the tables: the cumulative number of rows at the
+        # end of each table.
         self._table_stops = np.zeros(0, np.int64)
         if set(self.out_keys) - metadata.videos.keys():
             self._table_stops = np.cumsum([_rows_in(metadata.file(x)) for x in metadata.tables])
@@ -66,9 +69,11 @@ class Cameras:
         episodes = np.broadcast_to(episode, moves.shape).reshape(-1)[first]
         seconds = (seconds + moves / self._metadata.fps).reshape(-1)[first]
         window = [] if self._offsets is None else [len(self._offsets)]
-        slots = np.full((len(is_real), moves.shape[1]), -1)  # Padding gets the frame numbered -1.
-        slots[is_real] = inverse.reshape(moves.shape)
-        places = slots.reshape(-1).tolist()
+        # For each step and offset, the position of its frame among the distinct frames. Padding
+        # gets -1, which stands for a frame of zeros.
+        frame_ids = np.full((len(is_real), moves.shape[1]), -1)
+        frame_ids[is_real] = inverse.reshape(moves.shape)
+        places = frame_ids.reshape(-1).tolist()
         for name in self.out_keys:
             is_video = name in self._metadata.videos
             found = (
@@ -86,9 +91,15 @@ class Cameras:
         return batch
 
     def _steps(self, batch: TensorDictBase, is_real: np.ndarray) -> list[np.ndarray]:
-        """Each real step's place in the metadata, its frame and its seconds, as ``[steps, 1]``."""
+        """Returns three ``[steps, 1]`` arrays that locate the steps that are not padding.
+
+        They are the episode's position in the metadata, the frame index, and the timestamp.
+        """
         if lacking := [name for name in _FIELDS if name not in batch]:
-            raise KeyError(f"The cameras need the batch's {lacking}. Keep them in the episodes.")
+            raise KeyError(
+                f"The cameras need {lacking} to find each step's frames, but the batch lacks them. "
+                "Keep those entries when you load the episodes."
+            )
         number, frame, seconds = [
             batch[name].numpy(force=True).reshape(-1, 1)[is_real] for name in _FIELDS
         ]
@@ -103,6 +114,7 @@ class Cameras:
         return [episode, frame, seconds]
 
     def _of_videos(self, name: str, episodes: np.ndarray, seconds: np.ndarray) -> Frames:
+        """Yields the frames of camera ``name`` at ``seconds`` into each of ``episodes``."""
         video, tolerance = self._metadata.videos[name], 0.5 / self._metadata.fps
         names, times = video.file[episodes], video.start[episodes] + seconds
         for own_name in dict.fromkeys(names):
@@ -112,13 +124,16 @@ class Cameras:
                 if is_beyond.any():
                     number = self._metadata.numbers[episodes[places][is_beyond][0]]
                     raise ValueError(
-                        f"It has fewer frames of episode {number} than there are steps."
+                        f"It has fewer frames of episode {number} than that episode has steps."
                     )
                 places = places[times[places].argsort()]
                 yield from zip(places.tolist(), frames_at(file, times[places].tolist(), tolerance))
 
     def _of_tables(self, name: str, rows: np.ndarray) -> Frames:
-        """Parquet is read by whole groups of rows, so each group is read once for a batch."""
+        """Yields the images that the tables hold at ``rows``, which count over all tables.
+
+        Parquet can only be read by whole row groups, so each group is read once for a batch.
+        """
         for table, places, rows_in_table in _grouped(rows, self._table_stops):
             file = self._metadata.file(self._metadata.tables[table])
             with files.reading(file), files.library("pyarrow.parquet").ParquetFile(file) as content:
@@ -131,23 +146,26 @@ class Cameras:
                     yield from zip(places[own].tolist(), images)
 
     def _image(self, cell: dict[str, Any]) -> np.ndarray:
-        """A cell holds the bytes of an image file, or else that file's name."""
+        """Decodes a table cell, which holds either the bytes of an image file or its name."""
         source = io.BytesIO(cell["bytes"]) if cell["bytes"] else self._metadata.file(cell["path"])
         with files.library("PIL.Image").open(source, formats=["PNG", "JPEG"]) as image:
             pixels = np.asarray(image.convert("RGB") if image.mode == "P" else image)
         if pixels.dtype != np.uint8:
-            raise ValueError(f"It has an image of {pixels.dtype}, but cameras give uint8.")
+            raise ValueError(
+                f"It has an image of dtype {pixels.dtype}, but only uint8 images are supported."
+            )
         return np.atleast_3d(pixels)
 
 
 def _real_steps(batch: TensorDictBase) -> np.ndarray:
-    """For each step of the flattened batch, whether it is no padding."""
+    """Returns a bool for each step of the flattened batch, which is False on padding."""
     path = path_or_none(keys_in_force(None), "mask")
     mask = None if path is None else batch.get(path, None)
     if mask is None:
         return np.ones(batch.numel(), bool)
     is_real = mask.reshape(batch.numel(), -1).any(1)
-    if "burn_in_mask" in batch:  # A loss skips these steps, but a network sees them.
+    # Burn-in steps are masked for the loss, but the network still needs their frames.
+    if "burn_in_mask" in batch:
         is_real |= batch["burn_in_mask"].reshape(-1)
     return is_real.numpy(force=True).astype(bool)
 
@@ -158,7 +176,11 @@ def _rows_in(table: Path) -> int:
 
 
 def _grouped(rows: np.ndarray, stops: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """For each group that holds some of ``rows``: its number, their places, and its own rows."""
+    """Sorts ``rows`` into consecutive groups, where ``stops`` has the row after each group's last.
+
+    For each group that holds some of them, yields the group's number, their positions in ``rows``,
+    and their row numbers within the group.
+    """
     groups = stops.searchsorted(rows, side="right")
     for group in np.unique(groups).tolist():
         places = np.flatnonzero(groups == group)

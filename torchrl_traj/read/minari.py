@@ -1,4 +1,4 @@
-"""Minari's datasets, under the keys that ``VectorCollector`` gives for the same environment."""
+"""Reads Minari's datasets, with the keys that ``VectorCollector`` gives for their environment."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from torchrl_traj.read import arrays, files
 
 
 def minari(dataset: Any) -> Reader:
-    """The episodes of a Minari dataset, under the keys that ``VectorCollector`` gives.
+    """Reads the episodes of a Minari dataset, with the keys that ``VectorCollector`` would give.
 
-    So the entries of a Dict space lie at the root, its "state" is called "observation", and a
-    discrete action counts from 0. Like the collector's rollouts, the episodes have no infos.
+    The episodes can therefore be mixed with rollouts of the same environment. The entries of a Dict
+    space are placed at the root, its "state" is renamed "observation", and a discrete action counts
+    from 0. Like the collector's rollouts, the episodes have no infos.
 
     Args:
         dataset: a ``MinariDataset``, or the id of one that has been downloaded.
@@ -52,15 +53,22 @@ def _episodes(dataset: Any) -> Iterator[Episode]:
             steps = observations | actions | {"next": outcomes}
             if len(steps) < len(observations) + len(actions) + 1:
                 raise ValueError(
-                    f"Two of its entries have one name: {[*observations, *actions, 'next']}. "
-                    "Pass dataset.iterate_episodes() to from_episodes, which keeps them in groups."
+                    "Two of its entries would have the same name at the root: "
+                    f"{[*observations, *actions, 'next']}. Pass dataset.iterate_episodes() to "
+                    "from_episodes instead, which keeps observations and actions in separate "
+                    "groups."
                 )
             yield steps
 
 
 def _entries(value: Any, space: Any, counts_from_zero: bool) -> Any:
-    """A Tuple of like parts is stacked, and the parts of any other go under "0", "1" and so on."""
-    from torchrl_traj.gym.spaces import is_stack  # It needs Gymnasium, which Minari brings.
+    """Converts the values of a Gymnasium space to arrays and nested dicts.
+
+    A Tuple whose parts are alike is stacked. The parts of any other Tuple get the keys "0", "1" and
+    so on. With ``counts_from_zero``, a discrete space's ``start`` is subtracted.
+    """
+    # This is imported here because it needs Gymnasium, which is installed with Minari.
+    from torchrl_traj.gym.spaces import is_stack
 
     if isinstance(value, dict):
         return {name: _entries(x, space[name], counts_from_zero) for name, x in value.items()}

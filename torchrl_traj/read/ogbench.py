@@ -1,4 +1,4 @@
-"""OGBench's npz files: all states end to end, with "terminals" on each trajectory's last row."""
+"""Reads OGBench's npz files, where states lie end to end and "terminals" marks each final one."""
 
 from __future__ import annotations
 
@@ -13,10 +13,14 @@ from torchrl_traj.read import arrays, files
 
 
 def ogbench(path: files.PathLike) -> Reader:
-    """The trajectories of one of OGBench's npz files. All end by truncation.
+    """Reads the trajectories of one of OGBench's npz files. All of them end by truncation.
 
-    A trajectory's last row gives the final observation, and the final "qpos" and other states. The
-    action in that row led to no recorded state, and is left out.
+    A trajectory's last row gives its final observation, and the final value of "qpos" and of the
+    other states. The action in that row is left out, because the state that it led to is not
+    recorded.
+
+    Args:
+        path: the path of the npz file.
 
     Example:
         >>> TrajectoryBuffer.from_episodes(read.ogbench("antmaze.npz"))  # doctest: +SKIP
@@ -38,7 +42,11 @@ def _episodes(file: Path) -> Iterator[Episode]:
     with files.npz_arrays(file) as columns:
         arrays.count_rows(columns)
         if {"rewards", "next_observations", "valids"} & columns.keys():
-            raise ValueError(f"It has {sorted(columns)}, so it is not a file as OGBench saves it.")
+            raise ValueError(
+                f"It has {sorted(columns)}, but OGBench's own files have no 'rewards', "
+                "'next_observations' or 'valids'. Pass the file as OGBench saves it, not a "
+                "processed copy."
+            )
         stops = _stops(columns)
         del columns["terminals"]
         for states in arrays.split(columns, stops):

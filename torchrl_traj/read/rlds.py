@@ -1,4 +1,4 @@
-"""RLDS, the layout of Open X-Embodiment: each episode has "steps", whose last row is a state."""
+"""Reads RLDS, the format of Open X-Embodiment, where an episode's last row is its final state."""
 
 from __future__ import annotations
 
@@ -13,13 +13,18 @@ from torchrl_traj.read import arrays
 
 
 def rlds(episodes: Iterable[Mapping[str, Any]], keep_last_row: bool = False) -> Reader:
-    """The episodes of an RLDS dataset. One is terminated if its last row has "is_terminal".
+    """Reads the episodes of an RLDS dataset.
+
+    An episode is terminated if "is_terminal" is set in its last row or in the row before, and is
+    truncated otherwise.
 
     Args:
-        episodes: mappings whose "steps" is an iterable of rows, as ``tensorflow_datasets`` gives.
-        keep_last_row: by RLDS's rules, the last row holds only the final observation, so a reward
-            there is an error. Many robot datasets have a whole step there. With True, the last row
-            is a step in every episode, and there are no final observations.
+        episodes: an iterable of mappings, each with an iterable of rows under "steps", as
+            ``tensorflow_datasets`` gives them.
+        keep_last_row: whether each episode's last row is a step. By RLDS's rules, that row holds
+            only the final observation, so by default a reward there is an error. Many robot
+            datasets have a whole step there. With True, that step is kept, and the episodes have no
+            final observations.
 
     Example:
         >>> rows = [{"observation": t, "action": 10 + t, "is_terminal": t == 2} for t in range(3)]
@@ -33,10 +38,16 @@ def rlds(episodes: Iterable[Mapping[str, Any]], keep_last_row: bool = False) -> 
 def _episodes(episodes: arrays.Source, keep_last_row: bool) -> Iterator[Episode]:
     for position, episode in enumerate(episodes):
         if isinstance(episode["steps"], Mapping):
-            raise TypeError('An RLDS episode\'s "steps" must give one row at a time, not columns.')
+            raise TypeError(
+                "The 'steps' of an RLDS episode must be an iterable that gives one row at a time, "
+                "but got a mapping of columns."
+            )
         given = [arrays.each_array(np.array, row) for row in episode["steps"]]
         if not given:
-            raise ValueError(f"Episode {position} has no rows. An iterator gives its rows once.")
+            raise ValueError(
+                f"Episode {position} has no rows. If its 'steps' is an iterator, it may have been "
+                "read already; use a list instead."
+            )
         try:
             rows = arrays.each_array(lambda *values: np.stack(values), *given)
             terminated = _take_flags(rows)
@@ -63,6 +74,7 @@ def _take_flags(rows: Episode) -> bool:
         raise ValueError("A row after the first has 'is_first'.")
     arrays.last_flag("is_last", rows.pop("is_last", [True]))
     is_terminal = arrays.flags("is_terminal", rows.pop("is_terminal", [False]))
-    # On the last row it marks the final state, and on the row before, the step that led there.
+    # Datasets set the flag on the last row (the final state), or on the row before it (the step
+    # that led there). Either means that the episode is terminated.
     is_terminal[-1] = is_terminal[-2:].any()
     return arrays.last_flag("is_terminal", is_terminal)

@@ -1,4 +1,4 @@
-"""robomimic's and LIBERO's HDF5 files: a group "data/demo_N" for each demonstration."""
+"""Reads robomimic's and LIBERO's HDF5 files, which have a group "data/demo_N" for each episode."""
 
 from __future__ import annotations
 
@@ -11,10 +11,14 @@ from torchrl_traj.read import arrays, files
 
 
 def robomimic(path: files.PathLike) -> Reader:
-    """The demonstrations of an HDF5 file of robomimic or LIBERO, each whole, by their numbers.
+    """Reads the demonstrations of a robomimic or LIBERO HDF5 file, in the order of their numbers.
 
-    One is terminated if its last step has "dones", and is truncated otherwise. Earlier "dones" mark
-    success and end nothing, so all of them are kept under the name "success".
+    Each demonstration is one episode. It is terminated if "dones" is set at its last step, and is
+    truncated otherwise. At earlier steps, "dones" marks success and does not end the episode, so
+    the whole entry is kept under the name "success".
+
+    Args:
+        path: the path of the HDF5 file.
 
     Example:
         >>> TrajectoryBuffer.from_episodes(read.robomimic("lift.hdf5"))  # doctest: +SKIP

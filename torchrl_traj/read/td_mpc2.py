@@ -1,4 +1,4 @@
-"""TD-MPC2's episodes, in which row t has the action and the reward that *led to* state t."""
+"""Reads TD-MPC2's episodes, where row t has the action and reward that *led to* state t."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ _OF_THE_STEP_BEFORE = ("action", "reward", "terminated")
 
 
 def td_mpc2(episodes: Iterable[Mapping[str, Any]] | Mapping[str, Any]) -> Reader:
-    """TD-MPC2's episodes, with each action and reward moved to the observation before it.
+    """Reads TD-MPC2's episodes, and aligns each action and reward with the observation before it.
+
+    In TD-MPC2's layout, an episode's first row holds only an observation, and has NaN for its
+    reward or its action.
 
     Args:
-        episodes: the ``[episodes, rows]`` TensorDict in one of its files; or one TensorDict or dict
-            of episodes that lie end to end; or an iterable of such. An episode's first row holds
-            only an observation, and has NaN for its reward or its action.
+        episodes: the ``[episodes, rows]`` TensorDict that you loaded from one of TD-MPC2's files,
+            or one TensorDict or dict in which episodes lie end to end, or an iterable of either
+            kind.
 
     Example:
         >>> (episode,) = td_mpc2({"obs": [0, 1, 2], "action": [np.nan, 10, 11]})
@@ -31,8 +34,8 @@ def td_mpc2(episodes: Iterable[Mapping[str, Any]] | Mapping[str, Any]) -> Reader
     """
     if isinstance(episodes, (str, os.PathLike)):
         raise TypeError(
-            "TD-MPC2's files are pickles, which no reader runs. If you trust this one, pass "
-            "torch.load(path, weights_only=False)."
+            "read.td_mpc2 does not take a path, because TD-MPC2's files are pickles, which can "
+            "run any code. If you trust this file, pass torch.load(path, weights_only=False)."
         )
     parts = [episodes] if isinstance(episodes, Mapping) else episodes
     return Reader(partial(_episodes, arrays.Source(parts)))
@@ -43,7 +46,8 @@ def _episodes(parts: arrays.Source) -> Iterator[Episode]:
         is_stacked = isinstance(part, TensorDictBase) and part.ndim > 1
         columns = arrays.each_array(arrays.as_numpy, part.reshape(-1) if is_stacked else part)
         count = arrays.count_rows(columns)
-        # Its earlier releases put a random action into the first row, and later ones NaN.
+        # Check the reward too: early releases of TD-MPC2 put a random action into the first row,
+        # and only later ones put NaN.
         given = [columns[name] for name in ("reward", "action") if name in columns]
         is_first = np.any([np.isnan(x).reshape(count, -1).all(1) for x in given], axis=0)
         if not is_first.any() or not is_first[:: part.shape[-1] if is_stacked else count].all():

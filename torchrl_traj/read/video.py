@@ -1,4 +1,4 @@
-"""Decoding chosen frames of an MP4 file, with PyAV."""
+"""Decodes chosen frames of an MP4 file, with PyAV."""
 
 from __future__ import annotations
 
@@ -10,21 +10,23 @@ import numpy as np
 
 from torchrl_traj.read import files
 
-# A seek costs about as much as decoding so many frames.
+# A seek costs about as much as decoding this many frames.
 _FRAMES_WORTH_A_SEEK = 3
 
 
 def frames_at(file: Path, times: list[float], tolerance: float) -> list[np.ndarray]:
-    """The RGB frame at each of ``times``, which are seconds in rising order, as ``[H, W, 3]``.
+    """Returns the ``[H, W, 3]`` RGB frame at each of ``times``.
 
     Args:
-        tolerance: half the seconds between two frames. A frame must be that near to its time.
+        file: the MP4 file.
+        times: the times in seconds, in ascending order.
+        tolerance: half the interval between two frames. A frame must be this close to its time.
     """
     av = files.library("av")
-    # With the format fixed, a playlist under an MP4's name cannot lead to other files.
+    # Forcing the format keeps a playlist that is named like an MP4 from opening other files.
     with av.open(str(file), format="mp4") as container:
         stream = container.streams.video[0]
-        stream.thread_count = 1  # Threads would decode frames ahead that nobody wants.
+        stream.thread_count = 1  # More threads would decode ahead, to frames that are not needed.
         to_rgb = av.video.reformatter.VideoReformatter()
         decoded: Iterator[Any] = iter(())
         frame, images = None, []
@@ -33,7 +35,8 @@ def frames_at(file: Path, times: list[float], tolerance: float) -> list[np.ndarr
                 frame = _next_from(decoded, time - tolerance)
             else:
                 frame = None
-            # A key frame may come after frames that depend on earlier ones, so try further back.
+            # A seek can land on a key frame after the wanted one, or next to frames that depend on
+            # earlier ones. If the frame is not found, seek further back.
             for start in (time + tolerance, time - 2, 0):
                 if frame is not None and abs(frame.time - time) < tolerance:
                     break
@@ -47,4 +50,5 @@ def frames_at(file: Path, times: list[float], tolerance: float) -> list[np.ndarr
 
 
 def _next_from(decoded: Iterator[Any], time: float) -> Any:
+    """Decodes up to the first frame after ``time`` and returns it, or None at the video's end."""
     return next((frame for frame in decoded if frame.time > time), None)
