@@ -1,1 +1,1 @@
-"""``describe`` and ``plot``."""
+"""``describe`` and ``plot``, which show what a rollout or a buffer holds."""

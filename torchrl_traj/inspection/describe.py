@@ -1,4 +1,4 @@
-"""A summary of trajectories, with what looks wrong in them."""
+"""``describe``, which summarizes trajectories as text and warns of likely mistakes in them."""
 
 from __future__ import annotations
 
@@ -21,19 +21,28 @@ _COLLAPSED = 0.1  # An effective sample size below this share of the steps gets 
 
 
 class _Report(str):
+    """A string that a REPL or a notebook shows as plain lines, without quotes or escapes."""
+
     def __repr__(self) -> str:
         return str(self)
 
 
 def describe(data: Subject, *, keys: Keys | None = None) -> str:
-    """Keys, shapes, bytes, episodes, returns and rho's effective sample size, as text.
+    """Returns a text summary of a rollout or a buffer, with warnings of likely mistakes.
 
-    It warns of suspect links (a next observation that is not the following step's), NaN and
-    infinity, unscored or pending steps, and a collapsed effective sample size.
+    The summary lists the keys with their shapes and sizes, the episodes and their returns, and the
+    effective sample size of the importance weights ``rho``. It warns of:
+
+    - suspect links, where a next observation differs from the following step's observation although
+      no episode ends there;
+    - NaN and infinite values, and log-probabilities of exactly 0;
+    - unscored steps, for which ``refresh`` has not computed values or advantages;
+    - pending steps of a ``Recorder``, which are waiting for their rewards;
+    - an effective sample size below 10% of the steps.
 
     Args:
         data: a ``[B, T]`` rollout, a replay buffer over a tensor storage, or a ``Recorder``.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        keys: the names of the data's entries. By default, a ``TrajectoryBuffer``'s own are used.
 
     Example:
         >>> print(describe(rollout(lanes=2, steps=3)).splitlines()[0])
@@ -49,6 +58,7 @@ def describe(data: Subject, *, keys: Keys | None = None) -> str:
 
 
 def _lines(view: View) -> list[str]:
+    """Returns the lines of the summary, with the warnings last."""
     ring, links = view.ring, view.ring.links()
     real = int(links.mask.sum())
     lines = [
@@ -62,7 +72,9 @@ def _lines(view: View) -> list[str]:
         rows, head = ring.table.rows, ring.row(ring.length)
         lines.append(f"ring: capacity {rows * ring.lanes}, write head at row {head} of {rows}")
     lines += _table(view)
-    if not ring.table.has(STEPS_TO_NEXT):  # Those count an episode's end several times.
+    # N-step transitions repeat an episode's end at several steps, so their episodes cannot be
+    # counted.
+    if not ring.table.has(STEPS_TO_NEXT):
         lines += _episodes(ring)
     fresh = acted
     unscored = view.store.unscored(ring) if view.store is not None else None
@@ -83,18 +95,21 @@ def _lines(view: View) -> list[str]:
         if count := int(zero.sum()):
             warnings.append(
                 f"{show(path)} is exactly 0 at {count} steps, so rho is wrong there unless the "
-                "action was certain; a collector's init_random_frames leaves it so"
+                "action was certain; a collector's init_random_frames is the usual cause"
             )
     warnings += _faults(view, links)
     return lines + [f"warning: {warning}" for warning in warnings]
 
 
 def _table(view: View) -> list[str]:
+    """Returns a line with the shape, dtype and memory of each key, and a line with the total."""
     ring, rows, total = view.ring, [], 0
     example = ring.read(torch.zeros(1, dtype=torch.long, device=ring.device))
     for path, x in sorted(example.items()):
         size = x.nbytes * ring.size if path in ring.table.leaves else 0
-        if path in ring.table.pools:  # The newest row's entries are always kept.
+        # A pool holds the next entries that no following step has. Those of the newest row are
+        # always among them.
+        if path in ring.table.pools:
             older = ring.cells(ring.grid()[:-1].reshape(-1))
             size = x.nbytes * (
                 int(ring.table.pools[path].entry_ids[older].count_nonzero()) + ring.lanes
@@ -110,6 +125,7 @@ def _table(view: View) -> list[str]:
 
 
 def _episodes(ring: Ring) -> Iterator[str]:
+    """Yields the lines that count the episodes and summarize the returns of the complete ones."""
     found = segments(ring)
     finished, terminated = int(found.done.sum()), int(found.terminated.sum())
     yield (
@@ -126,7 +142,7 @@ def _episodes(ring: Ring) -> Iterator[str]:
 
 
 def _numbers(ring: Ring, path: Path, steps: Tensor) -> Tensor | None:
-    """The finite values of a scalar column at the chosen steps, if there are any."""
+    """Returns the finite values of a scalar column at ``steps``, or None if there are none."""
     if not ring.table.has(path):
         return None
     values = ring.column(path, 0, ring.size)[steps].double().flatten()
@@ -134,11 +150,13 @@ def _numbers(ring: Ring, path: Path, steps: Tensor) -> Tensor | None:
 
 
 def _chunks(ring: Ring, path: Path, stop: int) -> Iterator[tuple[int, int]]:
+    """Splits the steps before ``stop`` into ranges that each hold about 32 MB of one column."""
     count = max(_BYTES_AT_ONCE // max(ring.table.like(path)[0, 0].nbytes, 1), 1)
     return ((start, min(start + count, stop)) for start in range(0, stop, count))
 
 
 def _faults(view: View, links: plain.Links) -> Iterator[str]:
+    """Yields the warnings about suspect links, and about NaN or infinite values."""
     ring, link = view.ring, links.link.reshape(-1)
     for path in ring.table.observations:
         parts = [jumps(ring, path, *chunk) for chunk in _chunks(ring, path, ring.size - ring.lanes)]

@@ -1,4 +1,4 @@
-"""A picture of lanes against time."""
+"""``plot``, which draws a rollout or a buffer as an image of lanes (environments) against time."""
 
 from __future__ import annotations
 
@@ -21,7 +21,16 @@ if TYPE_CHECKING:
 
 
 class _Picture(NamedTuple):
-    """``[lanes, columns]`` arrays; the columns are a buffer's physical rows, or else time."""
+    """The data to draw, as ``[lanes, columns]`` arrays.
+
+    The columns are the rows of a buffer's storage, or the time steps of a rollout.
+
+    Attributes:
+        label: the name of the entry that colours the steps.
+        values: that entry's mean at each step. It is NaN on padding.
+        layers: a bool array for each kind of marker, by its label in the legend.
+        head: the column before which the write head is drawn. None for a rollout.
+    """
 
     label: str
     values: np.ndarray
@@ -37,18 +46,20 @@ def plot(
     ax: Axes | None = None,
     keys: Keys | None = None,
 ) -> Figure:
-    """Draws lanes against time, with terminations, truncations, padding and the top-K steps.
+    """Draws lanes against time, and marks terminations, truncations, padding and the top-K steps.
 
-    A buffer is drawn in physical order, with its write head. Needs the ``plot`` extra.
+    A buffer is drawn in the order of its storage, with a line at the write head, which separates
+    the newest steps from the oldest. This function needs matplotlib, which the ``plot`` extra
+    installs.
 
     Args:
         data: a ``[B, T]`` rollout, a replay buffer over a tensor storage, or a ``Recorder``.
-        key: the entry that colours each step, averaged over its trailing dims. By default the
-            advantage, or else the reward.
-        k: mark the k steps of greatest ``|advantage|``. By default, mark what the buffer's
-            ``TopKAdvantageSampler`` selects, if it has one.
-        ax: matplotlib axes to draw on; by default those of a new pyplot figure.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        key: the entry that colours each step, averaged over its trailing dims. The default is the
+            advantage or, if the data has none, the reward.
+        k: the number of steps to mark, chosen by greatest absolute advantage. By default, the steps
+            that the buffer's ``TopKAdvantageSampler`` selects are marked, if it has one.
+        ax: the matplotlib axes to draw on. By default, a new pyplot figure is made.
+        keys: the names of the data's entries. By default, a ``TrajectoryBuffer``'s own are used.
 
     Returns:
         The matplotlib figure.
@@ -109,6 +120,7 @@ def _picture(view: View, key: Key | None, k: int | None) -> _Picture:
 
 
 def _selection(view: View, k: int | None) -> torch.Tensor:
+    """Returns a bool for each step, which is True if it is marked as one of the top K."""
     ring, store = view.ring, view.store
     chosen = torch.zeros(ring.size, dtype=torch.bool, device=ring.device)
     sampler = view.sampler if isinstance(view.sampler, TopKAdvantageSampler) else None
@@ -118,7 +130,7 @@ def _selection(view: View, k: int | None) -> torch.Tensor:
             chosen[top_steps(ring, allowed, k)] = True
         elif store and sampler is not None and ring.table.has(path_of(ring.keys, "advantage")):
             chosen[selected_by(sampler, store, ring)] = True
-    except NothingToDraw:  # Then nothing is selected, and the unscored steps show why.
+    except NothingToDraw:  # Mark nothing. The picture shows the unscored steps that caused this.
         pass
     return chosen
 
