@@ -1,4 +1,7 @@
-"""Checks of plain arguments, worded the same way everywhere."""
+"""Checks of scalar arguments, so that their errors are worded the same way everywhere.
+
+Each check takes the argument's name, for the error message, and its value.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +18,15 @@ Value = TypeVar("Value")
 
 _SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE)
 
-# Far above real use. Larger numbers are mistakes, which would exhaust memory or time.
-MOST_STEPS = 1 << 24  # along time: n, burn_in, slice_len, a window
+# These limits are far above any real use. A larger number is a mistake, and would exhaust memory or
+# time.
+MOST_STEPS = 1 << 24  # This limits lengths in time: n, burn_in, slice_len and windows.
 MOST_LANES = 1 << 22
-MOST_BATCH = 1 << 28  # steps in a batch
+MOST_BATCH = 1 << 28  # This limits the number of steps in a batch.
 
 
 def whole(name: str, value: object, minimum: int = 1, most: int | None = None) -> int:
-    """Returns ``value`` as an int from ``minimum`` to ``most``."""
+    """Returns ``value`` as an int, and raises unless it is from ``minimum`` to ``most``."""
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise TypeError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
     if (value := int(value)) < minimum:
@@ -33,7 +37,8 @@ def whole(name: str, value: object, minimum: int = 1, most: int | None = None) -
 
 
 def _number(name: str, value: object) -> float:
-    if isinstance(value, Tensor) and value.numel() == 1:  # TorchRL's modules keep theirs so.
+    # TorchRL's modules keep numbers such as gamma in tensors.
+    if isinstance(value, Tensor) and value.numel() == 1:
         return float(value.detach())
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}.")
@@ -57,14 +62,14 @@ def nonnegative(name: str, value: object) -> float:
 
 
 def one_of(name: str, value: str, choices: Sequence[str]) -> str:
-    """Returns ``value``, which is one of ``choices``."""
+    """Returns ``value``, and raises unless it is one of ``choices``."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
     return value
 
 
 def missing_extra(feature: str, package: str, extra: str) -> ImportError:
-    """The error for a feature whose optional dependency is not installed."""
+    """Returns the error for a feature whose optional dependency is not installed."""
     return ImportError(
         f"{feature} needs {package}, which the '{extra}' extra installs: "
         f'run `pip install {package}`, or `pip install ".[{extra}]"` in a clone of torchrl_traj.'
@@ -72,7 +77,7 @@ def missing_extra(feature: str, package: str, extra: str) -> ImportError:
 
 
 class Checked(Generic[Value]):
-    """An attribute that passes through ``check(name, value)`` whenever it is set."""
+    """A descriptor for an attribute that is validated by ``check(name, value)`` when it is set."""
 
     def __init__(self, check: Callable[[str, Any], Value], default: Any = None) -> None:
         self._check, self._default = check, default
@@ -89,6 +94,7 @@ class Checked(Generic[Value]):
 
 
 def truth(name: str, value: object) -> bool:
+    """Returns ``value`` as a bool. It has the signature of a check, for use with ``Checked``."""
     return bool(value)
 
 
@@ -101,12 +107,12 @@ def finite(name: str, value: object) -> float:
 
 
 def optional(check: Callable[[str, Any], Value]) -> Callable[[str, Any], Value | None]:
-    """``check``, which then lets None pass."""
+    """Returns a check that accepts None, and passes any other value to ``check``."""
     return lambda name, value: None if value is None else check(name, value)
 
 
 def is_shortage(error: BaseException) -> bool:
-    """Whether memory, disk space or descriptors ran out, so that another try may succeed."""
+    """Returns whether memory, disk space or file descriptors ran out, so a retry may succeed."""
     if isinstance(error, OSError):
         return error.errno in _SHORTAGES
     # On the CPU, PyTorch's allocator raises a plain RuntimeError.

@@ -1,7 +1,8 @@
-"""Which entries of the data are its observations.
+"""Decides which entries of the data are its observations.
 
-``Keys(observation=...)`` names them. Without it they are found by their names, or by having a next
-entry. Every error that comes of such a finding ends with ``NAME_THEM``.
+``Keys(observation=...)`` names them. Without it, they are guessed from their names, or from having
+a *next entry*, which is the same key under "next". Every error that results from such a guess
+includes ``NAME_THEM``. ``templates`` maps each key of the data to a tensor of its shape.
 """
 
 from __future__ import annotations
@@ -32,9 +33,9 @@ from torchrl_traj.tensors import under
 
 NAME_THEM = "To say which entries are the observations, pass keys=Keys(observation=...)."
 
-# These have a next entry in TorchRL's data, and are no observations.
+# These have a next entry in TorchRL's data, but are not observations.
 _NOT_OBSERVED = {"reward", *END_FLAGS, "is_init", "policy_version"}
-# Collectors, draws and datasets add these to a batch.
+# Collectors, samplers and datasets add these to a batch. They are not observations either.
 _BOOKKEEPING = (
     "next",
     "collector",
@@ -55,7 +56,10 @@ def has_observation_name(path: Path) -> bool:
 
 
 def observations_by_name(paths: Iterable[Path], keys: Keys) -> list[Path]:
-    """Those of ``paths`` that ``keys`` names or, if it names none, that are named like one."""
+    """Returns the ``paths`` that ``keys`` names as observations.
+
+    If ``keys.observation`` is None, returns those with a part that begins with "obs" or "pixels".
+    """
     if keys.observation is not None:
         return under(paths, paths_of(keys, "observation"))
     return list(filter(has_observation_name, paths))
@@ -72,9 +76,10 @@ def require_observations(paths: Collection[Path], keys: Keys) -> None:
 
 
 def observations_with_next(templates: Mapping[Path, Tensor], keys: Keys) -> list[Path]:
-    """The observations that have a next entry of their own shape.
+    """Returns the observations that have a next entry of the same shape.
 
-    If no name tells which they are, every entry that has such a next entry counts as one.
+    If neither ``keys`` nor their names identify any, every entry with such a next entry counts,
+    except for rewards, flags and values.
     """
     paired = [
         path
@@ -89,7 +94,7 @@ def observations_with_next(templates: Mapping[Path, Tensor], keys: Keys) -> list
 
 
 def next_at_root(templates: Mapping[Path, Tensor], keys: Keys) -> dict[Path, Path]:
-    """The observations ``x`` that have a ``next_x`` of their shape beside them, each with that."""
+    """Maps each observation ``x`` to the key ``next_x``, if the data has that in the same shape."""
     pairs = {path: (f"next_{path[0]}", *path[1:]) for path in observations_by_name(templates, keys)}
     return {
         path: following
@@ -99,9 +104,10 @@ def next_at_root(templates: Mapping[Path, Tensor], keys: Keys) -> dict[Path, Pat
 
 
 def observations_of_batch(paths: Iterable[Path], keys: Keys) -> list[Path]:
-    """For a batch that may have no next entries, and whose ``keys`` name no observation.
+    """Guesses the observations of a batch that may have no next entries.
 
-    If no name tells which they are, every entry counts that is not known to be something else.
+    It is for ``keys`` that name no observation. If no entry is named like one, every entry counts
+    that is not known to be something else.
     """
     known = [path for field in dataclasses.fields(keys) for path in paths_of(keys, field.name)]
     known += [(name,) for name in _BOOKKEEPING]
@@ -116,9 +122,11 @@ def observations_of_batch(paths: Iterable[Path], keys: Keys) -> list[Path]:
 def compared(
     templates: Mapping[Path, Tensor], keys: Keys, batch_dims: int
 ) -> dict[Path, list[Path]]:
-    """The observations that tell if a step continues another, each with its agents' end flags.
+    """Returns the observations that are compared to decide whether one step continues another.
 
-    An agent's reset changes what all of them share, so if some have such flags, only those count.
+    Each maps to the keys of its agents' end flags, if it has any. One agent's reset also changes
+    the observations that all agents share. So if some observations have per-agent flags, only those
+    are returned.
     """
     found = {
         path: _ends_of_agents(templates, path, batch_dims)
@@ -128,7 +136,7 @@ def compared(
 
 
 def _ends_of_agents(templates: Mapping[Path, Tensor], path: Path, batch_dims: int) -> list[Path]:
-    """Those of the nearest group around an observation that has a flag for each of its agents."""
+    """Returns the end flags of the nearest group around ``path`` that has per-agent flags."""
     shape = templates[path].shape[batch_dims:]
     for depth in reversed(range(len(path))):
         flags = [flag for name in END_FLAGS if (flag := ("next", *path[:depth], name)) in templates]
@@ -141,11 +149,12 @@ def _ends_of_agents(templates: Mapping[Path, Tensor], path: Path, batch_dims: in
 def renumbering(
     templates: Mapping[Path, Tensor], keys: Keys, batch_dims: int, always: bool = False
 ) -> tuple[list[Path], dict[Path, list[Path]]]:
-    """The entries that tell a new trajectory id from a new trajectory: end flags, and observations.
+    """Returns the end flags and observations needed to tell whether a new id is a new trajectory.
 
-    TorchRL's collector gives a new id after any end flag, one agent's too. The environment went on
-    if the next observations are the following step's. Unless ``always``, only data with flags for
-    each agent needs these.
+    TorchRL's collector assigns a new trajectory id after any end flag, even that of a single agent.
+    The environment did not reset if the next observations equal the following step's observations.
+    Both results are empty for data without per-agent flags, unless ``always`` is True. The
+    observations are in the form that ``compared`` returns.
     """
     ends = [path for path in templates if path[0] == "next" and path[-1] in END_FLAGS]
     agents = [len(p) > 2 or math.prod(templates[p].shape[batch_dims:]) > 1 for p in ends]

@@ -1,4 +1,9 @@
-"""TensorDicts as flat dictionaries of tensors: their dim of time, their device, and what fits."""
+"""Converts between TensorDicts and flat dictionaries of tensors, and checks those tensors.
+
+The *leaves* of a TensorDict are its tensors, in a dict keyed by their full paths. A *group* is a
+nested TensorDict. The file also finds a TensorDict's time dim, moves incoming data between devices,
+and checks that new data fits earlier data in its keys, shapes and dtypes.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +21,15 @@ from torchrl_traj import compat
 from torchrl_traj.keys import Key, Keys, Path, as_path, path_of, show
 from torchrl_traj.text import Lookup, numbered_entry
 
-# A TensorDict as a flat dictionary of tensors, and back.
-
 Leaves = dict[Path, Tensor]
-# What the tensors do not show. For a nested TensorDict, the batch dims that it has beyond the
-# root's, such as its agents; for a tensor that stands for text, ``TEXT``.
+# The structure that the leaves alone do not show. A nested TensorDict maps to the batch dims that
+# it has beyond the root's, such as a dim of agents. A tensor that stands for text maps to ``TEXT``.
 Groups = dict[Path, tuple[int, ...]]
 TEXT = (-1,)
 
 
 def take_apart(data: TensorDictBase) -> tuple[Leaves, Groups, list[Path]]:
-    """The tensors of ``data``, its groups, and the keys of its non-tensor entries."""
+    """Returns the tensors of ``data``, its groups, and the keys of its non-tensor entries."""
     leaves: Leaves = {}
     groups: Groups = {}
     others: list[Path] = []
@@ -48,7 +51,7 @@ def take_apart(data: TensorDictBase) -> tuple[Leaves, Groups, list[Path]]:
 def take_apart_with_text(
     data: TensorDictBase, strings: dict[int, str]
 ) -> tuple[Leaves, Groups, list[Path]]:
-    """``take_apart``, but text is among the tensors, as the numbers that it adds to ``strings``."""
+    """Like ``take_apart``, but converts text to tensors of hashes, and adds it to ``strings``."""
     leaves, groups, others = take_apart(data)
     for path in others:
         if (numbers := numbered_entry(path, data.get(path), strings)) is not None:
@@ -57,21 +60,22 @@ def take_apart_with_text(
 
 
 def texts_of(groups: Groups) -> list[Path]:
+    """Returns the keys of the tensors that stand for text."""
     return [path for path, extra in groups.items() if extra == TEXT]
 
 
 def group_shape(groups: Groups, path: Path) -> tuple[int, ...]:
-    """The extra batch dims of the group at ``path``, which it inherits if it is new."""
+    """Returns the extra batch dims of the group at ``path``. A new group inherits its parent's."""
     while path and path not in groups:
         path = path[:-1]
     return groups.get(path, ())
 
 
 class Assembly:
-    """Makes TensorDicts of one set of keys, from tensors that are known to fit the batch."""
+    """Builds TensorDicts with a fixed set of keys, without checking that the tensors fit."""
 
     def __init__(self, paths: Collection[Path | None], groups: Groups) -> None:
-        """A tensor whose path is None is left out."""
+        """Takes the key of each tensor, in order. A tensor whose key is None is left out."""
         members: dict[Path, list[tuple[str, int]]] = {(): []}
         for position, path in enumerate(paths):
             if path is None:
@@ -79,7 +83,8 @@ class Assembly:
             for depth in range(1, len(path)):
                 members.setdefault(path[:depth], [])
             members[path[:-1]].append((path[-1], position))
-        # Groups are made before their parents, and each is appended to the list of values.
+        # ``__call__`` builds each group before its parent, and appends it to the list of tensors.
+        # So a parent refers to a group by its position in that list.
         self._nodes = [(members[path], group_shape(groups, path)) for path in reversed(members)]
         for position, path in enumerate(reversed(members), len(paths)):
             if path:
@@ -88,7 +93,7 @@ class Assembly:
     def __call__(
         self, tensors: Iterable[Tensor], batch: torch.Size, device: torch.device | None, timed: bool
     ) -> TensorDictBase:
-        """``timed`` names the last dim "time"."""
+        """Returns a TensorDict of ``tensors``. ``timed`` names its last batch dim "time"."""
         values = list(tensors)
         names = [None] * (len(batch) - 1) + ["time"] if timed else None
         for members, extra in self._nodes:
@@ -106,7 +111,11 @@ def assemble(
     timed: bool = False,
     lookup: Lookup | None = None,
 ) -> TensorDictBase:
-    """With a ``lookup``, the numbers that stand for text become that text."""
+    """Builds a TensorDict from leaves and groups, which reverses ``take_apart``.
+
+    With ``timed``, the last batch dim is named "time". With a ``lookup``, the numbers that stand
+    for text are converted back to that text.
+    """
     assembly = _assembly(tuple(leaves), tuple(groups.items()))
     if lookup is not None:
         leaves = dict(leaves)
@@ -126,13 +135,13 @@ def _assembly(
 
 
 def under(paths: Iterable[Path], prefixes: Iterable[Path]) -> list[Path]:
-    """The ``paths`` that are one of ``prefixes`` or lie in a group that is."""
+    """Returns the ``paths`` that equal one of ``prefixes``, or are nested inside one."""
     prefixes = list(prefixes)
     return [p for p in paths if any(p[: len(prefix)] == prefix for prefix in prefixes)]
 
 
 def differs(a: Tensor, b: Tensor) -> Tensor:
-    """Which rows of two ``[N, ...]`` tensors of one dtype differ in any bit."""
+    """Returns which rows of two ``[N, ...]`` tensors of the same dtype differ in any bit."""
     count, width = a.shape[0], math.prod(a.shape[1:]) * a.element_size()
     if not count or not width:
         return torch.zeros(count, dtype=torch.bool, device=a.device)
@@ -143,7 +152,8 @@ def differs(a: Tensor, b: Tensor) -> Tensor:
             break
     if not a.is_cpu:
         return (a != b).view(count, -1).any(1)
-    # NumPy is several times faster here, and reducing short rows costs more than listing hits.
+    # NumPy is several times faster here. For short rows, listing the unequal elements is faster
+    # than reducing each row.
     unequal = (a.numpy() != b.numpy()).reshape(count, -1)
     if unequal.shape[1] > 64:
         return torch.from_numpy(unequal.any(1))
@@ -152,16 +162,19 @@ def differs(a: Tensor, b: Tensor) -> Tensor:
     return torch.from_numpy(rows)
 
 
-# Finding the time dim of a TensorDict.
-
-
 def time_dim_of(data: TensorDictBase, given: int | None = None) -> int | None:
-    """``given``, else the dim named "time", else the last of two or more; None if unknown."""
+    """Returns the time dim of ``data``, or None if it cannot be told.
+
+    It is ``given`` if that is set, or else the dim named "time", or else the last batch dim if
+    there are at least two.
+    """
     if not isinstance(data, TensorDictBase):
         raise TypeError(f"Expected a TensorDict, got {type(data).__name__}.")
     if given is not None:
         if not -data.ndim <= given < data.ndim:
-            raise ValueError(f"time_dim={given} is no batch dim of data shaped {list(data.shape)}.")
+            raise ValueError(
+                f"time_dim={given} is out of range for data with batch shape {list(data.shape)}."
+            )
         return given % data.ndim
     names = compat.dim_names(data)
     if "time" in names:
@@ -170,6 +183,7 @@ def time_dim_of(data: TensorDictBase, given: int | None = None) -> int | None:
 
 
 def require_time_dim(data: TensorDictBase, who: str, given: int | None = None) -> int:
+    """Like ``time_dim_of``, but raises if the dim is unknown. ``who`` begins the message."""
     dim = time_dim_of(data, given)
     if dim is None:
         raise ValueError(
@@ -182,7 +196,7 @@ def require_time_dim(data: TensorDictBase, who: str, given: int | None = None) -
 
 
 def time_major(tensor: Tensor, batch: torch.Size, time_dim: int) -> Tensor:
-    """``[*batch, ...]`` as ``[T, lanes, ...]``."""
+    """Rearranges a ``[*batch, ...]`` tensor as ``[T, lanes, ...]``."""
     tensor = tensor.movedim(time_dim, 0) if time_dim else tensor
     if len(batch) == 2:
         return tensor
@@ -190,39 +204,37 @@ def time_major(tensor: Tensor, batch: torch.Size, time_dim: int) -> Tensor:
     return tensor.reshape(batch[time_dim], lanes, *tensor.shape[len(batch) :])
 
 
-# Settling devices, where data comes in.
-
-
 def home_device(leaves: Mapping[Path, Tensor], keys: Keys) -> torch.device:
-    """Where results for a rollout go: where its reward is or, without one, its first tensor."""
+    """Returns the device for a rollout's results: its reward's, or else its first tensor's."""
     reward = path_of(keys, "reward")
     candidates = [leaves.get(("next", *reward)), leaves.get(reward), *leaves.values()]
     return next((x.device for x in candidates if x is not None), torch.device("cpu"))
 
 
 def moved(x: Tensor, device: torch.device) -> Tensor:
-    """``x`` on ``device``. The host does not wait for a copy to a GPU from ordinary memory."""
+    """Returns ``x`` on ``device``. A copy from unpinned memory to a GPU does not block the host."""
     if x.device == device:
         return x
-    # Pinned memory is read after the call has returned, by when the caller may have reused it.
+    # A copy from pinned memory must block. Otherwise the GPU would read the memory after this call
+    # has returned, when the caller may have reused it.
     return x.to(device, non_blocking=x.is_cpu and device.type == "cuda" and not x.is_pinned())
 
 
 def index_on(index: object, device: torch.device) -> object:
-    """An index into a tensor, with any tensors in it on ``device``."""
+    """Returns an index with any tensors in it moved to ``device``."""
     if isinstance(index, tuple):
         return tuple(index_on(part, device) for part in index)
     return moved(index, device) if isinstance(index, Tensor) else index
 
 
 def own_copy(x: Tensor) -> Tensor:
-    """A contiguous copy. Unlike ``clone``, it gives memory to autograd's zeros, which have none."""
+    """Returns a contiguous copy. Unlike ``clone``, it gives memory to autograd's zero tensors."""
     return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
 
 
-# Checks on data that joins earlier data: the same keys, shapes, and no lossy dtype.
-
-FLOAT64_FROM = 1 << 20  # From here on, float32 numbers lie an eighth or more apart.
+# Python floats of at least this size are stored as float64, because float32 values that large are
+# 1/8 or more apart.
+FLOAT64_FROM = 1 << 20
 
 
 def tensors_of(
@@ -230,9 +242,10 @@ def tensors_of(
     known: Mapping[Path, Tensor],
     prefix: Path = (),
 ) -> Leaves:
-    """Tensors, arrays, lists and nested mappings of them, as tensors that may share their memory.
+    """Converts nested mappings of tensors, arrays and lists to a flat dictionary of tensors.
 
-    Lists have no dtype of their own, so they take that of a ``known`` tensor where it fits.
+    The results may share memory with the inputs, and values of None are skipped. A list has no
+    dtype, so it takes that of the ``known`` tensor with its key, if its values fit.
     """
     leaves: Leaves = {}
     for name, value in values.items():
@@ -247,6 +260,7 @@ def tensors_of(
 
 
 def _converted(path: Path, value: object, like: Tensor | None) -> Tensor:
+    """Converts one array, list or number to a tensor. ``like`` suggests the dtype for a list."""
     try:
         if isinstance(value, np.ndarray):
             direct = value.flags.writeable and value.flags.c_contiguous
@@ -258,7 +272,8 @@ def _converted(path: Path, value: object, like: Tensor | None) -> Tensor:
         if like is not None and like.is_floating_point():
             return torch.as_tensor(value, dtype=like.dtype)
         tensor = torch.as_tensor(value)
-        if like is None and tensor.dtype is torch.float32:  # Time stamps, say, need all digits.
+        # Large values, such as timestamps, would lose digits in float32.
+        if like is None and tensor.dtype is torch.float32:
             is_large = (tensor.nan_to_num(0, 0, 0).abs() >= FLOAT64_FROM).any()
             return torch.as_tensor(value, dtype=torch.float64) if is_large else tensor
         if like is not None and not tensor.is_floating_point():
@@ -267,22 +282,23 @@ def _converted(path: Path, value: object, like: Tensor | None) -> Tensor:
         return tensor
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
-            f"{show(path)} must be a tensor, a numeric array or an even list of numbers, got "
+            f"{show(path)} must be a tensor, a numeric array or a rectangular list of numbers, got "
             f"{type(value).__name__}: {error}"
         ) from error
 
 
 def is_half(dtype: torch.dtype) -> bool:
-    """Whether it is a float of less precision than float32, as autocast gives."""
+    """Returns whether ``dtype`` is a float of less precision than float32, as autocast produces."""
     return dtype.is_floating_point and dtype.itemsize < 4
 
 
 def outgrows(new: torch.dtype, stored: torch.dtype) -> bool:
-    """Whether a column of half precision must become float32 to hold these values."""
+    """Returns whether a half-precision column must become float32 to hold dtype ``new``."""
     return is_half(stored) and new is not stored and (new is torch.float32 or is_half(new))
 
 
 def _lossless(source: torch.dtype, target: torch.dtype) -> bool:
+    """Returns whether ``target`` can hold every value of ``source`` exactly."""
     if source is torch.bool:
         return True
     if target.is_floating_point and not source.is_floating_point and not source.is_complex:
@@ -291,11 +307,14 @@ def _lossless(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def check_fits(path: Path, new: Tensor, old: Tensor, new_dims: int, old_dims: int = 1) -> None:
-    """``new`` must fit where ``old`` is, past their leading ``*_dims``."""
+    """Raises unless ``new`` has the step shape of ``old``, and a dtype that ``old`` can hold.
+
+    ``new_dims`` and ``old_dims`` are the numbers of leading batch dims, which are not compared.
+    """
     if new.shape[new_dims:] != old.shape[old_dims:]:
         raise ValueError(
-            f"{show(path)} has shape {list(new.shape[new_dims:])} a step, but earlier steps have "
-            f"{list(old.shape[old_dims:])}. Reshape it to match them."
+            f"{show(path)} has shape {list(new.shape[new_dims:])} at each step, but earlier steps "
+            f"have {list(old.shape[old_dims:])}. Reshape it to match them."
         )
     check_dtype(path, new, old)
 
@@ -311,7 +330,7 @@ def check_dtype(path: Path, new: Tensor, old: Tensor) -> None:
 def check_keys(
     new: Collection[Path], old: Collection[Path], optional: Collection[Path] = ()
 ) -> None:
-    """``new`` must be ``old``, but for ``optional`` keys that it may lack."""
+    """Raises unless ``new`` has the same keys as ``old``. It may lack those in ``optional``."""
     added = [show(path) for path in new if path not in old]
     lacking = [show(path) for path in old if path not in new and path not in optional]
     if added or lacking:
@@ -322,7 +341,11 @@ def check_keys(
 
 
 def dict_observation_hint(one: Collection[Path], other: Collection[Path]) -> str:
-    """A sentence to add to an error, if these entries differ as the gym package's two ways do."""
+    """Returns a hint for an error about mismatched keys, or "" if the hint does not apply.
+
+    It applies if one set of keys has a Dict observation under "observation", as
+    ``RecordTrajectories`` stores it, and the other has it at the root, as ``VectorCollector`` does.
+    """
     for grouped, at_root in ((one, other), (other, one)):
         for path in grouped:
             if path[0] == "observation" and path[1:] and path not in at_root:

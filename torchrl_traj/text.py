@@ -1,4 +1,7 @@
-"""Text as a tensor of numbers, so that it is written, read and saved as any column is."""
+"""Represents text as a tensor of numbers, so that it is stored and read like any other column.
+
+A text's *number* is its 63-bit hash. A dict called ``strings`` maps the numbers back to texts.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +15,13 @@ from torch import Tensor
 
 from torchrl_traj.keys import Path, show
 
-LONGEST_TEXT = 1 << 16  # characters
-Strings = Mapping[int, str]  # by their numbers
+LONGEST_TEXT = 1 << 16  # This limit is in characters.
+Strings = Mapping[int, str]  # This maps each number to its text.
 Lookup = Callable[[Iterable[int]], Strings]
 
 
 def as_bytes(text: str) -> bytes:
-    """UTF-8, extended to the lone surrogates that a ``str`` may hold."""
+    """Encodes text as UTF-8, allowing the lone surrogates that a ``str`` may hold."""
     return text.encode("utf-8", "surrogatepass")
 
 
@@ -27,6 +30,7 @@ def from_bytes(data: bytes) -> str:
 
 
 def collision(a: str, b: str) -> ValueError:
+    """Returns the error for two different texts that have the same hash."""
     return ValueError(
         f"The texts {a[:40]!r} and {b[:40]!r} have the same 63-bit hash, so one buffer cannot "
         "hold both. Change one of them slightly."
@@ -34,7 +38,11 @@ def collision(a: str, b: str) -> ValueError:
 
 
 def _number_of(path: Path, text: str, strings: dict[int, str]) -> int:
-    """A hash, so that all buffers and processes agree. "" is 0, which is what padding holds."""
+    """Returns the number of a text, and records the text in ``strings``.
+
+    The number is a hash, so that all buffers and processes agree on it. The empty string is 0,
+    which is what padding holds.
+    """
     if len(text) > LONGEST_TEXT:
         raise ValueError(
             f"{show(path)} has a text of {len(text):,} characters, but the limit is "
@@ -48,9 +56,9 @@ def _number_of(path: Path, text: str, strings: dict[int, str]) -> int:
 
 
 def numbered(path: Path, value: object, strings: dict[int, str]) -> Tensor | None:
-    """The numbers of a ``str``, or of nested lists or an array of them; None for anything else.
+    """Converts a ``str``, or nested lists or an array of them, to a tensor of their numbers.
 
-    Each text is added to ``strings``.
+    Each text is added to ``strings``. Returns None if ``value`` is not text.
     """
     if isinstance(value, str):
         return torch.tensor(_number_of(path, value, strings), device="cpu")
@@ -70,7 +78,7 @@ def numbered(path: Path, value: object, strings: dict[int, str]) -> Tensor | Non
 
 
 def numbered_entry(path: Path, entry: TensorDictBase, strings: dict[int, str]) -> Tensor | None:
-    """``numbered``, for a non-tensor entry of a TensorDict. It has the entry's batch shape."""
+    """Applies ``numbered`` to a TensorDict's non-tensor entry. The result has its batch shape."""
     value = entry.data if isinstance(entry, NonTensorData) else entry.tolist()
     numbers = numbered(path, value, strings)
     shape: Sequence[int] = entry.batch_size
