@@ -1,1 +1,1 @@
-"""``TrajectoryBuffer``, and the parts to which its methods hand their work."""
+"""``TrajectoryBuffer``, and the modules that implement its methods."""

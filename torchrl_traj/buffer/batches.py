@@ -1,4 +1,10 @@
-"""The way from drawn steps to the batch that a ``TrajectoryBuffer`` hands out."""
+"""Turns drawn steps into the batch that a ``TrajectoryBuffer`` returns.
+
+There are two stages. ``gather`` reads the steps while the store is locked, and ``deliver`` runs the
+transforms after the lock is released. ``draw_stock`` draws and reads for TorchRL's own (*stock*)
+samplers. A ``Ring`` is the steps held at one moment, and a ``Plan`` says how to read a batch from
+it.
+"""
 
 from __future__ import annotations
 
@@ -39,15 +45,18 @@ from torchrl_traj.tensors import moved
 from torchrl_traj.transforms import AlongTime, parts_of
 from torchrl_traj.windows.ahead import lookahead
 
-# Two of TorchRL's transforms run along slices, and know no padding. This mends their results.
-
 
 def transformed(part: Transform, batch: TensorDictBase, keys: Keys) -> TensorDictBase:
-    """``part(batch)``."""
+    """Returns ``part(batch)``, corrected for padding where the transform needs that.
+
+    TorchRL's ``BurnInTransform`` and ``ActionChunkTransform`` run along slices, but do not know
+    that a slice can have padding.
+    """
     if not isinstance(part, (ActionChunkTransform, BurnInTransform)) or BURN_IN_MASK not in batch:
         return part(batch)
     if isinstance(part, BurnInTransform):
-        # Nothing before a slice's first real step may reach its state.
+        # Padding before a slice's first real step must not affect the recurrent state. So where the
+        # first step after the burn-in is ``is_init``, restore the state that was stored for it.
         first = batch[:, part.burn_in].clone()
         opens = first.get(path_of(keys, "is_init")).view(len(first), -1).any(1)
         batch = part(batch)
@@ -65,10 +74,10 @@ def transformed(part: Transform, batch: TensorDictBase, keys: Keys) -> TensorDic
     )
 
 
-Info = dict[Key, Any]  # what one of TorchRL's samplers says of its draw
+Info = dict[Key, Any]  # the info dict that a TorchRL sampler returns with its indices
 _LARGEST = (1 << 63) - 1
 _CPU = torch.device("cpu")
-_OF_SINGLE_REWARDS = BinarizeReward, ClipTransform, RewardClipping, RewardScaling, SignTransform
+_REWARD_TRANSFORMS = BinarizeReward, ClipTransform, RewardClipping, RewardScaling, SignTransform
 
 
 def gather(
@@ -79,10 +88,11 @@ def gather(
     sampled: bool = True,
     out: Out | None = None,
 ) -> TensorDictBase:
-    """The batch at ``draw``, under the lock.
+    """Reads the batch at the steps of ``draw``. The store must be locked.
 
-    A ``sampled`` one has n-step returns, goals and an index, and its skipped steps are masked.
-    With an ``out``, it is either that TensorDict, filled, or a batch for ``deliver`` to copy.
+    If ``sampled`` is True, the batch has n-step returns, goals and an index, and the steps that
+    ``Keys.skip`` flags are masked. With an ``out``, the result is either ``out.data``, filled, or a
+    new batch that ``deliver`` will copy into it.
     """
     batch = _read(buffer, store, ring, draw, sampled, out)
     if sampled and ring.keys.skip is not None:
@@ -93,6 +103,7 @@ def gather(
 def _read(
     buffer: ReplayBuffer, store: OwnStore, ring: Ring, draw: Draw, sampled: bool, out: Out | None
 ) -> TensorDictBase:
+    """Does the read of ``gather``, straight into ``out`` if nothing will change the batch later."""
     plan, draw, ahead = prepare_read(buffer, store, ring, draw, sampled)
     request, change = plan.request, None
     if request.targets and store.settings.relabeller is not None:
@@ -110,7 +121,7 @@ def _read(
 def prepare_read(
     buffer: ReplayBuffer, store: OwnStore, ring: Ring, draw: Draw, sampled: bool = True
 ) -> tuple[Plan, Draw, Lookahead]:
-    """The plan of a buffer's batch; the draw, with a seed for any goals; and how far it looks."""
+    """Returns the plan of a read, the draw with a seed for any goals, and the n-step settings."""
     table, sliced, weighted = ring.table, draw.roles is not None, draw.probabilities is not None
     n_step = buffer.n_step if sampled and not sliced else None
     targets = store.settings.targets if sampled else ()
@@ -130,7 +141,8 @@ def prepare_read(
         )
         return ring.plan(request)
 
-    # These decide the request, which would take longer to make and to look up.
+    # Cache the plan under the few values that decide its request. Building the request and looking
+    # that up would take longer.
     plan = table.derived(
         (Plan, n_step is None, draw.unchecked, sliced, sampled, weighted), make_plan
     )
@@ -140,7 +152,7 @@ def prepare_read(
 
 
 def only_reads(buffer: ReplayBuffer, store: OwnStore) -> bool:
-    """Whether a buffer's batch is just what a read gives at the steps that our sampler draws."""
+    """Returns whether the buffer has one of our samplers, and does nothing to a batch once read."""
     adds_entries = store.settings.relabeller is not None or store.tracks_generations
     adds_entries = adds_entries or store.settings.keys.skip is not None
     is_changed = adds_entries or compat.changes_batches(buffer) or compat.pins_memory(buffer)
@@ -154,7 +166,10 @@ def deliver(
     along_time: bool = True,
     out: Out | None = None,
 ) -> TensorDictBase:
-    """Collates and transforms a batch, outside the lock. Then pins it, or copies it to ``out``."""
+    """Collates and transforms a batch, and then pins it or copies it to ``out`` if asked to.
+
+    It is called after the store's lock has been released.
+    """
     if out is not None and batch is out.data:
         return batch
     batch = compat.collated(buffer, batch)
@@ -169,7 +184,11 @@ def deliver(
 def run_transforms(
     buffer: ReplayBuffer, keys: Keys, batch: TensorDictBase, along_time: bool
 ) -> TensorDictBase:
-    """Without ``along_time``, the estimators are left out: the batch is in no order of time."""
+    """Runs the buffer's transforms on a batch, and lends them the buffer's ``keys``.
+
+    ``along_time=False`` says that the batch is not in time order, so the transforms that work along
+    time, such as the estimators, are left out.
+    """
     with lending_keys(keys):
         for part in parts_of(buffer.transform):
             if along_time and buffer.n_step is not None:
@@ -180,25 +199,27 @@ def run_transforms(
 
 
 def _check_suits_sums(part: Transform, keys: Keys, n: int) -> None:
-    """Refuses TorchRL's transforms of a reward that do not commute with its n-step sum."""
-    if n == 1 or not isinstance(part, _OF_SINGLE_REWARDS):
+    """Raises for a TorchRL reward transform that does not commute with the n-step sum."""
+    if n == 1 or not isinstance(part, _REWARD_TRANSFORMS):
         return
     only_scales = isinstance(part, RewardScaling) and not part.loc.any()
     reward = path_of(keys, "reward")
     if not only_scales and any(as_path(key) in (reward, reward[1:]) for key in part.in_keys):
         raise ValueError(
-            f"The buffer's {type(part).__name__} would get n-step sums, and not each reward. Put "
-            "it on the environment. To change the sums themselves, use a function of your own."
+            f"The buffer's {type(part).__name__} would be applied to n-step sums of rewards, and "
+            "not to each reward. Put it on the environment instead. If you do mean to change the "
+            "sums, use a function of your own as the transform."
         )
-
-
-# Drawing with TorchRL's samplers, which know nothing of masks, cuts or max_rollouts.
 
 
 def draw_stock(
     buffer: ReplayBuffer, store: OwnStore, batch_size: int, out: Out | None = None
 ) -> tuple[TensorDictBase, Info]:
-    """A batch from a locked buffer, with what should not have been drawn masked; and its info."""
+    """Draws with one of TorchRL's samplers, and returns the batch and its info.
+
+    Those samplers know nothing of masks, cut links or ``max_rollouts``, so any step that they
+    should not have drawn is masked in the batch. The store must be locked.
+    """
     sampler, options = buffer.sampler, compat.options(buffer)
     ring, batch_size = store.ring(), whole("batch_size", batch_size, most=MOST_BATCH)
     require_steps(ring)
@@ -221,7 +242,8 @@ def draw_stock(
     steps = ring.checked_steps(row, lane)
     row, lane = row % ring.table.rows, lane % ring.lanes
 
-    # Without max_rollouts, rows that are not held remain only after an interrupted write.
+    # The storage can have rows that the buffer does not hold: those that ``max_rollouts`` dropped,
+    # and those left by an interrupted write.
     dropped = store.settings.max_rollouts or ring.length < min(store.now.next_row, ring.table.rows)
     checks = bool(dropped or not ring.all_usable or buffer.n_step or ring.table.windows)
     by_copy = out and out._replace(by_copy=True)
@@ -244,10 +266,15 @@ def draw_stock(
 
 
 def _mask_beyond_missing_links(data: TensorDictBase, ring: Ring, steps: Tensor, info: Info) -> None:
-    """For slices that lie end to end. One may pass an episode's end, which its flags show."""
+    """Masks the rest of each slice from the first step that does not follow on from the one before.
+
+    The slices lie end to end, as TorchRL's samplers give them. A slice may pass a done step without
+    being masked, because the flags in the batch show that boundary.
+    """
     held, flat = ring.held(), steps.reshape(-1)
     opens = flat != flat.roll(1) + ring.lanes
-    if (ends := info.get(("next", "truncated"))) is not None:  # TorchRL marks each slice's last.
+    # TorchRL marks the last step of each slice as truncated.
+    if (ends := info.get(("next", "truncated"))) is not None:
         opens |= moved(ends, ring.device).reshape(len(flat), -1).any(1).roll(1)
     breaks = ~opens & (held.age(flat) == 0) & ~held.marked(flat.roll(1), DONE)
     places = torch.arange(len(flat), device=ring.device)

@@ -1,4 +1,8 @@
-"""``trajectories`` and ``episodes``: what any buffer holds, in time order."""
+"""``trajectories`` and ``episodes``, which return the contents of any buffer in time order.
+
+A *lane* holds the steps of one environment. A *segment* is an episode, or the part of one that is
+held. A step's *serial* is a number that still identifies it after later writes.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +20,18 @@ from torchrl_traj.tensors import time_dim_of
 
 
 def trajectories(buffer: ReplayBuffer, *, keys: Keys | None = None) -> TensorDictBase:
-    """A ``[B, T]`` copy of what a buffer holds, oldest step first, the last dim named "time".
+    """Returns a ``[B, T]`` copy of the steps that a buffer holds, oldest step first.
 
-    History windows are rebuilt, and steps that lack theirs are masked. Transitions are one-step,
-    and the buffer's transforms do not run. Links that ``continues=False`` or ``+`` cut are marked
-    in ``("collector", "cut")``, which the boundary rule honours. A flat storage is one lane.
+    The last dimension is named "time", and a one-dimensional storage gives B = 1. History windows
+    are rebuilt, and steps whose history is not held are masked. The transitions are one-step, and
+    the buffer's transforms do not run. Where an episode was cut between two writes, for example by
+    ``continues=False`` or by adding two buffers, ``("collector", "cut")`` is True, and this
+    package's estimators treat that as a boundary.
 
     Args:
-        buffer: any TorchRL replay buffer over a tensor storage.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        buffer: a ``TrajectoryBuffer``, or any TorchRL replay buffer with a tensor storage.
+        keys: a ``Keys`` with the names of the entries. The default for a ``TrajectoryBuffer`` is
+            its own.
 
     Example:
         >>> buffer = TrajectoryBuffer(4)
@@ -53,16 +60,20 @@ def _trajectories(buffer: ReplayBuffer, keys: Keys | None) -> TensorDictBase:
 def episodes(
     data: ReplayBuffer | TensorDictBase, *, keys: Keys | None = None
 ) -> Iterator[TensorDictBase]:
-    """Each segment of a buffer or a rollout, as a 1-D TensorDict named "time".
+    """Returns an iterator over the episodes of a buffer or a rollout, each a 1-D TensorDict.
 
-    They come by their first step, and then by lane. The first and last of a lane may be parts of
-    episodes. Masked steps are left out. A buffer's segments are copied one at a time, and one that
-    a write displaces meanwhile is left out. They have history windows, which may reach back beyond
-    the segment, but no future windows and none at offsets. A rollout's segments are views.
+    The dimension is named "time". Episodes are ordered by the time of their first step, and then by
+    lane (environment). The first and the last of a lane may be incomplete, and an episode that was
+    cut between two writes comes in parts. Masked steps are left out.
+
+    A rollout's episodes are views of it. A buffer's episodes are copied one at a time, and one that
+    a write displaces in the meantime is left out. They have their history windows, which may reach
+    back before their first step, but no future windows and no windows at offsets.
 
     Args:
-        data: a rollout, or any TorchRL replay buffer over a tensor storage.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        data: a rollout, a ``TrajectoryBuffer``, or any TorchRL replay buffer with a tensor storage.
+        keys: a ``Keys`` with the names of the entries. The default for a ``TrajectoryBuffer`` is
+            its own.
 
     Example:
         >>> data = rollout(lanes=1, steps=5)
@@ -82,6 +93,7 @@ def episodes(
 
 
 def _of_rollout(data: TensorDictBase, dim: int, keys: Keys) -> Iterator[TensorDictBase]:
+    """Yields a view of each segment of a rollout whose time dimension is ``dim``."""
     if not data.batch_size.numel():
         return
     links = ring_of(data, dim, keys)[0].links()
@@ -93,7 +105,7 @@ def _of_rollout(data: TensorDictBase, dim: int, keys: Keys) -> Iterator[TensorDi
 
 
 def _segments(buffer: ReplayBuffer, keys: Keys | None) -> list[tuple[int, int]]:
-    """The serial of each one's first step, and its length."""
+    """Returns, for each segment of a buffer, the serial of its first step and its length."""
     with viewing(buffer, keys, "episodes") as view:
         ring = view.ring
         first, length = ring.segments()
@@ -103,6 +115,7 @@ def _segments(buffer: ReplayBuffer, keys: Keys | None) -> list[tuple[int, int]]:
 def _segment(
     buffer: ReplayBuffer, keys: Keys | None, serial: int, length: int
 ) -> TensorDictBase | None:
+    """Returns a copy of the segment that starts at ``serial``, or None if it has been displaced."""
     if not len(buffer):
         return None
     with viewing(buffer, keys, "episodes") as view:

@@ -1,4 +1,4 @@
-"""A buffer's steps as one of PyTorch's map-style datasets."""
+"""``StepDataset``, which presents a buffer's steps as a PyTorch map-style dataset."""
 
 from __future__ import annotations
 
@@ -24,7 +24,11 @@ from torchrl_traj.tensors import moved
 
 
 class _Step(TensorDict):
-    """One step. It explains itself to PyTorch's default collation, which takes it for a dict."""
+    """One step of a dataset.
+
+    PyTorch's default collation takes a TensorDict for a dict and iterates over it. This class
+    raises a helpful error when that happens.
+    """
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         if not self.ndim:
@@ -35,12 +39,16 @@ class _Step(TensorDict):
         return super().__iter__()
 
     def memmap(self, *args: object, **kwargs: object) -> TensorDictBase:
-        """Saves a plain TensorDict, since ``load`` would not find this class."""
+        """Saves the step as a plain TensorDict, because ``load`` would not find this class."""
         return TensorDict(dict(self.items()), self.shape, self.device).memmap(*args, **kwargs)
 
 
 class StepDataset(Dataset[TensorDictBase]):
-    """What ``TrajectoryBuffer.dataset`` gives. Its index has two numbers for each segment."""
+    """The dataset that ``TrajectoryBuffer.dataset`` returns.
+
+    To find the step of an item, it keeps only two numbers for each segment (a run of consecutive
+    steps of one episode), and nothing for each step.
+    """
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self._buffer, self._store = buffer, own_store(buffer)
@@ -55,18 +63,21 @@ class StepDataset(Dataset[TensorDictBase]):
         if not len(first):
             raise no_usable_step(ring)
         self._stops, self._lanes = length.cumsum(), ring.lanes
-        # Item i of a segment is the step ``origin + i * lanes``.
+        # ``_stops`` has the item number just past each segment. Item i of the dataset is the step
+        # ``origin + i * lanes``, with the origin of the segment that it falls in.
         self._origins = first - (self._stops - length) * ring.lanes
 
     def _stamp(self, ring: Ring) -> Hashable:
+        """Returns a value that changes whenever the buffer's usable steps may have changed."""
         return self._store.steps_stamp(), ring.head.horizon
 
     def _ring(self) -> Ring:
+        """Returns the steps held. Raises if they have changed since the dataset was made."""
         ring = self._store.ring()
         if self._stamp(ring) != self._made_for:
             raise RuntimeError(
-                "The buffer's steps have changed, so this dataset's numbers would name others. "
-                "Call dataset() again, and make a new DataLoader."
+                "The buffer's steps have changed since this dataset was made, so its indices "
+                "would refer to other steps. Call dataset() again, and make a new DataLoader."
             )
         return ring
 
@@ -86,13 +97,13 @@ class StepDataset(Dataset[TensorDictBase]):
 
     @torch.compiler.disable
     def __getitems__(self, items: Sequence[int] | np.ndarray) -> TensorDictBase:
-        """One batch, in one read."""
+        """Returns the items as one batch, from a single read. ``DataLoader`` calls this."""
         numbers = self._checked(items)
         origins = self._origins[self._stops.searchsorted(numbers, side="right")]
         return self.at_steps(torch.from_numpy(origins + numbers * self._lanes), unchecked=False)
 
     def at_steps(self, steps: Tensor, unchecked: bool) -> TensorDictBase:
-        """The batch at these steps of the ring. If ``unchecked``, unusable ones come masked."""
+        """Returns the batch at these steps of the ring. ``unchecked`` masks any unusable ones."""
         buffer, store = self._buffer, self._store
         reseed_in_worker(compat.generator_of(buffer))
         with store.locked():
@@ -104,24 +115,31 @@ class StepDataset(Dataset[TensorDictBase]):
         return deliver(buffer, store.settings.keys, batch)
 
     def _checked(self, items: Sequence[int] | np.ndarray) -> np.ndarray:
-        """As int64, with negative ones counted from the end."""
+        """Returns the indices as int64, with negative ones counted from the end, or raises."""
         numbers, count = np.asarray(items), self._stops[-1]
         if numbers.dtype.kind not in "iu" or numbers.ndim != 1:
-            raise TypeError(f"A dataset's items go by integers, got {items!r}.")
+            raise TypeError(f"A dataset's items are indexed by integers, got {items!r}.")
         wrapped = numbers.astype(np.int64, copy=False) % count
         if (wrapped != numbers).any():
-            for outside in numbers[(numbers < -count) | (numbers >= count)]:
-                raise IndexError(f"There is no item {outside} among {count}.")
+            outside = numbers[(numbers < -count) | (numbers >= count)]
+            if len(outside):
+                raise IndexError(f"There is no item {outside[0]} among {count} in this dataset.")
         return wrapped
 
     @staticmethod
     def collate(batch: TensorDictBase | list[TensorDictBase]) -> TensorDictBase:
-        """For ``collate_fn``. A batch is whole already, unless a wrapper read it item by item."""
+        """Returns ``batch`` as one TensorDict. Pass this as a ``DataLoader``'s ``collate_fn``.
+
+        Args:
+            batch: a batch that the dataset read at once, which is returned as it is; or a list of
+                steps from a wrapper that reads item by item, which is stacked.
+        """
         return torch.stack(batch) if isinstance(batch, list) else batch
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         len(self)  # Raises if the steps have changed.
-        if get_spawning_popen() is None:  # The buffer is copied, so its steps are counted anew.
+        # An ordinary pickle copies the buffer, so the copy's steps must be indexed again.
+        if get_spawning_popen() is None:
             return StepDataset, (self._buffer,)
         return super().__reduce_ex__(protocol)
 

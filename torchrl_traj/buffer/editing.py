@@ -1,4 +1,11 @@
-"""Changing stored entries: by index or key, as in TorchRL, and by ``write_back``."""
+"""Reads and changes a ``TrajectoryBuffer``'s stored entries by index, by key or by ``write_back``.
+
+Indexing follows TorchRL's, but reaches only the steps that the buffer still holds. Every function
+that takes a store expects it to be locked.
+
+A *cell* is ``row * lanes + lane``, with rows in physical (memory) order. A *step* is the same count
+with rows in time order. *Leaves* are a TensorDict's tensors, as a flat dict by key.
+"""
 
 from __future__ import annotations
 
@@ -50,13 +57,9 @@ from torchrl_traj.tensors import (
 
 Index: TypeAlias = Any  # whatever PyTorch's indexing takes
 
-# TorchRL's direct access to stored entries, kept true to what a TrajectoryBuffer holds.
-#
-# Each function takes a locked store.
-
 
 def set_item(store: OwnStore, index: object, value: TensorDictBase | Tensor) -> None:
-    """``buffer[index] = value``, after the transforms."""
+    """Carries out ``buffer[index] = value``. The inverse transforms have already been applied."""
     ring = store.ring(one_step=True)
     table, mask = ring.table, ring.table.mask_path
     if is_key(index):
@@ -80,7 +83,8 @@ def set_item(store: OwnStore, index: object, value: TensorDictBase | Tensor) -> 
             if path in table.texts and (ring.read(steps, [path])[path].cpu() != numbers).any():
                 raise text_edit(path)
     if ring.head.reach and mask in leaves and table.has(mask):
-        # A read also masks the steps that lack their windows. That is no edit.
+        # A read also masks the steps that lack the history for their windows. Where the given mask
+        # equals what a read gave, the user has not edited it, so keep the stored value.
         stored = ring.read(steps, [mask])[mask]
         served = stored.bool() & with_rank(ring.usable(steps), stored.ndim)
         given = leaves[mask].to(stored)
@@ -98,23 +102,28 @@ def set_at(store: OwnStore, leaves: Leaves, index: Index) -> None:
     index = index_on(index, ring.device)
     parts = index if isinstance(index, tuple) else (index,)
     if len(parts) > 2 and Ellipsis not in parts:
-        raise IndexError("The index goes into [T, B]: whole entries are set, not parts.")
+        raise IndexError(
+            f"The index has {len(parts)} parts, but it goes into [T, B], which has two dims. Only "
+            "whole entries can be set, not parts of one."
+        )
     cells = row[index] * ring.lanes + lane[index]
     for path, value in leaves.items():
         given, wanted = torch.as_tensor(value).shape, cells.shape + ring.table.like(path).shape[2:]
         if not _broadcasts(given, wanted) or _is_as_read(store, path, value, cells):
             raise ValueError(
                 f"{show(path)} needs [T, B] values of shape {list(wanted)}, got {list(given)}. As "
-                "in TorchRL, set_, set_at_ and update_ go by [T, B], but buffer[key] gives [B, T]. "
-                "To store what that gave, write buffer[key] = values."
+                "in TorchRL, set_, set_at_ and update_ take values as [T, B], but buffer[key] "
+                "returns them as [B, T]. To store values in that layout, write buffer[key] = "
+                "values."
             )
     _edit(store, ring, leaves, cells)
 
 
 def _is_as_read(store: OwnStore, path: Path, value: Tensor, cells: Tensor) -> bool:
-    """With as many rows as lanes, shapes cannot show that values lie as ``buffer[key]`` gave them.
+    """Returns whether ``value`` seems to be ``[B, T]``, as ``buffer[key]`` gives it.
 
-    They may if that column has just been read, and they were not transposed since.
+    With as many rows as lanes, the shape cannot show that mistake. It is assumed if this column has
+    just been read by key, and the strides show that the values were not transposed.
     """
     is_square = cells.ndim == 2 and len(cells) == cells.shape[1] > 1
     if not is_square or store.last_read_by_key != (path, store.now.change_count):
@@ -131,11 +140,15 @@ def _broadcasts(shape: torch.Size, target: torch.Size) -> bool:
 def update_if_present(
     buffer: ReplayBuffer, store: OwnStore, patch: Mapping[Key, object], **options: Any
 ) -> TensorDictBase:
+    """Carries out TorchRL's conditional update. Steps that are not held count as absent."""
     ring = store.ring()
     _check_editable(ring.table, tensors_of(patch, {}))
     index = torch.as_tensor(options.pop("index"))
     if index.ndim < 2 or index.shape[-1] != 2:
-        raise ValueError("index must hold (row, lane) pairs, as a batch's 'index' does.")
+        raise ValueError(
+            "index must hold (row, lane) pairs, as a batch's 'index' does, but it has the shape "
+            f"{list(index.shape)}. Pass one of shape [N, 2]."
+        )
     index = index.reshape(-1, 2)
     held = ring.steps(*index.unbind(-1)) < ring.size
     generation = torch.as_tensor(options.pop("generation")).reshape(-1).cpu()
@@ -152,7 +165,10 @@ def update_if_present(
 
 
 def _edit(store: OwnStore, ring: Ring, leaves: Leaves, cells: Tensor) -> None:
-    """Puts values that broadcast to the columns at ``cells``, which have any shape."""
+    """Stores values at ``cells``, which may have any shape. The values are broadcast to it.
+
+    It raises if an integer or bool column cannot hold a value exactly.
+    """
     _check_editable(ring.table, leaves)
     values = {}
     for path, value in leaves.items():
@@ -171,7 +187,10 @@ def _edit(store: OwnStore, ring: Ring, leaves: Leaves, cells: Tensor) -> None:
 
 
 def steps_at(store: OwnStore, ring: Ring, index: Index) -> Tensor:
-    """The steps at an index into ``[lanes, physical rows]``."""
+    """Returns the steps at an index into ``[lanes, physical rows]``.
+
+    Rows that are not held are left out of a run of rows. Indexing one directly raises.
+    """
     require_steps(ring)
     before_call(ring.device, "Indexing a buffer")
     index = index_on(index, ring.device)
@@ -194,7 +213,7 @@ def steps_at(store: OwnStore, ring: Ring, index: Index) -> Tensor:
 
 
 def runs_along_time(index: object) -> bool:
-    """Whether an index into ``[lanes, rows]`` takes a run of rows as its last dim."""
+    """Returns whether an index into ``[lanes, rows]`` takes a run of rows as its last dim."""
     if is_key(index):
         return False
     if isinstance(index, tuple) and len(index) > 1:
@@ -204,31 +223,37 @@ def runs_along_time(index: object) -> bool:
 
 
 def cuts_along(ring: Ring, steps: Tensor) -> Tensor:
-    """Where a step does not lead to the one beside it, though no flag may say so."""
+    """Returns True at each step whose link is cut, or whose successor is not next in ``steps``.
+
+    The end flags need not show either of these.
+    """
     cuts = ring.held().cut(steps)
     cuts[..., :-1] |= steps.diff() != ring.lanes
     return cuts
 
 
 def is_key(index: object) -> bool:
+    """Returns whether ``index`` is a key (a string, or a tuple of keys) and not a position."""
     return isinstance(index, str) or (
         isinstance(index, tuple) and bool(index) and all(map(is_key, index))
     )
 
 
 def _check_editable(table: Table, paths: Iterable[Path]) -> None:
+    """Raises unless each key is a stored column that can be overwritten in place."""
     for path in paths:
         if path in table.pools or ("next", *path) in table.pools:
             raise ValueError(
-                f"{show(path)} is under store_once, so it cannot be edited in place. Leave it out."
+                f"{show(path)} is under store_once, so consecutive steps share its memory, and it "
+                "cannot be edited in place. Leave it out of the edit."
             )
         if path in table.texts:
             raise text_edit(path)
         if not table.has(path):
-            raise KeyError(f"{show(path)} is not stored. New columns come from refresh.")
-
-
-# Storing entries of a sampled batch at its steps.
+            raise KeyError(
+                f"{show(path)} is not stored, and an edit can only change existing columns. To add "
+                "a column, use refresh or write_back."
+            )
 
 
 def write_back(
@@ -239,13 +264,23 @@ def write_back(
     relabelled: Collection[Path] = (),
     sums: Sequence[Path] = (),
 ) -> None:
-    """For a locked store, whose buffer may draw ``n_step`` transitions."""
+    """Stores entries of a sampled batch at those of its steps that are unmasked and still held.
+
+    Args:
+        store: the store that the batch was drawn from.
+        batch: the sampled batch.
+        keys: the entries, or groups of entries, to store.
+        n_step: whether the buffer draws n-step transitions.
+        relabelled: the entries that goals made or replaced, which are refused.
+        sums: the entries that the buffer's ``NStep`` sums beside the reward.
+    """
     ring = store.ring(one_step=True)
     summed = summed_entries(ring.table, sums) if ring.size else []
     values = _entries(batch, keys, ring.table, n_step, summed)
-    for path in values.keys() & relabelled:
+    if from_goals := values.keys() & relabelled:
         raise ValueError(
-            f"write_back cannot store {show(path)}: the draw's goals made it. Use another key."
+            f"write_back cannot store {show(next(iter(from_goals)))}: the buffer's goals made it "
+            "for this batch, so it is not the step's own value. Use another key."
         )
     if not ring.size or not batch.batch_size.numel():
         return
@@ -253,8 +288,9 @@ def write_back(
     steps = serials - ring.first_serial
     before_call(ring.device, "write_back")
     held = (steps >= 0) & (steps < ring.size)
-    # No shape may depend on which steps are stored, or a GPU would have to be waited for. So a
-    # step's last occurrence stands in for the others, and the last step for those that are skipped.
+    # No shape may depend on which steps are stored, because the host would then have to wait for a
+    # GPU. So every position of the batch is written. A repeated step writes the value of its last
+    # occurrence each time, and a skipped position repeats the write of the newest stored step.
     steps, order = steps.where(held if mask is None else held & mask, -1).sort(stable=True)
     stand_in = torch.searchsorted(steps, steps.where(steps >= 0, steps[-1]), right=True) - 1
     places, cells = order[stand_in], ring.cells(steps[stand_in].clamp(min=0))
@@ -268,7 +304,11 @@ def write_back(
 
 
 def _new_or_stored(ring: Ring, path: Path, new: Tensor, takes_new: Tensor) -> Tensor:
-    """``new``; or, unless it ``takes_new``, what the oldest step has, so that nothing changes."""
+    """Returns ``new`` if ``takes_new`` is True, and otherwise the value that the oldest step has.
+
+    When every step of a batch is skipped, the write goes to the oldest step, and must not change
+    it. The choice is made on the device, so that the host need not wait.
+    """
     stored = new.new_full(new.shape[1:], blank(new.dtype))
     if path in ring.table.leaves and ring.table.like(path)[0, 0].numel() == stored.numel():
         stored = ring.table.like(path)[ring.head.oldest, 0].view(stored.shape)
@@ -279,11 +319,14 @@ def _new_or_stored(ring: Ring, path: Path, new: Tensor, takes_new: Tensor) -> Te
 def _entries(
     batch: TensorDictBase, keys: list[Path], table: Table, n_step: bool, summed: list[Path]
 ) -> Leaves:
-    """The tensors of ``batch`` that ``keys`` name. Raises if one is not a step's own to keep."""
+    """Returns the tensors of ``batch`` that ``keys`` name. Raises if one may not be stored."""
     leaves = take_apart(batch)[0]
     for key in keys:
         if not under(leaves, [key]):
-            raise KeyError(f"The batch has no tensor {show(key)}. Set it first.")
+            raise KeyError(
+                f"The batch has no tensor {show(key)}. Set it in the batch before calling "
+                "write_back."
+            )
     values = {path: leaves[path].detach() for path in under(leaves, keys)}
     flags = {path_of(table.keys, field) for field in FLAG_FIELDS} | {*table.flag_paths.values()}
     flags |= {CUT_KEY, BURN_IN_MASK, *filter(None, [path_or_none(table.keys, "episode_start")])}
@@ -295,7 +338,10 @@ def _entries(
         elif path in (INDEX, serial, WEIGHT, STEPS_TO_NEXT, ENDPOINT):
             fault = "describes the draw, not the step. Leave it out"
         elif looks_ahead and path in (*next_entries([*table.paths, *values]), *summed):
-            fault = "is a sum, or the endpoint's, in an n-step batch. Use another key"
+            fault = (
+                "is a sum, or the endpoint's value, in an n-step batch, and not the step's own "
+                "value. Use another key"
+            )
         else:
             if table.has(path):
                 check_dtype(path, x, table.like(path))

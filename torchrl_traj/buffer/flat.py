@@ -1,4 +1,8 @@
-"""Giving a flattened ``[num_envs * T]`` write, as TorchRL's Trainers make, its lanes back."""
+"""Restores the ``[num_envs, T]`` shape of a write that TorchRL's Trainers have flattened.
+
+A *lane* holds the steps of one environment. A wrong guess at the layout would join steps of
+different environments, so it is checked against the trajectory ids or the next observations.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,11 @@ from torchrl_traj.tensors import Leaves, differs, moved
 
 
 def unflattened(write: Write, settings: Settings) -> Write:
-    """Raises unless the steps can be seen to lie environment by environment, in time order."""
+    """Returns a 1-D write, split into ``num_envs`` lanes.
+
+    It raises unless the data shows that the steps lie one environment after the other, each in time
+    order.
+    """
     lanes, count = settings.num_envs or 1, write.steps
     paths = flag_paths(settings.keys, write.leaves.__contains__)
     leaves = _with_padding_back(write.leaves, paths, lanes)
@@ -34,14 +42,17 @@ def unflattened(write: Write, settings: Settings) -> Write:
     if fault is None:
         return result
     raise ValueError(
-        f"extend got {count} steps in one dim, and takes them for {lanes} environments' steps, one "
-        f"environment after the other. But {fault}. Check num_envs, or pass data shaped "
-        f"[{lanes}, T]."
+        f"extend got {count} steps in one dim, and expects them to be the steps of {lanes} "
+        f"environments, one environment after the other. But {fault}. Check num_envs, or pass data "
+        f"shaped [{lanes}, T]."
     )
 
 
 def is_plainly_in_order(write: Write, table: Table) -> bool:
-    """A quick look at a write with ``flat_lanes``. Where it says no, ``unflattened`` decides."""
+    """Returns True if a quick check shows that a flattened write lies lane by lane, in time order.
+
+    False does not mean that the order is wrong: the full check in ``unflattened`` then decides.
+    """
     flags, leaves, lanes = table.flag_paths, write.leaves, write.flat_lanes
     found = {
         field: leaves[path].numpy(force=True).reshape(lanes, -1)
@@ -61,7 +72,8 @@ def is_plainly_in_order(write: Write, table: Table) -> bool:
         return not (np.append(unlike, False).reshape(lanes, -1)[:, :-1] > ends).any()
     ids = found["traj_ids"]
     changes = (ids[:, 1:] != ids[:, :-1]) > ends
-    if "mask" in found:  # Our collector's ids tell their lane.
+    # This package's collector numbers trajectories so that ``id % lanes`` is the lane.
+    if "mask" in found:
         real = found["mask"] != 0
         strays = real & (ids % lanes != np.arange(lanes)[:, None])
         return not (strays.any() or (changes & real[:, 1:] & real[:, :-1]).any())
@@ -71,9 +83,12 @@ def is_plainly_in_order(write: Write, table: Table) -> bool:
 
 
 def _with_padding_back(leaves: Leaves, paths: dict[str, Path], lanes: int) -> Leaves | None:
-    """Undoes a Trainer's ``batch[mask]`` of steps whose id tells the lane, as ours do.
+    """Puts back the padding that a Trainer removed with ``batch[mask]``, or returns None.
 
-    Their padding stood for resets, so it goes after a lane's first end or, without one, in front.
+    This needs ``id % lanes`` to be each step's lane, as it is for this package's collector. The
+    padding stood for resets, so it goes after a lane's first episode end, or at the front of a lane
+    that has none. The result is ``[lanes, T]``. It is None if no padding seems to be missing, or if
+    the ids do not show the lanes.
     """
     if not {"mask", "traj_ids", "done"} <= paths.keys() or not leaves[paths["mask"]].all():
         return None
@@ -101,7 +116,7 @@ def _with_padding_back(leaves: Leaves, paths: dict[str, Path], lanes: int) -> Le
 
 
 def _disorder(ring: Ring) -> str | None:
-    """What speaks against the order of these ``[T, lanes]`` steps, if anything does."""
+    """Returns a reason to doubt that these ``[T, lanes]`` steps are in order, or None."""
     links, table = ring.links(), ring.table
     if "traj_ids" in table.flag_paths:
         ids = table.leaves[table.flag_paths["traj_ids"]].reshape(ring.length, ring.lanes, -1)[

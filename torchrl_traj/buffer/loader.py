@@ -1,4 +1,11 @@
-"""``loader``: epochs of minibatches for on-policy learners that reuse experience."""
+"""``TrajectoryBuffer.loader``: epochs of minibatches, for on-policy learners that reuse data.
+
+An epoch is planned by selecting its *items*, which are steps, slices or whole episodes. Each item
+is one integer. Where the code says ``windows``, it means slices encoded so (see ``Slicing``). The
+items are shuffled and split into batches, and each batch is read when it is asked for.
+
+The functions that take a buffer are run by ``call_with_buffer``, in its Ray actor if it has one.
+"""
 
 from __future__ import annotations
 
@@ -45,27 +52,35 @@ from torchrl_traj.tensors import take_apart
 
 
 class _Wanted(NamedTuple):
+    """The arguments of ``loader`` that decide which items an epoch has."""
+
     num_rollouts: int
     reuse: str
     unscored: str
-    slicing: Slicing | None = None
+    slicing: Slicing | None = None  # None if the items are single steps
 
 
 class _Epoch(NamedTuple):
-    selection: Selection
-    steps: int  # how many an epoch serves
-    generation: int  # the store's, which moves when it is cleared or loaded
+    """The plan of an epoch."""
+
+    selection: Selection  # the items that it may serve
+    steps: int  # how many steps it serves
+    generation: int  # the store's ``reset_count``, which changes when it is emptied or loaded
 
 
 class Loader:
-    """Made by :meth:`TrajectoryBuffer.loader`. The buffer keeps no state for it."""
+    """The iterable of minibatches that :meth:`TrajectoryBuffer.loader` returns.
+
+    That method explains the arguments. The loader holds all its own state, and the buffer none.
+    """
 
     _num_minibatches: int | None = None
     _out: TensorDictBase | None = None
     _epoch: _Epoch | None = None
-    # Random slices differ in number, so an epoch of them is drawn as soon as its length is asked.
+    # Slices differ in length, so with reuse="random" their number differs between epochs. Such an
+    # epoch is therefore drawn as soon as ``len`` is called, and kept here for the next iteration.
     _drawn: tuple[_Epoch, Tensor] | None = None
-    _under_way: int | None = None  # the length of such an epoch
+    _under_way: int | None = None  # the number of batches, while such an epoch is being served
 
     def __init__(
         self,
@@ -92,10 +107,15 @@ class Loader:
         if out is not None:
             steps_a_row = 1 if slice_len is None else whole("slice_len", slice_len)
             batch_size = batch_size_of(out, batch_size, steps_a_row)
-            if num_minibatches is not None or not drop_last:
+            if num_minibatches is not None:
                 raise ValueError(
-                    "out has one size, but num_minibatches and drop_last=False serve batches of "
-                    "several. Leave them out."
+                    "out has one size, but num_minibatches can serve batches of several sizes. "
+                    "Pass only one of the two."
+                )
+            if not drop_last:
+                raise ValueError(
+                    "out has one size, but drop_last=False can serve a smaller last batch. Pass "
+                    "only one of the two."
                 )
         if batch_size is not None and num_minibatches is not None:
             raise ValueError("Give either batch_size or num_minibatches, not both.")
@@ -110,7 +130,7 @@ class Loader:
             check_batch_size(like, self._batch_size or 0)
             slicing = Slicing(like.slice_len, like.burn_in, True, bool(cross_episodes))
         elif burn_in or cross_episodes:
-            raise ValueError("burn_in and cross_episodes describe slices. Pass slice_len too.")
+            raise ValueError("burn_in and cross_episodes apply only to slices. Pass slice_len too.")
         self._request = _Wanted(
             whole("num_rollouts", num_rollouts),
             one_of("reuse", reuse, ("topk", "random", "none")),
@@ -123,7 +143,7 @@ class Loader:
             self._batches(newest)
 
     def _batches(self, count: int) -> int:
-        """How many batches there are in ``count`` steps, or slices."""
+        """Returns the number of batches that ``count`` items make. Raises if they are too few."""
         unit = (
             "episodes" if self._serves_episodes else "slices" if self._request.slicing else "steps"
         )
@@ -132,7 +152,7 @@ class Loader:
             if count < wanted:
                 raise ValueError(
                     f"num_minibatches={wanted} is too many: the epoch has {count} {unit}. Use "
-                    "fewer, or more rollouts."
+                    "fewer minibatches, or raise num_rollouts."
                 )
             return wanted
         if self._drop_last and count < self._rows:
@@ -147,7 +167,7 @@ class Loader:
         return self._request.slicing == WHOLE_EPISODES
 
     def _split(self, order: Tensor) -> Sequence[Tensor]:
-        """The steps, slices or episodes of each batch."""
+        """Splits an epoch's items into those of each batch."""
         if self._serves_episodes:
             count = self._batches(len(order)) if self._batch_size is None else 0
             return batches_by_length(order, self._batch_size, count)
@@ -158,14 +178,17 @@ class Loader:
 
     @property
     def _rows(self) -> int:
+        """The number of steps or slices in a full batch; 0 if there is no ``batch_size``."""
         slicing = self._request.slicing
         return (self._batch_size or 0) // (slicing.length if slicing else 1)
 
     def _planned(self) -> _Epoch:
+        """Returns the plan of the next epoch, which is the last plan if that is still valid."""
         self._epoch = call_with_buffer(self._buffer, _plan_epoch, self._request, self._epoch)
         return self._epoch
 
     def _order(self, epoch: _Epoch) -> Tensor:
+        """Returns the epoch's items in shuffled order, reusing any order that ``len`` has drawn."""
         if self._drawn is None or self._drawn[0].selection.stamp != epoch.selection.stamp:
             self._drawn = epoch, call_with_buffer(self._buffer, _shuffle, epoch, self._request)
         return self._drawn[1]
@@ -187,6 +210,7 @@ class Loader:
         if self._serves_episodes:
             numbers = call_with_buffer(self._buffer, _permutation, len(batches))
             batches = [batches[number] for number in numbers]
+        # Serving needs to know only when the epoch was planned, and not all of its items.
         moment = epoch._replace(selection=epoch.selection._replace(steps=torch.empty(0)))
         try:
             self._under_way = len(batches) if slicing and self._request.reuse == "random" else None
@@ -198,6 +222,7 @@ class Loader:
             self._under_way = None
 
     def _new_batches(self, batches: Sequence[Tensor], epoch: _Epoch) -> Iterator[TensorDictBase]:
+        """Yields a new TensorDict for each batch, except those whose items were all displaced."""
         slicing = self._request.slicing
         for number, chosen in enumerate(batches):
             batch = call_with_buffer(self._buffer, _serve, chosen, epoch, slicing, number == 0)
@@ -207,10 +232,15 @@ class Loader:
     def _filled_batches(
         self, order: Tensor, epoch: _Epoch, before: RandomState | None
     ) -> Iterator[TensorDictBase]:
-        """``out``, again and again. Later steps move up for those that a write displaces.
+        """Yields ``out`` for each batch, filled anew.
+
+        ``out`` has a fixed size, so later items move up to replace those that a write displaces.
 
         Args:
-            before: the generator before the shuffle, for an ``out`` that takes no first batch.
+            order: the epoch's items, shuffled.
+            epoch: the plan that they come from.
+            before: the random state before the shuffle. It is restored if the first batch does not
+                fit ``out``.
         """
         buffer, slicing, rows, out = self._buffer, self._request.slicing, self._rows, self._out
         is_first = True
@@ -241,6 +271,7 @@ class Loader:
 
 
 def _newest_size(buffer: ReplayBuffer, num_rollouts: int) -> int:
+    """Returns the number of unmasked steps in the newest ``num_rollouts`` rollouts."""
     store = own_store(buffer)
     with store.locked():
         return sum(store.sizes(num_rollouts))
@@ -248,6 +279,7 @@ def _newest_size(buffer: ReplayBuffer, num_rollouts: int) -> int:
 
 @torch.compiler.disable
 def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> _Epoch:
+    """Selects the items of an epoch. Returns ``known`` if what it depends on has not changed."""
     store = own_store(buffer)
     with store.locked():
         ring, count = store.ring(one_step=wanted.slicing is not None), 0
@@ -263,7 +295,10 @@ def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> 
                 None if is_whole else candidates(store, ring, wanted.unscored, since, training=True)
             )
             if not count:
-                raise NothingToDraw("The newest rollouts are all padding. Raise num_rollouts.")
+                raise NothingToDraw(
+                    "The newest rollouts are all padding, so the epoch has no steps. Raise "
+                    "num_rollouts."
+                )
             if (slicing := wanted.slicing) is not None:
                 checked_slicing(ring, slicing)
                 pieces = (
@@ -278,7 +313,10 @@ def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> 
                 count -= int((skipped & ring.links().mask[newest:].view(-1)).sum())
                 allowed = ring.without_skipped(allowed, since)
             if not count:
-                raise NothingToDraw("The newest rollouts are all skipped. Raise num_rollouts.")
+                raise NothingToDraw(
+                    "The newest rollouts are all skipped, by the entry that Keys(skip=...) names, "
+                    "so the epoch has no steps. Raise num_rollouts."
+                )
             if wanted.reuse == "topk":
                 return top_steps(ring, allowed, count)
             return steps_among(ring, allowed, since)
@@ -295,7 +333,7 @@ def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> 
 
 
 def _check_scored(batch: TensorDictBase, keys: Keys) -> None:
-    """Refuses a stochastic policy's steps that would reach a loss with no advantage."""
+    """Raises if a batch has a policy's log-probabilities, but no advantage or returns."""
     if any(path in batch for path in (path_of(keys, "advantage"), path_of(keys, "returns"))):
         return
     names = [path[-1] for path in take_apart(batch)[0]]
@@ -311,6 +349,7 @@ def _check_scored(batch: TensorDictBase, keys: Keys) -> None:
 
 
 def _shuffle(buffer: ReplayBuffer, epoch: _Epoch, wanted: _Wanted) -> Tensor:
+    """Returns the selected items in random order, and only as many as the epoch serves."""
     with own_store(buffer).locked():
         order = shuffled(epoch.selection.steps, compat.generator_of(buffer))
     if wanted.slicing is None:
@@ -334,7 +373,7 @@ def _restore(buffer: ReplayBuffer, state: RandomState) -> None:
 def _survivors(
     store: OwnStore, ring: Ring, chosen: Tensor, epoch: _Epoch, slicing: Slicing | None
 ) -> Tensor:
-    """Those steps or windows that no write has displaced since the epoch's plan."""
+    """Returns those ``chosen`` items that no write has displaced since the epoch was planned."""
     if store.now.reset_count != epoch.generation:
         return chosen[:0]
     return surviving(epoch.selection, chosen, ring, slicing.length if slicing else 1)
@@ -343,7 +382,7 @@ def _survivors(
 def _still_held(
     buffer: ReplayBuffer, order: Tensor, epoch: _Epoch, slicing: Slicing | None
 ) -> tuple[Tensor, _Epoch]:
-    """What is left of an epoch's order, and the epoch as if it had been planned now."""
+    """Returns the items of ``order`` that are still held, and the epoch updated to match them."""
     store = own_store(buffer)
     with store.locked():
         ring = store.ring(one_step=slicing is not None)
@@ -359,9 +398,10 @@ def _serve(
     is_first: bool,
     data: TensorDictBase | None = None,
 ) -> TensorDictBase | None:
-    """The batch of those ``chosen`` that are still held; None if none is.
+    """Returns the batch of those ``chosen`` items that are still held, or None if none is.
 
-    If ``data`` is given, the batch is that, filled; and None unless all are still held.
+    If ``data`` (the user's ``out``) is given, it is filled and returned. It needs a full batch, so
+    the result is then None unless all the items are still held.
     """
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_serve)(buffer, chosen, epoch, slicing, is_first, data)

@@ -1,4 +1,7 @@
-"""The arguments of a ``TrajectoryBuffer``: combinations that cannot work, and fresh twins."""
+"""Checks the arguments of a ``TrajectoryBuffer``, and builds its parts from them.
+
+``blueprint`` goes the other way: it recovers the arguments from a buffer, to build an empty copy.
+"""
 
 from __future__ import annotations
 
@@ -50,8 +53,14 @@ from torchrl_traj.windows.history import HistoryWindows, keys_of, streams_of
 def make_storage(
     capacity: int | None, storage: TensorStorage | None, device: torch.device | str | None
 ) -> TensorStorage:
-    if (capacity is None) == (storage is None):
-        raise ValueError("Give either capacity, in steps over all lanes, or a storage with ndim=2.")
+    """Returns a new storage for ``capacity`` steps, or the user's ``storage`` after checking it."""
+    if capacity is None and storage is None:
+        raise ValueError(
+            "The buffer needs a size. Give either capacity, in steps over all lanes, or a storage "
+            "with ndim=2."
+        )
+    if capacity is not None and storage is not None:
+        raise ValueError("A storage has its own size. Give either capacity or storage, not both.")
     if storage is None:
         return LazyTensorStorage(whole("capacity", capacity), ndim=2, device=device or "cpu")
     storage = storage() if callable(storage) and not isinstance(storage, Storage) else storage
@@ -64,13 +73,14 @@ def make_storage(
         raise ValueError(f"device={device}, but the storage is on {storage.device}. Give only one.")
     if owner_of(storage) is not None:
         raise ValueError(
-            "This storage belongs to another TrajectoryBuffer. Use its copy(), or read the storage "
-            "through a stock buffer."
+            "This storage belongs to another TrajectoryBuffer. Use that buffer's copy(), or read "
+            "the storage through one of TorchRL's own buffers."
         )
     return storage
 
 
 def make_sampler(sampler: Sampler | Callable[[], Sampler] | None) -> Sampler:
+    """Returns the given sampler, the one that a factory builds, or by default a ``StepSampler``."""
     if sampler is None:
         return StepSampler()
     return sampler() if callable(sampler) else sampler
@@ -89,6 +99,7 @@ def make_settings(
     max_rollouts: int | None,
     num_envs: int | None,
 ) -> Settings:
+    """Checks that the constructor's arguments agree, and returns them as the store's settings."""
     _check_kind("history", history, HistoryWindows, '{"observation": 4}')
     _check_kind("n_step", n_step, NStep, "3, gamma=0.99")
     _check_kind("future", future, FutureWindows, '{"action": 16}')
@@ -97,8 +108,8 @@ def make_settings(
     targets = targets_of(goals)
     if n_step is not None and n_step.sums and any(target.ends for target in targets):
         raise ValueError(
-            "A goal's terminated= would end the reward's sum, but not those of sums=. Leave out "
-            "one of the two."
+            "A goal's terminated= would end the n-step sum of the reward, but not the sums of the "
+            "entries in NStep's sums=. Leave out one of the two."
         )
     streams, spans = streams_of(history, keys), spans_of(future, offsets)
     windowed = [x.source for x in streams] + [x.source for x in spans]
@@ -125,7 +136,10 @@ def _check_kind(name: str, value: object, kind: type, example: str) -> None:
 
 
 def _settle_keys(keys: Keys | None, parts: Iterable[Keys | None], sampler: Sampler) -> Keys:
-    """The names that the buffer, its windows and its n-step give; failing those, its sampler's."""
+    """Merges the buffer's ``keys`` with those of its windows and n-step. Raises if they conflict.
+
+    If none of them names an entry, the sampler's keys are used.
+    """
     settled = checked_keys(keys) or DEFAULT_KEYS
     for part in filter(None, parts):
         for field in named(part):
@@ -142,6 +156,7 @@ def _settle_keys(keys: Keys | None, parts: Iterable[Keys | None], sampler: Sampl
 
 
 def _once_keys(store_once: Key | Iterable[Key]) -> list[Path]:
+    """Returns the keys of ``store_once`` as tuples. Raises for one that starts with "next"."""
     paths = [as_path(key) for key in ([store_once] if isinstance(store_once, str) else store_once)]
     for path in paths:
         if path[0] == "next":
@@ -150,26 +165,30 @@ def _once_keys(store_once: Key | Iterable[Key]) -> list[Path]:
 
 
 def check_parts(buffer: ReplayBuffer) -> None:
+    """Raises for a writer, ``dim_extend`` or transform that a ``TrajectoryBuffer`` cannot use."""
     if not isinstance(buffer.writer, RoundRobinWriter):
         raise ValueError(
-            f"Time order needs a RoundRobinWriter, got {type(buffer.writer).__name__}. Leave out "
-            "writer=."
+            "A TrajectoryBuffer needs a RoundRobinWriter to keep its steps in time order, got "
+            f"{type(buffer.writer).__name__}. Leave out writer=."
         )
     if buffer.dim_extend != 1:
-        raise ValueError("A TrajectoryBuffer finds time itself. Leave out dim_extend=.")
+        raise ValueError(
+            "A TrajectoryBuffer finds the time dim of each write itself. Leave out dim_extend=."
+        )
     if any(isinstance(part, GroupAdvantageTransform) for part in buffer.transform.modules()):
         raise refused_in_buffer()
 
 
+# The arguments of TorchRL's buffers that a TrajectoryBuffer refuses, each with the reason.
 _REFUSED = {
-    "delayed_init": "it is built at once",
+    "delayed_init": ("its construction cannot be delayed"),
     "consume_after_n_samples": "removing sampled steps would break the order of time. For epochs, "
     "use StepSampler(replacement=False)",
 }
 
 
 def check_arguments(arguments: dict[str, object]) -> None:
-    """Refuses those of TorchRL's arguments that could not take effect."""
+    """Removes the ``_REFUSED`` arguments from ``arguments``. Raises if one of them is set."""
     for name, reason in _REFUSED.items():
         if arguments.pop(name, None) not in (None, False):
             raise ValueError(f"Leave out {name}= for a TrajectoryBuffer: {reason}.")
@@ -178,6 +197,7 @@ def check_arguments(arguments: dict[str, object]) -> None:
 def check_sampler(
     sampler: Sampler, n_step: NStep | None, batch_size: int | None, sample_unit: object
 ) -> None:
+    """Raises if the sampler cannot work with this ``n_step``, batch size or sample unit."""
     if not isinstance(sampler, Sampler):
         raise TypeError(f"sampler must be a Sampler, got {type(sampler).__name__}.")
     if n_step is not None and isinstance(sampler, (TrajectorySliceSampler, SliceSampler)):
@@ -195,6 +215,7 @@ def check_sampler(
 
 
 def why_not_shareable(buffer: ReplayBuffer) -> str | None:
+    """Returns why the buffer cannot be shared between processes, or None if it can be."""
     storage, fault = buffer.storage, None
     if storage.device == "auto" or storage.device.type != "cpu":
         fault = f"its storage is on {storage.device}. Keep it on the CPU"
@@ -208,7 +229,10 @@ def why_not_shareable(buffer: ReplayBuffer) -> str | None:
 
 
 def blueprint(buffer: ReplayBuffer, settings: Settings) -> dict[str, Any]:
-    """Arguments for an empty buffer like this one, with which it shares nothing that changes."""
+    """Returns the arguments for an empty buffer like this one, which shares no mutable state.
+
+    The generator is left out. ``TrajectoryBuffer._from_blueprint`` takes the result.
+    """
     storage, options = buffer.storage, compat.options(buffer)
     del options["generator"]
     sampler = copy.deepcopy(buffer.sampler)

@@ -1,4 +1,9 @@
-"""``out=``: filling a user's batch in place, by the kernels or by a copy."""
+"""Implements ``out=``, which fills a user's batch in place.
+
+Where they can, the read kernels write straight into the tensors of ``out``. Otherwise a new batch
+is made and copied into it. The *form* of an ``out`` is everything about it but its values: its
+keys, shapes, dtypes and addresses. Checks are made once for each form, and then cached.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +26,17 @@ from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.tensors import take_apart
 
-_MOST_FORMS = 8  # They hold scratch memory, so an ever new ``out`` must not leave one behind.
+# The most forms to cache. Each holds scratch memory, which would pile up if a user passed a new
+# ``out`` at every call.
+_MOST_FORMS = 8
 
 
 def batch_size_of(data: object, given: int | None, steps_a_row: int) -> int:
-    """The steps to draw for ``out=data``. A size that is ``given`` is checked with the shapes."""
+    """Returns the number of steps to draw for ``out=data``.
+
+    A ``given`` size is returned as it is. If it does not suit ``data``, the later comparison of
+    shapes raises. ``steps_a_row`` is the slice length, or 1 for single steps.
+    """
     if not isinstance(data, TensorDict) or not data.batch_size:
         found = "one with no batch dim" if isinstance(data, TensorDict) else type(data).__name__
         raise TypeError(f"out must be a TensorDict like those that sample gives, got {found}.")
@@ -35,13 +46,15 @@ def batch_size_of(data: object, given: int | None, steps_a_row: int) -> int:
 
 
 class OutRules:
-    """What one buffer, or one mix, demands of an ``out``. It keeps the forms that it has met.
+    """What one buffer or ``MixedBuffer`` requires of an ``out``, with a cache of the forms seen.
 
     Args:
-        columns: gives the stored tensors, with which ``out`` may share no memory.
-        priority_paths: losses write these into their input, so a draw need not give them.
-        masks: the keys of the mask.
-        stores_priorities: a draw does give those, so their addresses must be known.
+        columns: a function that returns the stored tensors, with which ``out`` may share no memory.
+        priority_paths: the keys of priorities, such as ``td_error``. Losses write these into their
+            input, so ``out`` may have them even if a draw does not give them.
+        masks: the keys of the masks, which ``out`` must have if a draw gives them.
+        stores_priorities: whether a draw does give the priorities. If so, their addresses are part
+            of the form.
     """
 
     def __init__(
@@ -52,12 +65,14 @@ class OutRules:
         stores_priorities: bool = False,
     ) -> None:
         self.columns, self._priority_paths = columns, priority_paths
-        # A loss gives these new memory at each call, which must not make ``out`` a new form.
+        # A loss replaces these entries with new tensors at each call. Their addresses are ignored,
+        # so that ``out`` does not count as a new form each time.
         self._movable = set() if stores_priorities else {path[-1] for path in priority_paths}
         self._needed = {STEPS_TO_NEXT, WEIGHT, *masks}
         self._forms: list[tuple[list[object], OutForm]] = []
 
     def out(self, data: TensorDictBase) -> Out:
+        """Returns ``data`` as an ``Out``, with its cached form if it has been seen before."""
         tensors, memory = compat.tensors_and_memory(data, self._movable)
         for known, form in self._forms:  # Comparing with a few is quicker than hashing.
             if known == memory:
@@ -71,7 +86,7 @@ class OutRules:
 
 
 def out_for(data: TensorDictBase | None, table: Table, priority_key: Key) -> Out | None:
-    """``data``, if there is any, as the ``out`` of one draw from a table."""
+    """Returns ``data`` as the ``Out`` of one draw from ``table``, or None if ``data`` is None."""
     if data is None:
         return None
 
@@ -83,16 +98,17 @@ def out_for(data: TensorDictBase | None, table: Table, priority_key: Key) -> Out
 
 
 class Out(NamedTuple):
-    """The ``out`` of one call."""
+    """The ``out`` of one call: the user's TensorDict, and what is known about it."""
 
     data: TensorDictBase
     tensors: list[Tensor]  # in the order of ``form.positions``
     form: OutForm
     rules: OutRules
-    by_copy: bool = False  # The batch gets more entries after it is read, so it is made first.
+    # True if entries are added after the read, so that the batch must be made first, and copied.
+    by_copy: bool = False
 
     def fitted(self, given: Kinds, shape: torch.Size) -> list[Path]:
-        """``OutForm.fitted``. It also raises unless the memory of those entries can be written."""
+        """Returns the keys to fill, as ``OutForm.fitted`` does, and checks their memory too."""
         form = self.form
         if (paths := form.fitted(given, shape)) != form.checked:
             entries = {p: self.tensors[form.positions[p]] for p in paths if p in form.positions}
@@ -101,9 +117,9 @@ class Out(NamedTuple):
         return paths
 
     def read_straight(self, ring: Ring, whole: Plan, draw: Draw, ahead: Lookahead) -> bool:
-        """Has the kernels fill it with its part of the ``whole`` batch, if they can do that alone.
+        """Has the kernels fill ``out`` directly if they can, and returns whether they did.
 
-        Returns whether they did.
+        ``whole`` is the plan of the full batch, of which only the entries in ``out`` are read.
         """
         if self.by_copy:
             return False
@@ -119,6 +135,7 @@ class Out(NamedTuple):
     def _straight_read(
         self, ring: Ring, request: Request, shape: torch.Size
     ) -> tuple[Plan, Placement] | None:
+        """Plans a read straight into ``out``. Returns None if the kernels alone cannot fill it."""
         plan = ring.plan(request._replace(only=self.form.wanted))
         if plan.needs_finishing:
             return None
@@ -129,9 +146,12 @@ class Out(NamedTuple):
         return plan, Placement(self.form, paths, plan.paths, len(request.targets), ring.device)
 
     def copy_from(self, batch: object) -> TensorDictBase:
-        """Fills it from a finished batch, and returns it."""
+        """Copies a finished batch into the user's TensorDict, and returns that TensorDict."""
         if not isinstance(batch, TensorDictBase):
-            raise Misfit(f"out needs batches that are TensorDicts, got {type(batch).__name__}.")
+            raise Misfit(
+                "out needs batches that are TensorDicts, but the buffer's collate_fn or "
+                f"transforms returned a {type(batch).__name__}. Sample without out=."
+            )
         return _copy_entries(self.data, batch, self.fitted(kinds_of(batch), batch.batch_size))
 
 
@@ -153,19 +173,23 @@ def _copy_entries(
             sources.append(source)
         else:
             compat.set_entries(data, [(path, source)])
-    with torch.inference_mode():  # Then any tensor may be overwritten, as by the kernels.
+    # In inference mode, any tensor may be overwritten, just as the kernels would overwrite it.
+    with torch.inference_mode():
         for targets, sources in pairs.values():
             compat.copy_all(targets, sources)
     return data
 
 
 class Placement:
-    """Which tensor of an ``out`` each result of a read goes to.
+    """Maps each result of a read to the tensor of an ``out`` that receives it.
 
     Args:
-        filled: the entries of ``out`` to fill, which fit and suit the kernels.
-        results: the keys of the read's results. The last are three for each of its ``goals``, which
-            go to scratch memory unless they are among those.
+        form: the form of that ``out``.
+        filled: the keys of the entries to fill. They fit the draw, and the kernels can write them.
+        results: the keys of the read's results. The list ends with three for each goal, which go to
+            scratch memory unless they are in ``filled``.
+        goals: the number of goals.
+        device: the device of the read.
     """
 
     @torch.inference_mode(False)
@@ -191,8 +215,10 @@ class Placement:
             self._scratch = self._scratch._replace(goal_addresses=on_device)
 
     def outputs(self, tensors: list[Tensor]) -> Outputs:
-        """What a read is to fill, given the tensors of an ``out`` of this form."""
+        """Returns the tensors that a read is to fill, given those of an ``out`` of this form."""
         scratch, *for_goals = self._scratch
         results = list(map((tensors + scratch).__getitem__, self._positions))
-        increment_version(results)  # Autograd then refuses to use what it saved of the last batch.
+        # Mark the tensors as modified, so that autograd refuses a backward pass that needs the
+        # values of the previous batch.
+        increment_version(results)
         return Outputs(results, *for_goals)

@@ -1,4 +1,4 @@
-"""Comparing the entries of an ``out`` with those that a draw gives."""
+"""Compares the entries of a user's ``out`` with those that a draw gives."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from torchrl_traj.buffer.out_memory import Misfit
 from torchrl_traj.keys import STEPS_TO_NEXT, Path, show
 from torchrl_traj.tensors import take_apart
 
-_WIDEST_ACCESS = 16  # bytes that a GPU moves at once, which must be aligned to as many
+# the most bytes that a GPU moves at once; the address must be a multiple of the bytes moved
+_WIDEST_ACCESS = 16
 
 
 class Kind(NamedTuple):
-    """What an entry of ``out`` and the batch's must have in common."""
+    """The properties in which an entry of ``out`` must match the entry that a draw gives."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -33,6 +34,7 @@ Kinds = dict[Path, Kind | None]  # None stands for an entry that is no tensor, s
 
 
 def kinds_of(data: TensorDictBase) -> Kinds:
+    """Returns the ``Kind`` of each entry of ``data``."""
     leaves, _, others = take_apart(data)
     return {path: Kind.of(x) for path, x in leaves.items()} | dict.fromkeys(others)
 
@@ -42,7 +44,7 @@ def with_batch(
     shape: torch.Size,
     device: torch.device,
 ) -> Kinds:
-    """The kinds in a batch of this ``shape``, given each entry's shape for a step, and dtype."""
+    """Returns the kinds in a batch of this ``shape``, from per-step shapes and dtypes."""
     return {path: Kind((*shape, *own), dtype, device) for path, (own, dtype) in kinds.items()}
 
 
@@ -51,18 +53,23 @@ def _described(kind: Kind | None) -> str:
 
 
 def _suits_kernels(x: Tensor, steps: int) -> bool:
-    """Whether a tensor with so many steps lies in memory as a kernel's own results do."""
+    """Returns whether a kernel can write directly into ``x``, which holds ``steps`` steps.
+
+    It must be aligned and contiguous, like the tensors that the kernels allocate themselves.
+    """
     is_aligned = not x.data_ptr() % math.gcd(_WIDEST_ACCESS, x.nbytes // max(steps, 1))
     return is_aligned and x.is_contiguous() and not (x.is_neg() or x.is_complex())
 
 
 class OutForm:
-    """All of an ``out`` but its values, and what has been worked out for it.
+    """Describes an ``out`` apart from its values, and caches what has been worked out for it.
 
     Args:
-        needed: it must have those of these that a draw gives.
-        priority_paths: it may have these, whether or not a draw gives them.
-        watched: the entries that are ordinary tensors, whose addresses are compared at each call.
+        data: the ``out``.
+        needed: the keys that it must have if a draw gives them.
+        priority_paths: the keys that it may have even if a draw does not give them.
+        watched: the keys of the ordinary tensors whose addresses are compared at each call. Only
+            these may be written by a kernel.
     """
 
     def __init__(
@@ -82,22 +89,28 @@ class OutForm:
         self.kinds, self.shape = kinds_of(data), data.batch_size
         self.positions = {path: position for position, path in enumerate(leaves)}
         self._priority_paths, self._needed = priority_paths, needed
-        self.wanted = frozenset({*self.kinds, *needed})  # what a read must give
-        self.addresses = {  # of the entries that a kernel may write
+        self.wanted = frozenset({*self.kinds, *needed})  # the keys that a read is asked for
+        self.addresses = {  # of the entries that a kernel can write directly
             path: leaves[path].data_ptr()
             for path in watched
             if _suits_kernels(leaves[path], self.shape.numel())
         }
-        self.checked: list[Path] | None = None  # the entries whose memory is known to be fit
-        # By the plan and shape of a whole batch: how the kernels fill it, or None if they cannot.
+        self.checked: list[Path] | None = None  # the entries that have passed ``check_memory``
+        # For the plan and shape of a full batch: the plan and ``Placement`` with which the kernels
+        # fill this ``out``, or None if they cannot.
         self.reads: dict[Hashable, Any] = {}
-        self.fitting_draws: set[Hashable] = set()  # the kinds of draw that it has taken before
+        # The kinds of draw that have fitted this ``out`` before, and so need no means to undo them.
+        self.fitting_draws: set[Hashable] = set()
 
     def suits_kernels(self, paths: Iterable[Path]) -> bool:
+        """Returns whether the kernels can write directly into all of these entries."""
         return all(path in self.addresses for path in paths)
 
     def fitted(self, given: Kinds, shape: torch.Size) -> list[Path]:
-        """The entries to fill from a batch that has the ``given`` ones. Raises if one misfits."""
+        """Returns the keys to fill from a batch of this ``shape`` that has the ``given`` entries.
+
+        It raises ``Misfit`` if ``out`` lacks a needed entry, or has one that the batch cannot fill.
+        """
         if shape != self.shape:
             raise _misshapen(self, shape)
         for path in given:
@@ -105,8 +118,9 @@ class OutForm:
             if is_needed and path not in self.kinds:
                 raise Misfit(
                     f"The draw gives {show(path)}, but out has no such entry, and a loss would be "
-                    "silently wrong without it. Keep that entry. If earlier draws lacked it, as "
-                    "before a member of a mix had steps, make out from a new batch."
+                    "silently wrong without it. Keep that entry in out. If earlier draws lacked "
+                    "it, as they can while a member of a MixedBuffer is empty, make out from a "
+                    "new batch."
                 )
         paths = []
         for path, kind in self.kinds.items():
@@ -128,6 +142,7 @@ class OutForm:
 
 
 def _misshapen(form: OutForm, shape: torch.Size) -> Misfit:
+    """Returns the error for an ``out`` whose batch shape is not the draw's."""
     return Misfit(
         f"out has the batch shape {list(form.shape)}, but this draw has {list(shape)}. If an "
         "epoch's last batch is short, give the sampler drop_last=True, and the buffer a "

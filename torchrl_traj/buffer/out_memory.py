@@ -1,4 +1,4 @@
-"""Checking that the memory of ``out`` can be overwritten, with no harm to anything else."""
+"""Checks that the tensors of a user's ``out`` can be overwritten without changing anything else."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from torchrl_traj.tensors import Leaves
 
 
 class Misfit(ValueError):
-    """An ``out`` cannot take a batch. Nothing has been written to it."""
+    """Raised when a batch does not fit an ``out``. Nothing has been written to that ``out``."""
 
 
 class _Extent(NamedTuple):
-    """The addresses from a tensor's first byte to just after its last."""
+    """The range of addresses from a tensor's first byte to just after its last."""
 
     start: int
     stop: int
@@ -32,11 +32,12 @@ class _Extent(NamedTuple):
 
 
 def _has_addresses(x: Tensor) -> bool:
+    """Returns False for an empty tensor, and for a subclass that overrides PyTorch's dispatch."""
     return type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ and x.numel() > 0
 
 
 def check_memory(entries: Leaves, columns: Iterable[Tensor]) -> None:
-    """Raises unless each number of each entry has memory of its own, which no column has."""
+    """Raises unless each element of each entry has its own memory, outside the ``columns``."""
     entries = {path: x for path, x in entries.items() if _has_addresses(x)}
     extents = {path: _Extent.of(x) for path, x in entries.items()}
     stored = [(x.device, _Extent.of(x)) for x in columns if _has_addresses(x)]
@@ -61,7 +62,10 @@ def check_memory(entries: Leaves, columns: Iterable[Tensor]) -> None:
 
 
 def _overlap(tensors: list[Tensor]) -> bool:
-    """Whether any byte belongs to two numbers. Columns of one wide tensor only interleave."""
+    """Returns whether any byte belongs to two elements of these tensors.
+
+    Comparing address ranges is not enough: columns of one wide tensor interleave without overlap.
+    """
     extents = list(map(_Extent.of, tensors))
     start, stop = min(x.start for x in extents), max(x.stop for x in extents)
     used = torch.zeros(stop - start, dtype=torch.bool, device="cpu")

@@ -1,4 +1,4 @@
-"""The client of a ``TrajectoryBuffer`` that lives in a Ray actor."""
+"""The clients through which a ``TrajectoryBuffer`` in a Ray actor is used."""
 
 from __future__ import annotations
 
@@ -20,14 +20,16 @@ from torchrl_traj.datasets.loading import listed
 from torchrl_traj.keys import Key
 from torchrl_traj.store.view import call_with_buffer
 
-# In the actor: for each buffer, the client that wrote last.
+# For each buffer, the name of the client that wrote to it last. This is used inside the actor.
 _last_writers: weakref.WeakKeyDictionary[ReplayBuffer, str] = weakref.WeakKeyDictionary()
 
 
 def _write_as(
     buffer: ReplayBuffer, client: str, method: str, data: TensorDictBase, options: dict[str, object]
 ) -> Tensor:
-    # Every Ray collector numbers its trajectories from 0, so ids cannot tell two of them apart.
+    """Runs ``extend`` or ``add`` in the actor, and never continues another client's episodes."""
+    # Every Ray collector numbers its trajectories from 0, so trajectory ids cannot show that two
+    # writes come from different collectors.
     if _last_writers.get(buffer, client) != client:
         options = options | {"continues": False}
     index = getattr(buffer, method)(data, **options)
@@ -36,11 +38,12 @@ def _write_as(
 
 
 class _OurCalls:
-    """What a ``TrajectoryBuffer`` has beyond TorchRL's, for a handle of one in an actor."""
+    """Forwards to the actor the methods that ``TrajectoryBuffer`` adds or overrides."""
 
     has_gpu: bool
 
     def _sent(self, data: object) -> object:
+        """Returns ``data`` for sending. A TensorDict moves to the CPU if the actor has no GPU."""
         return data.cpu() if isinstance(data, TensorDictBase) and not self.has_gpu else data
 
     @property
@@ -62,7 +65,7 @@ class _OurCalls:
 
 
 class _Client(_OurCalls):
-    """One worker's handle: its writes are never linked to another worker's."""
+    """One worker's handle on the buffer. Its writes never continue another worker's episodes."""
 
     def __init__(self, stock: ReplayBuffer) -> None:
         self.__dict__.update(stock.__dict__, _stock=stock, _name=uuid.uuid4().hex)
@@ -74,7 +77,7 @@ class _Client(_OurCalls):
         return call_with_buffer(self, _write_as, self._name, "add", self._sent(data), options)
 
     def sample(self, *args: Any, out: TensorDictBase | None = None, **kwargs: Any) -> Any:
-        """The actor fills a copy of ``out``, which is then copied back."""
+        """Draws a batch in the actor. With ``out``, the actor fills a copy that is copied back."""
         if out is None:
             return self._stock.sample(*args, **kwargs)
         result = self._stock.sample(*args, out=out, **kwargs)
@@ -99,11 +102,14 @@ class _Client(_OurCalls):
 
 
 class RayTrajectoryBuffer(_OurCalls, RayReplayBuffer):
-    """What ``TrajectoryBuffer(..., service_backend="ray")`` returns."""
+    """The object that ``TrajectoryBuffer(..., service_backend="ray")`` returns."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("transport") == "distributed":
-            raise ValueError('A TrajectoryBuffer needs transport="ray": its batches vary in keys.')
+            raise ValueError(
+                'A TrajectoryBuffer needs transport="ray", because its batches vary in keys. '
+                'Leave out transport="distributed".'
+            )
         if not ray.is_initialized():
             raise RuntimeError(
                 'service_backend="ray" needs a running Ray, and starts none. Call ray.init() '
@@ -111,9 +117,10 @@ class RayTrajectoryBuffer(_OurCalls, RayReplayBuffer):
             )
         super().__init__(*args, **kwargs)
         self._client: _Client = _Client(self._client)
-        len(self)  # Raises here if the actor refused its arguments.
+        len(self)  # Call the actor once, so that an error in its constructor is raised here.
 
     def client(self) -> _Client:
+        """Returns a new handle on the buffer, for one worker."""
         return _Client(super().client())
 
     def subset(self, *args: object, **kwargs: object) -> NoReturn:

@@ -1,4 +1,4 @@
-"""One call of ``sample``: the draw, its batch, and undoing a draw that ``out`` cannot take."""
+"""Carries out one call of ``sample``, and undoes the draw if its batch does not fit ``out``."""
 
 from __future__ import annotations
 
@@ -18,11 +18,15 @@ from torchrl_traj.store.own import OwnStore
 
 
 class RandomState:
-    """The state of a buffer's generator, and of PyTorch's own, from which transforms draw."""
+    """A snapshot of a buffer's generator, and of PyTorch's global ones, which transforms use."""
 
     def __init__(self, generator: torch.Generator | None, device: torch.device) -> None:
-        reseed_in_worker(generator)  # That happens once, so it must not be undone.
-        before_call(device, "sample")  # PyTorch's own error for a captured call names no cure.
+        # A DataLoader worker reseeds only once, so do it before the snapshot, where it is not
+        # undone.
+        reseed_in_worker(generator)
+        # During CUDA graph capture, raise our error first, because PyTorch's does not say what to
+        # do.
+        before_call(device, "sample")
         self._device, self._on_cpu = device, torch.get_rng_state()
         self._own = None if generator is None else generator.get_state()
         self._on_device = None
@@ -38,9 +42,10 @@ class RandomState:
 
 
 class BeforeDraw:
-    """All that a draw changes in a buffer on ``device``.
+    """A snapshot of all that a draw changes: the random state, sample counts and sampler progress.
 
-    Only a finished batch shows whether ``out`` fits, so a draw for one that does not is undone.
+    Only the finished batch shows whether it fits ``out``. If it does not, ``restore`` undoes the
+    draw.
     """
 
     def __init__(self, buffer: ReplayBuffer, device: torch.device) -> None:
@@ -64,12 +69,15 @@ def draw_batch(
     data: TensorDictBase | None,
     info: Info | None = None,
 ) -> TensorDictBase:
-    """A batch from the buffer's sampler.
+    """Draws a batch with the buffer's sampler, reads it, and runs the transforms.
 
     Args:
-        data: if given, the batch is this TensorDict, filled.
-        info: receives what TorchRL's ``sample`` returns beside a batch. Its samplers, and a writer
-            that tracks generations, need it.
+        buffer: the ``TrajectoryBuffer``.
+        store: its store, which this function locks.
+        batch_size: the number of steps to draw.
+        data: the user's ``out``. If it is given, it is filled and returned.
+        info: a dict that receives the info that TorchRL's ``sample`` returns beside a batch. It
+            must be given with TorchRL's own samplers, and with a writer that tracks generations.
     """
     sampler, before = compat.sampler_of(buffer), None
     try:
@@ -99,9 +107,10 @@ def draw_batch(
 
 
 def _kind_of_draw(buffer: ReplayBuffer, batch_size: int) -> tuple[object, ...] | None:
-    """All that decides a batch's entries and shapes beside the columns; None if that is unknown.
+    """Returns what decides a batch's entries and shapes, apart from the stored columns.
 
-    An ``out`` that has taken such a batch will take the next, so that draw need not be undoable.
+    If one draw of this kind has fitted an ``out``, the next will too, and needs no snapshot. The
+    result is None if the entries and shapes cannot be known before the draw.
     """
     sampler = compat.sampler_of(buffer)
     shape = None if compat.changes_batches(buffer) else shape_of_draws(sampler, batch_size)
@@ -111,6 +120,7 @@ def _kind_of_draw(buffer: ReplayBuffer, batch_size: int) -> tuple[object, ...] |
 def _draw_with_info(
     buffer: ReplayBuffer, store: OwnStore, ring: Ring, batch_size: int, out: Out | None, info: Info
 ) -> TensorDictBase:
+    """Draws and reads a batch from a locked store, with any sampler, and fills in ``info``."""
     if out is not None and store.tracks_generations:
         out = out._replace(by_copy=True)
     if is_ours(sampler := compat.sampler_of(buffer)):

@@ -1,4 +1,10 @@
-"""Subsets: some of a buffer's episodes, read from its own memory."""
+"""Subsets: read-only buffers that serve some of a parent buffer's episodes from its memory.
+
+A step's *age* is the number of steps before it in its *segment* (an episode, or the part of one
+that is held), or -1 for padding. A subset uses its parent's columns with ages of its own, which are
+-1 outside its episodes. So every reader treats the other steps as padding. Here, ``rows`` usually
+means rows of the parent's ``episode_table``, which has one for each segment.
+"""
 
 from __future__ import annotations
 
@@ -30,18 +36,20 @@ from torchrl_traj.store.priorities import Priorities
 from torchrl_traj.store.view import own_store
 from torchrl_traj.tensors import moved
 
-# Some episodes of another store: its columns, under ages that make the other steps padding.
-
-# Below this share of the steps, a list of them is quicker to draw from than all are to try. It
-# takes 8 bytes a step of the subset.
+# If a subset has less than this share of its parent's steps, drawing from a list of its steps is
+# quicker than trying the parent's steps at random. The list takes 8 bytes for each of its steps.
 _SPARSE = 1 / 3
 
 
 class SubsetStore(OwnStore):
-    """``storage`` stays empty: it only lets TorchRL's code find this store.
+    """The store of a subset, which reads its parent's columns.
 
     Args:
-        first, length: of its segments among the steps of ``parent``, which is locked.
+        storage: the subset's own storage. It stays empty, and only lets TorchRL's code find this
+            store.
+        parent: the parent's store, which must be locked.
+        first: the first step of each chosen segment, among the parent's steps.
+        length: the length of each of those segments.
     """
 
     def __init__(
@@ -63,6 +71,7 @@ class SubsetStore(OwnStore):
 
     @property
     def is_outdated(self) -> bool:
+        """Whether the parent's steps have changed since the subset was taken."""
         return self._parent.is_outdated or self._parent.steps_stamp() != self._made_for
 
     def locked(self) -> AbstractContextManager[object]:
@@ -73,6 +82,7 @@ class SubsetStore(OwnStore):
         return self.columns
 
     def ring(self, keys: Keys | None = None, one_step: bool = False) -> Ring:
+        """Returns the parent's steps with the subset's ages. Raises if those steps have changed."""
         parent = self._parent
         whole = parent.ring(one_step=one_step)
         if self._last is None or self._last[0] is not whole:
@@ -87,6 +97,7 @@ class SubsetStore(OwnStore):
         return ring if keys is None else Ring(self.under_keys(ring.table, keys), ring.head)
 
     def _table_for(self, whole: Ring) -> Table:
+        """Returns the parent's table with the subset's ages, reusing the last one if possible."""
         if self._last is not None and self._last[0].table is whole.table:
             return self._last[1].table
         return whole.table.restricted(self._age, is_sparse=self._count < _SPARSE * whole.size)
@@ -115,12 +126,14 @@ class SubsetStore(OwnStore):
         return self._count
 
     def put(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError("A subset is read-only. Change its parent, whose values it shares.")
+        raise TypeError(
+            "A subset is read-only. Make the change in its parent buffer, whose values it shares."
+        )
 
 
 @torch.inference_mode(False)
 def _ages_of(ring: Ring, first: Tensor, length: Tensor) -> Tensor:
-    """By cell: the ring's own ages on these segments, and -1 elsewhere."""
+    """Returns ages in storage order: the ring's own inside these segments, and -1 elsewhere."""
     edges = torch.zeros((ring.length + 1) * ring.lanes, dtype=torch.int8, device=ring.device)
     edges[first] = 1
     edges[first + length * ring.lanes] -= 1
@@ -132,11 +145,11 @@ def _ages_of(ring: Ring, first: Tensor, length: Tensor) -> Tensor:
     return result
 
 
-# Making a subset, and what it does otherwise than its parent.
-
-
 class SubsetBehaviour(ReplayBuffer):
-    """Comes before ``TrajectoryBuffer`` among the bases of a subset."""
+    """Builds subsets, and overrides the methods in which a subset differs from its parent.
+
+    It comes before ``TrajectoryBuffer`` among the base classes of a subset.
+    """
 
     _made_from: tuple[ReplayBuffer, Tensor]  # the parent, and the rows of its episode table
 
@@ -148,7 +161,7 @@ class SubsetBehaviour(ReplayBuffer):
         sampler: Sampler | None,
         **options: object,
     ) -> ReplayBuffer:
-        """Some of ``parent``'s episodes. The ``options`` replace those that it would hand on."""
+        """Returns a subset of ``parent``. ``options`` override the arguments that it inherits."""
         whole = own_store(parent)
         with whole.locked():
             ring = whole.ring(one_step=True)
@@ -157,9 +170,10 @@ class SubsetBehaviour(ReplayBuffer):
             rows = _rows(which, len(first))
             arguments = blueprint(parent, whole.settings) | {
                 "on_disk": False,
-                "n_step": parent.n_step,  # The same object, so that a schedule serves both.
+                # Share the object, so that a schedule for ``n`` or ``gamma`` affects both.
+                "n_step": parent.n_step,
                 "track_generations": False,
-                "generator": _offspring(compat.generator_of(parent), rows),
+                "generator": _derived_generator(compat.generator_of(parent), rows),
             }
             arguments["sampler"] = _checked(make_sampler(sampler or arguments["sampler"]))
             subset = cls._from_blueprint(arguments | options)
@@ -168,16 +182,18 @@ class SubsetBehaviour(ReplayBuffer):
         return subset
 
     def _read_only(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError("A subset is read-only. Change its parent, whose values it shares.")
+        raise TypeError(
+            "A subset is read-only. Make the change in its parent buffer, whose values it shares."
+        )
 
     extend = add = add_episodes = empty = write_back = update_if_present = _read_only
     __setitem__ = set_at_ = update_ = load_state_dict = loads = _read_only
 
     def _lacks_steps(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
-            "A subset has no steps of its own to index, add or save. Read them with "
-            "episodes(subset). TrajectoryBuffer.from_episodes(episodes(subset), next_keys=()) "
-            "makes a buffer of them."
+            "A subset has no steps of its own, so it cannot be indexed, added to a buffer or "
+            "saved. Read its steps with episodes(subset). To copy them into a buffer that can do "
+            "these things, call TrajectoryBuffer.from_episodes(episodes(subset), next_keys=())."
         )
 
     __getitem__ = __add__ = __radd__ = state_dict = dumps = _lacks_steps
@@ -186,14 +202,16 @@ class SubsetBehaviour(ReplayBuffer):
         return super().set_sampler(_checked(sampler))
 
     def share(self, shared: bool = True) -> ReplayBuffer:
-        """Shares the parent."""
-        if "_made_from" not in self.__dict__:  # The constructor comes this way.
+        """Shares the parent buffer, which holds the steps, and returns the subset."""
+        # The constructor calls this before the subset has a parent.
+        if "_made_from" not in self.__dict__:
             return super().share(False)
         self._made_from[0].share(shared)
         return self
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        len(self)  # Raises if the rows have come to mean other episodes.
+        # This raises if the parent has changed, since the rows would mean other episodes.
+        len(self)
         return taken_again, (type(self), *self._made_from, self.sampler, self._options())
 
     def __deepcopy__(self, memo: dict[int, object]) -> ReplayBuffer:
@@ -203,24 +221,24 @@ class SubsetBehaviour(ReplayBuffer):
         )
 
     def _options(self) -> State:
-        """What may have been set since the subset was taken."""
+        """Returns the settings and state that may have changed since the subset was taken."""
         state = read_only.as_bytes(self)
         return {"transform": self.transform, "batch_size": self.batch_size, "state": state}
 
 
 def take_anew(subset: SubsetBehaviour) -> OwnStore:
-    """Makes a subset hold the same rows of its parent's episode table as it is now."""
+    """Rebinds a subset to its parent's current steps, by the same rows of the episode table."""
     parent, rows = subset._made_from
     if isinstance(parent, SubsetBehaviour) and own_store(parent).is_outdated:
         take_anew(parent)
     whole = own_store(parent)
     first, length = whole.ring(one_step=True).segments()
-    _rows(rows, len(first))  # Raises if the parent has too few episodes now.
+    _rows(rows, len(first))  # This raises if the parent has too few episodes for these rows.
     return _hold(subset, whole, first, length)
 
 
 def _hold(subset: SubsetBehaviour, whole: OwnStore, first: Tensor, length: Tensor) -> OwnStore:
-    """Gives a subset the store of its rows among these segments of its parent."""
+    """Gives a subset a new store, of the segments that its rows choose from its parent's."""
     _, rows = subset._made_from
     chosen = moved(rows, first.device)
     store = SubsetStore(subset.storage, whole, first[chosen], length[chosen])
@@ -236,9 +254,13 @@ def taken_again(
     sampler: Sampler,
     options: State,
 ) -> ReplayBuffer:
-    """Pickles name this function, so it keeps its name, its place and its arguments."""
+    """Rebuilds a subset from its parent and its rows, for a pickle or a deep copy.
+
+    Pickles refer to this function, so its name, module and arguments must not change.
+    """
     options = dict(options)
-    if options.get("generator") is not None:  # Earlier releases saved this in place of "state".
+    # Pickles of earlier releases have "generator" in place of "state".
+    if options.get("generator") is not None:
         device, generator_state = options["generator"]
         options["generator"] = torch.Generator(device).set_state(torch.as_tensor(generator_state))
     state = options.pop("state", None)
@@ -248,8 +270,8 @@ def taken_again(
     return subset
 
 
-def _offspring(generator: torch.Generator | None, rows: Tensor) -> torch.Generator | None:
-    """Seeded by the parent's, whose own draws stay as they would have been."""
+def _derived_generator(generator: torch.Generator | None, rows: Tensor) -> torch.Generator | None:
+    """Returns a generator seeded from ``rows`` and the parent's, which is left unchanged."""
     if generator is None:
         return None
     seed = torch.randint(1 << 62, (), generator=generator.clone_state(), device=generator.device)
@@ -266,7 +288,7 @@ def _checked(sampler: Sampler) -> Sampler:
 
 
 def _rows(which: Tensor | Iterable[int], count: int) -> Tensor:
-    """The distinct rows that a mask or indices name, in ascending order."""
+    """Checks a mask or indices over ``count`` episodes, and returns its rows in ascending order."""
     if not isinstance(which, Iterable):
         raise TypeError(f"subset takes a mask or indices, got {type(which).__name__}.")
     index = which.cpu() if isinstance(which, Tensor) else torch.from_numpy(np.array(list(which)))
@@ -281,11 +303,13 @@ def _rows(which: Tensor | Iterable[int], count: int) -> Tensor:
     if index.is_floating_point() or index.is_complex():
         raise TypeError(f"subset takes a bool mask or integer indices, got {index.dtype}.")
     index = index.long().reshape(-1)
-    for outside in index[(index < -count) | (index >= count)][:1]:
-        raise IndexError(f"subset got the index {int(outside)}, but there are {count} episodes.")
+    outside = index[(index < -count) | (index >= count)]
+    if len(outside):
+        raise IndexError(f"subset got the index {int(outside[0])}, but there are {count} episodes.")
     rows = (index % count).unique()
     if len(rows) < len(index):
         raise ValueError(
-            "subset got an episode twice, but holds each once. For a mask, pass bools, not 0 and 1."
+            "subset got an episode twice, but it can hold each only once. Remove repeated "
+            "indices. If you meant a mask, pass bools, not 0 and 1."
         )
     return rows

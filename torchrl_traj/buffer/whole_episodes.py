@@ -1,7 +1,7 @@
-"""``loader(whole_episodes=True)``: choosing episodes, batching them by length, and padding them.
+"""Chooses, batches and pads the episodes for ``loader(whole_episodes=True)``.
 
-An episode is held as one integer, as any window of a ``Slicing`` is: that of a slice so long that
-every episode fits.
+The loader encodes a slice as one integer: ``first_step * length + unused_slots``. An episode is
+encoded in the same way, as a slice whose ``length`` is so large that every episode fits.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ WHOLE_EPISODES = Slicing(length=1 << 28, pad=True, by_segment=True)
 
 
 def held_episodes(store: Store, ring: Ring, unscored: str, since: int) -> Pieces:
-    """The whole, scored episodes that end at the time ``since`` or later."""
+    """Returns the whole, scored episodes that end at the time ``since`` or later."""
     first, length = ring.segments()
     last = first + (length - 1) * ring.lanes
     is_wanted = are_whole(ring, first, last) & (last >= since * ring.lanes)
@@ -37,17 +37,20 @@ def held_episodes(store: Store, ring: Ring, unscored: str, since: int) -> Pieces
             first, length, steps = first[is_scored], length[is_scored], steps[is_scored[episode]]
     if not len(first):
         raise NothingToDraw(
-            "The epoch has no whole episode: one is served only if its start and its end are both "
-            "held, and all of it is scored. Write more steps, or raise num_rollouts or capacity."
+            "The epoch has no whole episode. An episode is served only if the buffer holds both "
+            "its start and its end, and none of its steps is waiting for refresh. Write more "
+            "steps, or raise num_rollouts or capacity."
         )
     return Pieces((first + 1) * WHOLE_EPISODES.length - length, steps)
 
 
 def batches_by_length(episodes: Tensor, most_slots: int | None, count: int) -> list[Tensor]:
-    """The episodes of each batch, on the CPU, from the longest to the shortest.
+    """Sorts episodes from the longest to the shortest, and splits them into batches on the CPU.
 
     Args:
-        most_slots: the most rows times steps of a batch. With None, there are ``count`` batches.
+        episodes: the encoded episodes.
+        most_slots: the upper limit on a batch's rows times its padded length, or None.
+        count: the number of batches, which is used only if ``most_slots`` is None.
     """
     episodes = episodes.cpu()
     lengths, order = sizes_of(episodes, WHOLE_EPISODES.length).sort(descending=True, stable=True)
@@ -66,7 +69,7 @@ def batches_by_length(episodes: Tensor, most_slots: int | None, count: int) -> l
 
 
 def padded(ring: Ring, episodes: Tensor) -> Draw:
-    """A row for each episode, laid out as a padded slice. Padding repeats the last step."""
+    """Returns a draw with each episode as one padded slice. The padding repeats the last step."""
     # On arrays this small, NumPy is several times quicker than PyTorch.
     first, unused = np.divmod(episodes.cpu().numpy()[:, None], WHOLE_EPISODES.length)
     lengths = WHOLE_EPISODES.length - unused

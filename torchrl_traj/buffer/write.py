@@ -1,4 +1,7 @@
-"""The way from a user's TensorDict into the store."""
+"""Checks and converts a user's TensorDict, and writes it to a ``TrajectoryBuffer``'s store.
+
+A ``Write`` is the checked data, as a flat dict of tensors with its layout in lanes and time.
+"""
 
 from __future__ import annotations
 
@@ -36,14 +39,18 @@ def write_steps(
     new_rollout: bool,
     prioritize: bool,
 ) -> Tensor:
-    """``extend``, or for a ``single`` step ``add``."""
+    """Carries out ``extend``, or ``add`` if ``single`` is True, and returns the steps' indices.
+
+    ``prioritize`` says whether a ``td_error`` entry sets the priorities of the new steps.
+    """
     if torch.compiler.is_compiling():
         return torch.compiler.disable(write_steps)(
             buffer, store, data, single, continues, new_rollout, prioritize
         )
     continues = None if continues is None else bool(continues)
 
-    # A TensorDict like the last one goes straight to the kernels.
+    # A TensorDict with the keys, shapes and strides of the last one reuses that write's plan, and
+    # goes straight to the kernels.
     tensors, kind = compat.tensors_and_kind(data)
     is_plain = kind is not None and not compat.has_transforms(buffer)
     with store.locked():
@@ -56,7 +63,7 @@ def write_steps(
                 _tell_samplers(buffer, store, write, index, prioritize)
                 return index
 
-    # Any other is checked and converted first.
+    # Any other TensorDict is checked and converted first.
     checked = _checked(data, single, store.settings)
     converted = checked and _through_transforms(buffer, store.settings, checked)
     if converted is None:
@@ -75,9 +82,10 @@ def write_steps(
 def _tell_samplers(
     buffer: ReplayBuffer, store: OwnStore, write: Write, index: Tensor, prioritize: bool
 ) -> None:
-    """TorchRL's samplers must hear of new steps, and a ``td_error`` entry gives priorities."""
+    """Tells TorchRL's samplers about new steps, and sets priorities from a ``td_error`` entry."""
     sampler, readers = compat.listeners(buffer)
-    if len(readers) > 1 or RingSampler not in type(sampler).__mro__:  # The store is one of them.
+    # The store itself is always attached to the storage, so a second reader is another buffer.
+    if len(readers) > 1 or RingSampler not in type(sampler).__mro__:
         announce(sampler, store, index)
     key = buffer.priority_key
     if prioritize and (path := (key,) if type(key) is str else as_path(key)) in write.leaves:
@@ -89,10 +97,14 @@ def _tell_samplers(
 
 
 def _checked(data: TensorDictBase, single: bool, settings: Settings) -> Write | None:
+    """Checks ``data`` and returns it as a ``Write``, or None for an empty flattened batch."""
     if single:
         timed = isinstance(data, TensorDictBase) and "time" in compat.dim_names(data)
         if timed and data.numel() > 1:
-            raise ValueError(f'add takes one step, but {list(data.shape)} has "time". Use extend.')
+            raise ValueError(
+                "add takes one step for each environment, but the data of shape "
+                f"{list(data.shape)} has a dim named 'time'. Use extend."
+            )
         return write_of(data, None, settings.keys)
     time_dim = time_of_write(data, settings.num_envs)
     if data.ndim > 1 or (settings.num_envs or 1) == 1:
@@ -105,6 +117,11 @@ def _checked(data: TensorDictBase, single: bool, settings: Settings) -> Write | 
 def write_episodes(
     buffer: ReplayBuffer, episodes: Episodes, next_keys: list[Path] | None, cleans: bool
 ) -> None:
+    """Packs whole episodes into the buffer, for ``add_episodes`` and ``from_episodes``.
+
+    With ``cleans``, a buffer that has no columns yet stores the reward and the end flags in
+    TorchRL's standard form, whatever form the episodes have.
+    """
     store = own_store(buffer)
     _check_may_write(store)
     with store.locked():
@@ -120,7 +137,7 @@ def write_episodes(
 
 
 def _check_may_write(store: OwnStore) -> None:
-    """Refuses a write to an opened buffer, or from a fork that the others would never see."""
+    """Raises if the buffer is read-only, or if other processes would not see a fork's write."""
     store.require_writable()
     if os.getpid() == store.pid:
         return
@@ -134,10 +151,10 @@ def _check_may_write(store: OwnStore) -> None:
 
 
 def _through_transforms(buffer: ReplayBuffer, settings: Settings, write: Write) -> Write | None:
-    """What the inverse of the buffer's transforms leaves of a write."""
+    """Applies the inverse of the buffer's transforms to a write. Returns None if they drop it."""
     if not compat.has_transforms(buffer):
         return write
-    # Copies, since a transform may work in place.
+    # Copy the tensors, because a transform may work in place.
     leaves = {path: write.grid(path).transpose(0, 1).clone() for path in write.leaves}
     data = assemble(
         leaves,
