@@ -1,1 +1,1 @@
-"""Batches with an exact share from each of several buffers."""
+"""``MixedBuffer``, which draws batches with an exact share from each of several buffers."""

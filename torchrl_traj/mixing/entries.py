@@ -1,4 +1,8 @@
-"""Which entries a mix's batch has, and what its members must agree on."""
+"""Decides which entries a ``MixedBuffer``'s batch has, and checks that its members agree on them.
+
+A *row* of a batch is one step or one slice. An entry's *kind* is its shape for one step, together
+with its dtype.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +18,11 @@ from torchrl_traj.ring.read import Constant
 from torchrl_traj.tensors import Groups, dict_observation_hint, texts_of, under
 
 SOURCE = ("source",)
-Kinds = dict[Path, tuple[tuple[int, ...], torch.dtype]]  # each entry's shape a step, and dtype
+Kinds = dict[Path, tuple[tuple[int, ...], torch.dtype]]  # the kind of each entry
 
 
 class Origin(NamedTuple):
-    """The member that some rows come from."""
+    """Identifies the member that some rows come from."""
 
     name: str
     position: int
@@ -26,26 +30,26 @@ class Origin(NamedTuple):
 
 
 class Form(NamedTuple):
-    """What a member's rows are made of."""
+    """Describes the rows that one member gives, without their values."""
 
     origin: Origin
     row_shape: tuple[int, ...]  # the batch dims after the first
-    timed: bool
+    timed: bool  # whether the last batch dim is named "time"
     device: torch.device
     kinds: Kinds
-    groups: Groups
+    groups: Groups  # the nested TensorDicts, and which entries are text
 
 
 class Entries(NamedTuple):
-    """Those of a batch; and for each member, those that it lacks and must fill in."""
+    """The entries of a mixed batch, and how each member fills in those that it lacks."""
 
     kinds: Kinds
-    constants: list[list[Constant]]
-    implied: list[list[Implied]]
+    constants: list[list[Constant]]  # for each form, the entries that get a fixed value
+    implied: list[list[Implied]]  # for each form, the end flags derived from its other flags
 
 
 def stand_ins(keys: Keys) -> dict[Path, int]:
-    """The entries that a batch has if any member gives them, with their value in other rows."""
+    """Returns the default value of each entry that a batch keeps even if some members lack it."""
     return {
         **dict.fromkeys(paths_of(keys, "skip"), 0),
         WEIGHT: 1,
@@ -56,15 +60,28 @@ def stand_ins(keys: Keys) -> dict[Path, int]:
 
 
 def common_entries(forms: list[Form], wanted: Collection[Path]) -> Entries:
-    """``wanted`` are the entries of an ``out``, whose end flags any member can give."""
+    """Returns the entries of a batch made from these forms. Raises if the forms disagree.
+
+    ``wanted`` has the keys of any ``out``. End flags among them are derived for members that lack
+    them.
+    """
     first = forms[0]
     values: dict[Path, int] = {}
     for form in forms:
         if form.row_shape != first.row_shape:
             shapes = [f"shaped {['rows', *x.row_shape]}" for x in (first, form)]
-            raise _disagreement("The batch", first, form, shapes, "Give them like samplers")
+            raise _disagreement(
+                "The batch",
+                first,
+                form,
+                shapes,
+                ("Give them like samplers (both of steps, or both of equally long slices)"),
+            )
         if SOURCE in form.kinds:
-            raise ValueError(f"The member {form.origin.name!r} has an entry 'source'. Rename it.")
+            raise ValueError(
+                f"The member {form.origin.name!r} has an entry 'source', but a MixedBuffer uses "
+                "that key to say which member each step came from. Rename the entry."
+            )
         values |= stand_ins(form.origin.keys)
     implied = implied_flags([(form.kinds, form.origin.keys) for form in forms], wanted)
     forms = [_with_implied(form, own) for form, own in zip(forms, implied)]
@@ -84,16 +101,20 @@ def common_entries(forms: list[Form], wanted: Collection[Path]) -> Entries:
 
 
 def _with_implied(form: Form, implied: list[Implied]) -> Form:
-    """An implied flag has the shape and dtype of those that it follows from."""
+    """Adds derived flags to a form. Each has the shape and dtype of a flag that it comes from."""
     kinds = {flag.path: form.kinds[next(iter(flag.sources.values()))] for flag in implied}
     return form._replace(kinds=form.kinds | kinds)
 
 
 def _check_observations(forms: list[Form], common: Kinds) -> None:
+    """Raises if keeping only the ``common`` entries would lose the members' observations.
+
+    The batch needs all those that ``Keys(observation=...)`` names, or else at least one.
+    """
     hint = max(dict_observation_hint(forms[0].kinds, form.kinds) for form in forms)
     named = [path for form in forms for path in paths_of(form.origin.keys, "observation")]
     if any(form.origin.keys.observation is not None for form in forms):
-        # A name that no member's batch has is one that a transform has replaced.
+        # If no member's batch has a named entry, a transform has replaced it, which is no error.
         for path in [path for form in forms for path in under(form.kinds, named)]:
             lacking = [form.origin.name for form in forms if path not in form.kinds]
             if lacking:
@@ -118,6 +139,7 @@ def _check_observations(forms: list[Form], common: Kinds) -> None:
 
 
 def _observations(form: Form) -> list[Path]:
+    """Returns the keys of a member's observations, leaving out text."""
     texts = texts_of(form.groups)
     paths = [path for path in form.kinds if path[0] and path not in texts]
     return observations_of_batch(paths, form.origin.keys)
@@ -126,6 +148,11 @@ def _observations(form: Form) -> list[Path]:
 def _agreed_kind(
     path: Path, forms: list[Form], converts: bool
 ) -> tuple[tuple[int, ...], torch.dtype]:
+    """Returns the shape and dtype of an entry in the batch. Raises if the members disagree.
+
+    With ``converts``, their dtypes may differ, and the first member's is used. An ``index`` becomes
+    (row, lane) pairs if only some members have lanes.
+    """
     first = forms[0]
     if path == INDEX and {form.kinds[path][0] for form in forms} == {(), (2,)}:
         return (2,), torch.int64
@@ -148,5 +175,6 @@ def _agreed_kind(
 
 
 def _disagreement(what: str, one: Form, other: Form, sides: list[str], advice: str) -> ValueError:
+    """Returns the error for two members that differ. ``sides`` says what was found in each."""
     found = " but ".join(f"{side} in {x.origin.name!r}" for x, side in zip((one, other), sides))
     return ValueError(f"{what} is {found}. {advice}, so that their rows can be joined.")

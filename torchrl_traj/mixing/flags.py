@@ -1,7 +1,8 @@
-"""End flags that mean the same in every row of a mix's batch.
+"""Makes the end flags mean the same in every row of a ``MixedBuffer``'s batch.
 
-A member that has only ``done`` takes each end for a termination, and one that also has
-``terminated`` does not. So the batch cannot just keep the flags that all members have.
+In a member that has only ``done``, every episode end counts as a termination. In one that also has
+``terminated``, it does not. If the batch kept only the flags that all members have, time limits
+would turn into terminations. So each member derives the flags that it lacks.
 """
 
 from __future__ import annotations
@@ -15,17 +16,18 @@ from torchrl_traj.kernels import plain
 from torchrl_traj.keys import END_FLAGS, Keys, Path, locate, path_of
 from torchrl_traj.tensors import Leaves
 
-Flags = dict[str, Path]  # by their field in ``Keys``
+Flags = dict[str, Path]  # the key of each end flag, by its field in ``Keys``, such as "done"
 
 
 class Implied(NamedTuple):
-    """A flag that a member lacks, and that follows from those that it has."""
+    """An end flag that a member lacks, and that is derived from the flags that it has."""
 
-    path: Path
-    field: str
-    sources: Flags
+    path: Path  # its key in the batch
+    field: str  # "done", "terminated" or "truncated"
+    sources: Flags  # the member's flags from which it is derived
 
     def values(self, leaves: Leaves) -> Tensor:
+        """Computes the flag from the member's tensors."""
         done, terminated = plain.endings({f: leaves[p].bool() for f, p in self.sources.items()})
         return {"done": done, "terminated": terminated, "truncated": done & ~terminated}[self.field]
 
@@ -33,10 +35,13 @@ class Implied(NamedTuple):
 def implied_flags(
     members: Sequence[tuple[Collection[Path], Keys]], wanted: Collection[Path]
 ) -> list[list[Implied]]:
-    """For each member, given as its entries and its keys, the flags that it must add.
+    """Returns, for each member, the end flags that it must derive.
 
-    Where members differ in their flags, all get ``done`` and ``terminated``. They also get any flag
-    that is ``wanted``.
+    If the members have different flags, all of them get ``done`` and ``terminated``.
+
+    Args:
+        members: for each member, the keys of its entries and its ``Keys``.
+        wanted: keys that the batch should have. All members get any end flag among them.
     """
     groups = [_flags_by_group(*member) for member in members]
     result: list[list[Implied]] = [[] for _ in members]
@@ -57,12 +62,15 @@ def implied_flags(
 
 
 def _flags_by_group(paths: Collection[Path], keys: Keys) -> dict[Path | None, Flags]:
-    """Under None, the flags that ``keys`` names. Under its path, those of each other group."""
+    """Returns a member's end flags, by the group that they lie in, such as ``("next", "agents")``.
+
+    The flags that ``keys`` names are also listed under None.
+    """
     groups: dict[Path | None, Flags] = {}
     for field in END_FLAGS:
         try:
             path = locate(keys, field, paths.__contains__)
-        except KeyError:  # A transform has renamed or dropped it.
+        except KeyError:  # A transform has renamed or dropped this flag.
             continue
         if path is not None:
             groups.setdefault(None, {})[field] = path

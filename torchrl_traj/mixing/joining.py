@@ -1,4 +1,9 @@
-"""One batch from the draws of a ``MixedBuffer``'s members. Each fills its own rows of it."""
+"""Merges the draws of a ``MixedBuffer``'s members into one shuffled batch.
+
+Each draw is a *part*, and fills its own rows of the batch. A row is one step or one slice. Where
+possible, a member's read kernels write straight into those rows. Otherwise the part is read first,
+and then copied.
+"""
 
 from __future__ import annotations
 
@@ -30,13 +35,13 @@ from torchrl_traj.tensors import (
 
 
 class Unread(NamedTuple):
-    """Steps that a member has drawn, and that its kernels can read straight into the batch."""
+    """Steps that a member has drawn but not read, so that they can be read into the mixed batch."""
 
     origin: Origin
-    ring: Ring  # Its store stays locked until they are read.
-    plan: Plan
+    ring: Ring  # The member's store stays locked until the steps are read.
+    plan: Plan  # how to read all entries of the member's own batch
     draw: Draw
-    ahead: Lookahead
+    ahead: Lookahead  # the member's n-step settings at the time of the draw
 
     @property
     def rows(self) -> int:
@@ -44,6 +49,7 @@ class Unread(NamedTuple):
 
     @property
     def signature(self) -> Hashable:
+        """A cache key. Parts with equal signatures have the same ``form``."""
         return self.origin.position, self.plan, self.draw.steps.shape[1:]
 
     def form(self) -> Form:
@@ -52,7 +58,7 @@ class Unread(NamedTuple):
 
 
 class Finished:
-    """The batch of a member that has more to do than to read: transforms, say."""
+    """A part that is already a batch, because its member does more than read, such as transform."""
 
     def __init__(self, origin: Origin, batch: TensorDictBase, strings: dict[int, str]) -> None:
         self.leaves, groups, _ = take_apart_with_text(batch, strings)
@@ -78,10 +84,13 @@ Part = Unread | Finished
 
 
 class Joint:
-    """Made once for each combination of the members' forms, and of the form of any ``out``."""
+    """A plan for merging parts into one batch. Calling it carries the plan out.
+
+    It is built once for each combination of the parts' forms and the form of any ``out``.
+    """
 
     def __init__(self, parts: Sequence[Part], out: Out | None, absent: Sequence[Keys]) -> None:
-        """``absent`` has the keys of each member that gives no row to this batch."""
+        """Plans the batch. ``absent`` has the ``Keys`` of each member that gives no row to it."""
         forms = [part.form() for part in parts]
         self._row_shape, self._timed = forms[0].row_shape, forms[0].timed
         self._device = next((x.device for x in forms if x.device.type != "cpu"), forms[0].device)
@@ -96,7 +105,8 @@ class Joint:
         if out is not None:
             self._stand_in_for(absent, out)
             self._select(out, shape)
-        # The kernels put the offsets and masks of goals into tensors of their own.
+        # The kernels write the offsets and masks of goals into separate tensors, whose results must
+        # come last.
         targets = next((x.plan.request.targets for x in parts if isinstance(x, Unread)), ())
         goal_paths = goal_results(targets)
         plain_paths = [path for path in self._kinds if path not in goal_paths]
@@ -118,7 +128,10 @@ class Joint:
         ]
 
     def _stand_in_for(self, absent: Sequence[Keys], out: Out) -> None:
-        """An ``out`` keeps the weight, say, of a member that has no row in this batch."""
+        """Gives default values to the entries of ``out`` that only an absent member would give.
+
+        So an ``out`` with importance weights still fits when the prioritized member has no row.
+        """
         for keys in absent:
             for path, value in stand_ins(keys).items():
                 if path not in self._kinds and (kind := out.form.kinds.get(path)):
@@ -127,7 +140,7 @@ class Joint:
                         constants.append(Constant(path, *self._kinds[path], value))
 
     def _select(self, out: Out, shape: torch.Size) -> None:
-        """Keeps the entries that an ``out`` has. Raises if it does not fit."""
+        """Narrows the batch to the entries that ``out`` has. Raises if ``out`` does not fit."""
         given = with_batch(self._kinds, shape, self._device) | dict.fromkeys(texts_of(self._groups))
         self._kinds = {path: self._kinds[path] for path in out.fitted(given, shape)}
         self._constants = [[x for x in own if x.path in self._kinds] for own in self._constants]
@@ -135,7 +148,11 @@ class Joint:
     def _straight_read(
         self, part: Unread, constants: list[Constant], goal_paths: list[Path]
     ) -> tuple[Plan, list[int]] | None:
-        """A plan that gives just the batch's entries, and their positions there; if one can."""
+        """Plans a read of ``part`` straight into the batch, or returns None if that is impossible.
+
+        The result is a plan that reads just the batch's entries, and the position of each of its
+        results among the batch's tensors.
+        """
         request = part.plan.request
         has_same_goals = goal_results(request.targets) in (goal_paths, [])
         is_alike = all(self._kinds.get(path, x) == x for path, x in part.plan.kinds.items())
@@ -153,13 +170,13 @@ class Joint:
         strings: dict[int, str],
         out: Out | None,
     ) -> TensorDictBase:
-        """The rows of all parts, shuffled; in ``out``, if there is one."""
+        """Returns a batch with the rows of all parts, shuffled. It fills ``out``, if given."""
         shape, device = torch.Size([sum([x.rows for x in parts]), *self._row_shape]), self._device
         if out is not None and self._placement is not None:
-            self._fill(self._placement.outputs(out.tensors), parts, generator, is_users=True)
+            self._fill(self._placement.outputs(out.tensors), parts, generator, is_out=True)
             return out.data
         outputs = self._allocate(shape, False)
-        self._fill(outputs, parts, generator, is_users=False)
+        self._fill(outputs, parts, generator, is_out=False)
         if strings:
             leaves = {p: x for p, x in zip(self._paths, outputs.results) if p in self._kinds}
             batch = assemble(leaves, self._groups, shape, device, self._timed, lambda _: strings)
@@ -172,9 +189,12 @@ class Joint:
         outputs: Outputs,
         parts: Sequence[Part],
         generator: torch.Generator | None,
-        is_users: bool,
+        is_out: bool,
     ) -> None:
-        """``is_users`` if the tensors are those of an ``out``, which take no gradient."""
+        """Writes the rows of each part to their shuffled places in ``outputs``.
+
+        ``is_out`` says that the tensors are those of a user's ``out``, which must take no gradient.
+        """
         count, device = sum([part.rows for part in parts]), self._device
         source = device if generator is None else generator.device
         order = moved(torch.randperm(count, generator=generator, device=source), device)
@@ -190,25 +210,28 @@ class Joint:
                 places = order.argsort() if places is None else places
                 leaves = _leaves_of(part)
                 leaves = leaves | {flag.path: flag.values(leaves) for flag in implied}
-                with torch.inference_mode() if is_users else nullcontext():
+                with torch.inference_mode() if is_out else nullcontext():
                     self._copy(leaves, constants, outputs, places[start : start + part.rows])
             start += part.rows
 
     def _copy(
         self, leaves: Leaves, constants: list[Constant], outputs: Outputs, rows: torch.Tensor
     ) -> None:
+        """Copies a part's entries into ``rows`` of the batch, with constants for those it lacks."""
         values = {constant.path: constant.value for constant in constants}
         for path, whole in zip(self._paths, outputs.results):
             if path in values:
                 whole.index_fill_(0, rows, values[path])
             elif path in self._kinds:
                 x = moved(leaves[path], self._device).to(whole.dtype)
-                if x.ndim < whole.ndim:  # The index of a flat storage, which is one lane.
+                # The ``index`` from a 1-D storage has no lane, so pair it with lane 0.
+                if x.ndim < whole.ndim:
                     x = torch.stack([x, x * 0], -1)
                 plain.indexable(whole).index_copy_(0, rows, plain.indexable(x))
 
 
 def _leaves_of(part: Part) -> Leaves:
+    """Returns a part's tensors by key, and reads them first if they are still unread."""
     if isinstance(part, Finished):
         return part.leaves
     return part.plan.leaves(part.ring.head, part.draw, part.ahead)

@@ -1,4 +1,10 @@
-"""One buffer of a ``MixedBuffer``, whether it is ours or TorchRL's."""
+"""``Member``, which gives a ``MixedBuffer`` one interface to each of its buffers.
+
+A member is a ``TrajectoryBuffer``, one of TorchRL's own (*stock*) buffers, or a client of either in
+a Ray actor (*hosted*). The functions that take a buffer are run by ``call_with_buffer``, in the
+actor if there is one. A step's *serial* is a number that identifies it even after it has been
+overwritten.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +59,8 @@ def _sums_of(buffer: ReplayBuffer) -> frozenset[Path] | None:
 
 
 def _write_count(buffer: ReplayBuffer) -> int:
-    return getattr(buffer, "write_count", 0)  # TorchRL's datasets have none, and take no writes.
+    # TorchRL's datasets have no ``write_count``, and cannot be written to.
+    return getattr(buffer, "write_count", 0)
 
 
 def _offsets_of(buffer: ReplayBuffer) -> dict[Path, tuple[int, ...]]:
@@ -62,46 +69,51 @@ def _offsets_of(buffer: ReplayBuffer) -> dict[Path, tuple[int, ...]]:
 
 
 def _check_sampler(buffer: ReplayBuffer, name: str) -> None:
+    """Raises if the buffer prefetches, or if it returns its slices as one flat batch."""
     if compat.prefetches(buffer):
         raise ValueError(
-            f"The member {name!r} prefetches, so it would give batches of an earlier size, and "
-            "steps that may be gone. Build it without prefetch=."
+            f"The member {name!r} prefetches, so its batches could have a size that was asked for "
+            "earlier, and steps that have since been overwritten. Build it without prefetch=."
         )
     unit = compat.options(buffer)["sample_unit"]
     if isinstance(buffer.sampler, SliceSampler) or not isinstance(unit, Transition | None):
         raise ValueError(
-            f"The member {name!r} lays its slices end to end, so the mix would shuffle them step "
-            "by step. Give it a TrajectorySliceSampler, whose slices stay whole."
+            f"The member {name!r} lays its slices end to end in a flat batch, so the MixedBuffer "
+            "would shuffle their steps apart. Give it a TrajectorySliceSampler, whose slices stay "
+            "whole."
         )
 
 
 class Member:
+    """One buffer of a ``MixedBuffer``, with its name and its position among the members."""
+
     def __init__(self, name: str, position: int, buffer: ReplayBuffer) -> None:
         self.name, self.position, self.buffer = name, position, buffer
         self._hosted = compat.ray_actor(buffer) is not None
-        # A Ray client passes for an instance of its actor's class, but has none of its parts.
+        # ``_own`` means a ``TrajectoryBuffer`` in this process. A Ray client passes ``isinstance``
+        # for the class of its actor, but has no store or sampler here.
         self._own = isinstance(buffer, TrajectoryBuffer) and not self._hosted
         self.keys = call_with_buffer(buffer, _keys_of)
         call_with_buffer(buffer, _check_sampler, name)
 
     @property
     def is_hosted(self) -> bool:
-        """Whether it lives in a Ray actor."""
+        """Whether the buffer lives in a Ray actor."""
         return self._hosted
 
     @property
     def is_read_only(self) -> bool:
-        """A subset or an opened checkpoint, which takes no ``write_back``."""
+        """Whether the buffer is a subset or an opened checkpoint, which refuse ``write_back``."""
         return self._own and own_store(self.buffer).is_read_only
 
     @property
     def gamma(self) -> float | None:
-        """That of its n-step returns."""
+        """The discount of the buffer's n-step returns, or None if it has no ``NStep``."""
         return call_with_buffer(self.buffer, _gamma_of)
 
     @property
     def sums(self) -> frozenset[Path] | None:
-        """What its n-step returns sum beside the reward, if it has those."""
+        """The entries that the buffer's ``NStep`` sums beside the reward; None if it has none."""
         return call_with_buffer(self.buffer, _sums_of)
 
     @property
@@ -114,18 +126,18 @@ class Member:
 
     @property
     def slice_len(self) -> int:
-        """The steps that each row of its batches counts for."""
+        """How many steps of ``batch_size`` each row counts for. It is taken as 1 in a Ray actor."""
         return 1 if self._hosted else steps_a_row(compat.sampler_of(self.buffer))
 
     def columns(self) -> list[Tensor]:
-        """The tensors that hold its steps, if they are in this process."""
+        """Returns the tensors that hold the buffer's steps, if they are in this process."""
         if self._own:
             return list(own_store(self.buffer).ring().table.leaves.values())
         contents = None if self._hosted else compat.stored(self.buffer.storage)
         return list(take_apart(contents)[0].values()) if is_tensor_collection(contents) else []
 
     def before_draw(self) -> BeforeDraw | None:
-        """What undoes its next draw; None in a Ray actor."""
+        """Returns a snapshot that can undo the buffer's next draw, or None in a Ray actor."""
         if self._hosted:
             return None
         device = getattr(
@@ -135,7 +147,10 @@ class Member:
 
     @property
     def straight_store(self) -> OwnStore | None:
-        """Its store, if its ``sample`` does nothing but draw and read."""
+        """The buffer's store if its ``sample`` only draws steps and reads them; otherwise None.
+
+        The mix can then bypass ``sample``, and read those steps directly into the mixed batch.
+        """
         buffer = self.buffer
         if not self._own or type(buffer).sample is not TrajectoryBuffer.sample:
             return None
@@ -143,7 +158,11 @@ class Member:
         return store if only_reads(buffer, store) else None
 
     def as_saved(self) -> Saved:
-        """A subclass's own ways of loading must be called, as a stock buffer's are."""
+        """Returns what the checkpoint code needs to know about this member.
+
+        A stock buffer, or a subclass that overrides ``loads`` or ``load_state_dict``, is marked as
+        one that must be loaded through its own methods.
+        """
         kind = type(self.buffer)
         inherits = self._own and all(
             getattr(kind, name) is getattr(TrajectoryBuffer, name)
@@ -157,7 +176,16 @@ class Member:
     def draw(
         self, store: OwnStore | None, rows: int, slice_len: int, strings: dict[int, str]
     ) -> list[Part]:
-        """So many rows. A sampler at its epoch's end gives fewer, and is then asked again."""
+        """Draws ``rows`` rows, and returns them as one or more parts of a batch.
+
+        A sampler at the end of its epoch gives fewer rows than requested, and is then asked again.
+
+        Args:
+            store: this member's ``straight_store``, locked; or None to call its ``sample``.
+            rows: the number of steps, or of slices, to draw.
+            slice_len: how many steps each row counts for.
+            strings: receives the text that the rows have, by its hash.
+        """
         parts: list[Part] = []
         while rows > 0:
             size = rows * slice_len
@@ -172,7 +200,7 @@ class Member:
         return parts
 
     def _draw_steps(self, store: OwnStore, size: int, strings: dict[int, str]) -> Part:
-        """For a member whose ``straight_store`` is locked."""
+        """Draws from the locked ``straight_store``, and puts off reading the steps if it can."""
         buffer, origin = self.buffer, Origin(self.name, self.position, self.keys)
         sampler = compat.sampler_of(buffer)
         ring = store.ring(sampler.keys)
@@ -184,6 +212,7 @@ class Member:
         return Unread(origin, ring, plan, draw, ahead)
 
     def _draw_batch(self, size: int, strings: dict[int, str]) -> Part:
+        """Draws through the buffer's ``sample``, and hides TorchRL's warning about batch sizes."""
         origin = Origin(self.name, self.position, self.keys)
         if self._hosted or self.buffer.batch_size not in (None, size):
             with warnings.catch_warnings():
@@ -192,6 +221,7 @@ class Member:
         return Finished(origin, self._draw(size), strings)
 
     def _draw(self, size: int) -> TensorDictBase:
+        """Calls the buffer's ``sample``, and adds entries that identify a stock buffer's steps."""
         buffer = self.buffer
         if not self._hosted:
             _check_sampler(buffer, self.name)
@@ -203,32 +233,42 @@ class Member:
         else:
             batch, info = buffer.sample(size, return_info=True)
             if not isinstance(batch, TensorDictBase):
-                raise TypeError(f"The member {self.name!r} must hold TensorDicts.")
+                raise TypeError(
+                    f"The member {self.name!r} must hold TensorDicts, but its sample returned a "
+                    f"{type(batch).__name__}."
+                )
             index = info["index"]
             batch.set(INDEX, torch.stack(index, -1) if isinstance(index, tuple) else index)
             if WEIGHT[0] in info:
                 batch.set(WEIGHT, info[WEIGHT[0]])
         if not is_prioritized(buffer.sampler):
-            # A stock buffer's steps have no serials. Its count of writes tells ``write_back``
-            # which of them are still there.
+            # A stock buffer's steps have no serials. Record its write count in their place, from
+            # which ``write_back`` works out which steps have been overwritten since.
             counts = torch.full(batch.shape, written, device=batch.device)
             compat.set_entries(batch, [(path_of(self.keys, "index_serial"), counts)])
         return batch
 
     def _own_rows(self, batch: TensorDictBase) -> TensorDictBase:
+        """Returns the rows of a mixed batch that came from this member."""
         if SOURCE not in batch:
-            raise KeyError("A batch's steps find their buffers by its 'source'. Keep that entry.")
+            raise KeyError(
+                "The batch has no 'source' entry, which says which member each step came from. "
+                "Keep that entry in the batch."
+            )
         return batch[batch[SOURCE].reshape(len(batch), -1)[:, 0] == self.position]
 
     def _stock_index(self, rows: TensorDictBase) -> Tensor:
+        """Returns the rows' ``index`` as a stock buffer takes it: with no lane if that is 1-D."""
         index = rows[INDEX]
         paired = index.ndim > rows.ndim
         return index[..., 0] if paired and self.buffer.storage.ndim == 1 else index
 
     def update_priorities(self, batch: TensorDictBase) -> None:
+        """Sets the priorities of this member's steps in a mixed batch, if it has priorities."""
         buffer = self.buffer
         if self._own and is_prioritized(buffer.sampler):
-            return buffer.update_tensordict_priority(batch)  # It skips the others' steps itself.
+            # A TrajectoryBuffer recognizes the steps of other members, and skips them.
+            return buffer.update_tensordict_priority(batch)
         if not (
             self._hosted or is_prioritized(buffer.sampler) or has_own_priorities(buffer.sampler)
         ):
@@ -243,8 +283,10 @@ class Member:
             buffer.update_priority(rows[INDEX], rows["td_error"].reshape(*rows.shape, -1).amax(-1))
 
     def write_back(self, batch: TensorDictBase, keys: Sequence[Key]) -> None:
+        """Stores the entries ``keys`` of a mixed batch at this member's steps."""
         if self._own:
-            return self.buffer.write_back(batch, *keys)  # It skips the others' steps itself.
+            # A TrajectoryBuffer recognizes the steps of other members, and skips them.
+            return self.buffer.write_back(batch, *keys)
         if not len(rows := self._own_rows(batch)):
             return
         if hasattr(self.buffer, "write_back"):
@@ -258,7 +300,11 @@ class Member:
             write_back(store, rows, list(map(as_path, keys)), n_step=False)
 
     def _serials(self, rows: TensorDictBase, ring: Ring) -> Tensor:
-        """For a stock buffer's rows. A step that is overwritten gets one that is not held."""
+        """Returns the serials of steps that were drawn from a stock buffer.
+
+        A step that has been overwritten since the draw gets a serial from before the oldest step
+        held, so that ``write_back`` skips it.
+        """
         index = moved(self._stock_index(rows), ring.device)
         row, lane = (index, index * 0) if self.buffer.storage.ndim == 1 else index.unbind(-1)
         steps = ring.checked_steps(row, lane)

@@ -1,4 +1,8 @@
-"""``MixedBuffer``: batches from several buffers."""
+"""``MixedBuffer``, which draws each batch from several buffers.
+
+The buffers are called its *members*, and the ``MixedBuffer`` is called a *mix*. A *row* of a batch
+is one step, or one slice if the members draw slices.
+"""
 
 from __future__ import annotations
 
@@ -30,21 +34,27 @@ from torchrl_traj.store.own import lock_together
 from torchrl_traj.store.view import is_buffer
 
 _FORMAT = Format("torchrl_traj.MixedBuffer", version=1)
-_MOST_JOINTS = 16  # Each keeps the columns that it reads alive.
+# The most ``Joint`` objects to cache. Each keeps the columns that it reads from being freed.
+_MOST_JOINTS = 16
 
 
 class MixedBuffer:
-    """Batches with an exact share from each of several buffers, in shuffled rows.
+    """Draws batches that have an exact share from each of several buffers, in shuffled order.
 
-    Each member draws with its own sampler, windows, n-step and transforms. A batch has the entries
-    that all of them give, and ``source``: the position of each row's member.
+    The buffers are called *members*. Each draws with its own sampler, windows, n-step returns and
+    transforms. A batch has the entries that all members give. It also has ``source``, which says
+    for each step which member it came from, as a position in ``buffers``.
 
     Args:
-        buffers: by name, ours or TorchRL's.
-        shares: by the same names; they sum to 1. An empty member's share goes to the others.
-        writes_to: the member that ``extend`` and ``add`` write to.
-        batch_size: the default for ``sample``.
-        generator: for the shuffle. Members draw from their own.
+        buffers: a mapping from names to the members, each a ``TrajectoryBuffer`` or one of
+            TorchRL's replay buffers.
+        shares: a mapping from the same names to each member's fraction of a batch. The fractions
+            must sum to 1. While a member is empty, the others divide its share.
+        writes_to: the name of the member that ``extend`` and ``add`` write to. Without it, those
+            methods raise, and you write to the members directly.
+        batch_size: the number of steps that ``sample`` draws when it is given no size.
+        generator: the random generator that shuffles a batch. The members choose their steps with
+            their own generators.
 
     Example:
         >>> members = {"offline": TrajectoryBuffer(100), "online": TrajectoryBuffer(100)}
@@ -66,7 +76,9 @@ class MixedBuffer:
         if not isinstance(buffers, Mapping) or not all(map(is_buffer, buffers.values())):
             raise TypeError('buffers must map names to replay buffers, as in {"online": buffer}.')
         if writes_to is not None and writes_to not in buffers:
-            raise ValueError(f"writes_to={writes_to!r} names no member; there are {list(buffers)}.")
+            raise ValueError(
+                f"writes_to={writes_to!r} names no member. Use one of {list(buffers)}."
+            )
         self._members = [
             Member(name, position, buffer)
             for position, (name, buffer) in enumerate(buffers.items())
@@ -75,7 +87,8 @@ class MixedBuffer:
         self._batch_size = optional(whole)("batch_size", batch_size)
         self._joints: dict[Hashable, Joint] = {}
         self._rules: OutRules | None = None
-        # By position, the rows that rounding has so far withheld; negative if it has added some.
+        # For each member, how many rows it has lost to rounding so far; negative if it has gained
+        # rows. Later batches make up the difference.
         self._owed = [0.0] * len(self._members)
         _check_gammas(self._members)
         _check_sums(self._members)
@@ -83,12 +96,12 @@ class MixedBuffer:
 
     @property
     def buffers(self) -> Mapping[str, ReplayBuffer]:
-        """The members, by name."""
+        """A read-only mapping from each member's name to its buffer."""
         return MappingProxyType({member.name: member.buffer for member in self._members})
 
     @property
     def shares(self) -> Mapping[str, float]:
-        """Each member's share of a batch. Assign a whole new mapping to change them."""
+        """Each member's fraction of a batch, by name. To change them, assign a whole mapping."""
         return MappingProxyType(self._shares)
 
     @shares.setter
@@ -96,8 +109,12 @@ class MixedBuffer:
         self._shares = self._checked(shares)
 
     def _checked(self, shares: Mapping[str, float]) -> dict[str, float]:
+        """Returns the shares in the members' order. Raises unless they are valid and sum to 1."""
         if not isinstance(shares, Mapping) or set(shares) != set(self.buffers):
-            raise ValueError(f"shares must have one entry for each of {list(self.buffers)}.")
+            raise ValueError(
+                f"shares must be a mapping with one entry for each of {list(self.buffers)}, got "
+                f"{shares!r}."
+            )
         checked = {name: unit(f"The share of {name!r}", shares[name]) for name in self.buffers}
         if not math.isclose(total := sum(checked.values()), 1, abs_tol=1e-6):
             raise ValueError(f"The shares must sum to 1, got {total:.6g}.")
@@ -105,31 +122,54 @@ class MixedBuffer:
 
     @property
     def batch_size(self) -> int | None:
-        """The default for ``sample``."""
+        """The number of steps that ``sample`` draws when it is given no size, or None."""
         return self._batch_size
 
     def __len__(self) -> int:
+        """Returns the number of steps that all members hold together."""
         return sum(len(member.buffer) for member in self._members)
 
     # Writing
 
     def _written(self) -> ReplayBuffer:
+        """Returns the member that writes go to."""
         if self._writes_to is None:
             raise RuntimeError(
-                "Build the MixedBuffer with writes_to=, or write to a member itself."
+                "This MixedBuffer does not know which member to write to. Build it with "
+                "writes_to=, or write to a member directly."
             )
         return self.buffers[self._writes_to]
 
     def extend(self, data: TensorDictBase, **options: object) -> Tensor:
-        """The ``extend`` of the member ``writes_to``."""
+        """Writes steps to the member named by ``writes_to``, with that member's ``extend``.
+
+        Args:
+            data: the steps to store, shaped ``[B, T]`` for a ``TrajectoryBuffer``.
+            **options: other arguments of the member's ``extend``, such as ``continues``.
+
+        Returns:
+            The indices of the steps in that member's storage.
+        """
         return self._written().extend(data, **options)
 
     def add(self, data: TensorDictBase, **options: object) -> Tensor:
-        """The ``add`` of the member ``writes_to``."""
+        """Writes one step to the member named by ``writes_to``, with that member's ``add``.
+
+        Args:
+            data: the step to store. For a ``TrajectoryBuffer`` it is shaped ``[B]``, with one step
+                for each environment.
+            **options: other arguments of the member's ``add``, such as ``continues``.
+
+        Returns:
+            The indices of the steps in that member's storage.
+        """
         return self._written().add(data, **options)
 
     def __getattr__(self, name: str) -> object:
-        """TorchRL's Trainers ask for these. They are those of ``writes_to``, or of the first."""
+        """Forwards ``storage``, ``sampler`` and ``write_count``, which TorchRL's Trainers read.
+
+        They come from the member named by ``writes_to``, or from the first member without that.
+        """
         if name not in ("storage", "sampler", "write_count"):
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
         return getattr(self.buffers.get(self._writes_to or "", self._members[0].buffer), name)
@@ -139,10 +179,19 @@ class MixedBuffer:
     def sample(
         self, batch_size: int | None = None, *, out: TensorDictBase | None = None
     ) -> TensorDictBase:
-        """A batch of so many steps. What rounding takes from a share, later batches give back.
+        """Draws a batch in which each member has its share of the steps.
+
+        Shares are rounded to whole steps or slices. Later batches make up for the rounding, so even
+        a share of less than one step in a batch is drawn at the right rate.
 
         Args:
+            batch_size: the number of steps to draw. If the members draw slices, it must be a
+                multiple of their ``slice_len``. The default is the size of ``out`` if that is
+                given, and otherwise the ``batch_size`` of the constructor.
             out: a batch to fill in place and return, as for ``TrajectoryBuffer.sample``.
+
+        Returns:
+            The shuffled batch, whose ``source`` entry gives the position of each step's member.
         """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.sample)(batch_size, out=out)
@@ -151,7 +200,9 @@ class MixedBuffer:
             steps_a_row = max([member.slice_len for member in members], default=1)
             batch_size = batch_size_of(out, batch_size, steps_a_row)
         if batch_size is None and self._batch_size is None:
-            raise ValueError("Pass a batch_size, to sample or to the MixedBuffer.")
+            raise ValueError(
+                "sample has no batch size. Pass a batch_size, to sample or to the MixedBuffer."
+            )
         size = whole(
             "batch_size", self._batch_size if batch_size is None else batch_size, most=MOST_BATCH
         )
@@ -181,11 +232,13 @@ class MixedBuffer:
 
     def _batch(self, members: list[Member], size: int, out: Out | None) -> TensorDictBase:
         strings: dict[int, str] = {}
-        with ExitStack() as locks:  # Steps that are drawn must stay until they are read.
+        # The locks keep drawn steps from being overwritten before they are read.
+        with ExitStack() as locks:
             parts = self._draw(members, size, strings, locks)
             return self._joint(parts, out)(parts, self._generator, strings, out)
 
     def _joint(self, parts: list[Part], out: Out | None) -> Joint:
+        """Returns the ``Joint`` that merges these parts into a batch, and caches it."""
         filled = None if out is None else (out.form, sum([part.rows for part in parts]))
         signature = filled, *[part.signature for part in parts]
         if (joint := self._joints.get(signature)) is None:
@@ -199,24 +252,31 @@ class MixedBuffer:
     def _draw(
         self, members: list[Member], size: int, strings: dict[int, str], locks: ExitStack
     ) -> list[Part]:
-        """A member that has steps, but none that is usable yet, leaves its share to the others."""
+        """Draws each member's share of ``size`` steps. Locks that must stay held go in ``locks``.
+
+        If a member holds steps but none is usable yet, it is removed from ``members``, and the draw
+        starts again with its share divided among the others.
+        """
         while members:
-            row = max([member.slice_len for member in members])
-            if size % row:
-                raise ValueError(f"batch_size must be a multiple of slice_len={row}, got {size}.")
+            slice_len = max([member.slice_len for member in members])
+            if size % slice_len:
+                raise ValueError(
+                    f"batch_size must be a multiple of slice_len={slice_len}, got {size}."
+                )
             total = sum([self._shares[member.name] for member in members])
-            exact = [self._shares[member.name] / total * (size // row) for member in members]
+            exact = [self._shares[member.name] / total * (size // slice_len) for member in members]
             counts = _rounded(exact, [self._owed[member.position] for member in members])
             stores = {member: store for member in members if (store := member.straight_store)}
             rows, parts = dict(zip(members, counts)), []
             try:
-                # The others take locks of their own, so they draw before these stores are locked.
+                # Members that draw through their own ``sample`` take their own locks. They draw
+                # before these stores are locked, so that no lock is taken out of order.
                 for member in members:
                     if member not in stores:
-                        parts += member.draw(None, rows[member], row, strings)
+                        parts += member.draw(None, rows[member], slice_len, strings)
                 lock_together(stores.values(), locks)
                 for member, store in stores.items():
-                    parts += member.draw(store, rows[member], row, strings)
+                    parts += member.draw(store, rows[member], slice_len, strings)
             except NothingToDraw as error:
                 locks.close()
                 if len(members) == 1 or isinstance(error, Unscored):
@@ -226,14 +286,25 @@ class MixedBuffer:
                 for member, share, count in zip(members, exact, counts):
                     self._owed[member.position] += share - count
                 return parts
-        raise NothingToDraw("Cannot sample: every member that has a share is empty. Write first.")
+        raise NothingToDraw(
+            "Cannot sample: every member that has a share is empty. Write steps to one first."
+        )
 
     def __iter__(self) -> Iterator[TensorDictBase]:
+        """Yields batches of the default ``batch_size``, without end."""
         while True:
             yield self.sample()
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """Hands each step's ``td_error`` to its own buffer, if that has priorities."""
+        """Sets the priority of each step of a sampled batch, in the member that it came from.
+
+        Members that have no priorities are skipped.
+
+        Args:
+            data: a batch from ``sample``, with the errors under the members' ``priority_key``,
+                which is ``"td_error"`` by default. Keep the batch's ``source``, ``index`` and
+                ``index_serial`` entries, which identify its steps.
+        """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.update_tensordict_priority)(data)
         for member in self._members:
@@ -241,7 +312,16 @@ class MixedBuffer:
 
     @torch.compiler.disable
     def write_back(self, batch: TensorDictBase, *keys: Key) -> None:
-        """Stores entries of a sampled batch at its steps, each in its own buffer, if writable."""
+        """Stores entries of a sampled batch at its steps, each in the member that it came from.
+
+        Read-only members, which are subsets and opened checkpoints, are skipped. Otherwise it works
+        as ``TrajectoryBuffer.write_back`` does.
+
+        Args:
+            batch: a batch from ``sample``, in which you have set the entries to store. Keep its
+                ``source``, ``index`` and ``index_serial`` entries, which identify its steps.
+            *keys: the keys of the entries to store.
+        """
         for member in self._members:
             if not member.is_read_only:
                 member.write_back(batch, keys)
@@ -249,6 +329,7 @@ class MixedBuffer:
     # Checkpoints
 
     def _own_state(self) -> State:
+        """Returns the state of the mix itself, without that of its members."""
         generator = None if self._generator is None else self._generator.get_state()
         state = {"names": list(self._shares), "shares": list(self._shares.values())}
         return _FORMAT.header() | {"generator": generator, "owed": list(self._owed)} | state
@@ -258,7 +339,8 @@ class MixedBuffer:
 
     def __getstate__(self) -> dict[str, object]:
         state = {name: x for name, x in vars(self).items() if name not in ("_joints", "_rules")}
-        # By value: the shared memory of its state would be freed before a child process maps it.
+        # Pickle the generator to bytes. Otherwise its state would travel through shared memory,
+        # which would be freed before a child process maps it.
         state["_generator"] = pickle.dumps(self._generator)
         generators = self._generators()
         return state | {"first_with_generator": [generators.index(x) for x in generators]}
@@ -267,27 +349,30 @@ class MixedBuffer:
         state = {"_owed": [0.0] * len(state["_members"])} | state
         firsts = state.pop("first_with_generator", ())
         vars(self).update(state, _joints={}, _rules=None)
-        if isinstance(state["_generator"], bytes):  # Earlier releases saved the generator itself.
+        # Pickles of earlier releases hold the generator itself, and not bytes.
+        if isinstance(state["_generator"], bytes):
             self._generator = pickle.loads(state["_generator"])
-        # Each member has brought a copy of its generator, even of one that it shared.
+        # Each member is unpickled with a separate copy of its generator. Make those that shared one
+        # generator share it again.
         generators = self._generators()
         for member, first in zip(self._members, firsts[1:]):
             if generators[first] is not None and first <= member.position:
                 member.buffer.set_rng(generators[first])
 
     def _generators(self) -> list[torch.Generator | None]:
-        """The mix's own, and then each member's."""
+        """Returns the mix's generator, followed by each member's (None for one in a Ray actor)."""
         own = [None if x.is_hosted else compat.generator_of(x.buffer) for x in self._members]
         return [self._generator, *own]
 
     def _load(self, source: State | files.Checkpoint) -> None:
+        """Checks the mix's own saved state, and then restores it together with all members."""
         state = source.state if isinstance(source, files.Checkpoint) else source
         _FORMAT.check(state)
         with well_formed():
             if state["names"] != list(self._shares):
                 raise ValueError(
                     f"The checkpoint has the members {state['names']}, but this buffer has "
-                    f"{list(self._shares)}. Build it as the saved one was built."
+                    f"{list(self._shares)}. Build it with the same names, in the same order."
                 )
             shares = self._checked(dict(zip(state["names"], state["shares"])))
             owed = [
@@ -300,9 +385,8 @@ class MixedBuffer:
                     generator or torch.Generator(),
                     generator_state.cpu().clone(),
                 )
-                torch.Generator(generator.device).set_state(
-                    generator_state
-                )  # Raises if it is unfit.
+                # Try the state on a spare generator, so that a bad one raises before any change.
+                torch.Generator(generator.device).set_state(generator_state)
 
         def restore() -> None:
             self._shares, self._owed, self._generator = shares, owed, generator
@@ -312,24 +396,46 @@ class MixedBuffer:
         load_members(self._saved_members(), source, also=restore)
 
     def state_dict(self) -> State:
-        """The shares, the generator, and each member's state. A read-only one's has no steps."""
+        """Returns the shares, the state of the generator, and the state of each member.
+
+        The state of a read-only member does not include its steps.
+        """
         return self._own_state() | members_state(self._saved_members())
 
     def load_state_dict(self, state_dict: State) -> None:
-        """Restores a ``state_dict``: all members, or none."""
+        """Restores the mix and all its members. If one member cannot be loaded, none is changed.
+
+        Args:
+            state_dict: what ``state_dict`` returned, for a mix whose members have the same names in
+                the same order.
+        """
         self._load(state_dict)
 
     def dumps(self, path: str | pathlib.Path) -> None:
-        """Saves the same as ``state_dict`` into a folder, atomically."""
+        """Saves what ``state_dict`` returns into a folder, atomically.
+
+        Args:
+            path: the folder to save into. If the save is interrupted, it holds either the old
+                checkpoint or the new one.
+        """
         save_members(self._saved_members(), path, self._own_state())
 
     def loads(self, path: str | pathlib.Path) -> None:
-        """Loads what ``dumps`` saved: all members, or none."""
+        """Restores the mix and all its members from a folder. If one fails, none is changed.
+
+        Args:
+            path: a folder written by ``dumps``, for a mix whose members have the same names in the
+                same order.
+        """
         self._load(files.load(path, _FORMAT))
 
 
 def _rounded(exact: list[float], owed: list[float]) -> list[int]:
-    """Whole numbers with the same sum. Those ``owed`` most round up; of equals, the first."""
+    """Rounds each member's ``exact`` number of rows up or down, so that the sum stays the same.
+
+    The members that would be furthest behind, counting the rows that they are ``owed`` from earlier
+    batches, round up. In a tie, the earlier member does.
+    """
     counts = [int(part + 1e-9) for part in exact]
     fractional = [at for at, part in enumerate(exact) if part - counts[at] > 1e-9]
     fractional.sort(key=lambda at: round(counts[at] - exact[at] - owed[at], 9))
@@ -343,15 +449,15 @@ def _check_gammas(members: list[Member]) -> None:
     if len(set(gammas.values())) > 1:
         raise ValueError(
             f"The members' n-step returns have different gammas, {gammas}, but a loss bootstraps "
-            "with one. Give them all the same NStep."
+            "with a single gamma. Give them all the same NStep."
         )
 
 
 def _check_sums(members: list[Member]) -> None:
     if len({sums for member in members if (sums := member.sums) is not None}) > 1:
         raise ValueError(
-            "The members' n-step returns sum different entries, so those would mean something else "
-            "from row to row. Give them all the same sums=."
+            "The members' n-step returns sum different entries, so an entry would be an n-step "
+            "sum in some rows of a batch and not in others. Give every NStep the same sums=."
         )
 
 
