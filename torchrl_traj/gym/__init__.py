@@ -1,4 +1,7 @@
-"""Collecting from vector environments with Gymnasium's interface. Needs the ``gym`` extra."""
+"""Collects steps from vector environments that have Gymnasium's interface.
+
+This subpackage needs the ``gym`` extra.
+"""
 
 from torchrl_traj.checks import missing_extra
 

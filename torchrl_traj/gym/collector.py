@@ -1,4 +1,7 @@
-"""``VectorCollector``: stepping a vector environment with a policy."""
+"""``VectorCollector``, which steps a vector environment with a policy and yields rollouts.
+
+A *lane* is one environment of the vector environment.
+"""
 
 from __future__ import annotations
 
@@ -30,36 +33,45 @@ _GROUP = ("group",)
 class VectorCollector:
     """Steps a Gymnasium vector environment with a policy, and yields ``[num_envs, T]`` rollouts.
 
-    They have the keys, dtypes and shapes of TorchRL's ``Collector`` over
-    ``GymWrapper(categorical_action_encoding=True)``, and lie where the environment's observations
-    do. In NEXT_STEP mode, the steps that only reset a lane are masked. An exception closes the
-    environments, as ``shutdown`` does.
+    The rollouts have the same keys, dtypes and shapes as those of TorchRL's ``Collector`` over
+    ``GymWrapper(categorical_action_encoding=True)``. They are on the device of the environment's
+    observations. In NEXT_STEP autoreset mode, the steps that only reset an environment are masked.
+    An exception during collection closes the environments, as ``shutdown`` does.
 
-    The environments are reset when the collector is built, so what you then set in them holds.
+    The environments are reset when the collector is built, not at the first rollout. So any state
+    that you set in them after building it is kept.
 
     Args:
-        envs: any environment that :class:`RecordTrajectories` takes.
-        policy: a TensorDict module, which acts where its parameters are. It is not
-            copied, so it is always up to date. Its dropout, normalization, attention and
-            recurrent layers act in eval mode. Without a policy, actions are random.
-        frames_per_batch: steps in a rollout, masked ones included; a multiple of ``num_envs``.
-        episodes_per_batch: in place of ``frames_per_batch``, a multiple of ``num_envs``. Each batch
-            then has one whole episode in each of so many rows, padded to the longest and masked.
-            All of them begin under the present policy. Only their real steps count as frames.
-        group_size: with ``episodes_per_batch``, so many consecutive rows share a reset seed, and a
-            number in "group". It needs a ``SyncVectorEnv`` or an ``AsyncVectorEnv``.
-        total_frames: stop after the rollout that reaches so many; -1 never stops.
-        init_random_frames: rollouts that begin before so many steps have random actions, with
-            their own log-probability, and zeros for the policy's other outputs.
-        seed: for the first reset, and for random actions. Later resets get seeds derived from it.
-        history: windows to give the policy, as ``history.transform()`` would.
-        track_episodes: add ``episode_reward`` and ``step_count``, as ``RewardSum`` and
-            ``StepCounter`` would.
-        info_keys: entries of ``info`` to store under "next"; or a mapping from each to the value
-            that stands in where a lane lacks it, and gives its dtype and shape. Those that the
-            policy reads are at the root too, and random actions keep to an ``action_mask``.
-        exploration_type: how the policy's distributions and exploration modules act.
-        missing_final: as for :class:`RecordTrajectories`.
+        envs: any vector environment that :class:`RecordTrajectories` accepts.
+        policy: a TensorDict module that writes the action. It runs on the device of its parameters.
+            It is not copied, so it always has the latest weights. Its dropout, normalization,
+            attention and recurrent layers run in eval mode. Without a policy, actions are random.
+        frames_per_batch: the number of steps in a rollout, including masked ones. It must be a
+            multiple of ``num_envs``.
+        episodes_per_batch: the number of whole episodes in a batch. Give it instead of
+            ``frames_per_batch``. It must be a multiple of ``num_envs``. Each row of a batch is then
+            one episode, padded to the length of the longest, with the padding masked. All episodes
+            of a batch begin under the current policy. Only unmasked steps count as frames.
+        group_size: with ``episodes_per_batch``, the number of consecutive rows that are reset with
+            the same seed and get the same number in the entry "group". It needs a ``SyncVectorEnv``
+            or an ``AsyncVectorEnv``.
+        total_frames: iteration stops after the rollout that reaches this many steps. With -1, it
+            never stops.
+        init_random_frames: rollouts that begin before this many steps have been collected use
+            random actions. They hold the log-probability of those random actions, and zeros for the
+            policy's other outputs.
+        seed: the seed of the first reset and of random actions. The seeds of later resets are
+            derived from it.
+        history: history windows to compute for the policy, as ``history.transform()`` would.
+        track_episodes: whether to add ``episode_reward`` and ``step_count``, as TorchRL's
+            ``RewardSum`` and ``StepCounter`` would.
+        info_keys: the entries of ``info`` to store under "next". It may also be a mapping from each
+            key to a default value (a *stand-in*), which is used where an environment lacks the
+            entry, and which sets its dtype and shape. Entries that the policy reads are also stored
+            at the root. Random actions respect an ``action_mask`` entry.
+        exploration_type: how the policy's distributions and exploration modules choose actions.
+        missing_final: what to do if an environment is reset at a time limit without reporting its
+            final observation: "raise" or "repeat", as in :class:`RecordTrajectories`.
 
     Example:
         >>> import gymnasium
@@ -91,7 +103,11 @@ class VectorCollector:
         self._frames_per_batch = _multiple_of_lanes("frames_per_batch", frames_per_batch, lanes)
         self._episodes = _multiple_of_lanes("episodes_per_batch", episodes_per_batch, lanes)
         if (frames_per_batch is None) == (episodes_per_batch is None):
-            raise TypeError("Give either frames_per_batch or episodes_per_batch.")
+            raise TypeError(
+                "VectorCollector needs either frames_per_batch or episodes_per_batch, but not "
+                f"both. Got frames_per_batch={frames_per_batch} and "
+                f"episodes_per_batch={episodes_per_batch}."
+            )
         self._group_size = _checked_group_size(group_size, self._episodes, envs)
         self.total_frames = whole("total_frames", total_frames, minimum=-1)
         self.init_random_frames = whole("init_random_frames", init_random_frames or 0, minimum=0)
@@ -101,23 +117,27 @@ class VectorCollector:
         self._actions = Actions(envs.adapter.action_space, envs.single_action_space, lanes)
         self._streams, self._track_episodes = streams_for(history), track_episodes
         self._info_keys = stand_ins_of(info_keys)
-        self._rollouts: Rollouts | None = None  # None until the first step after a reset
+        self._rollouts: Rollouts | None = None  # This is None from a reset until the first step.
         self._info_dtypes: dict[Path, torch.dtype] = {}
         self._frames = self._first_id = 0
         self._is_seed_used = False
-        self._first_group_seed = _derived_seed(self._seed, 0)  # Each later group's is one higher.
-        self._first_info: object = None  # What the last reset of all lanes gave.
+        # Group g is reset with this seed plus g.
+        self._first_group_seed = _derived_seed(self._seed, 0)
+        self._first_info: object = None  # The ``info`` of the last reset of all lanes.
         self._closed = False
         self._reset()
 
     @property
     def frames_per_batch(self) -> int | None:
-        """The steps in a rollout; None with ``episodes_per_batch``."""
+        """The number of steps in a rollout, or None if ``episodes_per_batch`` was given."""
         return self._frames_per_batch
 
     def __len__(self) -> int:
         if self.total_frames < 0 or self._frames_per_batch is None:
-            raise TypeError("A collector has a length only with total_frames and frames_per_batch.")
+            raise TypeError(
+                "This collector's number of batches is not known in advance. A collector has a "
+                "length only if it was built with total_frames and frames_per_batch."
+            )
         return -(-self.total_frames // self._frames_per_batch)
 
     def __iter__(self) -> Iterator[TensorDictBase]:
@@ -125,7 +145,10 @@ class VectorCollector:
         logged = compat.logged_episode_reward(trainer)
         while self.total_frames < 0 or self._frames < self.total_frames:
             if self._closed:
-                raise RuntimeError("The collector was shut down. Build a new one.")
+                raise RuntimeError(
+                    "The collector was shut down, by shutdown() or by an earlier exception, and "
+                    "its environments are closed. Build a new one."
+                )
             try:
                 rollout = self._next_rollout(self._track_episodes or logged is not None)
             except BaseException:
@@ -133,7 +156,7 @@ class VectorCollector:
                 raise
             if logged is not None and ("next", *as_path(logged)) not in rollout.keys(True):
                 rollout["next", logged] = rollout["next", RETURN]
-            # A Trainer counts only unmasked steps, and cannot take a rollout that has none.
+            # A TorchRL Trainer counts only unmasked steps, and fails on a rollout that has none.
             masked = self._episodes or (trainer is not None and MASK in rollout.keys(True))
             frames = int(rollout[MASK].sum()) if masked else rollout.numel()
             self._frames += frames
@@ -155,7 +178,7 @@ class VectorCollector:
             return self._rollouts.take(self._frames_per_batch // envs.num_envs, random)
 
     def _start_rollouts(self, track_episodes: bool) -> Rollouts:
-        """Begins to step from the last reset."""
+        """Returns a ``Rollouts`` that starts from the last reset, and marks that reset as used."""
         reserved = [RETURN, COUNT] if track_episodes else []
         stepper = Stepper(
             self._envs,
@@ -171,6 +194,7 @@ class VectorCollector:
         return Rollouts(stepper, track_episodes, self._first_id, self._info_dtypes)
 
     def _next_episodes(self, count: int, random: bool, track_episodes: bool) -> TensorDictBase:
+        """Collects ``count`` whole episodes, and returns them as a padded ``[count, T]`` batch."""
         envs, lanes, size = self._envs, self._envs.num_envs, self._group_size
         if size is None:
             if envs.was_taken_over() or not self._is_reset:
@@ -182,7 +206,8 @@ class VectorCollector:
         else:
             self._first_id = -(-self._first_id // size) * size
             groups, parts = (self._first_id + torch.arange(count, device="cpu")) // size, []
-            for of_lanes in groups.split(lanes):  # Each episode needs a reset with its own seed.
+            # Each episode needs a reset with its group's seed.
+            for of_lanes in groups.split(lanes):
                 seeds = (self._first_group_seed + of_lanes).tolist()
                 (_, self._first_info), _ = envs.restart(seeds, None)
                 rollouts = self._start_rollouts(track_episodes)
@@ -195,7 +220,7 @@ class VectorCollector:
 
     @torch.no_grad()
     def _reset(self) -> None:
-        """Resets every lane, for the next rollout to start from."""
+        """Resets every lane, so that the next rollout starts with new episodes."""
         if self._closed:
             return
         seed = self._next_seed()
@@ -209,10 +234,14 @@ class VectorCollector:
             raise
 
     def _next_id(self) -> int:
+        """Returns the first trajectory id to use after the next reset."""
         return self._first_id if self._rollouts is None else self._rollouts.ids_used()
 
     def _next_seed(self) -> int | None:
-        """For the next reset of all lanes. A seed serves once, so that no episode comes again."""
+        """Returns the seed for the next reset of all lanes.
+
+        Each seed is used only once, so that episodes do not repeat.
+        """
         if self._seed is None or not self._is_seed_used:
             return self._seed
         return _derived_seed(self._seed, self._frames)
@@ -225,18 +254,27 @@ class VectorCollector:
             self._envs.close()
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        """Resets the environments under this seed. Returns the last lane's seed."""
+        """Resets the environments with a new seed, and returns the last environment's seed.
+
+        Args:
+            seed: the seed of the reset. Gymnasium gives environment i the seed ``seed + i``.
+            static_seed: must be False. It exists to match the signature of TorchRL's collectors.
+        """
         if static_seed:
-            raise ValueError("A vector environment gives each lane its own seed. Drop static_seed.")
+            raise ValueError(
+                "static_seed=True is not supported, because a vector environment gives each of "
+                "its environments a different seed. Leave static_seed out."
+            )
         self._seed = whole("seed", seed, minimum=0)
         self._is_seed_used, self._first_group_seed = False, _derived_seed(self._seed, 0)
         self._reset()
         return seed + self._envs.num_envs - 1
 
     def state_dict(self) -> State:
-        """The counts of steps and episodes, and the seed with which a resumed run goes on.
+        """Returns the step and episode counters, and the seed with which a resumed run continues.
 
-        The environments' own state is not saved, nor is PyTorch's generator, which policies use.
+        It does not include the state of the environments, or of PyTorch's random number generator,
+        which policies use.
         """
         dtypes = [[list(path), str(dtype)] for path, dtype in self._info_dtypes.items()]
         counts = {"frames": self._frames, "first_id": self._next_id()}
@@ -244,7 +282,11 @@ class VectorCollector:
         return counts | seeds | {"info_dtypes": dtypes}
 
     def load_state_dict(self, state_dict: State) -> None:
-        """Goes on counting from a ``state_dict``, in new episodes with new ids."""
+        """Restores the counters and the seed, and starts new episodes with new trajectory ids.
+
+        Args:
+            state_dict: the result of :meth:`state_dict`.
+        """
         frames, first_id = int(state_dict["frames"]), int(state_dict["first_id"])
         self._info_dtypes = {
             tuple(path): getattr(torch, dtype.removeprefix("torch."))
@@ -252,19 +294,29 @@ class VectorCollector:
         }
         if (seed := state_dict.get("seed")) is not None:
             self._seed, self._is_seed_used = int(seed), False
-        else:  # The saved run may have begun with this collector's own seed.
+        else:  # The saved run may have begun with this collector's seed, so do not use it again.
             self._is_seed_used |= frames > 0
         self._first_group_seed = int(state_dict.get("first_group_seed", self._first_group_seed))
         self._frames, self._first_id, self._rollouts = frames, first_id, None
         self._reset()
 
     def update_policy_weights_(self, weights: TensorDictBase | nn.Module | None = None) -> None:
-        """Copies ``weights`` into the policy. One that is trained in place needs no such call."""
+        """Copies ``weights`` into the policy. A policy that is trained in place does not need this.
+
+        Args:
+            weights: a TensorDict of parameters, or a module with the same structure as the policy.
+                With None, the call does nothing.
+        """
         if weights is not None and self._policy is not None:
             self._policy.take_weights(weights)
 
     def getattr_env(self, name: str) -> object:
-        """For TorchRL's Trainers: ``full_action_spec_unbatched``, or the environment's own."""
+        """Returns an attribute of the environment. TorchRL's Trainers call this.
+
+        Args:
+            name: the attribute's name. ``full_action_spec_unbatched`` returns a TorchRL spec that
+                is built from the action space.
+        """
         if name == "full_action_spec_unbatched":
             return compat.action_spec_of(self._envs.single_action_space)
         return getattr(self._envs.adapter.env, name)
@@ -279,19 +331,28 @@ def _multiple_of_lanes(name: str, count: int | None, lanes: int) -> int | None:
 def _checked_group_size(size: int | None, episodes: int | None, envs: Transitions) -> int | None:
     if size is None:
         return None
-    if episodes is None or episodes % whole("group_size", size, minimum=2):
+    if episodes is None:
         raise ValueError(
-            f"group_size={size} needs an episodes_per_batch that is a multiple of it, got "
-            f"{episodes}."
+            f"group_size={size} groups whole episodes, so it needs an episodes_per_batch. Pass "
+            "that instead of frames_per_batch."
+        )
+    if episodes % whole("group_size", size, minimum=2):
+        raise ValueError(
+            f"group_size={size} needs an episodes_per_batch that is a multiple of it, but got "
+            f"episodes_per_batch={episodes}."
         )
     if not envs.adapter.seeds_by_lane:
         raise ValueError(
-            "group_size resets each lane with its group's seed, but this environment cannot be "
-            'seeded by lane. Use gymnasium.make_vec(..., vectorization_mode="sync") or "async".'
+            "group_size resets each lane (sub-environment) with its group's seed, but this "
+            "environment cannot be seeded by lane. Build it with gymnasium.make_vec and "
+            'vectorization_mode="sync" or "async".'
         )
     return int(size)
 
 
 def _derived_seed(seed: int | None, frames: int) -> int:
-    """A new seed, which with None is a random one. With a lane's number added, it fits an int32."""
+    """Derives a new seed from ``seed`` and ``frames``, or a random one if ``seed`` is None.
+
+    The result has 30 bits, so it still fits an int32 after a lane's index is added.
+    """
     return int(np.random.SeedSequence(seed, spawn_key=[frames]).generate_state(1)[0]) >> 2

@@ -1,4 +1,9 @@
-"""Entries of an environment's ``info``, as tensors with a row for each lane."""
+"""Reads entries of an environment's ``info`` as tensors with one row for each lane.
+
+A *lane* is one environment of the vector environment. A *stand-in* is the user's default value for
+an entry. It is used where a lane's ``info`` lacks the entry, and it sets the entry's dtype and
+shape. A *group* is a nested dictionary within ``info``.
+"""
 
 from __future__ import annotations
 
@@ -18,18 +23,19 @@ from torchrl_traj.keys import Key, Path, as_path, show
 from torchrl_traj.tensors import Leaves, moved
 
 InfoKeys = Iterable[Key] | Mapping[Key, object]
-StandIns = dict[Path, Tensor | None]  # None where an entry has no stand-in
+StandIns = dict[Path, Tensor | None]  # The value is None for an entry that has no stand-in.
 _GROUPS = (Mapping, TensorDictBase)
 
 
 class Given(NamedTuple):
-    """One entry of an ``info``."""
+    """One entry of an ``info``, as the environment gave it."""
 
     values: Tensor
-    lanes: Tensor | None  # those that have it; None for all
+    lanes: Tensor | None  # A mask of the lanes that have the entry, or None if all have it.
 
 
 def stand_ins_of(info_keys: InfoKeys) -> StandIns:
+    """Converts the user's ``info_keys`` to a dictionary from each key path to its stand-in."""
     if not isinstance(info_keys, Mapping):
         names = [info_keys] if isinstance(info_keys, str) else info_keys
         return dict.fromkeys(map(as_path, names))
@@ -40,7 +46,11 @@ def stand_ins_of(info_keys: InfoKeys) -> StandIns:
 
 
 class InfoEntries:
-    """Reads the same entries at every step. A key that names a group stands for all within it."""
+    """Reads the same entries from the ``info`` of every step.
+
+    A key that names a group selects all entries within it. With ``only_at_ends``, the entries are
+    read, and required, only in lanes whose episode has just ended.
+    """
 
     def __init__(
         self, stand_ins: StandIns, lanes: int, device: torch.device, only_at_ends: bool = False
@@ -52,7 +62,8 @@ class InfoEntries:
             for path, value in stand_ins.items()
             if value is not None
         }
-        self._zeros: Leaves = {}  # of the entries without a stand-in, as they were first seen
+        # Zeros for each entry without a stand-in, in the shape and dtype in which it first came.
+        self._zeros: Leaves = {}
 
     @property
     def paths(self) -> list[Path]:
@@ -61,10 +72,16 @@ class InfoEntries:
     def of_step(
         self, info: Batch, done: Tensor, real: Tensor, comes_of_reset: Callable[[str], bool]
     ) -> Leaves:
-        """Zeros on padding. A lane that was reset at once gives its ended episode's.
+        """Returns the entries that describe a step, with zeros in the lanes that are padding.
+
+        A lane that was reset within this step reports the values of the episode that ended.
 
         Args:
-            comes_of_reset: whether such a lane's entry outside "final_info" is the next episode's.
+            info: the step's ``info``.
+            done: a mask of the lanes whose episode ended.
+            real: a mask that is False where the step only reset its lane.
+            comes_of_reset: takes the name of an entry outside "final_info", and returns whether it
+                belongs to the next episode in the lanes that were reset.
         """
         if self._only_at_ends and not done.any():
             return {}
@@ -76,42 +93,51 @@ class InfoEntries:
         return self._read(sources, done if self._only_at_ends else real)
 
     def of_state(self, info: Batch, wanted: Tensor) -> Leaves:
-        """Those that go with the observation which came with ``info``, in the ``wanted`` lanes."""
+        """Returns the entries that describe the observation which came with ``info``.
+
+        Lanes outside the mask ``wanted`` get zeros.
+        """
         self._find_unseen(info)
         return self._read({path: [self._given(info, path)] for path in self.paths}, wanted)
 
     def _find_unseen(self, info: Batch) -> None:
+        """At the first read, finds the shape and dtype of each entry that has no stand-in."""
         for path in self._unseen:
             found = self._under(info, ("final_info", *path))
             found = {p[1:]: x for p, x in found.items()} | self._under(info, path)
             if not found:
-                raise _lacking(path)
+                raise _missing_entry_error(path)
             self._zeros |= {p: torch.zeros_like(x.values) for p, x in found.items()}
         self._unseen = []
 
     def _under(self, info: Batch, path: Path) -> dict[Path, Given]:
-        """``entries_under``, where one number for all lanes is given to each."""
+        """Returns the result of ``entries_under``, with single numbers repeated for each lane."""
         found = entries_under(info, path, self._device)
         for inner, (values, lanes) in found.items():
             if values.shape[:1] == (self._lanes,):
                 continue
             if values.numel() != 1:
                 raise ValueError(
-                    f"The info's {show(inner)} has shape {list(values.shape)}, but needs a row for "
-                    f"each of the {self._lanes} lanes, or one number for all. Leave it out."
+                    f"The info entry {show(inner)} has shape {list(values.shape)}, but it needs a "
+                    f"row for each of the {self._lanes} environments, or one number for all of "
+                    "them. Leave it out of info_keys, or reshape it in an environment wrapper."
                 )
             found[inner] = Given(values.reshape(()).expand(self._lanes), lanes)
         return found
 
     def _given(self, info: Batch, path: Path, within: Tensor | None = None) -> Given | None:
-        """An entry, in those lanes that have it and lie ``within`` a mask."""
+        """Returns an entry, limited to the lanes of the mask ``within``, or None if absent."""
         given = self._under(info, path).get(path)
         if given is None or within is None:
             return given
         return Given(given.values, within if given.lanes is None else within & given.lanes)
 
     def _read(self, sources: dict[Path, list[Given | None]], wanted: Tensor) -> Leaves:
-        """Of an entry's ``sources``, a later one replaces an earlier one."""
+        """Merges each entry's ``sources`` into one tensor, with zeros outside ``wanted`` lanes.
+
+        A later source overrides an earlier one. A wanted lane that no source covers gets the
+        stand-in, and is an error if there is none.
+        """
         leaves = {}
         for path, found in sources.items():
             stand_in = self._stand_ins.get(path)
@@ -120,7 +146,7 @@ class InfoEntries:
                 lanes = wanted if given.lanes is None else given.lanes
                 values = given.values
                 if stand_in is not None:
-                    values = _like(path, values, stand_in, lanes)
+                    values = _matched_to_stand_in(path, values, stand_in, lanes)
                 result = values.where(with_rank(lanes, values.ndim), result)
                 missing = missing & ~lanes
             if stand_in is None:
@@ -131,7 +157,10 @@ class InfoEntries:
 
 
 def info_entry(info: Batch, *names: str) -> Batch:
-    """The first of these entries that ``info`` has, as it is. A list has an info for each lane."""
+    """Returns the first of the named entries that ``info`` has, unconverted, or None.
+
+    If ``info`` is a list with one dictionary per lane, the result is a list too.
+    """
     for name in names:
         if isinstance(info, Mapping) and info.get(name) is not None:
             return info[name]
@@ -141,7 +170,10 @@ def info_entry(info: Batch, *names: str) -> Batch:
 
 
 def entries_under(info: Batch, path: Path, device: torch.device) -> dict[Path, Given]:
-    """The entry at ``path``, or all in the group there. They may share the environment's memory."""
+    """Returns the entry at ``path``, or all entries of the group there.
+
+    The tensors may share memory with the environment's arrays.
+    """
     lanes = None
     for name in path:
         info, has = _child(info, name)
@@ -161,15 +193,15 @@ def entries_under(info: Batch, path: Path, device: torch.device) -> dict[Path, G
 
 
 def _is_list(value: Batch) -> bool:
-    """Whether it has an object for each lane, or None."""
+    """Returns whether ``value`` is a list or object array, with an object or None for each lane."""
     return isinstance(value, (list, tuple)) or getattr(value, "dtype", None) == np.dtype(object)
 
 
 def _child(group: Batch, name: str) -> tuple[Batch, Batch]:
-    """A member of a group, and any mask of the lanes that have it."""
+    """Returns a member of a group, and a mask of the lanes that have it. Either may be None."""
     if isinstance(group, _GROUPS):
         member, has = group.get(name, None), group.get(f"_{name}", None)
-    elif _is_list(group):  # as DictInfoToList makes it
+    elif _is_list(group):  # Gymnasium's DictInfoToList gives one dictionary per lane.
         member, has = [x.get(name) if isinstance(x, Mapping) else None for x in group], None
     else:
         return None, None
@@ -180,13 +212,17 @@ def _child(group: Batch, name: str) -> tuple[Batch, Batch]:
 
 
 def _names(value: Batch) -> list[str]:
-    """Those of a group's members, without Gymnasium's masks. An entry has none."""
+    """Returns the names of a group's members, or an empty list if ``value`` is not a group.
+
+    Names that begin with an underscore are Gymnasium's masks, and are left out.
+    """
     groups = [x for x in (value if _is_list(value) else [value]) if isinstance(x, _GROUPS)]
     names = dict.fromkeys(name for group in groups for name, _ in group.items())
     return [name for name in names if not name.startswith("_")]
 
 
 def _by_lane(path: Path, values: Batch) -> Tensor:
+    """Converts an entry to a tensor. In a list, the lanes that hold None get zeros."""
     if not _is_list(values):
         return _numbers(path, values)
     blank = np.zeros_like(next(x for x in values if x is not None))
@@ -198,16 +234,18 @@ def _numbers(path: Path, value: Batch) -> Tensor:
         return torch.as_tensor(value).detach()
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
-            f"info_keys takes numbers and arrays, but {show(path)} is {value!r:.80}. Leave it out, "
-            "or have a wrapper make it a number."
+            f"info_keys takes numbers and arrays, but {show(path)} is {value!r:.80}. Leave it out "
+            "of info_keys, or convert it to a number in an environment wrapper."
         ) from error
 
 
-def _like(path: Path, values: Tensor, stand_in: Tensor, lanes: Tensor) -> Tensor:
+def _matched_to_stand_in(path: Path, values: Tensor, stand_in: Tensor, lanes: Tensor) -> Tensor:
+    """Returns ``values`` in the stand-in's shape and dtype, with zeros outside ``lanes``."""
     if values.numel() != stand_in.numel():
         raise ValueError(
-            f"The info's {show(path)} has shape {list(values.shape[1:])} for each lane, but its "
-            f"stand-in has {list(stand_in.shape[1:])}. Give a stand-in of the same shape."
+            f"The info entry {show(path)} has shape {list(values.shape[1:])} for each environment, "
+            "but its stand-in (the default value in info_keys) has shape "
+            f"{list(stand_in.shape[1:])}. Give a stand-in of the same shape."
         )
     values = values.reshape(stand_in.shape)
     values = values.masked_fill(with_rank(~lanes, values.ndim), 0)
@@ -215,7 +253,7 @@ def _like(path: Path, values: Tensor, stand_in: Tensor, lanes: Tensor) -> Tensor
 
 
 def in_dtype(path: Path, values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Raises if whole numbers or bools cannot hold the values."""
+    """Converts ``values`` to ``dtype``. Raises if an integer or bool dtype cannot hold them."""
     converted = values.to(dtype)
     if values.dtype is not dtype and not dtype.is_floating_point:
         check_values(converted != values, partial(_refuse_rounding, path, dtype))
@@ -225,19 +263,21 @@ def in_dtype(path: Path, values: Tensor, dtype: torch.dtype) -> Tensor:
 def _refuse_rounding(path: Path, dtype: torch.dtype, changed: Tensor) -> None:
     if changed.numpy().any():
         raise ValueError(
-            f"The info's {show(path)} has a value that {dtype} cannot hold. That dtype is its "
-            "stand-in's or, without one, that of its first rollout. Give it a stand-in that is a "
-            f"float: info_keys={{{show(path)}: 0.0}}."
+            f"The info entry {show(path)} has a value that {dtype} cannot hold. That dtype comes "
+            "from the entry's stand-in (its default value in info_keys) or, if it has none, from "
+            f"the first rollout. Give it a stand-in that is a float: info_keys={{{show(path)}: "
+            "0.0}}."
         )
 
 
 def _refuse_missing(path: Path, lanes: Tensor) -> None:
     if lanes.numpy().any():
-        raise _lacking(path)
+        raise _missing_entry_error(path)
 
 
-def _lacking(path: Path) -> KeyError:
+def _missing_entry_error(path: Path) -> KeyError:
     return KeyError(
-        f"info_keys names {show(path)}, but a lane's info has no such entry. Say what stands in "
-        f"for it: info_keys={{{show(path)}: float('nan')}}."
+        f"info_keys names {show(path)}, but the info of at least one environment has no such "
+        "entry. Check its spelling, or give a default value that stands in for it: "
+        f"info_keys={{{show(path)}: float('nan')}}."
     )

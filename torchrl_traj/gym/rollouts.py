@@ -1,4 +1,7 @@
-"""Laying steps out as ``[lanes, T]`` rollouts, as TorchRL's ``Collector`` does."""
+"""Lays steps out as ``[lanes, T]`` rollouts, as TorchRL's ``Collector`` does.
+
+A *lane* is one environment of the vector environment.
+"""
 
 from __future__ import annotations
 
@@ -29,11 +32,18 @@ MASK, _IDS = path_of(DEFAULT_KEYS, "mask"), path_of(DEFAULT_KEYS, "traj_ids")
 
 
 class Rollouts:
-    """It works out once for a rollout all that the policy does not read.
+    """Runs a ``Stepper``, and stacks its steps into rollouts.
+
+    Entries that the policy does not read, such as trajectory ids, are computed once per rollout
+    rather than at each step.
 
     Args:
-        first_id: of an episode; a multiple of the lanes.
-        info_dtypes: that of each entry of ``info`` in the run's first rollout, which adds them.
+        stepper: produces the steps.
+        track_episodes: whether to add ``episode_reward`` and ``step_count``.
+        first_id: the trajectory id of lane 0's first episode. ``take`` needs it to be a multiple of
+            the number of lanes.
+        info_dtypes: the dtype that each entry of ``info`` had in the run's first rollout. That
+            rollout fills in this dictionary, and later ones are converted to match.
     """
 
     def __init__(
@@ -47,18 +57,20 @@ class Rollouts:
         self._stepper, self._info_dtypes = stepper, info_dtypes
         self._infos = [InfoEntries(stepper.info_keys, lanes, device)] if stepper.info_keys else []
         self._tally = Tally(lanes, device) if track_episodes else None
-        self._ids = torch.arange(lanes, device=device) + first_id  # of the episodes under way
+        # The trajectory id of each lane's current episode.
+        self._ids = torch.arange(lanes, device=device) + first_id
 
     def take(self, length: int, random: bool) -> TensorDictBase:
-        """The next ``[lanes, length]`` steps."""
+        """Returns the next ``[lanes, length]`` steps, with random actions if ``random`` is True."""
         taken = [self._stepper.step(random, self._infos) for _ in range(length)]
         return self.assembled(self._laid_out(taken), [self._stepper.lanes, length])
 
     def take_episodes(self, in_each_lane: int, random: bool) -> tuple[Leaves, Tensor]:
-        """The steps of whole episodes, end to end, and each one's length. Call it after a reset.
+        """Runs whole episodes, and returns their steps end to end, and the length of each.
 
-        Episode i is of lane ``i % lanes``, and every lane gives as many, so short episodes are not
-        favoured. Where the environment cannot be reset, those under way are not kept.
+        Call it right after a reset. Episode i comes from lane ``i % lanes``. Every lane contributes
+        ``in_each_lane`` episodes, so short episodes are not favoured. If the environment cannot be
+        reset, the episodes that are under way at the start are discarded.
         """
         stepper, lanes = self._stepper, self._stepper.lanes
         episode_of_lane = first_episodes(stepper.envs)
@@ -78,18 +90,19 @@ class Rollouts:
         return leaves, episode[kept].bincount()
 
     def assembled(self, leaves: Leaves, batch: Sequence[int]) -> TensorDictBase:
+        """Builds a TensorDict from flat entries, with its last batch dim named "time"."""
         stepper = self._stepper
         groups = stepper.policy.groups if stepper.policy else {}
         return assemble(leaves, groups, batch, stepper.envs.tensor_device(), timed=True)
 
     def _laid_out(self, taken: list[tuple[Leaves, Outcome]]) -> Leaves:
-        """The entries of consecutive steps, as ``[lanes, T]``."""
+        """Stacks steps as ``[lanes, T]`` entries, and adds rewards, flags, ids and any mask."""
         stepper, device = self._stepper, self._stepper.device
         steps, outcomes = zip(*taken)
         leaves = {path: _stacked([step[path] for step in steps], device) for path in steps[0]}
         if stepper.policy is not None:
             leaves = stepper.policy.with_log_prob(leaves)
-        # As in TorchRL, a key that begins with an underscore is a module's own.
+        # As in TorchRL, keys that begin with an underscore are private to a module, and dropped.
         leaves = {p: x for p, x in leaves.items() if not any(name.startswith("_") for name in p)}
         for path in [path for info in self._infos for path in info.paths]:
             dtype = self._info_dtypes.setdefault(path, leaves[("next", *path)].dtype)
@@ -112,10 +125,11 @@ class Rollouts:
         return leaves
 
     def _numbered(self, done: Tensor) -> Tensor:
-        """The trajectory ids of ``[lanes, T]`` steps."""
+        """Returns the trajectory ids of ``[lanes, T]`` steps, and advances the current ids."""
         lanes = self._stepper.lanes
         if self._stepper.pads:
-            # The id then tells the lane, even after a Trainer has dropped the padding.
+            # Keep ``id % lanes`` equal to the lane, so that a buffer can tell a step's lane even
+            # after a TorchRL Trainer has dropped the padding.
             ended = done.cumsum(1) * lanes + self._ids.unsqueeze(1)
             self._ids = ended[:, -1]
             return ended - done * lanes
@@ -126,13 +140,16 @@ class Rollouts:
         return ids[:, :-1].contiguous()
 
     def ids_used(self) -> int:
-        """A multiple of the lanes that is above every id so far."""
+        """Returns a multiple of the number of lanes that is greater than every id so far."""
         lanes = self._stepper.lanes
         return (int(self._ids.max()) // lanes + 1) * lanes
 
 
 def padded_episodes(parts: list[tuple[Leaves, Tensor]], first_id: int) -> Leaves:
-    """``[episodes, T]`` entries from what ``take_episodes`` gave. Padding is masked, and zero."""
+    """Lays the results of ``take_episodes`` out as ``[episodes, T]``, with one episode per row.
+
+    The padding is masked and filled with zeros, and its trajectory id is -1.
+    """
     lengths = torch.cat([lengths for _, lengths in parts])
     is_real = torch.arange(int(lengths.max()), device="cpu") < lengths.unsqueeze(1)
     padded: Leaves = {}
@@ -146,6 +163,7 @@ def padded_episodes(parts: list[tuple[Leaves, Tensor]], first_id: int) -> Leaves
 
 
 def _stacked(values: Sequence[Batch], device: torch.device) -> Tensor:
+    """Stacks T arrays or tensors of shape ``[lanes, ...]`` into one ``[lanes, T, ...]`` tensor."""
     if isinstance(values[0], Tensor):
         return moved(torch.stack(list(values), 1), device)
     return moved(torch.from_numpy(np.array(values).swapaxes(0, 1).copy()), device)

@@ -1,4 +1,4 @@
-"""``RecordTrajectories``."""
+"""``RecordTrajectories``, a wrapper that records the steps of a vector environment."""
 
 from __future__ import annotations
 
@@ -27,17 +27,23 @@ _RECORDED = {
 class RecordTrajectories(Transitions):
     """Records every transition of a vector environment, with the true final observations.
 
-    All three autoreset modes record the same real transitions; NEXT_STEP's reset-only step is
-    masked. A reset in mid-episode ends that trajectory, so its last step bootstraps. The parts of
-    a Tuple space are stored under "0", "1", and so on. An environment that gives tensors gets its
-    actions as tensors on the same device, and a step does not wait for that device.
+    The same real transitions are recorded in all three of Gymnasium's autoreset modes. In NEXT_STEP
+    mode, the step that only resets an environment is recorded too, but masked. A reset in the
+    middle of an episode ends that trajectory, so its last step bootstraps.
+
+    The parts of a Tuple space are stored under "0", "1", and so on. An environment that returns
+    tensors receives its actions as tensors on the same device, and a step does not wait for that
+    device.
 
     Args:
-        env: a Gymnasium vector environment, or that of a simulator which docs/recording.md lists.
-        buffer, flush_every: for the :class:`Recorder`, which is ``self.recorder``.
-        missing_final: for an environment that resets a lane at a time limit without giving its
-            final observation. "raise" refuses it; with "repeat", the step's own observation
-            stands in.
+        env: a Gymnasium vector environment, or the environment of a supported simulator. See the
+            manual's page on recording for the list.
+        buffer: the replay buffer to which the steps are written. Without one, they stay in
+            ``self.recorder``, which is a :class:`~torchrl_traj.Recorder`.
+        flush_every: how many steps of each environment to gather for one write to ``buffer``.
+        missing_final: what to do if an environment is reset at a time limit without reporting its
+            final observation. "raise" raises an error. "repeat" uses the observation from which the
+            last step started in place of the final one.
 
     Example:
         >>> import gymnasium
@@ -62,25 +68,41 @@ class RecordTrajectories(Transitions):
             restart_midway(self.recorder)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        """Resets all environments, or those of ``options["reset_mask"]`` or ``["env_idx"]``."""
+        """Resets the environments, and ends the recorded trajectory of each one that was reset.
+
+        Args:
+            seed: passed on to the environment's ``reset``.
+            options: passed on to the environment's ``reset``. To reset only some environments, give
+                a mask as ``options["reset_mask"]`` or their indices as ``options["env_idx"]``.
+
+        Returns:
+            The observation and the info that the environment returned.
+        """
         result, lanes = self.restart(seed, options)
         end_episodes(self.recorder, lanes)
         return result
 
     def step(self, actions: Any, **extras: Any) -> Any:
-        """Steps the environments, and records ``extras`` as :meth:`Recorder.append` does."""
+        """Steps the environments, records the transition, and returns the environment's result.
+
+        Args:
+            actions: one action for each environment, as arrays or tensors.
+            **extras: further values to record with this step, such as ``action_log_prob``. They are
+                treated as in :meth:`torchrl_traj.Recorder.append`.
+        """
         if self.present is None:
             raise RuntimeError("Call reset before step: the first observation is not known yet.")
         if isinstance(actions, tuple) and not isinstance(self.single_action_space, Tuple):
             actions = list(actions)
-        for name in _RECORDED & extras.keys():
+        if clashes := _RECORDED & extras.keys():
             raise ValueError(
-                f"The extra {name!r} clashes with what the wrapper records. Rename it."
+                f"The extra {min(clashes)!r} clashes with a name that the wrapper uses for its own "
+                "records. Pass it to step under another name."
             )
         before = self.present
         values = {"observation": before, "next_observation": before, "action": copied(actions)}
-        values |= {name: mapped(_kept, extra) for name, extra in extras.items()}
-        # Refused before the environments move, so that no transition is lost.
+        values |= {name: mapped(_copy_of_extra, extra) for name, extra in extras.items()}
+        # Check the values before stepping, so that an error does not lose a transition.
         check_step(self.recorder, values)
 
         step = self.advance(actions)
@@ -90,12 +112,16 @@ class RecordTrajectories(Transitions):
         return step.result
 
     def close(self, **kwargs: Any) -> None:
-        """Closes the environments, and writes the steps still held to the buffer, if any."""
+        """Closes the environments, and flushes the recorder if it has a buffer.
+
+        Args:
+            **kwargs: passed on to the environment's ``close``.
+        """
         super().close(**kwargs)
         if self.recorder.buffer is not None:
             self.recorder.flush()
 
 
-def _kept(extra: Any) -> Any:
-    """An extra may be one of the environment's own buffers, which its step overwrites."""
+def _copy_of_extra(extra: Any) -> Any:
+    """Copies an extra, since it may be an array that the environment's next step overwrites."""
     return extra.clone() if isinstance(extra, Tensor) else copy.copy(extra)

@@ -1,4 +1,4 @@
-"""ale-py's own vector environment. With ``life_loss_info``, a game goes on after an end flag."""
+"""The adapter for ale-py's ``AtariVectorEnv``."""
 
 from __future__ import annotations
 
@@ -20,8 +20,15 @@ from torchrl_traj.gym.spaces import Batch, copied
 
 
 class Ale(Adapter):
-    _first_frames: np.ndarray  # of each lane's game, which only a reset changes
-    _restarted: np.ndarray
+    """Detects real resets from ale-py's frame counters.
+
+    The end flags are not enough: with ``life_loss_info``, a lost life sets one, but the game goes
+    on.
+    """
+
+    # The frame at which each environment's game began. Only a reset changes it.
+    _first_frames: np.ndarray
+    _restarted: np.ndarray  # A mask of the environments that the last step reset.
 
     @staticmethod
     def serves(env: Any) -> bool:
@@ -54,5 +61,6 @@ class Ale(Adapter):
 
 
 def _first_frames(info: Any) -> np.ndarray:
+    """Returns the frame number at which each environment's current game began."""
     total, own = info_entry(info, "frame_number"), info_entry(info, "episode_frame_number")
     return np.asarray(total) - np.asarray(own)

@@ -1,4 +1,8 @@
-"""EnvPool. Its spaces are those of one lane, and a partial reset gives its own lanes alone."""
+"""The adapter for EnvPool.
+
+EnvPool's spaces describe a single environment rather than the batch. When only some environments
+are reset, it returns the observations of those alone.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Gymnasium's own vector environments, and two faults that those of release 1.4 have."""
+"""The adapters for Gymnasium's own vector environments.
+
+They work around two faults of Gymnasium 1.4: a worker may reset twice (see ``SyncOrAsync``), and a
+wrapper may miss the mask of a partial reset (see ``_LastingOptions``). A *lane* is one environment
+of the vector environment.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +17,19 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from torchrl_traj.gym.adapters.base import Adapter, Options, PartialReset, asking_by, innermost
 from torchrl_traj.gym.spaces import Batch, copied, on_host
 
-# For each environment whose workers keep a due reset, the lanes whose last step ended an episode.
+# For each environment with the fault that ``SyncOrAsync`` describes, a mask of the lanes whose last
+# step ended an episode, and whose automatic reset is therefore due.
 _due_resets: WeakKeyDictionary[AsyncVectorEnv, np.ndarray] = WeakKeyDictionary()
 
 
 class SyncOrAsync(Adapter):
+    """Adapts ``SyncVectorEnv`` and ``AsyncVectorEnv``.
+
+    In NEXT_STEP mode without shared memory, a worker of an ``AsyncVectorEnv`` resets at the step
+    after an episode's end, even if it was reset explicitly in between. This adapter therefore
+    triggers such a due reset before it makes an explicit one.
+    """
+
     seeds_by_lane = True
 
     @staticmethod
@@ -26,7 +39,7 @@ class SyncOrAsync(Adapter):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self._base = base = innermost(env)
-        # Such a worker resets at the step after an end, even if it has been reset in between.
+        # Whether the workers still make a due reset after an explicit one.
         self._keeps_due_resets = (
             isinstance(base, AsyncVectorEnv)
             and not base.shared_memory
@@ -52,7 +65,7 @@ class SyncOrAsync(Adapter):
         return result
 
     def _make_due_resets(self, lanes: np.ndarray) -> None:
-        """Steps the workers of those ``lanes`` that have just ended, so that they reset now."""
+        """Steps the workers among ``lanes`` that have just ended, so that they reset at once."""
         if not self._keeps_due_resets or (due := _due_resets.get(self._base)) is None:
             return
         for lane in np.flatnonzero(due & lanes):
@@ -60,11 +73,17 @@ class SyncOrAsync(Adapter):
             self._base.parent_pipes[lane].send(("step", unused_action))
             _, succeeded = self._base.parent_pipes[lane].recv()
             if not succeeded:
-                raise RuntimeError(f"The environment of lane {lane} failed as it was reset.")
+                raise RuntimeError(
+                    f"Environment {lane} of the AsyncVectorEnv raised an error while it was being "
+                    "reset. Run it in a SyncVectorEnv to see the traceback."
+                )
         _due_resets[self._base] = due & ~lanes
 
     def end_stuck_workers(self, is_waiting: bool) -> None:
-        """Gymnasium's ``close`` would wait for good for a worker that has died or not answered."""
+        """Kills all workers if one has died or has not answered.
+
+        Gymnasium's ``close`` would wait forever for such a worker.
+        """
         base = self._base
         if not isinstance(base, AsyncVectorEnv) or base.closed:
             return
@@ -78,10 +97,11 @@ class SyncOrAsync(Adapter):
 
 
 class _LastingOptions(dict):
-    """The options of a reset, in which a name can still be looked up after it was popped.
+    """The options of a reset, in which a key can still be looked up after it was popped.
 
-    ``SyncVectorEnv.reset`` pops "reset_mask" before the vector ``RecordEpisodeStatistics`` reads
-    it. That wrapper would then restart the counts of every lane at a partial reset.
+    ``SyncVectorEnv.reset`` pops "reset_mask" before the vector wrapper ``RecordEpisodeStatistics``
+    reads it. With a plain dict, that wrapper would restart the counts of every lane at a partial
+    reset.
     """
 
     def __init__(self, options: Options) -> None:
@@ -102,7 +122,10 @@ class _LastingOptions(dict):
 
 
 class NativelyVectorized(Adapter):
-    """Those that Gymnasium steps as one array, such as CartPole. They ignore a reset's mask."""
+    """Adapts the environments that Gymnasium steps as one array, such as its vector CartPole.
+
+    They ignore a reset's mask, and always reset every lane.
+    """
 
     @staticmethod
     def serves(env: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Isaac Lab's environments, which step many lanes but are a ``gymnasium.Env``."""
+"""The adapter for Isaac Lab, whose environments are vectorized but subclass ``gymnasium.Env``."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class IsaacLab(Adapter):
 
     @staticmethod
     def serves(env: Any) -> bool:
-        """Its two base classes, for managers and for direct tasks, both declare this."""
+        """Recognizes ``is_vector_env``, which its manager-based and direct classes both set."""
         is_plain_env = isinstance(env, Env) and not Adapter.serves(env)
         return is_plain_env and getattr(env.unwrapped, "is_vector_env", False)
 
@@ -28,8 +28,9 @@ class IsaacLab(Adapter):
         gives_finals = getattr(config, "compute_final_obs", "autoreset_mode" in env.metadata)
         if not (gives_finals or self._is_finite):
             self.lacks_final_observations = (
-                "Isaac Lab gives final observations only with cfg.compute_final_obs = True, which "
-                "came in June 2026. Upgrade it if need be, and set that"
+                "Isaac Lab gives final observations only with cfg.compute_final_obs = True, an "
+                "option that it added in June 2026. Upgrade Isaac Lab if necessary, and set that "
+                "option"
             )
 
     def _take_spaces(self) -> None:
@@ -45,7 +46,7 @@ class IsaacLab(Adapter):
     def reset_lanes(
         self, lanes: np.ndarray, before: Batch, seed: Any, options: Options
     ) -> PartialReset:
-        """It ignores the options, and resets every lane."""
+        """Resets every environment, since Isaac Lab's ``reset`` ignores the options."""
         observation, _ = result = self.reset(seed=seed)
         return PartialReset(result, copied(observation), np.ones_like(lanes))
 
@@ -55,6 +56,10 @@ class IsaacLab(Adapter):
 
 
 def with_finite_horizon(result: tuple[Any, ...]) -> tuple[Any, ...]:
-    """With ``cfg.is_finite_horizon``, the time limit is part of the task, and so terminates it."""
+    """Returns a step's result with its truncations turned into terminations.
+
+    With ``cfg.is_finite_horizon``, the time limit is part of the task, so nothing may bootstrap
+    from it.
+    """
     observation, reward, terminated, truncated, info = result
     return observation, reward, terminated | truncated, truncated & False, info

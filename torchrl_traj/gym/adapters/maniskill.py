@@ -1,4 +1,4 @@
-"""ManiSkill's ``ManiSkillVectorEnv``."""
+"""The adapter for ManiSkill's ``ManiSkillVectorEnv``."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ from torchrl_traj.gym.spaces import Batch, copied, tensor_device
 class ManiSkill(Adapter):
     @staticmethod
     def serves(env: Any) -> bool:
-        """Its earlier releases name no autoreset mode, so their ``auto_reset`` decides too."""
+        """Recognizes the class by name, or by an ``auto_reset`` attribute without a declared mode.
+
+        Earlier releases of ManiSkill declare no autoreset mode in their metadata.
+        """
         base = innermost(env)
         if not Adapter.serves(env) or not hasattr(base, "auto_reset"):
             return False
@@ -31,11 +34,11 @@ class ManiSkill(Adapter):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        # With one lane, its own is not batched.
+        # With a single environment, ManiSkill's own action space has no batch dim.
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
     def _find_mode(self) -> AutoresetMode:
-        """Its metadata says SAME_STEP even if it resets nothing."""
+        """Reads ``auto_reset``, since the metadata says SAME_STEP even if that is turned off."""
         resets = innermost(self.env).auto_reset
         return AutoresetMode.SAME_STEP if resets else AutoresetMode.DISABLED
 
@@ -48,9 +51,11 @@ class ManiSkill(Adapter):
         return PartialReset(result, copied(observation), lanes)
 
     def entries_of(self, info: Any) -> Any:
-        """In a step that resets some lanes, only "final_info" has the step's own, for all lanes.
+        """Returns a step's ``info`` in Gymnasium's form.
 
-        And "_elapsed_steps" marks the lanes that ended, not those that have "elapsed_steps".
+        When a step resets some environments, ManiSkill moves the step's own entries, for all
+        environments, into "final_info". They are merged back here. "_elapsed_steps" is dropped,
+        because it marks the environments that ended, not those that have "elapsed_steps".
         """
         if not isinstance(info, dict) or "final_info" not in info:
             return info

@@ -1,4 +1,7 @@
-"""mjlab's ``ManagerBasedRlEnv``, which has Isaac Lab's interface but spaces of its own."""
+"""The adapter for mjlab's ``ManagerBasedRlEnv``.
+
+It has Isaac Lab's interface, but uses its own space classes instead of Gymnasium's.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,8 @@ class Mjlab(Adapter):
     @staticmethod
     def serves(env: Any) -> bool:
         is_mjlab = derives_from(getattr(env, "unwrapped", None), "ManagerBasedRlEnv")
-        return is_mjlab and not Adapter.serves(env)  # A ``VectorEnv`` has been adapted already.
+        # A ``VectorEnv`` around mjlab has already been adapted.
+        return is_mjlab and not Adapter.serves(env)
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -29,7 +33,8 @@ class Mjlab(Adapter):
         self._step_info: dict[str, Any] = {}
         if self.autoreset_mode == AutoresetMode.SAME_STEP and not self._is_finite:
             self.lacks_final_observations = (
-                "mjlab gives final observations only with cfg.auto_reset = False. Set that"
+                "mjlab gives final observations only with cfg.auto_reset = False, but this "
+                "environment resets automatically. Set that option to False"
             )
 
     def _take_spaces(self) -> None:
@@ -46,17 +51,21 @@ class Mjlab(Adapter):
     def reset_lanes(
         self, lanes: np.ndarray, before: Batch, seed: Any, options: Options
     ) -> PartialReset:
-        """It draws new noise for every lane, but those that go on keep their observation."""
+        """Resets the environments in the mask ``lanes``, and keeps the others' observations.
+
+        mjlab itself draws new observation noise for every environment at any reset.
+        """
         numbers = torch.as_tensor(np.flatnonzero(lanes), device=self.unwrapped.device)
         redrawn, info = self.env.reset(seed=seed, env_ids=numbers)
-        # It logs episodes as it resets them. Had it done so in the step, the log would be there.
+        # mjlab logs an episode's statistics when it resets it. Add them to the last step's info,
+        # where they would be if that step had made the reset.
         self._step_info["log"] = self._step_info.get("log", {}) | info["log"]
         observation = chosen(lanes, redrawn, before)
         return PartialReset((observation, info), copied(observation), lanes)
 
     def step(self, actions: Batch) -> Any:
         *outcome, info = self.env.step(actions)
-        self._step_info = dict(info)  # It gives the same dict at every call.
+        self._step_info = dict(info)  # Copy it, since mjlab returns the same dict at every call.
         result = *outcome, self._step_info
         return with_finite_horizon(result) if self._is_finite else result
 
@@ -65,6 +74,7 @@ class Mjlab(Adapter):
 
 
 def _as_gymnasiums(space: Any) -> spaces.Space:
+    """Converts one of mjlab's spaces to the equivalent Gymnasium space."""
     if derives_from(space, "Dict"):
         return spaces.Dict({name: _as_gymnasiums(part) for name, part in space.spaces.items()})
     return spaces.Box(space.low, space.high, space.shape, np.dtype(space.dtype).type)

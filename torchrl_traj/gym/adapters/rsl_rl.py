@@ -1,6 +1,7 @@
-"""rsl_rl's ``VecEnv``, as Isaac Lab, mjlab, Genesis and MuJoCo Playground offer it.
+"""The adapter for rsl_rl's ``VecEnv``, as in Isaac Lab, mjlab, Genesis and MuJoCo Playground.
 
-It is never reset. It resets a lane in the step that ends it, and gives no final observation.
+The caller cannot reset such an environment. It resets each of its sub-environments within the step
+that ends an episode, and it gives no final observation.
 """
 
 from __future__ import annotations
@@ -24,13 +25,13 @@ class RslRl(Adapter):
     starts_episodes = False
     lacks_final_observations = (
         "An rsl_rl VecEnv gives no final observations. Pass the simulator's own environment "
-        "instead, set to give them: mjlab's with cfg.auto_reset = False, or Isaac Lab's with "
-        "cfg.compute_final_obs = True"
+        "instead, configured to give them: mjlab's with cfg.auto_reset = False, or Isaac Lab's "
+        "with cfg.compute_final_obs = True"
     )
 
     @staticmethod
     def serves(env: Any) -> bool:
-        """By the names that rsl_rl asks for, since Genesis's environments inherit from nothing."""
+        """Recognizes a ``VecEnv`` by its attributes, since those of Genesis inherit nothing."""
         has_names = hasattr(type(env), "get_observations") and hasattr(env, "num_actions")
         return has_names and not Adapter.serves(env)
 
@@ -38,8 +39,9 @@ class RslRl(Adapter):
         observations = self.env.get_observations()
         if not isinstance(observations, Mapping):
             raise TypeError(
-                f"get_observations() gave a {type(observations).__name__}, as rsl_rl wanted before "
-                "its release 3. Have it, and step, give a TensorDict of observation groups."
+                f"get_observations() returned a {type(observations).__name__}, as rsl_rl expected "
+                "before its release 3. Make get_observations() and step() return a TensorDict of "
+                "observation groups."
             )
         self.num_envs = self.env.num_envs
         self.single_observation_space = _space_of(observations)
@@ -55,14 +57,19 @@ class RslRl(Adapter):
         return getattr(self.env, "unwrapped", self.env)
 
     def reset(self, *, seed: Any = None, options: Options | None = None) -> Any:
+        """Returns the current observations, without resetting anything."""
         return self.env.get_observations(), {}
 
     def reset_lanes(
         self, lanes: np.ndarray, before: Batch, seed: Any, options: Options
     ) -> PartialReset:
-        raise ValueError("An rsl_rl VecEnv resets its lanes itself. Leave this reset out.")
+        raise ValueError(
+            "An rsl_rl VecEnv resets its lanes itself, and cannot be asked to reset some of them. "
+            "Remove this call to reset."
+        )
 
     def step(self, actions: Batch) -> Any:
+        """Steps the environment. A done step is truncated if in ``time_outs``, else terminated."""
         observations, reward, dones, extras = self.env.step(actions)
         done, time_outs = dones.bool().reshape(-1), extras.get("time_outs")
         if time_outs is None:
@@ -71,12 +78,12 @@ class RslRl(Adapter):
         return observations, reward, done ^ truncated, truncated, extras
 
     def close_extras(self, **options: Any) -> None:
-        if hasattr(self.env, "close"):  # rsl_rl does not ask for it.
+        if hasattr(self.env, "close"):  # rsl_rl's interface does not require ``close``.
             self.env.close()
 
 
 def _space_of(observations: Mapping[str, Any] | Tensor) -> spaces.Space:
-    """That of one lane. Nothing reads its bounds or its dtype."""
+    """Returns the observation space of one environment. Its bounds and dtype are never read."""
     if isinstance(observations, Tensor):
         return spaces.Box(-np.inf, np.inf, tuple(observations.shape[1:]))
     return spaces.Dict({name: _space_of(x) for name, x in observations.items()})
