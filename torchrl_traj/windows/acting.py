@@ -1,4 +1,12 @@
-"""History windows while acting: for a loop of one's own, and as an environment transform."""
+"""Keeps history windows up to date while a policy acts.
+
+``StepWindows`` does so for our collector, ``Stacker`` for a hand-written loop, and
+``HistoryTransform`` for a TorchRL environment. All three keep their values in ``Tail`` objects.
+
+A *lane* is one environment of the batch. A *stream* is an entry that has a history window, and a
+``Stream`` holds that window's settings. A stream is *late* if its value for a step arrives only
+after the policy has acted, as an action or a reward does.
+"""
 
 from __future__ import annotations
 
@@ -25,15 +33,23 @@ from torchrl_traj.tensors import (
     under,
 )
 
-# History windows kept while acting.
-
 
 class Tail:
-    """The newest entries of one stream, ``[*batch, entries, ...]``. It never changes in place."""
+    """Holds the most recent values of one stream, as ``[*batch, steps, ...]``, oldest first.
+
+    Each update replaces the tensor ``entries`` instead of changing it in place.
+
+    Args:
+        stream: the window's settings.
+        like: one step's value, which gives the shape, dtype and device.
+        batch_dims: the number of batch dims of ``like``.
+        group_dims: the number of further batch dims of the entry's group, such as one for agents.
+            The window's length dim comes after them.
+    """
 
     def __init__(self, stream: Stream, like: Tensor, batch_dims: int, group_dims: int) -> None:
         self.stream, self.batch_dims, self.group_dims = stream, batch_dims, group_dims
-        # A late stream's newest entry belongs to the step before.
+        # A late stream's newest value is from the previous step, so it needs one value fewer.
         count = stream.length + stream.offset - stream.late
         self.entries = like.new_zeros(*like.shape[:batch_dims], count, *like.shape[batch_dims:])
 
@@ -42,57 +58,66 @@ class Tail:
         return self.entries.select(self.batch_dims, -1)
 
     def push(self, entry: Tensor | None, only: Tensor | None = None) -> None:
-        """Appends ``entry``, or zeros, to every lane or to ``only`` some."""
+        """Appends ``entry``, or zeros if it is None, in all lanes or those of the mask ``only``."""
         old, axis = self.entries, self.batch_dims
-        new = torch.cat([old.narrow(axis, 1, old.shape[axis] - 1), self._slot(entry)], axis)
+        new = torch.cat([old.narrow(axis, 1, old.shape[axis] - 1), self._as_one_step(entry)], axis)
         self.entries = new if only is None else new.where(with_rank(only, new.ndim), old)
 
     def restart(self, lanes: Tensor, entry: Tensor | None) -> None:
-        """Makes ``entry`` the first of an episode in ``lanes``."""
+        """Starts an episode in the masked ``lanes``, with ``entry`` as its first value.
+
+        A late stream has no value yet at that point, so it ignores ``entry`` and holds zeros.
+        """
         old, axis = self.entries, self.batch_dims
-        slot = self._slot(None if self.stream.late else entry)
+        first = self._as_one_step(None if self.stream.late else entry)
         if self.stream.repeat:
-            new = slot.expand_as(old)
+            new = first.expand_as(old)
         else:
             new = torch.zeros_like(old)
-            new.narrow(axis, -1, 1).copy_(slot)
+            new.narrow(axis, -1, 1).copy_(first)
         self.entries = new.where(with_rank(lanes.to(old.device), new.ndim), old)
 
     def window(self) -> Tensor:
+        """Returns a copy of the current window, in the shape that the policy sees."""
         entries = self.entries.narrow(self.batch_dims, 0, self.stream.length).clone()
         return self.stream.shaped(entries, self.batch_dims, self.group_dims)
 
-    def _slot(self, entry: Tensor | None) -> Tensor:
+    def _as_one_step(self, entry: Tensor | None) -> Tensor:
+        """Returns ``entry``, or zeros, in the dtype and shape of one step of ``entries``."""
         like = self.newest
         entry = torch.zeros_like(like) if entry is None else entry.detach().to(like)
         return entry.reshape(like.shape).unsqueeze(self.batch_dims)
 
 
 class StepWindows:
-    """Windows for a loop that knows whole steps. ``example`` is one, as ``[lanes, ...]``."""
+    """Keeps the windows for a loop that has whole steps, including their "next" entries.
+
+    ``example`` is one such step, with ``[lanes, ...]`` entries, and gives the shapes and dtypes.
+    """
 
     def __init__(self, streams: Sequence[Stream], example: Leaves) -> None:
         self._tails = []
         for stream in per_tensor(streams, example, "the environment's steps"):
             require_known(stream, example)
-            # Every stream with an offset is read after the step, as actions are.
+            # Every stream with an offset is treated as late: it is read after the step.
             late = stream._replace(late=stream.offset > 0)
             self._tails.append(Tail(late, example[stream.source], 1, 0))
 
     def restart(self, lanes: Tensor, present: Leaves) -> Leaves:
-        """The windows to act on, after episodes have begun in ``lanes``."""
+        """Starts episodes in the masked ``lanes``, and returns the windows to act on."""
         for tail in self._tails:
             tail.restart(lanes, present.get(tail.stream.source))
         return {tail.stream.out: tail.window() for tail in self._tails}
 
     def push(self, step: Leaves) -> Leaves:
-        """The next windows of a step, by their keys under "next"."""
+        """Appends a finished step, and returns its next windows under their "next" keys."""
         for tail in self._tails:
             tail.push(step[tail.stream.source if tail.stream.offset else tail.stream.next_source])
         return {tail.stream.next_out: tail.window() for tail in self._tails}
 
 
 def require_known(stream: Stream, paths: Collection[Path]) -> None:
+    """Raises if a stream with offset 0 is not an observation, that is, has no "next" entry."""
     if not stream.offset and stream.next_source not in paths:
         raise ValueError(
             f"{show(stream.source)} is not an observation, so it is not known when the policy "
@@ -101,16 +126,21 @@ def require_known(stream: Stream, paths: Collection[Path]) -> None:
 
 
 class Stacker:
-    """Made by :meth:`HistoryWindows.stacker`."""
+    """Keeps history windows in a hand-written loop. :meth:`HistoryWindows.stacker` builds it."""
 
     def __init__(self, streams: Sequence[Stream], num_envs: int) -> None:
         self._streams, self._lanes = streams, whole("num_envs", num_envs)
         self._tails: dict[Path, Tail] = {}
         self._groups: Groups = {}
+        # A mask of the lanes in which the next ``push`` starts an episode, or None for no lane.
         self._fresh: Tensor | None = torch.ones(self._lanes, dtype=torch.bool)
 
     def reset(self, mask: object = None) -> None:
-        """The next ``push`` starts an episode in the lanes of a ``[num_envs]`` mask, or in all."""
+        """Makes the next ``push`` start a new episode.
+
+        Args:
+            mask: ``[num_envs]`` flags of the environments that were reset. None means all of them.
+        """
         lanes = torch.ones(self._lanes) if mask is None else torch.as_tensor(mask)
         if lanes.numel() != self._lanes:
             raise ValueError(
@@ -121,15 +151,18 @@ class Stacker:
         self._fresh = lanes if self._fresh is None else lanes | self._fresh.to(lanes.device)
 
     def push(self, streams: Mapping[Key, object]) -> TensorDictBase:
-        """Takes what is known just before acting, and returns the ``[num_envs]`` windows.
+        """Takes the values known just before acting, and returns the ``[num_envs]`` windows.
 
-        Give each stream's newest ``[num_envs, ...]`` value: the present observation, and the
-        *previous* step's action and ``("next", ...)`` entries, which are ignored in a lane that
-        was just reset. A stream left out adds zeros. Its window is absent until it has been given
-        once, since its shape is unknown.
+        Args:
+            streams: the newest ``[num_envs, ...]`` value for each key. That is the current
+                observation, but the *previous* step's action and ``("next", ...)`` entries, which
+                are ignored in an environment that was just reset. If a key is left out, zeros are
+                appended for it. Its window is absent until it has been given once, because its
+                shape is unknown until then.
         """
         sources = [stream.source for stream in self._streams]
-        if isinstance(streams, TensorDictBase):  # It may hold a whole step.
+        # A TensorDict may hold a whole step, so entries without a window are ignored.
+        if isinstance(streams, TensorDictBase):
             given, groups, _ = take_apart(streams)
             given = {path: given[path] for path in under(given, sources)}
         else:
@@ -138,7 +171,10 @@ class Stacker:
         for path, entry in given.items():
             if not under([path], sources):
                 known = ", ".join(map(show, sources))
-                raise KeyError(f"push got {show(path)}, but the streams are {known}.")
+                raise KeyError(
+                    f"push got {show(path)}, which has no history window. The streams are {known}. "
+                    "Leave it out, or add it to the HistoryWindows."
+                )
             if entry.shape[:1] != (self._lanes,):
                 raise ValueError(
                     f"{show(path)} has shape {list(entry.shape)}, but its leading dim must be "
@@ -162,11 +198,11 @@ class Stacker:
         return assemble(windows, groups, [self._lanes], None)
 
 
-# History windows as a TorchRL environment transform.
-
-
 class HistoryTransform(Transform):
-    """Made by :meth:`HistoryWindows.transform`."""
+    """An environment transform that adds history windows and ``is_init`` to each step.
+
+    :meth:`HistoryWindows.transform` builds it.
+    """
 
     def __init__(self, streams: Sequence[Stream]) -> None:
         super().__init__()
@@ -178,12 +214,12 @@ class HistoryTransform(Transform):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         raise TypeError(
-            "history.transform() belongs to an environment. For stored steps, use "
-            "TrajectoryBuffer(history=history) or history.build(data)."
+            "history.transform() belongs to an environment, and cannot be called on stored steps. "
+            "For those, use TrajectoryBuffer(history=history) or history.build(data)."
         )
 
     def _sources(self, observations: Composite) -> list[tuple[Stream, TensorSpec, int]]:
-        """Each stream, with the spec of its entry and the extra batch dims of its group."""
+        """Returns each stream with its entry's spec and its group's number of extra batch dims."""
         env = self.parent
         found: dict[Path, tuple[TensorSpec, int]] = {}
         for prefixes, specs in (
@@ -202,7 +238,7 @@ class HistoryTransform(Transform):
         streams = per_tensor(self._streams, found, where)
         for stream in streams:
             require_known(stream, found)
-        # Here every stream with an offset is read after the step, as actions are.
+        # Every stream with an offset is treated as late: it is read after the step.
         return [(s._replace(late=s.offset > 0), *found[s.source]) for s in streams]
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
@@ -245,7 +281,11 @@ class HistoryTransform(Transform):
         return self._reset(tensordict, tensordict_reset)
 
     def _lanes_to_reset(self, tensordict: TensorDictBase, batch: torch.Size) -> torch.Tensor:
-        """The environment's own reset signal, which outranks those of its groups."""
+        """Returns a mask of the lanes that are being reset.
+
+        The environment's root reset signal takes precedence over those of its groups. Without any
+        signal, all lanes are reset.
+        """
         for key in sorted(map(as_path, self.parent.reset_keys), key=len):
             signal = tensordict.get(key, None)
             if signal is not None:
@@ -277,6 +317,8 @@ class HistoryTransform(Transform):
 
 
 def _window_spec(stream: Stream, spec: TensorSpec, axis: int) -> TensorSpec:
+    """Returns the spec of a window, given its entry's ``spec`` and the ``axis`` of its length."""
+
     def widened(x: torch.Tensor) -> torch.Tensor:
         x = x.expand(spec.shape)
         if stream.squeeze and stream.length == 1:
@@ -284,7 +326,7 @@ def _window_spec(stream: Stream, spec: TensorSpec, axis: int) -> TensorSpec:
         return torch.stack([x] * stream.length, axis)
 
     shape = widened(spec.zero()).shape
-    if isinstance(spec, Bounded):  # Padding may lie outside the entry's own bounds.
+    if isinstance(spec, Bounded):  # The zeros of the padding may lie outside the entry's bounds.
         low, high = spec.space.low.clamp(max=0), spec.space.high.clamp(min=0)
         return Bounded(widened(low), widened(high), shape, spec.device, spec.dtype)
     if type(spec) is Categorical or spec.dtype is torch.bool:

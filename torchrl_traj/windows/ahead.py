@@ -1,4 +1,9 @@
-"""``FutureWindows``, ``offsets`` and ``NStep``: what a step takes from its segment."""
+"""Describes what a read takes from other steps: future windows, offsets and n-step transitions.
+
+None of them reaches outside the step's *segment*, which is its episode, or the unbroken part of
+that episode that is stored. A ``Span`` describes the window of one entry, as a list of offsets from
+the step.
+"""
 
 from __future__ import annotations
 
@@ -27,19 +32,19 @@ from torchrl_traj.windows.build import build
 
 _MOST_OFFSETS = 1 << 16
 
-# The description of windows that look ahead, or lie at offsets.
-
 
 class FutureWindows:
-    """Windows over a step and those after it, such as chunks of actions.
+    """Describes windows over a step and the steps after it, such as chunks of actions.
 
-    The window of ``x`` is ``x_future``, shaped ``[*batch, n, *entry]``. Past its segment's end it
-    repeats the last real entry, and ``x_future_mask``, shaped ``[*batch, n]``, is False. Pass this
-    as ``TrajectoryBuffer(future=...)`` to get the windows with each read.
+    The window of an entry ``x`` is named ``x_future``, and has shape ``[*batch, n, *entry]``. Past
+    the end of the episode, or of the part of it that is stored, the window repeats the last real
+    value, and ``x_future_mask``, of shape ``[*batch, n]``, is False. Pass this object as
+    ``TrajectoryBuffer(future=...)`` to get the windows with each read.
 
     Args:
-        streams: the length n for each key.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        streams: a mapping from each entry's key to the length n of its window.
+        keys: the names of the data's entries. By default, those of the ``TrajectoryBuffer`` are
+            used.
 
     Example:
         >>> data = FutureWindows({"observation": 3}).build(rollout(lanes=1, steps=3))  # 1, 2, 3
@@ -49,15 +54,24 @@ class FutureWindows:
 
     def __init__(self, streams: Mapping[Key, int], *, keys: Keys | None = None) -> None:
         if not isinstance(streams, Mapping):
-            raise TypeError(f"streams must map keys to lengths, got {type(streams).__name__}.")
+            raise TypeError(
+                f"streams must map keys to window lengths, as in {{'action': 16}}, got "
+                f"{type(streams).__name__}."
+            )
         self.keys = checked_keys(keys)
         self._given = {
             key: whole(f"The length of {key!r}", n, most=MOST_STEPS) for key, n in streams.items()
         }
-        spans_of(self)  # Raises if two windows would have one name.
+        spans_of(self)  # This raises if two windows would have the same name.
 
     def build(self, data: TensorDictBase, index: object = None) -> TensorDictBase:
-        """A ``[B, T]`` rollout, or ``data[index]``, with windows. ``data`` is left as it is."""
+        """Returns a rollout with the windows added. ``data`` itself is not changed.
+
+        Args:
+            data: a ``[B, T]`` rollout.
+            index: if given, only the steps ``data[index]`` are returned. Their windows still come
+                from the whole rollout.
+        """
         keys = self.keys or DEFAULT_KEYS
         return build(data, index, keys, "FutureWindows.build", (), spans=spans_of(self))
 
@@ -69,6 +83,7 @@ Offsets = dict[Key, tuple[int, ...]]
 
 
 def checked_offsets(offsets: Mapping[Key, Iterable[int]] | None) -> Offsets:
+    """Validates a buffer's ``offsets`` argument, and returns a tuple of ints for each key."""
     if offsets is None:
         return {}
     if not isinstance(offsets, Mapping):
@@ -77,54 +92,74 @@ def checked_offsets(offsets: Mapping[Key, Iterable[int]] | None) -> Offsets:
 
 
 def _steps(key: Key, given: Iterable[int]) -> tuple[int, ...]:
+    """Validates the offsets that were given for one key, and returns them as a tuple of ints."""
     name = f"offsets[{key!r}]"
     given = given.tolist() if isinstance(given, Tensor) else given
     if not isinstance(given, Iterable):
         raise TypeError(f"{name} must list its steps, such as range(16), got {given!r}.")
     if not 0 < len(steps := list(islice(given, _MOST_OFFSETS + 1))) <= _MOST_OFFSETS:
-        raise ValueError(f"{name} must have from 1 to {_MOST_OFFSETS} steps.")
+        raise ValueError(
+            f"{name} must list from 1 to {_MOST_OFFSETS} steps, but it has "
+            f"{'more' if steps else 'none'}."
+        )
     if any(isinstance(x, float) for x in steps):
-        raise TypeError(f"{name} counts steps. For t seconds, give round(t * fps).")
+        raise TypeError(
+            f"{name} contains a float, but offsets are whole numbers of steps. For an offset of t "
+            "seconds, give round(t * fps)."
+        )
     return tuple(whole(f"Each of {name}", x, -MOST_STEPS, MOST_STEPS) for x in steps)
 
 
 def spans_of(future: FutureWindows | None, offsets: Offsets | None = None) -> list[Span]:
-    """A future window of n steps is the one at the offsets ``range(n)``."""
+    """Returns a ``Span`` for each future window and offset window. Raises if names clash.
+
+    A future window of n steps is the window at the offsets ``range(n)``.
+    """
     lengths = future._given if future else {}
     spans = [_span(key, "future", range(n)) for key, n in lengths.items()]
     spans += [_span(key, "window", steps) for key, steps in (offsets or {}).items()]
     taken = [span.source for span in spans]
     for span in spans:
         if clash := under(taken, [span.out, span.mask]):
-            raise ValueError(f"Two entries would be named {show(clash[0])}. Leave one stream out.")
+            raise ValueError(
+                f"Two entries would be named {show(clash[0])}, because a window or its mask has "
+                "the same name as another window or as an entry that a window reads. Leave one of "
+                "the windows out."
+            )
         taken += span.out, span.mask
     return spans
 
 
 def _span(key: Key, suffix: str, offsets: Sequence[int]) -> Span:
+    """Returns the span of ``key``, whose output ``<name>_<suffix>`` never lies under "next"."""
     source = as_path(key)
     *group, name = source[1:] if source[0] == "next" and len(source) > 1 else source
     return Span(source, (*group, f"{name}_{suffix}"), (*group, f"{name}_{suffix}_mask"), offsets)
 
 
-# The description of n-step transitions.
-
-
 class NStep:
-    """n-step transitions, made when steps are read. ``n`` and ``gamma`` may be set at any time.
+    """Describes n-step transitions, which are computed when steps are read.
 
-    From each step it follows links for k <= n steps in all, to an endpoint. The reward becomes the
-    discounted sum. Every other ``"next"`` entry (flags and windows too) is the endpoint's, as is a
-    ``next_x`` beside ``x`` at the root. ``steps_to_next_obs`` is k, shaped like the reward, and
-    ``endpoint_index`` says where the endpoint is. TorchRL's losses then bootstrap with
+    A transition covers k <= n consecutive steps. It is shorter than n if the episode, or the part
+    of it that is stored, ends first. The last of the k steps is called the *endpoint*.
+
+    The reward becomes the discounted sum over the k steps. Every other ``"next"`` entry, including
+    flags and windows, is taken from the endpoint. So is an entry ``next_x`` that lies beside an
+    entry ``x`` at the root. ``steps_to_next_obs`` holds k, in the shape of the reward, and
+    ``endpoint_index`` holds the position of the endpoint. TorchRL's losses then bootstrap with
     ``gamma ** k``, so give them the same gamma.
 
+    The attributes ``n`` and ``gamma`` may be changed at any time.
+
     Args:
-        n: the most steps to take.
-        gamma: the discount.
-        incomplete: where k < n and the endpoint is not terminated, "shorten" or "drop" the step.
-        sums: further entries or groups to sum as the reward is, such as ``[("next", "cost")]``.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        n: the largest number of steps in a transition.
+        gamma: the discount factor.
+        incomplete: what to do with a step for which k < n although its endpoint is not terminated.
+            "shorten" uses the shorter transition, and "drop" leaves the step out.
+        sums: further entries, or groups of entries, to sum in the same way as the reward, such as
+            ``[("next", "cost")]``.
+        keys: the names of the data's entries. By default, those of the ``TrajectoryBuffer`` are
+            used.
 
     Example:
         >>> data = NStep(2, gamma=0.5).build(rollout(lanes=1, steps=3))  # rewards of 1
@@ -150,17 +185,25 @@ class NStep:
         self.n, self.gamma, self.incomplete, self.keys = n, gamma, incomplete, keys
         self._sums = tuple(map(as_path, [sums] if isinstance(sums, str) else sums))
         if ("next",) in self._sums:
-            raise ValueError(f"sums takes a list of keys, such as [('next', 'cost')], got {sums}.")
+            raise ValueError(
+                f"sums takes a list of keys, such as [('next', 'cost')], got {sums}, which names "
+                "all of 'next'. Put a single nested key inside a list."
+            )
 
     @property
     def sums(self) -> tuple[Path, ...]:
-        """The further entries that are summed."""
+        """The keys of the entries that are summed in addition to the reward."""
         return self._sums
 
     def build(self, data: TensorDictBase, index: object = None) -> TensorDictBase:
-        """The n-step transitions of a ``[B, T]`` rollout, or of ``data[index]``.
+        """Returns the n-step transitions of a rollout. ``data`` itself is not changed.
 
-        ``endpoint_index`` is the endpoint's time index. Dropped steps have their mask False.
+        In the result, ``endpoint_index`` is the endpoint's index along the time dim. Steps that
+        ``incomplete="drop"`` leaves out are still present, but their mask is False.
+
+        Args:
+            data: a ``[B, T]`` rollout.
+            index: if given, only the transitions that start at ``data[index]`` are returned.
         """
         keys = self.keys or DEFAULT_KEYS
         return build(data, index, keys, "NStep.build", (), lookahead(self), sums=self._sums)
@@ -171,11 +214,12 @@ class NStep:
 
 
 def lookahead(n_step: NStep | None) -> Lookahead:
+    """Returns the current n-step settings in the form that the kernels take."""
     if n_step is None:
         return ONE_STEP
     return Lookahead(n_step.n, n_step.gamma, drop=n_step.incomplete == "drop")
 
 
 def horizon(n_step: NStep | None) -> int:
-    """How many steps, from itself on, a step needs to be drawn."""
+    """Returns how many steps, counting itself, a step needs in order to be drawn; 0 if no limit."""
     return n_step.n if n_step is not None and n_step.incomplete == "drop" else 0

@@ -1,4 +1,4 @@
-"""Windows and n-step returns for a rollout, as a buffer would add them."""
+"""Adds windows and n-step returns to a rollout, with the same code that a buffer's reads use."""
 
 from __future__ import annotations
 
@@ -28,16 +28,29 @@ def build(
     spans: Sequence[Span] = (),
     sums: tuple[Path, ...] = (),
 ) -> TensorDictBase:
-    """A rollout, or its steps at ``index``, with what a buffer would add to them."""
+    """Returns a shallow copy of a rollout with the entries that a buffer's read would add.
+
+    Args:
+        data: the rollout.
+        index: selects the steps to return, or None for all of them.
+        keys: the names of the rollout's entries.
+        who: the name of the public method, for error messages.
+        streams: the history windows to add.
+        ahead: the n-step settings, or None to add windows instead.
+        spans: the future and offset windows to add.
+        sums: the entries, besides the reward, to sum over the n steps.
+    """
     ring, steps = ring_of(data, require_time_dim(data, who), keys, streams, spans)
     table, result = ring.table, data.copy()
     if "is_init" not in table.flag_paths:
         require_end_flags(table.flag_paths, keys, who)
     if (ids := table.flag_paths.get("traj_ids")) and ids != path_of(keys, "traj_ids"):
-        links = ring.links()  # Only ``env_index`` tells the environments apart.
+        # There are no trajectory ids, so only ``env_index`` tells the environments apart. Raise if
+        # most steps are not linked to the next one although no episode ends there.
+        links = ring.links()
         check_strays(int((links.mask & ~links.done & ~links.link)[:-1].sum()), ring.size)
     if index is not None:
-        index = index_on(index, torch.device("cpu"))  # It then serves entries on any device.
+        index = index_on(index, torch.device("cpu"))  # A CPU index works for entries on any device.
         result, steps = data[index].copy(), steps[index]  # type: ignore[index]
     if ahead is None:
         request, ahead = Request(tuple(table.rebuilt), checks=bool(streams)), ONE_STEP

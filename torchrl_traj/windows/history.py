@@ -1,4 +1,8 @@
-"""``HistoryWindows``: a step and those before it."""
+"""``HistoryWindows`` and ``Window``, which describe windows over a step and the steps before it.
+
+A *stream* is an entry that has a history window. The ``Stream`` record holds its window's settings,
+with all defaults filled in.
+"""
 
 from __future__ import annotations
 
@@ -14,18 +18,20 @@ from torchrl_traj.saving.state import State
 from torchrl_traj.windows.acting import HistoryTransform, Stacker
 from torchrl_traj.windows.build import build
 
-# Window: the description of one history window.
-
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """The entries of a stream at t-offset-length+1 ... t-offset, oldest first.
+    """Describes the history window of one entry.
+
+    At step t, the window holds the entry's values at steps ``t - offset - length + 1`` to
+    ``t - offset``, oldest first.
 
     Args:
-        length: how many entries. The window is shaped ``[*batch, length, *entry]``.
-        offset: how many steps before the present the window ends.
-        out_key: by default ``<last part of the key>_history``, in the stream's group.
-        squeeze: leave out the length axis when it is 1.
+        length: the number of steps in the window, which has shape ``[*batch, length, *entry]``.
+        offset: how many steps before the current one the window ends.
+        out_key: the key of the window. By default it is ``<last part of the key>_history``, in the
+            same group as the entry.
+        squeeze: whether to leave out the length dim when ``length`` is 1.
 
     Example:
         >>> HistoryWindows({"action": Window(2, offset=1)}).max_reach
@@ -42,24 +48,29 @@ class Window:
         self.__dict__["length"] = whole("length", self.length, most=MOST_STEPS)
         self.__dict__["offset"] = whole("offset", self.offset, 0, MOST_STEPS)
         if self.out_key is not None and as_path(self.out_key)[0] == "next":
-            raise ValueError(f"out_key={self.out_key!r} must not lie under 'next'.")
-
-
-# The description of a set of history windows, and the ways to get them.
+            raise ValueError(
+                f"out_key={self.out_key!r} must not lie under 'next', because the next step's "
+                "window is written there automatically. Leave 'next' out of the key."
+            )
 
 
 class HistoryWindows:
-    """Windows over recent steps, the same bit for bit when acting and when learning.
+    """Describes windows over recent steps, which are bitwise equal when acting and when learning.
 
-    The window of ``x`` is ``x_history``, and ``("next", "x_history")`` is the one that the policy
-    would see next if the episode went on. Pass this as ``TrajectoryBuffer(history=...)`` to store
-    no window and rebuild them on each read.
+    The window of an entry ``x`` is named ``x_history``. ``("next", "x_history")`` is the window
+    that the policy would see at the next step if the episode went on. Pass this object as
+    ``TrajectoryBuffer(history=...)``, and the buffer rebuilds the windows at each read instead of
+    storing them.
 
     Args:
-        streams: a ``Window`` or a length for each key. Actions and ``("next", ...)`` keys are not
-            known when the policy acts, so their offset is at least 1, and 1 for a bare length.
-        pad: before an episode's start, "zeros", or "repeat" the first entry of offset-0 streams.
-        keys: entry names; by default the ``TrajectoryBuffer``'s.
+        streams: a mapping from each entry's key to a :class:`Window` or a length. Actions and
+            ``("next", ...)`` entries are not yet known when the policy acts, so their offset must
+            be at least 1. If only a length is given for them, the offset is 1.
+        pad: what fills the part of a window that lies before the episode's start. "zeros" fills it
+            with zeros. "repeat" repeats the episode's first value in windows with offset 0, and
+            uses zeros in the others.
+        keys: the names of the data's entries. By default, those of the ``TrajectoryBuffer`` are
+            used.
 
     Example:
         >>> history = HistoryWindows({"observation": 3})
@@ -72,7 +83,10 @@ class HistoryWindows:
         self, streams: Mapping[Key, Window | int], pad: str = "zeros", *, keys: Keys | None = None
     ) -> None:
         if not isinstance(streams, Mapping):
-            raise TypeError(f"streams must map keys to windows, got {type(streams).__name__}.")
+            raise TypeError(
+                f"streams must map keys to windows or lengths, as in {{'observation': 4}}, got "
+                f"{type(streams).__name__}."
+            )
         self._pad = one_of("pad", pad, ("zeros", "repeat"))
         self._keys = checked_keys(keys)
         self._given = dict(streams)
@@ -87,6 +101,7 @@ class HistoryWindows:
             taken.append(stream.out)
 
     def _settle(self, key: Key, window: Window | int) -> Stream:
+        """Returns the ``Stream`` for one key, with its default offset and output key filled in."""
         source = as_path(key)
         actions = paths_of(self._keys or DEFAULT_KEYS, "action")
         late = source[0] == "next" or "action" in source or source in actions
@@ -104,18 +119,23 @@ class HistoryWindows:
 
     @property
     def max_reach(self) -> int:
-        """How many steps back the windows look: the greatest ``offset + length - 1``."""
+        """The number of steps that the windows look back: the largest ``offset + length - 1``."""
         return max((stream.reach for stream in self._streams), default=0)
 
     def transform(self) -> HistoryTransform:
-        """A new environment transform that gives the policy its windows and ``is_init``.
+        """Returns a new environment transform that gives the policy its windows and ``is_init``.
 
-        Append it after any transform that changes a stream.
+        Append it after any transform that changes an entry from which a window is built.
         """
         return HistoryTransform(self._streams)
 
     def stacker(self, num_envs: int) -> Stacker:
-        """Windows for a hand-written loop over ``num_envs`` environments.
+        """Returns an object that keeps the windows in a hand-written environment loop.
+
+        Call its ``push`` before each action, and its ``reset`` when environments are reset.
+
+        Args:
+            num_envs: the number of environments that the loop steps together.
 
         Example:
             >>> stacker = HistoryWindows({"observation": 2, "action": 1}).stacker(1)
@@ -127,17 +147,24 @@ class HistoryWindows:
         return Stacker(self._streams, num_envs)
 
     def build(self, data: TensorDictBase, index: object = None) -> TensorDictBase:
-        """A ``[B, T]`` rollout, or ``data[index]``, with windows. ``data`` is left as it is.
+        """Returns a rollout with the windows added. ``data`` itself is not changed.
 
-        A step whose windows reach past a missing link, other than its episode's start, has its
-        mask False.
+        A step's mask is set to False if its windows need earlier steps of its episode that are
+        missing, as when the rollout begins in the middle of an episode. Windows that reach before
+        the episode's start are padded, and stay valid.
+
+        Args:
+            data: a ``[B, T]`` rollout.
+            index: if given, only the steps ``data[index]`` are returned. Their windows still come
+                from the whole rollout.
         """
         if not self._streams:
             return data.copy() if index is None else data[index]
         return build(data, index, self._keys or DEFAULT_KEYS, "HistoryWindows.build", self._streams)
 
     def __getstate__(self) -> State:
-        return {name: x for name, x in vars(self).items() if name != "_streams"}  # a subclass's too
+        # Keep a subclass's attributes too. ``__setstate__`` rebuilds ``_streams``.
+        return {name: x for name, x in vars(self).items() if name != "_streams"}
 
     def __setstate__(self, state: State) -> None:
         self.__dict__.update(state)
@@ -148,11 +175,12 @@ class HistoryWindows:
 
 
 def keys_of(history: HistoryWindows | None) -> Keys | None:
+    """Returns the ``Keys`` that ``history`` was built with, or None if it has none."""
     return None if history is None else history._keys
 
 
 def streams_of(history: HistoryWindows | None, keys: Keys) -> tuple[Stream, ...]:
-    """The streams of ``history``, under a buffer's keys unless it has its own."""
+    """Returns the streams of ``history``, using a buffer's ``keys`` unless it has its own."""
     if history is None:
         return ()
     return HistoryWindows(history._given, history._pad, keys=history._keys or keys)._streams
