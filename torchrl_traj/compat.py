@@ -219,7 +219,11 @@ def contents(storage: TensorStorage) -> Any:
             f"ndim=1 or 2, got {type(storage).__name__} with "
             f"ndim={getattr(storage, 'ndim', None)}."
         )
-    if not storage.initialized and allocates_anywhere(storage) and storage._init_event.is_set():
+    if (
+        not storage.initialized
+        and allocates_in_any_process(storage)
+        and storage._init_event.is_set()
+    ):
         storage._wait_for_init()  # Another process allocated it.
     data = storage._storage if storage.initialized else None
     if data is not None and not (is_tensor_collection(data) and data.ndim == storage.ndim):
@@ -236,7 +240,7 @@ def stored(storage: object) -> object:
     return getattr(storage, "_storage", None)
 
 
-def allocates_anywhere(storage: TensorStorage) -> bool:
+def allocates_in_any_process(storage: TensorStorage) -> bool:
     """Returns whether the first process to write allocates the storage for all processes."""
     return getattr(storage, "shared_init", False)
 
@@ -260,7 +264,7 @@ def deallocate(storage: TensorStorage, max_size: int) -> None:
 def has_default_files(storage: TensorStorage) -> bool:
     """Returns whether TorchRL would put this memmap storage in shared memory, not on disk."""
     is_memmap = isinstance(storage, LazyMemmapStorage)
-    return is_memmap and storage.scratch_dir is None and not allocates_anywhere(storage)
+    return is_memmap and storage.scratch_dir is None and not allocates_in_any_process(storage)
 
 
 def keep_files(storage: LazyMemmapStorage) -> None:

@@ -17,7 +17,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels.backends import hard_flag
+from torchrl_traj.kernels.backends import require_binary
 from torchrl_traj.kernels.recurrence import (
     GAE,
     NAMES,
@@ -273,7 +273,7 @@ def gae_with_gaps(operands: list[Operand], skip: Tensor, time_dim: int) -> tuple
     shape, _ = broadcast(list(tensors), list(tensors.values()), range(len(tensors)))
     if not torch.compiler.is_compiling():
         for name in ("done", "terminated", "mask", "skip"):
-            hard_flag(name, tensors.get(name))
+            require_binary(name, tensors.get(name))
     full = {name: with_rank(x, len(shape)).expand(shape) for name, x in tensors.items()}
     skip, terminated = full["skip"].bool(), full["terminated"].bool()
     done = full["done"].bool() | terminated

@@ -5,7 +5,7 @@ same name as a flat tuple of strings. A *field* is the name of an attribute of `
 "reward". A ``Has`` is a function that tells whether the data has a given path.
 
 The file also finds the flags that decide where episodes begin and end (``flag_paths``), and passes
-a buffer's keys to the transforms that it runs (``lending_keys``).
+a buffer's keys to the transforms that it runs (``using_keys``).
 """
 
 from __future__ import annotations
@@ -308,7 +308,7 @@ def keys_attribute() -> Checked[Keys | None]:
     return Checked(lambda _, keys: checked_keys(keys))
 
 
-def overlaid(base: Keys, own: Keys | None) -> Keys:
+def merged_keys(base: Keys, own: Keys | None) -> Keys:
     """Returns ``base``, with the fields that the user set in ``own`` replaced by those."""
     if own is None or own is base or not named(base):
         return own or base
@@ -353,7 +353,7 @@ def require_end_flags(fields: dict[str, Path], keys: Keys, who: str) -> None:
 
 
 class _Loan(NamedTuple):
-    """What a buffer or ``refresh`` passes to the transforms that it runs. See ``lending_keys``."""
+    """What a buffer or ``refresh`` passes to the transforms that it runs. See ``using_keys``."""
 
     keys: Keys = DEFAULT_KEYS
     laid_out: bool = False  # True if the caller has already arranged the steps as [B, T].
@@ -369,7 +369,7 @@ def _loan() -> _Loan:
 
 def keys_in_force(own: Keys | None) -> Keys:
     """Returns the keys of the running buffer or ``refresh``, overridden by ``own``."""
-    return overlaid(_loan().keys, own)
+    return merged_keys(_loan().keys, own)
 
 
 def is_laid_out_by_buffer() -> bool:
@@ -386,7 +386,7 @@ def time_dim_in_force(own: int | None) -> int | None:
 
 
 @contextmanager
-def lending_keys(keys: Keys, laid_out: bool = False) -> Iterator[None]:
+def using_keys(keys: Keys, laid_out: bool = False) -> Iterator[None]:
     """Makes ``keys`` available to the transforms that this thread runs inside the block.
 
     The keys cannot be passed as an argument. A user's function, or one of TorchRL's wrappers, may

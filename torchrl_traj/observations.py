@@ -2,7 +2,7 @@
 
 ``Keys(observation=...)`` names them. Without it, they are guessed from their names, or from having
 a *next entry*, which is the same key under "next". Every error that results from such a guess
-includes ``NAME_THEM``. ``templates`` maps each key of the data to a tensor of its shape.
+includes ``OBSERVATION_ADVICE``. ``templates`` maps each key of the data to a tensor of its shape.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from torchrl_traj.keys import (
 )
 from torchrl_traj.tensors import under
 
-NAME_THEM = "To say which entries are the observations, pass keys=Keys(observation=...)."
+OBSERVATION_ADVICE = "To say which entries are the observations, pass keys=Keys(observation=...)."
 
 # These have a next entry in TorchRL's data, but are not observations.
 _NOT_OBSERVED = {"reward", *END_FLAGS, "is_init", "policy_version"}

@@ -23,7 +23,7 @@ from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 from torchrl_traj import compat
 from torchrl_traj.checks import whole
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.backends import hard_flag
+from torchrl_traj.kernels.backends import require_binary
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import DEFAULT_KEYS, Key, Path, path_of, show
 from torchrl_traj.saving import files
@@ -238,7 +238,7 @@ def outcomes_of(reward: object, terminated: object, truncated: object, count: in
             )
         leaf = leaf.detach() if leaf.requires_grad else leaf
         if path != ("reward",):
-            hard_flag(path[0], leaf)
+            require_binary(path[0], leaf)
         leaf = leaf.float() if path == ("reward",) else leaf.bool()
         outcomes["next", path[0]] = leaf if leaf.shape[1:][-1:] == (1,) else leaf.unsqueeze(-1)
     return outcomes

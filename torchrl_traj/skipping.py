@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_traj.kernels.backends import hard_flag
+from torchrl_traj.kernels.backends import require_binary
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import BURN_IN_MASK, Keys, Path, path_of, show, skip_path
 
@@ -23,7 +23,7 @@ def skip_flags(path: Path, entry: Tensor, batch: Sequence[int]) -> Tensor:
             f"Keys(skip=...) needs one flag for each step, but {show(path)} has shape "
             f"{list(entry.shape[len(batch) :])} for each. To leave out parts of a step, use a mask."
         )
-    hard_flag(show(path), entry)
+    require_binary(show(path), entry)
     return entry.reshape(batch).bool()
 
 

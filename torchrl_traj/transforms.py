@@ -20,7 +20,7 @@ from torchrl.envs import Compose, Transform
 from torchrl_traj import compat, functional
 from torchrl_traj.checks import finite, nonnegative, truth, unit
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.backends import check_values, hard_flag
+from torchrl_traj.kernels.backends import check_values, require_binary
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import (
     BURN_IN_MASK,
@@ -334,12 +334,12 @@ def boundaries(entries: Entries, dim: int, who: str) -> Operands:
     else:
         if not torch.compiler.is_compiling():
             for field in END_FLAGS:
-                hard_flag(field, flags.get(field))
+                require_binary(field, flags.get(field))
         ends = {field: flags[field].bool() for field in END_FLAGS if field in flags}
         rank = max([flag.ndim for flag in ends.values()])
         done, terminated = plain.endings({field: with_rank(x, rank) for field, x in ends.items()})
     if done.is_floating_point() and not torch.compiler.is_compiling():
-        hard_flag("done", done)
+        require_binary("done", done)
     done, mask = plain.stops(done, flags, dim), flags.get("mask")
     rule = {"done": done, "terminated": terminated, "mask": mask, "time_dim": dim}
     if entries.keys.skip is not None:

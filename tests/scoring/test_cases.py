@@ -31,6 +31,7 @@ from torchrl_traj import (
     HistoryWindows,
     Keys,
     RhoTransform,
+    StepSampler,
     TrajectoryBuffer,
     describe,
     refresh,
@@ -275,3 +276,15 @@ def test_no_other_way_of_rewriting_compounds():
             refresh(buffer, transform=transform)
     for _ in range(3):
         refresh(buffer, transform=lambda data: data.set(cost, torch.rand(1, 2, 1)))
+
+
+@pytest.mark.parametrize("steps", [3, 8, 12])
+def test_steps_written_to_an_emptied_stock_buffer_are_newer_than_its_refresh(steps):
+    buffer, world = make_buffer("tensordict", 40, sampler=StepSampler()), World(2)
+    buffer.extend(world.rollout(8))
+    refresh(buffer, critic=identity_critic(), transform=GAETransform(0.9, 0.9))
+    buffer.empty()
+    rollout = world.rollout(steps)
+    buffer.extend(rollout.set("advantage", torch.zeros_like(rollout["next", "reward"])))
+    with pytest.raises(RuntimeError, match=f"{2 * steps} steps are unscored"):
+        buffer.sample(4)

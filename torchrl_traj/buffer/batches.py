@@ -34,7 +34,7 @@ from torchrl_traj.kernels.backends import before_call
 from torchrl_traj.kernels.jobs import Draw, Lookahead
 from torchrl_traj.kernels.operands import DONE, integers
 from torchrl_traj.kernels.recurrence import with_rank
-from torchrl_traj.keys import BURN_IN_MASK, INDEX, WEIGHT, Key, Keys, as_path, lending_keys, path_of
+from torchrl_traj.keys import BURN_IN_MASK, INDEX, WEIGHT, Key, Keys, as_path, path_of, using_keys
 from torchrl_traj.ring.read import Plan, Request, put_mask, replaced_by_draw
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import is_ours, require_steps, reseed_in_worker
@@ -111,7 +111,7 @@ def _read(
             store.settings.relabeller, ring, draw.steps, ahead if request.n_step else None
         )
     elif out is not None and ring.keys.skip is None and not compat.changes_batches(buffer):
-        if out.read_straight(ring, plan, draw, ahead):
+        if out.read_directly(ring, plan, draw, ahead):
             return out.data
         plan = ring.plan(request._replace(only=out.form.wanted))
     pin = out is None and compat.pins_memory(buffer) and ring.device == _CPU
@@ -189,7 +189,7 @@ def run_transforms(
     ``along_time=False`` says that the batch is not in time order, so the transforms that work along
     time, such as the estimators, are left out.
     """
-    with lending_keys(keys):
+    with using_keys(keys):
         for part in parts_of(buffer.transform):
             if along_time and buffer.n_step is not None:
                 _check_suits_sums(part, keys, buffer.n_step.n)

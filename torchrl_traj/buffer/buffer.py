@@ -74,7 +74,7 @@ from torchrl_traj.samplers.prioritized import (
     update_at,
     update_from_batch,
 )
-from torchrl_traj.samplers.slices import steps_a_row
+from torchrl_traj.samplers.slices import steps_per_row
 from torchrl_traj.saving.state import State, cloned
 from torchrl_traj.store.own import OwnStore, lock_together
 from torchrl_traj.store.stock import store_of
@@ -495,7 +495,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         if out is None:
             size = compat.agreed_batch_size(self, batch_size)
         else:
-            size = batch_size_of(out, batch_size, steps_a_row(sampler))
+            size = batch_size_of(out, batch_size, steps_per_row(sampler))
         simple = not (waiting or return_info or include_info is False or store.tracks_generations)
         if size is not None and simple and is_ours(sampler) and compat.may_draw_at_once(self):
             return draw_batch(self, store, size, out)

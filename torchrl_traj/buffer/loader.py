@@ -65,7 +65,7 @@ class _Epoch(NamedTuple):
 
     selection: Selection  # the items that it may serve
     steps: int  # how many steps it serves
-    generation: int  # the store's ``reset_count``, which changes when it is emptied or loaded
+    reset_count: int  # the store's ``reset_count``, which changes when it is emptied or loaded
 
 
 class Loader:
@@ -105,8 +105,8 @@ class Loader:
                 "Leave out slice_len, burn_in, cross_episodes and out."
             )
         if out is not None:
-            steps_a_row = 1 if slice_len is None else whole("slice_len", slice_len)
-            batch_size = batch_size_of(out, batch_size, steps_a_row)
+            steps_per_row = 1 if slice_len is None else whole("slice_len", slice_len)
+            batch_size = batch_size_of(out, batch_size, steps_per_row)
             if num_minibatches is not None:
                 raise ValueError(
                     "out has one size, but num_minibatches can serve batches of several sizes. "
@@ -374,7 +374,7 @@ def _survivors(
     store: OwnStore, ring: Ring, chosen: Tensor, epoch: _Epoch, slicing: Slicing | None
 ) -> Tensor:
     """Returns those ``chosen`` items that no write has displaced since the epoch was planned."""
-    if store.now.reset_count != epoch.generation:
+    if store.now.reset_count != epoch.reset_count:
         return chosen[:0]
     return surviving(epoch.selection, chosen, ring, slicing.length if slicing else 1)
 

@@ -35,8 +35,8 @@ from torchrl_traj.keys import (
     Path,
     as_path,
     checked_keys,
+    merged_keys,
     named,
-    overlaid,
     paths_of,
     show,
 )
@@ -149,7 +149,7 @@ def _settle_keys(keys: Keys | None, parts: Iterable[Keys | None], sampler: Sampl
                     f"{field} is named both {getattr(settled, field)!r} and "
                     f"{getattr(part, field)!r}. A buffer, its windows and its n_step must agree."
                 )
-        settled = overlaid(settled, part)
+        settled = merged_keys(settled, part)
     if not named(settled) and isinstance(sampler, RingSampler):
         return sampler.keys or settled
     return settled

@@ -17,7 +17,7 @@ from torch.autograd.graph import increment_version
 
 from torchrl_traj import compat
 from torchrl_traj.buffer.out_form import Kinds, OutForm, kinds_of, with_batch
-from torchrl_traj.buffer.out_memory import Misfit, check_memory
+from torchrl_traj.buffer.out_memory import OutMismatch, check_memory
 from torchrl_traj.checks import MOST_BATCH, whole
 from torchrl_traj.kernels.jobs import Allocator, Draw, Lookahead, Outputs, Share
 from torchrl_traj.keys import STEPS_TO_NEXT, WEIGHT, Key, Path, as_path
@@ -31,17 +31,17 @@ from torchrl_traj.tensors import take_apart
 _MOST_FORMS = 8
 
 
-def batch_size_of(data: object, given: int | None, steps_a_row: int) -> int:
+def batch_size_of(data: object, given: int | None, steps_per_row: int) -> int:
     """Returns the number of steps to draw for ``out=data``.
 
     A ``given`` size is returned as it is. If it does not suit ``data``, the later comparison of
-    shapes raises. ``steps_a_row`` is the slice length, or 1 for single steps.
+    shapes raises. ``steps_per_row`` is the slice length, or 1 for single steps.
     """
     if not isinstance(data, TensorDict) or not data.batch_size:
         found = "one with no batch dim" if isinstance(data, TensorDict) else type(data).__name__
         raise TypeError(f"out must be a TensorDict like those that sample gives, got {found}.")
     if given is None:
-        return data.batch_size[0] * steps_a_row
+        return data.batch_size[0] * steps_per_row
     return whole("batch_size", given, most=MOST_BATCH)
 
 
@@ -116,7 +116,7 @@ class Out(NamedTuple):
             form.checked = paths
         return paths
 
-    def read_straight(self, ring: Ring, whole: Plan, draw: Draw, ahead: Lookahead) -> bool:
+    def read_directly(self, ring: Ring, whole: Plan, draw: Draw, ahead: Lookahead) -> bool:
         """Has the kernels fill ``out`` directly if they can, and returns whether they did.
 
         ``whole`` is the plan of the full batch, of which only the entries in ``out`` are read.
@@ -148,7 +148,7 @@ class Out(NamedTuple):
     def copy_from(self, batch: object) -> TensorDictBase:
         """Copies a finished batch into the user's TensorDict, and returns that TensorDict."""
         if not isinstance(batch, TensorDictBase):
-            raise Misfit(
+            raise OutMismatch(
                 "out needs batches that are TensorDicts, but the buffer's collate_fn or "
                 f"transforms returned a {type(batch).__name__}. Sample without out=."
             )

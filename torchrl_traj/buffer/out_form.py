@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from torchrl_traj.buffer.out_memory import Misfit
+from torchrl_traj.buffer.out_memory import OutMismatch
 from torchrl_traj.keys import STEPS_TO_NEXT, Path, show
 from torchrl_traj.tensors import take_apart
 
@@ -82,7 +82,7 @@ class OutForm:
         leaves, groups, _ = take_apart(data)
         for path in groups:
             if not isinstance(group := data.get(path), TensorDict):
-                raise Misfit(
+                raise OutMismatch(
                     f"The group {show(path)} of out is a {type(group).__name__}, which cannot be "
                     "filled in place. Pass out.contiguous()."
                 )
@@ -109,14 +109,14 @@ class OutForm:
     def fitted(self, given: Kinds, shape: torch.Size) -> list[Path]:
         """Returns the keys to fill from a batch of this ``shape`` that has the ``given`` entries.
 
-        It raises ``Misfit`` if ``out`` lacks a needed entry, or has one that the batch cannot fill.
+        It raises ``OutMismatch`` if ``out`` lacks a needed entry, or has one that the batch cannot fill.
         """
         if shape != self.shape:
             raise _misshapen(self, shape)
         for path in given:
             is_needed = path in self._needed or path[-1:] == STEPS_TO_NEXT
             if is_needed and path not in self.kinds:
-                raise Misfit(
+                raise OutMismatch(
                     f"The draw gives {show(path)}, but out has no such entry, and a loss would be "
                     "silently wrong without it. Keep that entry in out. If earlier draws lacked "
                     "it, as they can while a member of a MixedBuffer is empty, make out from a "
@@ -129,21 +129,21 @@ class OutForm:
             elif path in self._priority_paths:
                 continue
             elif path not in given:
-                raise Misfit(
+                raise OutMismatch(
                     f"out has {show(path)}, which this draw does not give. Exclude it. If a loss "
                     "wrote it there, give the loss a shallow copy of the batch: out.copy()."
                 )
             else:
-                raise Misfit(
+                raise OutMismatch(
                     f"{show(path)} is {_described(kind)} in out, but the draw gives "
                     f"{_described(given[path])}. Make out from a batch of this buffer."
                 )
         return paths
 
 
-def _misshapen(form: OutForm, shape: torch.Size) -> Misfit:
+def _misshapen(form: OutForm, shape: torch.Size) -> OutMismatch:
     """Returns the error for an ``out`` whose batch shape is not the draw's."""
-    return Misfit(
+    return OutMismatch(
         f"out has the batch shape {list(form.shape)}, but this draw has {list(shape)}. If an "
         "epoch's last batch is short, give the sampler drop_last=True, and the buffer a "
         "batch_size. Otherwise pass the batch_size that out was drawn with. The entries that "

@@ -12,7 +12,7 @@ from torchrl_traj.keys import Path, show
 from torchrl_traj.tensors import Leaves
 
 
-class Misfit(ValueError):
+class OutMismatch(ValueError):
     """Raised when a batch does not fit an ``out``. Nothing has been written to that ``out``."""
 
 
@@ -76,5 +76,7 @@ def _overlap(tensors: list[Tensor]) -> bool:
     return int(used.count_nonzero()) < sum(x.nbytes for x in tensors)
 
 
-def _unfit(path: Path, fault: str) -> Misfit:
-    return Misfit(f"{show(path)} in out {fault}. Give it a tensor of its own, as out.clone() does.")
+def _unfit(path: Path, fault: str) -> OutMismatch:
+    return OutMismatch(
+        f"{show(path)} in out {fault}. Give it a tensor of its own, as out.clone() does."
+    )

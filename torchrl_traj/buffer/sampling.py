@@ -9,7 +9,7 @@ from torchrl.data import ReplayBuffer
 from torchrl_traj import compat
 from torchrl_traj.buffer.batches import Info, deliver, draw_stock, gather
 from torchrl_traj.buffer.out import Out, out_for
-from torchrl_traj.buffer.out_memory import Misfit
+from torchrl_traj.buffer.out_memory import OutMismatch
 from torchrl_traj.kernels.backends import before_call
 from torchrl_traj.keys import INDEX
 from torchrl_traj.ring.ring import Ring
@@ -99,7 +99,7 @@ def draw_batch(
         if kind is not None:
             out.form.fitting_draws.add(kind)
         return batch
-    except Misfit:
+    except OutMismatch:
         if before is not None:
             with store.locked():
                 before.restore()

@@ -226,11 +226,11 @@ class SubsetBehaviour(ReplayBuffer):
         return {"transform": self.transform, "batch_size": self.batch_size, "state": state}
 
 
-def take_anew(subset: SubsetBehaviour) -> OwnStore:
+def take_from_parent(subset: SubsetBehaviour) -> OwnStore:
     """Rebinds a subset to its parent's current steps, by the same rows of the episode table."""
     parent, rows = subset._made_from
     if isinstance(parent, SubsetBehaviour) and own_store(parent).is_outdated:
-        take_anew(parent)
+        take_from_parent(parent)
     whole = own_store(parent)
     first, length = whole.ring(one_step=True).segments()
     _rows(rows, len(first))  # This raises if the parent has too few episodes for these rows.

@@ -19,7 +19,7 @@ from torchrl_traj.datasets.conform import Conformer
 from torchrl_traj.datasets.flags import reconciled
 from torchrl_traj.datasets.forms import Episodes
 from torchrl_traj.datasets.packing import pack
-from torchrl_traj.keys import Path, as_path, lending_keys
+from torchrl_traj.keys import Path, as_path, using_keys
 from torchrl_traj.samplers.base import RingSampler, announce
 from torchrl_traj.samplers.prioritized import has_own_priorities, is_prioritized, update_at
 from torchrl_traj.store.checks import Write, time_of_write, write_of
@@ -143,7 +143,7 @@ def _check_may_write(store: OwnStore) -> None:
         return
     if not store.is_shared:
         raise RuntimeError(FORKED_UNSHARED)
-    if not store.storage.initialized and not compat.allocates_anywhere(store.storage):
+    if not store.storage.initialized and not compat.allocates_in_any_process(store.storage):
         raise RuntimeError(
             "This buffer was forked before its storage was allocated. Write to it once and empty() "
             "it before starting the process, or use a storage with shared_init=True."
@@ -164,7 +164,7 @@ def _through_transforms(buffer: ReplayBuffer, settings: Settings, write: Write) 
         timed=True,
         lookup=lambda _: {0: "", **write.strings},
     )
-    with lending_keys(settings.keys, laid_out=True):
+    with using_keys(settings.keys, laid_out=True):
         data = buffer.transform.inv(data)
     if data is None:
         return None

@@ -23,7 +23,7 @@ from torchrl.data.replay_buffers import Sampler, StorageCheckpointerBase
 from torchrl_traj import compat
 from torchrl_traj.checkpoint import stock
 from torchrl_traj.checkpoint.ring import check_settings, prepare_ring, saved_ring, saved_settings
-from torchrl_traj.kernels.backends import raise_faults
+from torchrl_traj.kernels.backends import raise_deferred_errors
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import is_ours, restart
 from torchrl_traj.saving import files
@@ -48,7 +48,7 @@ def capture(buffer: ReplayBuffer, store: OwnStore, stock_sampler: bool = True) -
 
     If ``stock_sampler`` is False, the state of one of TorchRL's samplers is left out.
     """
-    raise_faults(wait=True)
+    raise_deferred_errors(wait=True)
     ring = saved_ring(store)
     store.move_cursors(changed=False)
     return {

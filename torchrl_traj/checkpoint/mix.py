@@ -32,7 +32,7 @@ class Saved(NamedTuple):
     store: OwnStore | None  # It is None for one of TorchRL's buffers, and for one in a Ray actor.
     loads_itself: bool  # It has to be loaded through its own methods.
     # For a subset, this selects its episodes again from its parent's present steps.
-    take_anew: Callable[[], OwnStore] | None
+    take_from_parent: Callable[[], OwnStore] | None
 
     @property
     def has_read_only_state(self) -> bool:
@@ -103,8 +103,8 @@ def load_members(members: Sequence[Saved], source: State | Checkpoint, also: Cha
             if member.store is not None and member.is_read_only:
                 if (part := _read_only_part(source, member)) is None:
                     continue
-                if member.take_anew is not None and member.store.lock_rank in loaded_locks:
-                    subsets_of_members.append((member.buffer, member.take_anew, part))
+                if member.take_from_parent is not None and member.store.lock_rank in loaded_locks:
+                    subsets_of_members.append((member.buffer, member.take_from_parent, part))
                 else:
                     changes.append((member.store, read_only.prepare(member.buffer, part)))
             elif (empty := _unwritten_part(source, member)) is not None:
@@ -128,8 +128,8 @@ def load_members(members: Sequence[Saved], source: State | Checkpoint, also: Cha
             _commit(changes, also)
             raise
         # These subsets come last, because they need their parents' loaded steps.
-        for subset, take_anew, part in subsets_of_members:
-            take_anew().run(read_only.prepare(subset, part))
+        for subset, take_from_parent, part in subsets_of_members:
+            take_from_parent().run(read_only.prepare(subset, part))
 
 
 def _commit(changes: list[tuple[OwnStore, Change]], also: Change) -> None:

@@ -29,7 +29,11 @@ from torchrl_traj.keys import (
     require_end_flags,
     show,
 )
-from torchrl_traj.observations import NAME_THEM, observations_by_name, observations_with_next
+from torchrl_traj.observations import (
+    OBSERVATION_ADVICE,
+    observations_by_name,
+    observations_with_next,
+)
 from torchrl_traj.ring.ring import rollout_ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.store.checks import Write, check_first, check_texts
@@ -298,5 +302,5 @@ def _last_step_error(lacking: list[Path]) -> ValueError:
         f"The episode's last step is not terminated, and has no next {show(lacking[0])} to "
         "bootstrap from. To keep every step and store no next entries, pass next_keys=(). To drop "
         f"such last steps, with their action and reward, pass next_keys={names}. Or add the final "
-        f"observation to the episode. {NAME_THEM}"
+        f"observation to the episode. {OBSERVATION_ADVICE}"
     )

@@ -26,7 +26,7 @@ from torchrl_traj.datasets.mappings import (
     with_equal_lengths,
 )
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.backends import hard_flag
+from torchrl_traj.kernels.backends import require_binary
 from torchrl_traj.keys import (
     END_FLAGS,
     INDEX,
@@ -304,7 +304,7 @@ def _check_single(write: Write, keys: Keys) -> None:
     if not ends:
         return
     for field, x in ends.items():
-        hard_flag(show(paths[field]), x)
+        require_binary(show(paths[field]), x)
     flags = {field: x.reshape(write.steps, -1).bool() for field, x in ends.items()}
     done = plain.endings(flags)[0].all(1)[:-1]
     if "mask" in paths:  # An end flag that is followed by padding is not an error.

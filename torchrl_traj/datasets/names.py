@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels.backends import hard_flag
+from torchrl_traj.kernels.backends import require_binary
 from torchrl_traj.keys import Path, show
 from torchrl_traj.store.checks import Write
 from torchrl_traj.tensors import Groups, Leaves, under
@@ -161,5 +161,5 @@ def _flag(write: Write, path: Path) -> Tensor | None:
     x = write.leaves.get(path)
     if x is None or x.numel() != write.batch.numel():
         return None
-    hard_flag(show(path), x)
+    require_binary(show(path), x)
     return x.reshape(write.batch).bool()

@@ -17,7 +17,7 @@ from torchrl_traj import compat
 from torchrl_traj.datasets.conform import Conformer
 from torchrl_traj.datasets.forms import Episodes, is_flat, naming_the_episode
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.backends import hard_flag
+from torchrl_traj.kernels.backends import require_binary
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import CUT_KEY, END_FLAGS, Path, flag_paths, path_of, show
 from torchrl_traj.ring.windows import Stream
@@ -182,7 +182,7 @@ class _Packer:
             flags = [ends[field] for field in (*END_FLAGS, "mask") if field in ends]
             self._float_flags = [path for path in flags if leaves[path].is_floating_point()]
         for path in self._float_flags:
-            hard_flag(show(path), leaves[path])
+            require_binary(show(path), leaves[path])
         if kind != self._kind:
             self._conform(write._replace(leaves=leaves), torch.tensor([length], device="cpu"))
             self._kind, self._given_groups = kind, groups

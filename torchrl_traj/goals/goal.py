@@ -19,7 +19,7 @@ from torchrl_traj.keys import (
 )
 from torchrl_traj.ring.targets import Target
 
-Judge = Callable[[Tensor, Tensor], Tensor]  # a user's function of (achieved, goal)
+GoalFunction = Callable[[Tensor, Tensor], Tensor]  # a user's function of (achieved, goal)
 _SHARES = ("keep", "current", "future", "final", "episode", "random")
 
 
@@ -83,8 +83,8 @@ class Goal:
     discount: float | None = None
     steps: int | None = None
     before: Key | None = None
-    reward: Judge | None = None
-    terminated: Judge | None = None
+    reward: GoalFunction | None = None
+    terminated: GoalFunction | None = None
 
     def __post_init__(self) -> None:
         if as_path(self.source)[0] == "next":

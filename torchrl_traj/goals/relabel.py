@@ -12,8 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchrl_traj.goals.goal import Goal, Judge
-from torchrl_traj.kernels.backends import hard_flag
+from torchrl_traj.goals.goal import Goal, GoalFunction
+from torchrl_traj.kernels.backends import require_binary
 from torchrl_traj.kernels.jobs import Lookahead
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import (
@@ -180,7 +180,9 @@ def _held(ring: Ring, steps: Tensor) -> Tensor:
     return steps.where(steps < ring.size, steps % ring.lanes)
 
 
-def _call_function(name: str, function: Judge, achieved: Tensor, goal: Tensor, rank: int) -> Tensor:
+def _call_function(
+    name: str, function: GoalFunction, achieved: Tensor, goal: Tensor, rank: int
+) -> Tensor:
     """Calls a user's function with the first ``rank`` dims flattened into one.
 
     It checks the result, and returns it in the shape of those dims.
@@ -196,7 +198,7 @@ def _call_function(name: str, function: Judge, achieved: Tensor, goal: Tensor, r
             f"{list(result.shape)}. Reduce over the state's dims."
         )
     if name == "terminated":
-        hard_flag("The result of a goal's terminated function", result)
+        require_binary("The result of a goal's terminated function", result)
         result = result.bool()
     return moved(result if result.shape == shape else result.reshape(shape), goal.device)
 

@@ -35,7 +35,7 @@ from torchrl_traj.gym.spaces import (
     tensor_device,
     with_lanes,
 )
-from torchrl_traj.kernels.backends import check_values, runs_ahead
+from torchrl_traj.kernels.backends import check_values, is_asynchronous
 from torchrl_traj.tensors import moved
 
 # Gymnasium's key in ``info`` since its release 1.0, and its key before that.
@@ -112,7 +112,7 @@ class Transitions(VectorWrapper):
             result, self.present, lanes = self.adapter.reset_lanes(asked, before, seed, options)
         self._is_waiting = False
         self._ended = on_host(self._ended) & ~lanes
-        if (device := self.tensor_device()) is not None and runs_ahead(device):
+        if (device := self.tensor_device()) is not None and is_asynchronous(device):
             self._ended = moved(torch.from_numpy(self._ended), device)
         return result, lanes
 

@@ -18,9 +18,9 @@ from torchrl_traj.gym.stepping import (
     DONE,
     IS_INIT,
     REWARD,
+    EpisodeTotals,
     Outcome,
     Stepper,
-    Tally,
     first_episodes,
     outcome_entries,
 )
@@ -56,7 +56,7 @@ class Rollouts:
         lanes, device = stepper.lanes, stepper.device
         self._stepper, self._info_dtypes = stepper, info_dtypes
         self._infos = [InfoEntries(stepper.info_keys, lanes, device)] if stepper.info_keys else []
-        self._tally = Tally(lanes, device) if track_episodes else None
+        self._tally = EpisodeTotals(lanes, device) if track_episodes else None
         # The trajectory id of each lane's current episode.
         self._ids = torch.arange(lanes, device=device) + first_id
 

@@ -59,7 +59,7 @@ def outcome_entries(reward: Tensor, terminated: Tensor, truncated: Tensor, rank:
     }
 
 
-class Tally:
+class EpisodeTotals:
     """Keeps the sum of rewards and the number of steps of each lane's current episode."""
 
     def __init__(self, lanes: int, device: torch.device) -> None:
@@ -156,7 +156,7 @@ class Stepper:
         read = [*policy_reads, *[_at_root(x.source) for x in streams]]
         self._tally = None
         if {RETURN, COUNT} & set(read) & set(reserved):
-            self._tally = Tally(self.lanes, self.device)
+            self._tally = EpisodeTotals(self.lanes, self.device)
         known = [*observed, *self._first_states, *actions.zeros, *reserved]
         self.info_keys = info_keys | {
             path: None

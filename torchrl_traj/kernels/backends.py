@@ -78,7 +78,7 @@ def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def runs_ahead(device: torch.device) -> bool:
+def is_asynchronous(device: torch.device) -> bool:
     """Returns whether the host would have to wait to read a number on ``device``.
 
     The CPU counts too while the Triton back end is forced, so that tests without a GPU take the
@@ -162,14 +162,14 @@ def check_values(numbers: Tensor, check: Check) -> None:
     """
     # Under ``torch.func.grad``, a result is a wrapper with no memory of its own.
     numbers = torch.func.debug_unwrap(numbers)
-    if not runs_ahead(numbers.device):
+    if not is_asynchronous(numbers.device):
         check(numbers)
     elif not capturing(numbers.device):
         _pending.append(_Pending(AsyncHostCopy(numbers), check))
-        raise_faults()
+        raise_deferred_errors()
 
 
-def raise_faults(wait: bool = False) -> None:
+def raise_deferred_errors(wait: bool = False) -> None:
     """Runs the pending checks whose numbers have arrived or, with ``wait``, all of them."""
     while _pending:
         with _lock:
@@ -199,10 +199,10 @@ def before_call(device: torch.device, who: str) -> None:
             "input tensors, pass them to sample() as out=."
         )
     if _pending:
-        raise_faults()
+        raise_deferred_errors()
 
 
-def hard_flag(name: str, flag: object) -> None:
+def require_binary(name: str, flag: object) -> None:
     """Raises ValueError if a float flag holds a fraction or NaN; for a GPU, at a later call."""
     if isinstance(flag, Tensor) and flag.is_floating_point() and flag.numel():
         greatest_fraction = torch.linalg.vector_norm(bare_values(flag).frac(), torch.inf)

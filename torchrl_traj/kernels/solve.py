@@ -25,10 +25,10 @@ from torchrl_traj.kernels.backends import (
     backend_setting,
     bare_values,
     check_values,
-    hard_flag,
     is_differentiated,
     is_transformed,
     on_backend,
+    require_binary,
 )
 from torchrl_traj.kernels.recurrence import (
     FLAGS,
@@ -179,7 +179,7 @@ def solve(
     needed = _needed(kind, operands)
     for at in FLAGS:
         if getattr(operands[at], "dtype", torch.bool) is not torch.bool:
-            hard_flag(NAMES[at], operands[at])
+            require_binary(NAMES[at], operands[at])
     if not (isinstance(rho_max, float) and isinstance(c_max, float)):
         return plain.solve(pose(kind, operands, time_dim), needed, rho_max, c_max)
     signature = _signature(operands, kind, time_dim, type(time_dim))

@@ -13,7 +13,7 @@ import torch
 
 from torchrl_traj.keys import INDEX, STEPS_TO_NEXT, WEIGHT, Keys, Path, path_of, paths_of, show
 from torchrl_traj.mixing.flags import Implied, implied_flags
-from torchrl_traj.observations import NAME_THEM, observations_of_batch
+from torchrl_traj.observations import OBSERVATION_ADVICE, observations_of_batch
 from torchrl_traj.ring.read import Constant
 from torchrl_traj.tensors import Groups, dict_observation_hint, texts_of, under
 
@@ -134,7 +134,7 @@ def _check_observations(forms: list[Form], common: Kinds) -> None:
             f"The batch would have no observations, since the members share none: {found}. Give "
             "them the same names. To bring the entries of Minari's Dict observations to the root, "
             "load each episode e as {**e.observations, 'action': e.actions, 'reward': e.rewards, "
-            f"'terminated': e.terminations, 'truncated': e.truncations}}. {NAME_THEM}{hint}"
+            f"'terminated': e.terminations, 'truncated': e.truncations}}. {OBSERVATION_ADVICE}{hint}"
         )
 
 

@@ -83,7 +83,7 @@ class Finished:
 Part = Unread | Finished
 
 
-class Joint:
+class MergePlan:
     """A plan for merging parts into one batch. Calling it carries the plan out.
 
     It is built once for each combination of the parts' forms and the form of any ``out``.

@@ -23,7 +23,7 @@ from torchrl_traj.buffer.batches import only_reads, prepare_read
 from torchrl_traj.buffer.buffer import TrajectoryBuffer
 from torchrl_traj.buffer.editing import write_back
 from torchrl_traj.buffer.sampling import BeforeDraw
-from torchrl_traj.buffer.subset import SubsetBehaviour, take_anew
+from torchrl_traj.buffer.subset import SubsetBehaviour, take_from_parent
 from torchrl_traj.checkpoint.mix import Saved
 from torchrl_traj.keys import DEFAULT_KEYS, INDEX, WEIGHT, Key, Keys, Path, as_path, path_of
 from torchrl_traj.mixing.entries import SOURCE, Origin
@@ -31,7 +31,7 @@ from torchrl_traj.mixing.joining import Finished, Part, Unread
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import draw_from, is_ours
 from torchrl_traj.samplers.prioritized import has_own_priorities, is_prioritized
-from torchrl_traj.samplers.slices import steps_a_row
+from torchrl_traj.samplers.slices import steps_per_row
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.view import call_with_buffer, own_store, viewing
 from torchrl_traj.tensors import moved, take_apart
@@ -127,7 +127,7 @@ class Member:
     @property
     def slice_len(self) -> int:
         """How many steps of ``batch_size`` each row counts for. It is taken as 1 in a Ray actor."""
-        return 1 if self._hosted else steps_a_row(compat.sampler_of(self.buffer))
+        return 1 if self._hosted else steps_per_row(compat.sampler_of(self.buffer))
 
     def columns(self) -> list[Tensor]:
         """Returns the tensors that hold the buffer's steps, if they are in this process."""
@@ -146,7 +146,7 @@ class Member:
         return BeforeDraw(self.buffer, device if isinstance(device, torch.device) else _CPU)
 
     @property
-    def straight_store(self) -> OwnStore | None:
+    def direct_store(self) -> OwnStore | None:
         """The buffer's store if its ``sample`` only draws steps and reads them; otherwise None.
 
         The mix can then bypass ``sample``, and read those steps directly into the mixed batch.
@@ -170,7 +170,7 @@ class Member:
         )
         store = own_store(self.buffer) if self._own else None
         is_subset = isinstance(self.buffer, SubsetBehaviour)
-        retake = partial(take_anew, self.buffer) if is_subset else None
+        retake = partial(take_from_parent, self.buffer) if is_subset else None
         return Saved(self.name, self.position, self.buffer, store, not inherits, retake)
 
     def draw(
@@ -181,7 +181,7 @@ class Member:
         A sampler at the end of its epoch gives fewer rows than requested, and is then asked again.
 
         Args:
-            store: this member's ``straight_store``, locked; or None to call its ``sample``.
+            store: this member's ``direct_store``, locked; or None to call its ``sample``.
             rows: the number of steps, or of slices, to draw.
             slice_len: how many steps each row counts for.
             strings: receives the text that the rows have, by its hash.
@@ -200,7 +200,7 @@ class Member:
         return parts
 
     def _draw_steps(self, store: OwnStore, size: int, strings: dict[int, str]) -> Part:
-        """Draws from the locked ``straight_store``, and puts off reading the steps if it can."""
+        """Draws from the locked ``direct_store``, and puts off reading the steps if it can."""
         buffer, origin = self.buffer, Origin(self.name, self.position, self.keys)
         sampler = compat.sampler_of(buffer)
         ring = store.ring(sampler.keys)
@@ -280,7 +280,9 @@ class Member:
         if hasattr(buffer, "update_tensordict_priority"):
             buffer.update_tensordict_priority(rows)
         else:
-            buffer.update_priority(rows[INDEX], rows["td_error"].reshape(*rows.shape, -1).amax(-1))
+            buffer.update_priority(
+                rows[INDEX], rows[self.priority_key].reshape(*rows.shape, -1).amax(-1)
+            )
 
     def write_back(self, batch: TensorDictBase, keys: Sequence[Key]) -> None:
         """Stores the entries ``keys`` of a mixed batch at this member's steps."""

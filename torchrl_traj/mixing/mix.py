@@ -20,11 +20,11 @@ from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
 from torchrl_traj.buffer.out import Out, OutRules, batch_size_of
-from torchrl_traj.buffer.out_memory import Misfit
+from torchrl_traj.buffer.out_memory import OutMismatch
 from torchrl_traj.checkpoint.mix import Saved, load_members, members_state, save_members
 from torchrl_traj.checks import MOST_BATCH, optional, unit, whole
 from torchrl_traj.keys import Key, Path, as_path, path_of, show
-from torchrl_traj.mixing.joining import Joint, Part
+from torchrl_traj.mixing.joining import MergePlan, Part
 from torchrl_traj.mixing.member import Member
 from torchrl_traj.samplers.base import reseed_in_worker
 from torchrl_traj.saving import files
@@ -34,7 +34,7 @@ from torchrl_traj.store.own import lock_together
 from torchrl_traj.store.view import is_buffer
 
 _FORMAT = Format("torchrl_traj.MixedBuffer", version=1)
-# The most ``Joint`` objects to cache. Each keeps the columns that it reads from being freed.
+# The most ``MergePlan`` objects to cache. Each keeps the columns that it reads from being freed.
 _MOST_JOINTS = 16
 
 
@@ -85,7 +85,7 @@ class MixedBuffer:
         ]
         self._writes_to, self._generator, self.shares = writes_to, generator, shares
         self._batch_size = optional(whole)("batch_size", batch_size)
-        self._joints: dict[Hashable, Joint] = {}
+        self._joints: dict[Hashable, MergePlan] = {}
         self._rules: OutRules | None = None
         # For each member, how many rows it has lost to rounding so far; negative if it has gained
         # rows. Later batches make up the difference.
@@ -197,8 +197,8 @@ class MixedBuffer:
             return torch.compiler.disable(self.sample)(batch_size, out=out)
         members = [m for m in self._members if self._shares[m.name] and len(m.buffer)]
         if out is not None:
-            steps_a_row = max([member.slice_len for member in members], default=1)
-            batch_size = batch_size_of(out, batch_size, steps_a_row)
+            steps_per_row = max([member.slice_len for member in members], default=1)
+            batch_size = batch_size_of(out, batch_size, steps_per_row)
         if batch_size is None and self._batch_size is None:
             raise ValueError(
                 "sample has no batch size. Pass a batch_size, to sample or to the MixedBuffer."
@@ -214,7 +214,7 @@ class MixedBuffer:
         draws = [member.before_draw() for member in members]
         try:
             return self._batch(members, size, target)
-        except Misfit:
+        except OutMismatch:
             self._owed = owed
             for before in filter(None, draws):
                 before.restore()
@@ -237,8 +237,8 @@ class MixedBuffer:
             parts = self._draw(members, size, strings, locks)
             return self._joint(parts, out)(parts, self._generator, strings, out)
 
-    def _joint(self, parts: list[Part], out: Out | None) -> Joint:
-        """Returns the ``Joint`` that merges these parts into a batch, and caches it."""
+    def _joint(self, parts: list[Part], out: Out | None) -> MergePlan:
+        """Returns the ``MergePlan`` that merges these parts into a batch, and caches it."""
         filled = None if out is None else (out.form, sum([part.rows for part in parts]))
         signature = filled, *[part.signature for part in parts]
         if (joint := self._joints.get(signature)) is None:
@@ -246,7 +246,7 @@ class MixedBuffer:
                 self._joints.clear()
             present = {part.origin.position for part in parts}
             absent = [member.keys for member in self._members if member.position not in present]
-            joint = self._joints[signature] = Joint(parts, out, absent)
+            joint = self._joints[signature] = MergePlan(parts, out, absent)
         return joint
 
     def _draw(
@@ -266,7 +266,7 @@ class MixedBuffer:
             total = sum([self._shares[member.name] for member in members])
             exact = [self._shares[member.name] / total * (size // slice_len) for member in members]
             counts = _rounded(exact, [self._owed[member.position] for member in members])
-            stores = {member: store for member in members if (store := member.straight_store)}
+            stores = {member: store for member in members if (store := member.direct_store)}
             rows, parts = dict(zip(members, counts)), []
             try:
                 # Members that draw through their own ``sample`` take their own locks. They draw

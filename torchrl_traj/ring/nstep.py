@@ -129,7 +129,7 @@ def _teams(table: Table, rewards: list[Path], named_reward: Path) -> list[_Team]
     return teams
 
 
-class RestOfNStep:
+class ExtraNStepEntries:
     """Completes an n-step transition after the read kernels have run.
 
     It sums every entry under "next" that is called "reward". Each agent with its own end flags

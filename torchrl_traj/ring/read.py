@@ -54,7 +54,7 @@ from torchrl_traj.keys import (
     path_or_none,
     show,
 )
-from torchrl_traj.ring.nstep import RestOfNStep, check_n_step, next_entries, summed_entries
+from torchrl_traj.ring.nstep import ExtraNStepEntries, check_n_step, next_entries, summed_entries
 from torchrl_traj.ring.table import Table
 from torchrl_traj.ring.targets import Target, check_target, entry_shape, goal_results, reward_path
 from torchrl_traj.ring.windows import Span, Stream
@@ -109,7 +109,7 @@ class Plan:
         # Each finisher is listed with the key of the result that it completes.
         self._finishers: list[tuple[Path, Callable[[Leaves, Head], None]]] = []
         self._reward: Path | None = None
-        self._rest_of_n_step: RestOfNStep | None = None
+        self._rest_of_n_step: ExtraNStepEntries | None = None
         ending = self._plan_n_step() if request.n_step else ()
         for path in table.paths if request.paths is None else request.paths:
             if path != self._reward:
@@ -186,7 +186,7 @@ class Plan:
         if is_stored and table.like(reward).dtype in _SUMMED_BY_KERNELS:
             self._reward, self._notes[reward] = reward, ("total", shape)
         is_summed = self._reward is not None or not is_stored
-        rest = RestOfNStep(table, reward, is_summed, summed_entries(table, self.request.sums))
+        rest = ExtraNStepEntries(table, reward, is_summed, summed_entries(table, self.request.sums))
         self._rest_of_n_step = rest if rest.has_work else None
         flags = {table.flag_paths[field] for field in END_FLAGS if field in table.flag_paths}
         return flags | {*next_entries(table.paths)}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchrl_traj import compat
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.backends import check_values, hard_flag, on_backend
+from torchrl_traj.kernels.backends import check_values, on_backend, require_binary
 from torchrl_traj.kernels.jobs import Draw, Drawer, Slicer
 from torchrl_traj.kernels.operands import (
     CUT_AFTER,
@@ -353,7 +353,7 @@ def rollout_ring(
     leaves = {path: moved(x, device) for path, x in leaves.items()}
     table = Table(leaves, groups, keys, streams, spans=spans)
     for field in (*END_FLAGS, "mask"):
-        hard_flag(field, table.leaves.get(table.flag_paths.get(field, ())))
+        require_binary(field, table.leaves.get(table.flag_paths.get(field, ())))
     return Ring(table, Head(0, table.rows, table.reach))
 
 

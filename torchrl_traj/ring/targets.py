@@ -24,7 +24,7 @@ from torchrl_traj.keys import (
     require_end_flags,
     show,
 )
-from torchrl_traj.ring.nstep import RestOfNStep
+from torchrl_traj.ring.nstep import ExtraNStepEntries
 from torchrl_traj.ring.table import Table
 from torchrl_traj.tensors import group_shape, under
 
@@ -163,7 +163,7 @@ def check_target(table: Table, target: Target, n_step: bool) -> None:
             "stored one. Leave out the window, or compute it in a transform."
         )
     if n_step and (target.rewards or target.ends):
-        rest = RestOfNStep(table, reward_path(table, [target]), summed=True)
+        rest = ExtraNStepEntries(table, reward_path(table, [target]), summed=True)
         if rest.has_work:
             raise ValueError(
                 f"{who} cannot relabel the n-step sums of several rewards, or of agents that have "

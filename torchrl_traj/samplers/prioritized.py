@@ -22,7 +22,7 @@ from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
 from torchrl_traj.checks import Checked, finite, unit
-from torchrl_traj.kernels.backends import before_call, check_values, runs_ahead
+from torchrl_traj.kernels.backends import before_call, check_values, is_asynchronous
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import (
     LEAST_PRIORITY,
@@ -197,7 +197,7 @@ class Prioritized(RingSampler):
         weighting = tree.weighting(store, ring, slicing, self.alpha, self.eta)
         if ring.all_usable and (slicing.pad or slicing.length == 1):
             has_windows = True
-        elif runs_ahead(ring.device):
+        elif is_asynchronous(ring.device):
             has_windows = not ring.table.is_sparse and ring.drawer(slicing).is_sure(ring.head)
         else:
             has_windows = not weighting.tree.is_empty()
@@ -476,7 +476,7 @@ def update_at(sampler: Prioritized, store: Store, index: object, errors: Tensor 
         return
     places = index.reshape(-1, 2).long().contiguous()
     refuse = partial(_refuse_out_of_range, ring.table.rows, ring.lanes)
-    if not runs_ahead(ring.device):
+    if not is_asynchronous(ring.device):
         found = places.numpy()
         refuse(torch.from_numpy((found < 0) | (found >= (ring.table.rows, ring.lanes))))
     if errors.numel() and ring.size and _takes_updates(sampler):

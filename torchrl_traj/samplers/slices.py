@@ -151,7 +151,7 @@ class TrajectorySliceSampler(RingSampler):
         return ring.slices(slicing, windows)
 
 
-def steps_a_row(sampler: object) -> int:
+def steps_per_row(sampler: object) -> int:
     """Returns how many steps of ``batch_size`` one row of the sampler's batches counts for."""
     # ``isinstance`` of an abstract class is too slow to use on every call.
     return sampler.slice_len if TrajectorySliceSampler in type(sampler).__mro__ else 1  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.checks import Checked, truth
-from torchrl_traj.kernels.backends import runs_ahead
+from torchrl_traj.kernels.backends import is_asynchronous
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import Slicing, integers
 from torchrl_traj.keys import Keys
@@ -100,7 +100,7 @@ class StepSampler(EpochSampler):
             if (
                 ring.size >= _LAZY_SHUFFLE_STEPS
                 and ring.keys.skip is None
-                and not runs_ahead(ring.device)
+                and not is_asynchronous(ring.device)
             ):
                 self._drawn = self._rest = torch.empty(0, dtype=torch.int64, device=ring.device)
                 self._written, self._refreshes = counts

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.checks import Checked, optional, truth, unit, whole
-from torchrl_traj.kernels.backends import check_values, runs_ahead
+from torchrl_traj.kernels.backends import check_values, is_asynchronous
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import Keys, Path, path_of, require, show
 from torchrl_traj.ring.ring import Ring
@@ -142,7 +142,7 @@ def top_steps(ring: Ring, allowed: Tensor | None, k: int, signed: bool = False) 
     steps = None if allowed is None else allowed.nonzero().view(-1)
     score = ranking(ring, steps, signed)
     rank = max(len(score) - k, 0)
-    if runs_ahead(score.device):
+    if is_asynchronous(score.device):
         # A stable sort puts the newer of two equal scores later, and NaN last.
         score, order = score.sort(stable=True)
         refuse_nan(ring, score[rank:])

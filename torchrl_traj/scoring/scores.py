@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl.envs import Transform
 
 from torchrl_traj.kernels.recurrence import with_rank
-from torchrl_traj.keys import Keys, Path, as_path, overlaid, path_of, paths_of, show
+from torchrl_traj.keys import Keys, Path, as_path, merged_keys, path_of, paths_of, show
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.scoring.model import Model, Module, share_a_trunk
 from torchrl_traj.scoring.probe import mixes_steps
@@ -43,7 +43,7 @@ def value_heads(critic: Module | None, transform: Transform | None, keys: Keys) 
         return heads
     for part in parts_of(transform):
         if isinstance(part, ScoreTransform):
-            names = overlaid(keys, part.keys)
+            names = merged_keys(keys, part.keys)
             heads.setdefault(path_of(names, "value"), path_of(names, "next_value"))
             continue
         reads = {as_path(key) for key in getattr(part, "in_keys", None) or ()}

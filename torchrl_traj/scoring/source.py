@@ -21,9 +21,9 @@ from torchrl_traj.keys import (
     Keys,
     Path,
     as_path,
-    lending_keys,
     paths_of,
     show,
+    using_keys,
 )
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.tensors import TEXT, Leaves, group_shape, moved, take_apart, under
@@ -107,7 +107,7 @@ class Source:
 
     def _transformed(self, data: TensorDictBase) -> TensorDictBase:
         shape = data.shape
-        with lending_keys(self.ring.keys):
+        with using_keys(self.ring.keys):
             for part in self._parts:
                 try:
                     data = part(data)

@@ -29,11 +29,11 @@ from torchrl_traj.keys import (
     Path,
     as_path,
     flag_paths,
-    lending_keys,
-    overlaid,
+    merged_keys,
     path_of,
     paths_of,
     show,
+    using_keys,
 )
 from torchrl_traj.scoring.source import Source, declared, versions, written_since
 from torchrl_traj.store.view import View
@@ -123,7 +123,7 @@ def transform_inputs(
     wanted = [STEPS_TO_NEXT, BURN_IN_MASK, (REWRITTEN,)]
     for part in parts_of(transform):
         if isinstance(part, ScoreTransform):
-            names = overlaid(keys, part.keys)
+            names = merged_keys(keys, part.keys)
             read = [
                 path for field in (*fields_read(part), "value") for path in paths_of(names, field)
             ]
@@ -143,7 +143,7 @@ def transform_inputs(
 def score_outputs(transform: Transform, keys: Keys) -> set[Path]:
     """Returns the keys that this package's estimators within ``transform`` write."""
     parts = [part for part in parts_of(transform) if isinstance(part, ScoreTransform)]
-    return {path_of(overlaid(keys, p.keys), field) for p in parts for field in fields_written(p)}
+    return {path_of(merged_keys(keys, p.keys), field) for p in parts for field in fields_written(p)}
 
 
 def lacking_inputs(view: View, transform: Transform, fresh: Collection[Path]) -> Tensor | None:
@@ -155,7 +155,7 @@ def lacking_inputs(view: View, transform: Transform, fresh: Collection[Path]) ->
     ring, made, read = view.ring, set(fresh), set()
     for part in parts_of(transform):
         if isinstance(part, ScoreTransform):
-            names = overlaid(ring.keys, part.keys)
+            names = merged_keys(ring.keys, part.keys)
             read |= {p for field in fields_read(part) for p in paths_of(names, field)} - made
             made |= score_outputs(part, ring.keys)
         elif outputs := declared(part, "out_keys"):
@@ -213,7 +213,7 @@ def run_transform(
 
 def _written(transform: Transform, work: TensorDictBase, keys: Keys, laid_out: bool) -> Leaves:
     before = versions(work)
-    with lending_keys(keys, laid_out):
+    with using_keys(keys, laid_out):
         result = transform(work)
     result = work if result is None else result
     if not isinstance(result, TensorDictBase) or result.batch_size != work.batch_size:

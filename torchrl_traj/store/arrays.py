@@ -110,8 +110,10 @@ class Arrays:
         With ``delete``, the shared files of such names are deleted too.
         """
         self._arrays = {n: x for n, x in self._arrays.items() if n.partition(".")[0] in owners}
+        if not delete or self.folder is None:
+            return
         with contextlib.suppress(OSError):  # The next call deletes any file that this one cannot.
-            for file in self.folder.iterdir() if delete and self.folder else ():
+            for file in self.folder.iterdir():
                 if file.name.partition(".")[0] not in owners:
                     file.unlink()
 

@@ -20,9 +20,9 @@ from torchrl.data import TensorStorage
 
 from torchrl_traj.checks import is_shortage
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.backends import hard_flag
+from torchrl_traj.kernels.backends import require_binary
 from torchrl_traj.kernels.operands import Slicing, Update
-from torchrl_traj.keys import END_FLAGS, REWRITTEN, Keys, Path, named, overlaid, path_of, show
+from torchrl_traj.keys import END_FLAGS, REWRITTEN, Keys, Path, merged_keys, named, path_of, show
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.store.priorities import Priorities
@@ -51,8 +51,6 @@ class Store(ABC):
     # For each score column, a bool on the CPU for each physical row, True if the row is stale.
     stale: dict[Path, Tensor]
     optional_columns: Collection[Path] = ()  # These score columns were made by ``write_back``.
-    # Whether emptying the buffer may set its count of written rows back to 0.
-    _row_count_may_restart = False
     # A change that has begun but not ended. See ``run``.
     _unfinished: Callable[[], object] | None = None
     # The table that ``under_keys`` was last given, and the variants that it made of it.
@@ -181,7 +179,7 @@ class Store(ABC):
             self._renamed = table, {}
         _, variants = self._renamed
         if (found := variants.get((keys, named(keys)))) is None:
-            found = table.variant(table.leaves, overlaid(table.keys, keys))
+            found = table.variant(table.leaves, merged_keys(table.keys, keys))
             variants[keys, named(keys)] = found
         return found
 
@@ -280,13 +278,11 @@ def _unscored_error(store: Store, ring: Ring, unscored: Tensor, by: Path | None)
         "Either that call lacked the actor or critic that its transform needs, or a module with "
         "memory needs the start of their episode, which the buffer does not hold."
     )
-    if store._row_count_may_restart:
-        left_out += " They may also have been added since, if the buffer was emptied in between."
     if not rows_at_refresh and ranked in store.optional_columns:
         cause = f"they have no {show(ranked)}, which was stored only for other steps."
         advice = "Store it for them too, with write_back or refresh"
     elif not rows_at_refresh:
-        cause = "they lack scores that other steps came with, and this buffer has had no refresh."
+        cause = "they lack scores that other steps had, and no refresh has run on them."
         advice = "Call refresh(buffer, ...)"
     elif new == count:
         cause = "they were added after the last refresh."
@@ -333,7 +329,7 @@ def fitted(
             raise text_edit(path)
         x = moved(x.detach(), ring.device)
         if path in [table.flag_paths.get(field) for field in (*END_FLAGS, "mask")]:
-            hard_flag(show(path), x)
+            require_binary(show(path), x)
         if table.has(path):
             like = table.like(path)
             if math.prod(like.shape[2:]) != math.prod(x.shape[len(batch) :]):

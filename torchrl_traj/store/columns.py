@@ -219,7 +219,7 @@ def first_layout(
 
 
 def _is_in_files(storage: TensorStorage) -> bool:
-    return isinstance(storage, LazyMemmapStorage) or compat.allocates_anywhere(storage)
+    return isinstance(storage, LazyMemmapStorage) or compat.allocates_in_any_process(storage)
 
 
 @torch.inference_mode(False)

@@ -26,7 +26,7 @@ from torchrl.data import LazyMemmapStorage, RoundRobinWriter, TensorStorage
 from torchrl_traj import compat
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.operands import CUT_AFTER, CUT_BEFORE, SAVED_MARKS, START, Head
-from torchrl_traj.keys import INDEX, Keys, Path, flag_paths, overlaid
+from torchrl_traj.keys import INDEX, Keys, Path, flag_paths, merged_keys
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.store.arrays import Arrays
@@ -224,7 +224,7 @@ class OwnStore(Store):
         """Returns the steps held now, after ``sync_columns`` has committed any pending change."""
         columns, now = self.sync_columns(), self.now
         if columns is None:
-            return Ring(Table({}, {}, overlaid(self.settings.keys, keys)), Head(0, 0))
+            return Ring(Table({}, {}, merged_keys(self.settings.keys, keys)), Head(0, 0))
         horizon, known = 0 if one_step else self._horizon(), self._known
         if known is None or known[0] is not now or known[1].head.horizon != horizon:
             known = self._known = now, Ring(columns.table, head_of(now, columns.table, horizon))
@@ -362,7 +362,7 @@ class OwnStore(Store):
                 and self.columns is columns
             ):
                 self.arrays.keep(columns.layout.names() if columns else {"ring"}, delete=True)
-                if not was_allocated and not compat.allocates_anywhere(storage):
+                if not was_allocated and not compat.allocates_in_any_process(storage):
                     compat.deallocate(storage, size)
             raise
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_traj.kernels.backends import hard_flag, is_bare_memory, on_backend
+from torchrl_traj.kernels.backends import is_bare_memory, on_backend, require_binary
 from torchrl_traj.kernels.jobs import Copy, PoolWriter, Writer
 from torchrl_traj.keys import (
     CUT_KEY,
@@ -174,7 +174,7 @@ class WritePlan:
             if bisect(forbidden, given[path].data_ptr()) % 2:
                 return None
         for path in self._float_flags:
-            hard_flag(show(path), write.leaves[path])
+            require_binary(show(path), write.leaves[path])
         for path, axis in self._stacks.items():
             self._check_moves_on(write, path, axis)
         if not self._converted:

@@ -13,11 +13,16 @@ import torch
 from torch import Tensor
 
 from torchrl_traj.kernels import plain
-from torchrl_traj.kernels.backends import AsyncHostCopy, on_backend, runs_ahead
+from torchrl_traj.kernels.backends import AsyncHostCopy, is_asynchronous, on_backend
 from torchrl_traj.kernels.jobs import Comparer
 from torchrl_traj.kernels.operands import CUT_AS_ASKED
 from torchrl_traj.keys import Path, show
-from torchrl_traj.observations import NAME_THEM, compared, next_at_root, observations_by_name
+from torchrl_traj.observations import (
+    OBSERVATION_ADVICE,
+    compared,
+    next_at_root,
+    observations_by_name,
+)
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.ring.table import Table
 from torchrl_traj.store.arrays import Arrays
@@ -71,8 +76,8 @@ class Seams:
         self.replaceable = [path for path in self._compared if path not in certain]
         self.tally = arrays.bare("ring.tally", [2], torch.int64, table.device)
         self._comparers: dict[tuple[Path, ...], Comparer | None] = {}
-        self.is_remote = runs_ahead(table.device)
-        self._known_tally = [0, 0] if self.is_remote else self.tally.numpy().data
+        self.is_on_gpu = is_asynchronous(table.device)
+        self._known_tally = [0, 0] if self.is_on_gpu else self.tally.numpy().data
         # After so many written steps, the tally is next copied back, and the links next counted.
         self._next_look = self._next_count = 0
         # While the tally is being copied back: the steps written and held then, and the copy.
@@ -97,7 +102,7 @@ class Seams:
 
     def note_written(self, written: int, held: int) -> None:
         """Takes the step counts after a write, and starts to copy a GPU's tally back if due."""
-        if self.is_remote and written >= self._next_look:
+        if self.is_on_gpu and written >= self._next_look:
             self._take_answer()
             if self._asked is None:
                 self._asked = written, held, AsyncHostCopy(self.tally)
@@ -132,7 +137,7 @@ class Seams:
 
     def may_be_mostly_unlinked(self, held: int) -> bool:
         """Returns True if the known tally exceeds half of the ``held`` steps. See ``check``."""
-        if self.is_remote:
+        if self.is_on_gpu:
             self._take_answer()
         cuts, strays = self._known_tally
         return 2 * cuts > held or 2 * strays > held
@@ -178,7 +183,7 @@ class Seams:
                 "simulator overwrites the tensor that it returned. Clone it before you call step."
             )
         if self._table.keys.observation is None:
-            return f"{cause} {NAME_THEM} {self._advice}"
+            return f"{cause} {OBSERVATION_ADVICE} {self._advice}"
         return f"{cause} {self._advice}"
 
 

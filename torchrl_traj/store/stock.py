@@ -15,7 +15,7 @@ from torch import Tensor
 from torchrl.data import TensorStorage
 
 from torchrl_traj import compat
-from torchrl_traj.kernels.backends import hard_flag
+from torchrl_traj.kernels.backends import require_binary
 from torchrl_traj.kernels.operands import Head
 from torchrl_traj.keys import DEFAULT_KEYS, END_FLAGS, Keys, Path
 from torchrl_traj.ring.ring import Ring
@@ -41,7 +41,6 @@ class StockStore(Store):
     """
 
     storage: TensorStorage = None
-    _row_count_may_restart = True
 
     def __init__(self, storage: TensorStorage) -> None:
         self.storage, self.stale = storage, {}
@@ -111,7 +110,7 @@ class StockStore(Store):
             new = ring.written - self._checked if ring.written > self._checked else ring.length
             for field in ring.table.flag_paths.keys() & END_FLAGS:
                 for _, rows in ring.runs(max(ring.length - new, 0)):
-                    hard_flag(field, ring.table.leaves[ring.table.flag_paths[field]][rows])
+                    require_binary(field, ring.table.leaves[ring.table.flag_paths[field]][rows])
             self._checked = ring.written
         self._seams.catch_up(ring, self.sampler_keys, self.stale)
         if self.stale and ring.written != self._seen:
@@ -192,6 +191,11 @@ class StockStore(Store):
         if self.stale:
             ring = self._ring()
             self._catch_up(ring, steps // ring.lanes)
+            if steps >= ring.written * ring.lanes:
+                # The buffer was emptied and counts its rows anew, so every row is newer than the
+                # last refresh.
+                refresh_count, _ = self._refreshes
+                self._refreshes = refresh_count, 0
 
     def _catch_up(self, ring: Ring, at_least: int = 0) -> None:
         """Blanks the scores of the rows that were written without them since the last check.

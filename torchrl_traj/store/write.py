@@ -108,7 +108,7 @@ def _prepare(
         readable = plan.readable(write)
     columns = store.columns
     assert columns is not None and readable is not None
-    if columns.seams.is_remote:
+    if columns.seams.is_on_gpu:
         before_call(columns.table.device, "A write")
     pooled: dict[Path, Placed | None] = {}
     if columns.pools:
@@ -181,7 +181,7 @@ def _publish_steps(store: OwnStore, columns: Columns, steps: int, new_rollout: b
     except BaseException:
         store.move_cursors()
         raise
-    if columns.seams.is_remote:
+    if columns.seams.is_on_gpu:
         columns.seams.note_written(after.next_row * table.lanes, store.size)
     if table.texts:
         store.arrays.strings.release(head_of(after, table).serial)

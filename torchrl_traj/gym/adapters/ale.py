@@ -10,10 +10,10 @@ from torchrl_traj.gym.adapters.base import (
     Adapter,
     Options,
     PartialReset,
-    asking_by,
     derives_from,
     innermost,
     refuse_partial_steps,
+    with_lane_option,
 )
 from torchrl_traj.gym.info import info_entry
 from torchrl_traj.gym.spaces import Batch, copied
@@ -46,7 +46,7 @@ class Ale(Adapter):
     def reset_lanes(
         self, lanes: np.ndarray, before: Batch, seed: Any, options: Options
     ) -> PartialReset:
-        options = asking_by("reset_mask", lanes.copy(), options)
+        options = with_lane_option("reset_mask", lanes.copy(), options)
         observation, _ = result = self.reset(seed=seed, options=options)
         return PartialReset(result, copied(observation), lanes)
 

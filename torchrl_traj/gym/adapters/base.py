@@ -166,7 +166,7 @@ def derives_from(env: object, class_name: str) -> bool:
     return any(kind.__name__ == class_name for kind in type(env).__mro__)
 
 
-def asking_by(name: str, lanes: object, options: Options) -> Options:
+def with_lane_option(name: str, lanes: object, options: Options) -> Options:
     """Returns ``options`` with the lanes to reset under the simulator's own key, ``name``."""
     return {key: x for key, x in options.items() if key not in LANE_OPTIONS} | {name: lanes}
 

@@ -14,7 +14,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from torchrl_traj.gym.adapters.base import Adapter, Options, PartialReset, asking_by, innermost
+from torchrl_traj.gym.adapters.base import (
+    Adapter,
+    Options,
+    PartialReset,
+    innermost,
+    with_lane_option,
+)
 from torchrl_traj.gym.spaces import Batch, copied, on_host
 
 # For each environment with the fault that ``SyncOrAsync`` describes, a mask of the lanes whose last
@@ -54,7 +60,7 @@ class SyncOrAsync(Adapter):
         self, lanes: np.ndarray, before: Batch, seed: Any, options: Options
     ) -> PartialReset:
         self._make_due_resets(lanes)
-        options = _LastingOptions(asking_by("reset_mask", lanes.copy(), options))
+        options = _LastingOptions(with_lane_option("reset_mask", lanes.copy(), options))
         observation, _ = result = self.env.reset(seed=seed, options=options)
         return PartialReset(result, copied(observation), lanes)
 

@@ -13,9 +13,9 @@ from torchrl_traj.gym.adapters.base import (
     Adapter,
     Options,
     PartialReset,
-    asking_by,
     derives_from,
     innermost,
+    with_lane_option,
 )
 from torchrl_traj.gym.spaces import Batch, copied, tensor_device
 
@@ -46,7 +46,7 @@ class ManiSkill(Adapter):
         self, lanes: np.ndarray, before: Batch, seed: Any, options: Options
     ) -> PartialReset:
         numbers = torch.as_tensor(np.flatnonzero(lanes), device=tensor_device(before))
-        options = asking_by("env_idx", numbers, options)
+        options = with_lane_option("env_idx", numbers, options)
         observation, _ = result = self.reset(seed=seed, options=options)
         return PartialReset(result, copied(observation), lanes)
 

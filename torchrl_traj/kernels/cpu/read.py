@@ -274,7 +274,9 @@ def _note(
 
 
 @inline
-def _goal_spec(ring: CpuRing, goals: _Goals, call: _Call, step: _Step, drawn: int, i: int) -> None:
+def _choose_goals(
+    ring: CpuRing, goals: _Goals, call: _Call, step: _Step, drawn: int, i: int
+) -> None:
     """Chooses and writes the goals of the draw's step ``drawn``, which is the batch's step ``i``.
 
     The steps of a slice that are in one segment share a goal. It is drawn for the last of them,
@@ -463,7 +465,7 @@ def _read(
             if drawn >= 0:
                 step = _note(ring, job, call, notes, gamma, drawn, begin + i)
                 if goals is not None:
-                    _goal_spec(ring, goals, call, step, drawn, begin + i)
+                    _choose_goals(ring, goals, call, step, drawn, begin + i)
                 for index in range(job.route_count):
                     route = record(RouteRecord, job.routes, index)
                     at = found + 8 * (route.start * count + i * route.times)

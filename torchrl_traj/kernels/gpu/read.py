@@ -99,7 +99,7 @@ def _any_step(ring, goal, key, owner, wanted):
 
 
 @helper
-def goal_spec(ring, goal_specs, goal_count, seed, results, row, own, newest, present):
+def choose_goals(ring, goal_specs, goal_count, seed, results, row, own, newest, present):
     """Chooses the goals of the steps ``own``, and writes them to ``results``.
 
     For each goal, ``numbers`` gets its state and its offset from the step. A *state* is ``2 *
@@ -325,7 +325,7 @@ def find(
         newest = tl.load(steps + (row + 1) * slice_width - 1, mask=inside, other=0)
         newest = tl.where(truth(slice_width > 1), newest, own)
         results = goal_numbers, goal_flags, goal_addresses, count, i, inside
-        goal_spec(ring, goal_specs, goal_count, seed, results, row, own, newest, present)
+        choose_goals(ring, goal_specs, goal_count, seed, results, row, own, newest, present)
     for index in range(route_count):
         route = RouteRecord(*fields(routes, index, ROUTE_FIELDS))
         origin, sees = tl.where(truth(route.at_end != 0), end, own), seen

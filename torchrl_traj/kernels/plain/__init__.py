@@ -5,7 +5,7 @@ from torchrl_traj.kernels.plain.ages import (
     awaiting,
     cells_in_rows,
     comparer,
-    counts_strays,
+    counts_id_changes,
     forget_starts,
     make_ages,
     make_chain,

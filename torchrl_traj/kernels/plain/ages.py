@@ -86,7 +86,7 @@ def _close_seam(rule: Rule, seam: Seam, found: Links, marks: Tensor, follows: bo
 
     Row 0 of ``found`` and ``marks`` is the row before the new ones. Both are changed in place.
     """
-    if counts_strays(rule):
+    if counts_id_changes(rule):
         expected = (found.mask & ~found.done & ~found.cut)[:-1] & (found.mask & ~found.start)[1:]
         seam.tally[1] += (expected & ~found.link[:-1])[0 if follows else 1 :].sum()
     if seam.jumps is not None:
@@ -97,7 +97,7 @@ def _close_seam(rule: Rule, seam: Seam, found: Links, marks: Tensor, follows: bo
         seam.tally[0] += cut.sum()
 
 
-def counts_strays(rule: Rule) -> bool:
+def counts_id_changes(rule: Rule) -> bool:
     """Returns whether to count the links that are missing only because a trajectory id changes.
 
     That needs end flags as well as ids. Without end flags, a new id is how an episode ends.

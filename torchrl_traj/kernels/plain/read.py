@@ -68,7 +68,7 @@ def _shifted(z: Tensor, bits: int) -> Tensor:
     return z >> bits & (1 << 64 - bits) - 1
 
 
-def goal_spec(
+def choose_goals(
     held: Held, goal_specs: Sequence[GoalSpec], own: Tensor, present: Tensor, seed: Tensor
 ) -> list[ChosenGoals]:
     """Chooses each goal of ``goal_specs`` for the steps ``own``.
@@ -235,7 +235,7 @@ class Reader:
         goals = []
         if seed is not None:
             width = steps.shape[-1] if reading.sliced else 1
-            goals = goal_spec(
+            goals = choose_goals(
                 held, reading.goal_specs, own.view(-1, width), present.view(-1, width), seed
             )
         results = [
