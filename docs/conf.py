@@ -21,7 +21,6 @@ myst_heading_anchors = 3  # A link names a heading as it does in the repository.
 autodoc_typehints = "none"  # The docstrings say what each argument takes.
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
-autodoc_preserve_defaults = True
 napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"
 

@@ -109,7 +109,8 @@ class OutForm:
     def fitted(self, given: Kinds, shape: torch.Size) -> list[Path]:
         """Returns the keys to fill from a batch of this ``shape`` that has the ``given`` entries.
 
-        It raises ``OutMismatch`` if ``out`` lacks a needed entry, or has one that the batch cannot fill.
+        It raises ``OutMismatch`` if ``out`` lacks a needed entry, or has one that the batch cannot
+        fill.
         """
         if shape != self.shape:
             raise _misshapen(self, shape)

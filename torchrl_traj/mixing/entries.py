@@ -132,9 +132,8 @@ def _check_observations(forms: list[Form], common: Kinds) -> None:
         )
         raise ValueError(
             f"The batch would have no observations, since the members share none: {found}. Give "
-            "them the same names. To bring the entries of Minari's Dict observations to the root, "
-            "load each episode e as {**e.observations, 'action': e.actions, 'reward': e.rewards, "
-            f"'terminated': e.terminations, 'truncated': e.truncations}}. {OBSERVATION_ADVICE}{hint}"
+            "them the same names. For a Minari dataset, read.minari gives the collector's names. "
+            f"{OBSERVATION_ADVICE}{hint}"
         )
 
 
