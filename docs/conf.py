@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from pathlib import Path
+from typing import Any
 
 from sphinx.application import Sphinx
 
@@ -39,5 +41,15 @@ def show_root_file(app: Sphinx, page: str, source: list[str]) -> None:
     source[0] = "\n\n".join([text.replace("](CHANGELOG.md", "](changelog.md"), *contents])
 
 
+def show_constructor(app: Sphinx, kind: str, name: str, thing: Any, *_: object) -> Any:
+    """Shows a class with the arguments of its ``__init__``, which TorchRL's metaclasses hide."""
+    if kind != "class":
+        return None
+    _self, *parameters = inspect.signature(thing.__init__).parameters.values()
+    shown = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    return str(inspect.Signature(shown)), None
+
+
 def setup(app: Sphinx) -> None:
+    app.connect("autodoc-process-signature", show_constructor)
     app.connect("source-read", show_root_file)

@@ -258,6 +258,8 @@ def test_a_column_in_the_layout_of_indexing_is_refused_by_set_with_the_cure(lane
     buffer.extend(data := World(lanes).rollout(5))
     with pytest.raises(ValueError, match=r"write buffer\[key\] = values"):
         buffer.set_(key, buffer[key] - 1)
+    with pytest.raises(ValueError, match=rf"needs values of shape \[5, {lanes}, 1\]"):
+        buffer.set_(key, torch.ones(5, lanes, 3))
     buffer[key] = buffer[key] - 1
     buffer.set_(key, buffer[key].transpose(0, 1) - 1)
     assert torch.equal(buffer[key], data[key] - 2)

@@ -19,6 +19,7 @@ AMBIGUOUS = [
     ({"valids": np.ones(3), "terminals": LAST}, "read.ogbench"),
     ({"terminals": LAST, "reward": None}, "read.ogbench"),
     ({"discount": np.ones(3)}, "read.dreamer"),
+    ({"timeout": LAST, "done": LAST}, "rename it to 'truncated'"),
     ({"reward": np.array([NAN, 5, 6])}, "read.td_mpc2"),
     ({"action": np.array([NAN, 5, 6])}, "read.td_mpc2"),
 ]
@@ -108,6 +109,18 @@ def test_an_episode_that_keeps_no_step_is_left_out(name, first, backend_device):
     data = {"observations": x[first:], "actions": x[first:], "timeouts": timeouts[first:]}
     buffer = from_episodes(data, next_keys=[name], device=backend_device)
     assert trajectories(buffer)["observation"].flatten().tolist() == [0, 1, 4, 5][first * 2 // 3 :]
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 3)])
+def test_a_final_observation_is_no_next_observation_for_every_step(shape):
+    episode = STEPS | {"observation": np.ones(shape), "next_observation": np.ones(shape)[0]}
+    with pytest.raises(ValueError, match="append it to 'observation'"):
+        from_episodes([episode])
+
+
+def test_a_path_is_sent_to_its_reader():
+    with pytest.raises(TypeError, match="Pass it to its reader"):
+        from_episodes("hopper.hdf5")
 
 
 def test_it_is_an_error_if_no_episode_keeps_a_step():

@@ -109,12 +109,18 @@ def set_at(store: OwnStore, leaves: Leaves, index: Index) -> None:
     cells = row[index] * ring.lanes + lane[index]
     for path, value in leaves.items():
         given, wanted = torch.as_tensor(value).shape, cells.shape + ring.table.like(path).shape[2:]
-        if not _broadcasts(given, wanted) or _is_as_read(store, path, value, cells):
+        fits = _broadcasts(given, wanted)
+        is_transposed = cells.ndim == 2 and given[1::-1] + given[2:] == wanted
+        if _is_as_read(store, path, value, cells) if fits else is_transposed:
             raise ValueError(
-                f"{show(path)} needs [T, B] values of shape {list(wanted)}, got {list(given)}. As "
-                "in TorchRL, set_, set_at_ and update_ take values as [T, B], but buffer[key] "
-                "returns them as [B, T]. To store values in that layout, write buffer[key] = "
-                "values."
+                f"The values for {show(path)} seem to be [B, T], as buffer[key] returns them. But "
+                "as in TorchRL, set_, set_at_ and update_ take [T, B]. Transpose the values, or "
+                "write buffer[key] = values."
+            )
+        if not fits:
+            raise ValueError(
+                f"{show(path)} needs values of shape {list(wanted)} at this index, got "
+                f"{list(given)}."
             )
     _edit(store, ring, leaves, cells)
 

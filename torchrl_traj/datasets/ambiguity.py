@@ -14,6 +14,7 @@ from torchrl_traj.store.checks import Write
 from torchrl_traj.tensors import under
 
 _END_FLAG_NAMES = {*END_FLAGS, *[name for name, x in TORCHRL_NAMES.items() if x in END_FLAGS]}
+_TIME_LIMIT_NAMES = {"timeout", "time_out", "time_outs", "TimeLimit.truncated"}
 _RENAME = "If that entry is your own and means something else, rename it."
 
 
@@ -54,6 +55,13 @@ def refuse_ambiguous_names(paths: Collection[Path], keys: Keys, kept: Collection
             "The data has 'terminals' and no reward. In OGBench that key marks the row of a final "
             "observation, but in D4RL it marks a termination. For OGBench's data, use "
             "read.ogbench. If the key does mark terminations, rename it to 'terminated'."
+        )
+    says_which = any(TORCHRL_NAMES.get(name, name) in ("terminated", "truncated") for name in roots)
+    if (found := unexplained & _TIME_LIMIT_NAMES) and has_end_flag and not says_which:
+        raise ValueError(
+            f"The data has {min(found)!r} beside a done flag, which alone would make every end a "
+            f"termination. If {min(found)!r} marks time limits, rename it to 'truncated'. "
+            "Otherwise add an entry 'terminated'."
         )
     if "discount" in unexplained and not has_end_flag:
         raise ValueError(

@@ -287,7 +287,8 @@ def _with_next(
         ("next", *path): plain.rows_of(leaves[path], steps + link[steps]) for path in lacking
     }
     paths = ring.table.flag_paths
-    # The flags may be per agent, and some agents may have ended already.
+    # The step before a dropped one becomes done for every agent. ``terminated`` stays as it is, so
+    # that an agent which has already terminated does not become truncated.
     done, ended = plain.endings({f: result[paths[f]].bool() for f in END_FLAGS if f in paths})
     done = done | with_rank(truncated, done.ndim)
     like = result[next(paths[f] for f in END_FLAGS if f in paths)]
@@ -301,6 +302,7 @@ def _last_step_error(lacking: list[Path]) -> ValueError:
     return ValueError(
         f"The episode's last step is not terminated, and has no next {show(lacking[0])} to "
         "bootstrap from. To keep every step and store no next entries, pass next_keys=(). To drop "
-        f"such last steps, with their action and reward, pass next_keys={names}. Or add the final "
-        f"observation to the episode. {OBSERVATION_ADVICE}"
+        f"such last steps, with their action and reward, pass next_keys={names}. Or append the "
+        f"final observation to {show(lacking[0])}, which then has one more row than the actions. "
+        f"{OBSERVATION_ADVICE}"
     )

@@ -8,6 +8,7 @@ are the reward and the end flags.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
@@ -64,7 +65,15 @@ def naming_the_episode(position: int, outcome: str) -> Iterator[None]:
 
 
 def is_flat(episodes: Episodes) -> bool:
-    """Returns whether the episodes lie end to end in one TensorDict or dict, and must be split."""
+    """Returns whether the episodes lie end to end in one TensorDict or dict, and must be split.
+
+    It raises if it is given a path in place of episodes.
+    """
+    if isinstance(episodes, (str, os.PathLike)):
+        raise TypeError(
+            f"Expected episodes, got the path {str(episodes)!r}. Pass it to its reader, such as "
+            "read.d4rl, or to TrajectoryBuffer.open if dumps saved it."
+        )
     return isinstance(episodes, (TensorDictBase, Mapping))
 
 

@@ -213,6 +213,14 @@ def with_equal_lengths(found: Write, keys: Keys, next_keys: Sequence[Path] | Non
             )
     if any(not found.leaves[path].ndim for path in found.leaves.keys() & outcomes):
         _refuse_single_transition(found.leaves)
+    for path, x in found.leaves.items():
+        following = found.leaves.get(("next", *path))
+        if following is not None and following.ndim < x.ndim and path not in outcomes:
+            raise ValueError(
+                f"{show(path)} has shape {list(x.shape)}, but its next entry has shape "
+                f"{list(following.shape)}, and needs a row for each step too. If that is the final "
+                f"observation alone, append it to {show(path)} as one more row instead."
+            )
     return found._replace(
         leaves=leaves, groups=with_next_groups(groups, leaves), batch=torch.Size([steps])
     )

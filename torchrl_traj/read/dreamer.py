@@ -52,7 +52,8 @@ def _episodes(found: list[Path]) -> Iterator[Episode]:
             if "stepid" in rows:
                 raise ValueError(
                     "It has 'stepid', so it is one of DreamerV3's replay chunks and not one "
-                    "episode. This reader needs one episode in each file."
+                    "episode. This reader needs one episode in each file, in which row t has the "
+                    "action that led to state t."
                 )
             if "is_first" in rows and rows["is_first"][1:].any():
                 raise ValueError(

@@ -85,7 +85,7 @@ class StockSeams:
         if not ring.size or (is_current and self._loaded_cuts is None):
             return
         marks = self._marks
-        assert marks is not None  # The ring's table has them.
+        assert marks is not None  # The store called ``marks`` when it built this ring's table.
         if self._loaded_cuts is not None:
             self._restore(self._loaded_cuts, marks)
         writes = self._writes_since_emptied(ring.lanes)
@@ -136,7 +136,8 @@ class StockSeams:
             comparer = seams.comparer(tuple(x for x in seams.replaceable if x in self._replaced))
             self._replaced.clear()
             if comparer is not None and 0 < time < ring.length:
-                # Only a link that the flags allow is cut, so the row before needs its ages too.
+                # The second call goes on from the ages of the row before, which count the linked
+                # steps behind each of its steps. So the first call computes those.
                 age_updater(ring.row(time - 1), 1, follows=False, kept=CUT_BEFORE, first=0)
                 seam = Seam(comparer(ring.row(time)), seams.tally)
                 age_updater(ring.row(time), 1, follows=True, kept=0, first=0, seam=seam)

@@ -71,7 +71,7 @@ def _draw(ring: CpuRing, slicing: Slicing | None, seed: int, windows: int, count
     if slicing is not None:
         length, overhangs = slicing.length, slicing.length if slicing.pad else 1
     choices = ring.size * overhangs
-    # Random numbers from here up would favour the first slices.
+    # Random numbers of at least ``fair`` are rejected, so that the remainder has no modulo bias.
     fair = _LARGEST // choices * choices
     found = 0
     for attempt in range((64 * count + 512) * overhangs):

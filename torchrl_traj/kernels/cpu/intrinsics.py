@@ -154,7 +154,8 @@ def prefetch(typing: object, source: Type, offset: Type) -> Intrinsic:
             pointer = _element(builder, args[0], args[1], cgutils.int8_t)
             kind = ir.FunctionType(ir.VoidType(), [pointer.type] + [cgutils.int32_t] * 3)
             function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-            builder.call(function, [pointer, *map(cgutils.int32_t, (0, 3, 1))])  # read, keep, data
+            # These ask for a read (0), into all levels of cache (3), of data and not code (1).
+            builder.call(function, [pointer, *map(cgutils.int32_t, (0, 3, 1))])
         return context.get_dummy_value()
 
     return types.none(source, types.intp), build
