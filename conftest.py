@@ -17,8 +17,6 @@ from tensordict import TensorDict
 
 import torchrl_traj
 
-torch.set_num_threads(1)
-
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 # Shrinking a failure can take many minutes, so only the long profile does.
 _UNSHRUNK = Phase.explicit, Phase.generate
@@ -37,6 +35,9 @@ def rollout(lanes, steps):
 
 @pytest.fixture(autouse=True)
 def _seeded(doctest_namespace):
+    # TorchRL's parallel collectors change the number of threads when they shut down. With more
+    # threads than cores, two tests that train side by side take fifty times as long.
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     public = {name: getattr(torchrl_traj, name) for name in torchrl_traj.__all__}
     doctest_namespace.update(public, torch=torch, TensorDict=TensorDict, rollout=rollout)

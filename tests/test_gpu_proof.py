@@ -41,7 +41,8 @@ def test_a_rehearsal_runs_every_stage_and_names_the_peers_that_it_lacks(command,
 
 
 WITHOUT_OPTIONAL_PACKAGES = """
-import sys, pytest
+import os, sys, pytest
+os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # zarr brings a plugin.
 names = "ale_py av envpool h5py minari mujoco pyarrow ray scipy vmas zarr"
 sys.modules.update(dict.fromkeys(names.split()))
 sys.exit(pytest.main(["-q", "--collect-only", "-m", "cuda and not slow"]))

@@ -14,7 +14,9 @@ from tests.conftest import HAS_GPU
 def test_the_compiled_kernels_are_right_and_free_of_races(options, pytestconfig, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.delenv("TRITON_INTERPRET")
-    files = (pytestconfig.rootpath / "tests").rglob("test_*.py")  # The plugin chooses among them.
+    # The plugin chooses among these files. The simulators' tests need another environment.
+    files = (pytestconfig.rootpath / "tests").rglob("test_*.py")
+    files = [file for file in files if file.parent.name != "simulators"]
     command = [
         sys.executable,
         "-m",
