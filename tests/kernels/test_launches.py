@@ -434,7 +434,8 @@ def _(device):
         yield lambda: (recorder.append(**step), recorder.flush())
 
 
-@case("a step recorded from a VecEnv", "", 43)
+# One of these launches copies the tally of seams to the host, which only some steps do.
+@case("a step recorded from a VecEnv", "", 44)
 def _(device):
     envs = RecordTrajectories(
         VecEnv(device), TrajectoryBuffer(8, device=device), missing_final="repeat"
