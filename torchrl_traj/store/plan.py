@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect
 from collections.abc import Collection, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,7 +49,7 @@ class _LastTensorDict(NamedTuple):
     kind: object  # It is what ``compat.tensors_and_kind`` gave.
     is_single_step: bool  # It came to ``add``, and not to ``extend``.
     paths: list[Path]
-    write: Write  # It has no tensors.
+    layout: tuple[Any, ...]  # It has the fields of the ``Write`` that follow its tensors.
     plan: WritePlan
 
 
@@ -73,8 +73,9 @@ class WritePlans:
 
     def remember(self, write: Write, kind: object, is_single_step: bool) -> None:
         """Notes that a TensorDict of this ``kind`` became ``write``, for ``repeat`` to use."""
-        form, plan = write._replace(leaves={}), self.plan_for(write)
-        self._last = _LastTensorDict(kind, is_single_step, list(write.leaves), form, plan)
+        leaves, *layout = write
+        plan = self.plan_for(write)
+        self._last = _LastTensorDict(kind, is_single_step, list(leaves), tuple(layout), plan)
 
     def repeat(
         self, tensors: list[Tensor], kind: object, is_single_step: bool
@@ -86,8 +87,7 @@ class WritePlans:
         last = self._last
         if last is None or last.kind != kind or last.is_single_step != is_single_step:
             return None
-        _, *layout = last.write
-        return Write._make((dict(zip(last.paths, tensors)), *layout)), last.plan
+        return Write(dict(zip(last.paths, tensors)), *last.layout), last.plan
 
     def clear(self) -> None:
         self._plans, self._last = {}, None

@@ -86,8 +86,7 @@ class Counters(NamedTuple):
 
         A full ring needs this at every write, and it is quicker than ``_replace``.
         """
-        _, *others = self
-        return Counters._make((oldest_row, *others))
+        return tuple.__new__(Counters, (oldest_row, *self[1:]))
 
 
 class Column(NamedTuple):

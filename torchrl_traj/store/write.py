@@ -169,7 +169,7 @@ def _link_steps(
         marks, given_bits = prepared.marks
         plain.fill_rows(plan.table.age_source.ages.marks.view(plan.table.rows, -1), row, marks)
     seam = Seam(jumps, columns.seams.tally)
-    plan.age_updater(row, plan.steps, follows_a_row, kept=given_bits, first=first_marks, seam=seam)
+    plan.age_updater(row, plan.steps, follows_a_row, given_bits, first_marks, seam)
 
 
 def _publish_steps(store: OwnStore, columns: Columns, steps: int, new_rollout: bool) -> None:
@@ -209,9 +209,10 @@ def too_small(needed: int, store: OwnStore, outcome: str = "") -> ValueError:
 
 def _counters_after(store: OwnStore, columns: Columns, steps: int, new_rollout: bool) -> Counters:
     """Returns the counters to publish after a write, and records where a new rollout begins."""
-    now, limit, rows = store.now, store.settings.max_rollouts, columns.layout.rows
+    now = store.now
     first, rollouts = now.oldest_row, now.rollout_count
     if new_rollout or not rollouts:
+        limit, rows = store.settings.max_rollouts, columns.layout.rows
         columns.begins[rollouts % (rows + 1)] = now.next_row
         rollouts += 1
         if limit is not None and limit <= min(rollouts, rows):

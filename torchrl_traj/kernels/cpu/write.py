@@ -72,7 +72,7 @@ class Writer:
         self._fixed = rows, lanes, address(self._table), len(copies)
 
     def __call__(self, sources: Sequence[Tensor], row: int, steps: int, index: Tensor) -> None:
-        addresses = array("q", [source.data_ptr() for source in sources])
+        addresses = array("q", [*map(Tensor.data_ptr, sources)])
         self._kernel(*self._fixed, address(addresses), row, steps, index.data_ptr())
 
 
