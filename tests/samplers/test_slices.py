@@ -218,7 +218,7 @@ def test_the_usual_write_and_draw_scan_nothing(kind, options, monkeypatch):
     world = World(4, ending=0.02, padding=0.01)
     buffer = make_buffer(kind, 8000, sampler=TrajectorySliceSampler(8, **options))
     buffer.extend(world.rollout(2000))
-    monkeypatch.setattr(plain, "all_windows", None)
+    monkeypatch.setattr(plain, "all_candidates", None)
     buffer.extend(world.rollout(2))
     assert buffer.sample(32).shape[0] == 4
 
@@ -245,7 +245,7 @@ def test_bad_arguments():
 
 @pytest.mark.parametrize("pad", [False, True])
 def test_a_few_long_episodes_are_drawn_alike_and_without_a_scan(pad, monkeypatch):
-    monkeypatch.setattr("torchrl_traj.kernels.plain.all_windows", None)
+    monkeypatch.setattr("torchrl_traj.kernels.plain.all_candidates", None)
     sampler = TrajectorySliceSampler(4, pad=pad, uniform_over="episodes")
     buffer = TrajectoryBuffer(40_000, sampler=sampler, history=HistoryWindows({"time": 3}))
     for times in torch.arange(30_000).split(10_000):

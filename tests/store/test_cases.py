@@ -102,8 +102,8 @@ def test_env_index_parts_the_steps_of_interleaved_environments():
 def test_waiting_for_a_batch_scans_nothing(monkeypatch):
     buffer = TrajectoryBuffer(4000, history=HistoryWindows({"observation": 2}))
     buffer.extend(World(2).rollout(2000))
-    monkeypatch.setattr(plain, "all_windows", None)
-    monkeypatch.setattr(plain, "all_windows", None)
+    monkeypatch.setattr(plain, "all_candidates", None)
+    monkeypatch.setattr(plain, "all_candidates", None)
     assert len(buffer.sample(4, wait=True)) == 4
 
 

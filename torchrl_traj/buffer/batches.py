@@ -39,7 +39,7 @@ from torchrl_traj.ring.read import Plan, Request, put_mask, replaced_by_draw
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import is_ours, require_steps, reseed_in_worker
 from torchrl_traj.skipping import mask_skipped
-from torchrl_traj.store.base import candidates
+from torchrl_traj.store.base import drawable_steps
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.tensors import moved
 from torchrl_traj.transforms import AlongTime, parts_of
@@ -225,7 +225,7 @@ def draw_stock(
     require_steps(ring)
     before_call(ring.device, "sample")
     if store.stale and store.unscored(ring) is not None:
-        candidates(store, ring, "raise", training=True)
+        drawable_steps(store, ring, "raise", training=True)
     reseed_in_worker(options["generator"])
     compat.lend_generator(buffer, ring.device)
     info: Info = {}

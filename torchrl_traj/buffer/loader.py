@@ -1,7 +1,7 @@
 """``TrajectoryBuffer.loader``: epochs of minibatches, for on-policy learners that reuse data.
 
 An epoch is planned by selecting its *items*, which are steps, slices or whole episodes. Each item
-is one integer. Where the code says ``windows``, it means slices encoded so (see ``Slicing``). The
+is one integer. ``Slicing`` says how a slice is encoded as one, which is called a *candidate*. The
 items are shuffled and split into batches, and each batch is read when it is asked for.
 
 The functions that take a buffer are run by ``call_with_buffer``, in its Ray actor if it has one.
@@ -45,7 +45,7 @@ from torchrl_traj.samplers.epochs import (
 from torchrl_traj.samplers.pieces import cut, enough
 from torchrl_traj.samplers.slices import TrajectorySliceSampler, checked_slicing
 from torchrl_traj.samplers.topk import top_steps
-from torchrl_traj.store.base import UNSCORED_POLICIES, NothingToDraw, candidates
+from torchrl_traj.store.base import UNSCORED_POLICIES, NothingToDraw, drawable_steps
 from torchrl_traj.store.own import OwnStore
 from torchrl_traj.store.view import call_with_buffer, own_store
 from torchrl_traj.tensors import take_apart
@@ -292,7 +292,9 @@ def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> 
             since = store.bounds(wanted.num_rollouts)[0] if wanted.reuse == "none" else 0
             is_whole = wanted.slicing == WHOLE_EPISODES
             allowed = (
-                None if is_whole else candidates(store, ring, wanted.unscored, since, training=True)
+                None
+                if is_whole
+                else drawable_steps(store, ring, wanted.unscored, since, training=True)
             )
             if not count:
                 raise NothingToDraw(
@@ -307,7 +309,7 @@ def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> 
                     else cut(ring, allowed, slicing, since)
                 )
                 topk = wanted.reuse == "topk"
-                return pieces.best(ring, count, slicing.length) if topk else pieces.windows
+                return pieces.best(ring, count, slicing.length) if topk else pieces.candidates
             newest = store.bounds(wanted.num_rollouts)[0]
             if (skipped := ring.skipped(newest)) is not None:
                 count -= int((skipped & ring.links().mask[newest:].view(-1)).sum())

@@ -15,7 +15,7 @@ from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import BEGINS, LEARNING, OPENS, Slicing
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.pieces import Pieces, sizes_of
-from torchrl_traj.store.base import NothingToDraw, Store, candidates
+from torchrl_traj.store.base import NothingToDraw, Store, drawable_steps
 from torchrl_traj.tensors import moved
 
 WHOLE_EPISODES = Slicing(length=1 << 28, pad=True, by_segment=True)
@@ -30,7 +30,7 @@ def held_episodes(store: Store, ring: Ring, unscored: str, since: int) -> Pieces
     steps, episode = ring.steps_of_runs(first, length)
     if len(first) and store.stale:
         since = int(first.min()) // ring.lanes
-        allowed = candidates(store, ring, unscored, since, training=True)
+        allowed = drawable_steps(store, ring, unscored, since, training=True)
         if allowed is not None:
             is_scored = torch.ones_like(first, dtype=torch.bool)
             is_scored[episode[~allowed[steps - since * ring.lanes]]] = False

@@ -11,7 +11,7 @@ import torch
 from torchrl_traj.checks import missing_extra, whole
 from torchrl_traj.keys import Key, Keys, as_path, path_of, require, show
 from torchrl_traj.samplers.topk import TopKAdvantageSampler, selected_by, top_steps
-from torchrl_traj.store.base import NothingToDraw, candidates
+from torchrl_traj.store.base import NothingToDraw, drawable_steps
 from torchrl_traj.store.view import View
 from torchrl_traj.subject import Subject, examine, is_empty
 
@@ -126,7 +126,7 @@ def _selection(view: View, k: int | None) -> torch.Tensor:
     sampler = view.sampler if isinstance(view.sampler, TopKAdvantageSampler) else None
     try:
         if k is not None:
-            allowed = ring.usable() if store is None else candidates(store, ring, "skip")
+            allowed = ring.usable() if store is None else drawable_steps(store, ring, "skip")
             chosen[top_steps(ring, allowed, k)] = True
         elif store and sampler is not None and ring.table.has(path_of(ring.keys, "advantage")):
             chosen[selected_by(sampler, store, ring)] = True

@@ -419,7 +419,7 @@ class Drawer(Protocol):
 
 
 class Slicer(Protocol):
-    def __call__(self, head: Head, windows: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, head: Head, candidates: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the steps of these candidate slices, and their roles.
 
         Both are shaped ``[slices, burn_in + length]``.

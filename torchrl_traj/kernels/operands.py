@@ -11,9 +11,8 @@ new rows overwrite the oldest. All back ends use these terms:
   ``plain/links.py``). A *segment* is a longest run of linked steps. A *cut* removes a link.
 * A *lost life* is a done step that no reset follows, as in Atari. History looks back over it.
 * An *entry* is one step's value in a column, and its *next entry* is its value under ``"next"``.
-* A *candidate slice* is a slice that a sampler might draw. The code calls it a ``window``, and
-  ``Slicing`` says how it is encoded. Its *anchor* is its first learning step. A *slot* is a
-  position in a slice.
+* A *candidate* is a slice that a sampler might draw, and ``Slicing`` says how it is encoded. Its
+  *anchor* is its first learning step. A *slot* is a position in a slice.
 * A *chance* is an unnormalized sampling probability. That of a valid candidate slice is
   ``priority ** alpha``.
 * A *tree index* is a step's position in the priority tree: ``lane * rows + row``, so that the steps

@@ -284,13 +284,13 @@ class Ring:
         """Returns the back end's kernels for prioritized sampling."""
         return self._kernel("priorities", "tree_kernels", slicing)
 
-    def slices(self, slicing: Slicing, windows: Tensor) -> Draw:
+    def slices(self, slicing: Slicing, candidates: Tensor) -> Draw:
         """Returns the steps and roles of slices.
 
-        ``windows`` holds candidate slices, each encoded as one integer; see ``Slicing``.
+        ``candidates`` holds candidate slices, each encoded as one integer; see ``Slicing``.
         """
         slicer: Slicer = self._kernel("draw", "slicer", slicing)
-        return Draw(*slicer(self.head, windows))
+        return Draw(*slicer(self.head, candidates))
 
     def _kernel(self, job: str, maker: str, slicing: Slicing) -> Any:
         """Brings the ages up to date, and returns the cached result of a back end's ``maker``."""

@@ -1,7 +1,7 @@
 """Defines the base class of our samplers, which makes them work in TorchRL's buffers too.
 
 A ``Store`` holds a buffer's state, and a ``Ring`` is the steps that it holds at one moment. A
-*stock* buffer is one of TorchRL's own. In the code, a *window* is a candidate slice, encoded as one
+*stock* buffer is one of TorchRL's own. A *candidate* is a slice that may be drawn, encoded as one
 integer (see ``Slicing``). A single step is a slice of length 1.
 """
 
@@ -76,7 +76,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
     keys = keys_attribute()
     unscored = Checked(partial(one_of, choices=UNSCORED_POLICIES), default="raise")
     # This caches the list of all valid slices, with the state of the store that it was made for.
-    _scanned: tuple[Hashable, plain.Windows] | None = None
+    _scanned: tuple[Hashable, plain.Candidates] | None = None
     # If True, the sampler checks for unscored steps itself, and only in the entry that it ranks by.
     _ranks = False
 
@@ -107,7 +107,7 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         """Returns the shape of every batch, or None if the shape or having a mask may vary."""
         return None
 
-    def _windows(
+    def _draw_candidates(
         self, store: Store, ring: Ring, slicing: Slicing, count: int, rng: torch.Generator | None
     ) -> Tensor:
         """Draws ``count`` valid candidate slices uniformly, or raises if there are none.
@@ -115,12 +115,12 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         Random proposals are tried first. If few of those are valid, one scan lists all valid
         slices, and that list is reused until the store changes.
         """
-        windows = None if ring.table.is_sparse else ring.drawer(slicing)(ring.head, count, rng)
-        if windows is not None:
-            return windows
+        candidates = None if ring.table.is_sparse else ring.drawer(slicing)(ring.head, count, rng)
+        if candidates is not None:
+            return candidates
         now = store.stamp(), ring.head, ring.keys, slicing
         if self._scanned is None or self._scanned[0] != now:
-            self._scanned = now, plain.all_windows(ring.ages(slicing.cross), slicing, ring.head)
+            self._scanned = now, plain.all_candidates(ring.ages(slicing.cross), slicing, ring.head)
         found = self._scanned[1]
         if not found.longest:
             raise no_usable_step(ring)

@@ -185,7 +185,7 @@ class TrajectorySampler(RingSampler):
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
         if not ring.all_usable:
-            self._windows(store, ring, Slicing(), 1, torch.Generator())
+            self._draw_candidates(store, ring, Slicing(), 1, torch.Generator())
         steps = Steps(ring)
         chosen = self.choose(steps, batch_size, self._rng)
         if isinstance(chosen, Tensor) and not chosen.numel():

@@ -1,6 +1,6 @@
 """Cuts stored steps into *pieces*, which are slices that do not overlap.
 
-In the code, a *window* is a candidate slice encoded as one integer, ``first_step * length +
+A *candidate* is a slice that may be drawn, encoded as one integer, ``first_step * length +
 overhang``, where the overhang is the number of its slots that are padding. A *chain* is a run of
 steps that a slice may pass along: an episode's stored steps or, with ``cross_episodes``, several
 episodes.
@@ -22,7 +22,7 @@ from torchrl_traj.samplers.topk import ranking, refuse_nan
 class Pieces(NamedTuple):
     """Holds slices that together cover some steps exactly once."""
 
-    windows: Tensor  # This has one integer for each piece.
+    candidates: Tensor  # This has one integer for each piece.
     steps: Tensor  # These are the steps of all the pieces, concatenated.
 
     def best(self, ring: Ring, count: int, length: int) -> Tensor:
@@ -31,7 +31,7 @@ class Pieces(NamedTuple):
         The mean leaves skipped steps out. Ties go to the newer piece.
         """
         scores = ranking(ring, self.steps)
-        skipped, sizes = ring.skipped(), sizes_of(self.windows, length)
+        skipped, sizes = ring.skipped(), sizes_of(self.candidates, length)
         counts = (
             torch.ones_like(scores, dtype=torch.bool) if skipped is None else ~skipped[self.steps]
         )
@@ -40,19 +40,19 @@ class Pieces(NamedTuple):
         addends = torch.stack([scores.double().nan_to_num(posinf=1e290), counts.double()], 1)
         total, counted = torch.segment_reduce(addends, "sum", lengths=sizes, unsafe=True).unbind(1)
         score = total / counted.clamp(min=1)
-        newest_first = self.windows.argsort(descending=True)
+        newest_first = self.candidates.argsort(descending=True)
         order = newest_first[score[newest_first].argsort(descending=True, stable=True)]
-        return enough(self.windows[order], count, length)
+        return enough(self.candidates[order], count, length)
 
 
-def sizes_of(windows: Tensor, length: int) -> Tensor:
+def sizes_of(candidates: Tensor, length: int) -> Tensor:
     """Returns the number of real steps in each piece."""
-    return length - windows % length
+    return length - candidates % length
 
 
-def enough(windows: Tensor, count: int, length: int) -> Tensor:
+def enough(candidates: Tensor, count: int, length: int) -> Tensor:
     """Returns the fewest leading pieces that hold ``count`` steps, or all if they hold fewer."""
-    return windows[: int((sizes_of(windows, length).cumsum(0) < count).sum()) + 1]
+    return candidates[: int((sizes_of(candidates, length).cumsum(0) < count).sum()) + 1]
 
 
 def cut(ring: Ring, allowed: Tensor | None, slicing: Slicing, since: int = 0) -> Pieces:

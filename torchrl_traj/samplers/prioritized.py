@@ -1,7 +1,7 @@
 """Draws steps and slices in proportion to their priorities, and updates those priorities.
 
 The steps' priorities belong to the buffer's ``Store``. Each sampler derives a sum tree from them,
-and updates only the parts of it that have changed. In the code, a *window* is a candidate slice,
+and updates only the parts of it that have changed. A *candidate* is a slice that may be drawn,
 encoded as one integer (see ``Slicing``). A single step is a slice of length 1.
 """
 
@@ -43,7 +43,7 @@ from torchrl_traj.samplers.slices import TrajectorySliceSampler
 from torchrl_traj.samplers.topk import mean_of_real
 from torchrl_traj.saving.state import State
 from torchrl_traj.skipping import skip_flags
-from torchrl_traj.store.base import Store, candidates
+from torchrl_traj.store.base import Store, drawable_steps
 from torchrl_traj.store.stock import store_of
 from torchrl_traj.tensors import moved, own_copy
 
@@ -117,7 +117,7 @@ class PriorityTree:
                 f"The sampler draws by {show(path)}, which is not stored. Write it with refresh."
             )
         if not table.is_restricted and store.unscored(ring, False, path) is not None:
-            candidates(store, ring, "raise", by=path)
+            drawable_steps(store, ring, "raise", by=path)
         column, mask = table.leaves[path].detach(), table.inner_mask(path)
 
         def priorities(row: Tensor | slice, lane: Tensor | slice) -> Tensor:
@@ -196,14 +196,14 @@ class Prioritized(RingSampler):
             tree = self._priority_tree = PriorityTree(store, ring, self._by, self.eps)
         weighting = tree.weighting(store, ring, slicing, self.alpha, self.eta)
         if ring.all_usable and (slicing.pad or slicing.length == 1):
-            has_windows = True
+            has_candidates = True
         elif is_asynchronous(ring.device):
-            has_windows = not ring.table.is_sparse and ring.drawer(slicing).is_sure(ring.head)
+            has_candidates = not ring.table.is_sparse and ring.drawer(slicing).is_sure(ring.head)
         else:
-            has_windows = not weighting.tree.is_empty()
+            has_candidates = not weighting.tree.is_empty()
         # A uniform draw settles whether a valid slice exists, and raises with the reason if not.
-        if not has_windows:
-            self._windows(store, ring, slicing, 1, torch.Generator())
+        if not has_candidates:
+            self._draw_candidates(store, ring, slicing, 1, torch.Generator())
         return weighting
 
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
@@ -405,8 +405,8 @@ class PrioritizedTrajectorySliceSampler(Prioritized, TrajectorySliceSampler):
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
         self._check_batch_size(batch_size)
-        windows, probabilities = self._pick(store, ring, batch_size // self.slice_len)
-        return ring.slices(self._slicing(ring), windows)._replace(probabilities=probabilities)
+        candidates, probabilities = self._pick(store, ring, batch_size // self.slice_len)
+        return ring.slices(self._slicing(ring), candidates)._replace(probabilities=probabilities)
 
     def _learning(self, index: Tensor) -> Tensor | None:
         if index.ndim != 3 or index.shape[1] != self.burn_in + self.slice_len:

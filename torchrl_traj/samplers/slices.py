@@ -1,6 +1,6 @@
 """Draws slices of consecutive steps uniformly.
 
-In the code, a *window* is a candidate slice, encoded as one integer (see ``Slicing``).
+A *candidate* is a slice that may be drawn, encoded as one integer (see ``Slicing``).
 """
 
 from __future__ import annotations
@@ -142,13 +142,15 @@ class TrajectorySliceSampler(RingSampler):
         return checked_slicing(ring, self._wanted_slicing())
 
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
-        self._windows(store, ring, self._slicing(ring), 1, torch.Generator())
+        self._draw_candidates(store, ring, self._slicing(ring), 1, torch.Generator())
 
     def _draw(self, store: Store, ring: Ring, batch_size: int) -> Draw:
         self._check_batch_size(batch_size)
         slicing = self._slicing(ring)
-        windows = self._windows(store, ring, slicing, batch_size // self.slice_len, self._rng)
-        return ring.slices(slicing, windows)
+        candidates = self._draw_candidates(
+            store, ring, slicing, batch_size // self.slice_len, self._rng
+        )
+        return ring.slices(slicing, candidates)
 
 
 def steps_per_row(sampler: object) -> int:

@@ -84,7 +84,7 @@ class StepSampler(EpochSampler):
 
     def _probe(self, store: Store, ring: Ring, batch_size: int) -> None:
         if not ring.all_usable:
-            self._windows(store, ring, _STEPS, 1, torch.Generator())
+            self._draw_candidates(store, ring, _STEPS, 1, torch.Generator())
         if self.drop_last and not self.replacement:
             allowed = _steps_of_an_epoch(ring)
             self._require_a_batch(ring.size if allowed is None else int(allowed.sum()), batch_size)
@@ -115,7 +115,7 @@ class StepSampler(EpochSampler):
     def _uniform(self, store: Store, ring: Ring, count: int) -> Tensor:
         if ring.all_usable:
             return integers(ring.size, count, self._rng, ring.device)
-        return self._windows(store, ring, _STEPS, count, self._rng)
+        return self._draw_candidates(store, ring, _STEPS, count, self._rng)
 
     def _draw_more(self, store: Store, ring: Ring, drawn: Tensor, batch_size: int) -> None:
         """Doubles the drawn part of the epoch's order, or completes it once repeats are common."""

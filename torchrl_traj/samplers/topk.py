@@ -17,7 +17,7 @@ from torchrl_traj.keys import Keys, Path, path_of, require, show
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.samplers.base import no_usable_step
 from torchrl_traj.samplers.epochs import EpochSampler
-from torchrl_traj.store.base import Store, candidates
+from torchrl_traj.store.base import Store, drawable_steps
 
 
 def _share(name: str, value: float) -> float:
@@ -83,7 +83,7 @@ class TopKAdvantageSampler(EpochSampler):
         return [path_of(ring.keys, "advantage")]
 
     def _select(self, store: Store, ring: Ring) -> Tensor:
-        allowed = ring.without_skipped(candidates(store, ring, self.unscored))
+        allowed = ring.without_skipped(drawable_steps(store, ring, self.unscored))
         if self.k is not None:
             return top_steps(ring, allowed, self.k, self.signed)
         # We use an exact ratio, because in floats 0.07 * 100 would round up to 8.

@@ -193,7 +193,7 @@ class Store(ABC):
         if self._scored is None or self._scored[0] != now:
             scored = ring
             if self.unscored(ring) is not None:
-                scored = ring.restricted(candidates(self, ring, unscored, training=True), stamp)
+                scored = ring.restricted(drawable_steps(self, ring, unscored, training=True), stamp)
             self._scored = now, scored
         return self._scored[1]
 
@@ -234,7 +234,7 @@ class Store(ABC):
         return steps
 
 
-def candidates(
+def drawable_steps(
     store: Store,
     ring: Ring,
     unscored: str,

@@ -1,6 +1,6 @@
 """Draws slices uniformly and lists their steps, in Numba.
 
-In this file, a ``window`` is a candidate slice, encoded as ``anchor * length + overhang``.
+A *candidate* is a slice that may be drawn, encoded as ``anchor * length + overhang``.
 ``Slicing`` in ``kernels/operands.py`` explains that, and what a chain is. The kernels take arrays
 as addresses.
 """
@@ -62,10 +62,10 @@ def _fits(ring: CpuRing, slicing: Slicing, anchor: int, overhang: int) -> bool:
 
 
 @kernel
-def _draw(ring: CpuRing, slicing: Slicing | None, seed: int, windows: int, count: int) -> int:
+def _draw(ring: CpuRing, slicing: Slicing | None, seed: int, candidates: int, count: int) -> int:
     """Proposes slices at random until ``count`` are valid, or too many proposals have failed.
 
-    It writes the valid ones to ``windows``, and returns their number.
+    It writes the valid ones to ``candidates``, and returns their number.
     """
     length = overhangs = 1
     if slicing is not None:
@@ -81,7 +81,7 @@ def _draw(ring: CpuRing, slicing: Slicing | None, seed: int, windows: int, count
         if bits >= fair or not usable(ring, anchor):
             continue
         if slicing is None or _fits(ring, slicing, anchor, overhang):
-            write(windows, found, anchor * length + overhang)
+            write(candidates, found, anchor * length + overhang)
             found += 1
             if found == count:
                 break
@@ -100,22 +100,24 @@ def _choices(ring: CpuRing, slicing: Slicing, first: int, size: int) -> int:
 
 
 @inline
-def _window_in(ring: CpuRing, slicing: Slicing, first: int, size: int, place: int) -> int:
+def _candidate_in(ring: CpuRing, slicing: Slicing, first: int, size: int, place: int) -> int:
     """Returns candidate slice number ``place`` of a segment. Those with overhang come last."""
     inside, overhang = (place, 0) if place < size else (0, place - size + 1)
     return (first + inside * ring.lanes) * slicing.length + overhang
 
 
 @kernel
-def _draw_by_segment(ring: CpuRing, slicing: Slicing, seed: int, windows: int, count: int) -> int:
+def _draw_by_segment(
+    ring: CpuRing, slicing: Slicing, seed: int, candidates: int, count: int
+) -> int:
     """Like ``_draw``, but proposes a segment's first step, and then draws a slice in that segment.
 
     It gives up if segments turn out to be so few that listing them all is cheaper than finding them
     at random.
     """
     fair, found, attempt = _LARGEST // ring.size * ring.size, 0, 0
-    attempts_a_window = 64 + int(math.sqrt(_ATTEMPTS_A_LISTING * ring.size / count))
-    while found < count and attempt < (found + 4) * attempts_a_window:
+    attempts_per_draw = 64 + int(math.sqrt(_ATTEMPTS_A_LISTING * ring.size / count))
+    while found < count and attempt < (found + 4) * attempts_per_draw:
         request(ring, random_bits(seed, attempt + _AHEAD) % ring.size)
         bits = random_bits(seed, attempt)
         first = bits % ring.size
@@ -124,7 +126,7 @@ def _draw_by_segment(ring: CpuRing, slicing: Slicing, seed: int, windows: int, c
             choices = _choices(ring, slicing, first, size)
             if choices > 0:
                 place = random_bits(seed, -1 - attempt) % choices
-                write(windows, found, _window_in(ring, slicing, first, size, place))
+                write(candidates, found, _candidate_in(ring, slicing, first, size, place))
                 found += 1
         attempt += 1
     return found
@@ -151,25 +153,31 @@ def _list_segments(ring: CpuRing, slicing: Slicing, firsts: int, room: int) -> i
 
 @kernel
 def _draw_from_list(
-    ring: CpuRing, slicing: Slicing, seed: int, firsts: int, listed: int, windows: int, count: int
+    ring: CpuRing,
+    slicing: Slicing,
+    seed: int,
+    firsts: int,
+    listed: int,
+    candidates: int,
+    count: int,
 ) -> int:
     """Draws ``count`` times one of the ``listed`` segments, and then a slice in it."""
     for i in range(count):
         first = read(firsts, random_bits(seed, i) % listed, INT64)
         size = ahead(ring, first, ring.rows) + 1
         place = random_bits(seed, -1 - i) % _choices(ring, slicing, first, size)
-        write(windows, i, _window_in(ring, slicing, first, size, place))
+        write(candidates, i, _candidate_in(ring, slicing, first, size, place))
     return count
 
 
 @kernel
 def _lay_out(
-    ring: CpuRing, slicing: Slicing, windows: int, count: int, steps: int, roles: int
+    ring: CpuRing, slicing: Slicing, candidates: int, count: int, steps: int, roles: int
 ) -> int:
     """Writes the step and the role of each slot of ``count`` candidate slices."""
     length, burn_in = slicing.length, slicing.burn_in
     for i in range(count):
-        anchor, overhang = divmod(read(windows, i, INT64), length)
+        anchor, overhang = divmod(read(candidates, i, INT64), length)
         first = -max(usable_behind(ring, anchor, burn_in), 0)
         last = chain_ahead(ring, anchor, length - 1 - overhang)
         step = anchor + first * ring.lanes
@@ -206,9 +214,9 @@ class Drawer:
 
     def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
         seed = integers(_LARGEST, 1, rng, self._ages.age.device)
-        windows, ring = seed.new_empty(count), self._ring(head)
-        found = self._kernel(ring, self._slicing, seed.item(), windows.data_ptr(), count)
-        return windows if found == count else None
+        candidates, ring = seed.new_empty(count), self._ring(head)
+        found = self._kernel(ring, self._slicing, seed.item(), candidates.data_ptr(), count)
+        return candidates if found == count else None
 
     def is_sure(self, head: Head) -> bool:
         return False
@@ -221,20 +229,20 @@ class SegmentDrawer(Drawer):
     """
 
     def __call__(self, head: Head, count: int, rng: torch.Generator | None) -> Tensor | None:
-        windows = super().__call__(head, count, rng)
-        if windows is not None:
-            return windows
+        candidates = super().__call__(head, count, rng)
+        if candidates is not None:
+            return candidates
         ring, slicing = self._ring(head), self._slicing
         list_segments = compiled(_list_segments, ring=RING, slicing=slicing)
         listed = list_segments(ring, slicing, 0, 0)
         if not listed:
             return None
         seed = integers(_LARGEST, 1, rng, self._ages.age.device)
-        firsts, windows = seed.new_empty(listed), seed.new_empty(count)
+        firsts, candidates = seed.new_empty(listed), seed.new_empty(count)
         list_segments(ring, slicing, firsts.data_ptr(), listed)
         draw = compiled(_draw_from_list, ring=RING, slicing=slicing)
-        draw(ring, slicing, seed.item(), firsts.data_ptr(), listed, windows.data_ptr(), count)
-        return windows
+        draw(ring, slicing, seed.item(), firsts.data_ptr(), listed, candidates.data_ptr(), count)
+        return candidates
 
 
 class Slicer:
@@ -245,14 +253,14 @@ class Slicer:
         self._ages, self._slicing = ages, Slicing._make(map(int, slicing))
         self._kernel = compiled(_lay_out, ring=RING, slicing=self._slicing)
 
-    def __call__(self, head: Head, windows: Tensor) -> tuple[Tensor, Tensor]:
-        slicing, count = self._slicing, windows.numel()
-        steps = windows.new_empty(count, slicing.burn_in + slicing.length)
+    def __call__(self, head: Head, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        slicing, count = self._slicing, candidates.numel()
+        steps = candidates.new_empty(count, slicing.burn_in + slicing.length)
         roles = torch.empty_like(steps, dtype=torch.uint8)
         self._kernel(
             self._ring(head),
             slicing,
-            windows.data_ptr(),
+            candidates.data_ptr(),
             count,
             steps.data_ptr(),
             roles.data_ptr(),

@@ -1,7 +1,7 @@
 # mypy: disable-error-code="return-value"
 """Prioritized sampling in Numba: stores priorities, updates the sum tree, and draws.
 
-In this file, a ``window`` is a candidate slice. A *chance* is an unnormalized sampling probability,
+A *candidate* is a slice that may be drawn. A *chance* is an unnormalized sampling probability,
 and a *tree index* is ``lane * rows + row``. ``kernels/operands.py`` defines these and the other
 terms, such as anchors, overhangs and chains. Arrays are passed as addresses, and ``slicing`` is
 None for single steps.
@@ -303,18 +303,18 @@ def _pick(
     slicing: Slicing | None,
     uniforms: int,
     count: int,
-    windows: int,
+    candidates: int,
     chances: int,
 ) -> int:
     """Draws ``count`` slices from the tree, and writes them and their chances.
 
     All draws descend the tree together, one level at a time, so that their memory loads overlap.
-    During the descent, ``windows`` holds the node that each draw has reached, and ``chances`` holds
-    what is left of its target.
+    During the descent, ``candidates`` holds the node that each draw has reached, and ``chances``
+    holds what is left of its target.
     """
     total = _group_sum(read(weighting.levels, weighting.depth - 1, INT64), np.int64(0))
     for i in range(count):
-        write(windows, i, 0)
+        write(candidates, i, 0)
         write(chances, i, read(uniforms, i, FLOAT64) * total)
     for level in range(weighting.depth - 1, -1, -1):
         sums, below = (
@@ -322,7 +322,7 @@ def _pick(
             read(weighting.levels, max(level - 1, 0), INT64),
         )
         for i in range(count):
-            group, target = read(windows, i, INT64) * FAN_OUT, read(chances, i, FLOAT64)
+            group, target = read(candidates, i, INT64) * FAN_OUT, read(chances, i, FLOAT64)
             chosen, left, before = 0, target, 0.0
             for child in range(FAN_OUT):
                 chance = read(sums, group + child, FLOAT64)
@@ -330,21 +330,21 @@ def _pick(
                 chosen = child if takes else chosen
                 left = target - before if takes else left
                 before += chance
-            write(windows, i, group + chosen)
+            write(candidates, i, group + chosen)
             write(chances, i, left)
             for line in range(3 if level else 0):
                 prefetch(below, 8 * FAN_OUT * (group + chosen) + 63 * line)
     for i in range(count):
-        tree_index = read(windows, i, INT64)
-        window, chance = _step_of(ring, tree_index), read(weighting.chances, tree_index, FLOAT64)
+        tree_index = read(candidates, i, INT64)
+        candidate, chance = _step_of(ring, tree_index), read(weighting.chances, tree_index, FLOAT64)
         if slicing is not None:
-            anchor, overhang = window, 0
+            anchor, overhang = candidate, 0
             if slicing.pad and chance and opens_chain(ring, anchor):
                 size = _gather_chain(ring, weighting, anchor, slicing.length - 1)
                 target = read(uniforms, count + i, FLOAT64) * chance
                 _, overhang, chance = _cropped_chances(weighting, size, slicing.length, target)
-            window = anchor * slicing.length + overhang
-        write(windows, i, window)
+            candidate = anchor * slicing.length + overhang
+        write(candidates, i, candidate)
         write(chances, i, chance)
     return count
 
@@ -503,10 +503,10 @@ class TreeKernels:
         self, head: Head, weighting: Weighting, uniforms: Tensor, beta: float
     ) -> tuple[Tensor, DrawProbabilities]:
         count = uniforms.shape[1]
-        windows, chances = weighting.tree.addresses.new_empty(count), uniforms.new_empty(count)
-        results = windows.data_ptr(), chances.data_ptr()
+        candidates, chances = weighting.tree.addresses.new_empty(count), uniforms.new_empty(count)
+        results = candidates.data_ptr(), chances.data_ptr()
         self._pick(*self._arguments(head, weighting), uniforms.data_ptr(), count, *results)
-        return windows, DrawProbabilities(chances, chances, beta)
+        return candidates, DrawProbabilities(chances, chances, beta)
 
 
 tree_kernels = TreeKernels

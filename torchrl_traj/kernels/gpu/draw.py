@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """Triton kernels that draw random steps or slices, and list the steps of each slice.
 
-In this file, a *window* is a candidate slice; a single step is one of length 1. It is encoded as
+A *candidate* is a slice that may be drawn; a single step is one of length 1. It is encoded as
 ``anchor * length + overhang``. The *anchor* is its first real step, and the *overhang* is how many
 positions it loses because it begins before its chain does. A *chain* is a run of steps along which
 a slice may pass: one segment, or several if slices may cross episodes. A *slot* is a position in a
@@ -71,7 +71,7 @@ def draw(
     length: Int,
     seeds,
     seed: Int,
-    windows,
+    candidates,
     count: Int,
     most_rounds: Int,
     SLICES: tl.constexpr,
@@ -80,24 +80,24 @@ def draw(
     DRAWS: tl.constexpr,
     TRIES: tl.constexpr,
 ):
-    """Draws ``count`` valid windows by rejection sampling.
+    """Draws ``count`` valid candidates by rejection sampling.
 
-    In each round, a draw proposes ``TRIES`` windows and takes the first valid one. With
-    ``BY_SEGMENT``, it proposes steps until one is the first of a segment, and then picks a window
-    in that segment. The random seed is ``seeds[0] + seed``.
+    In each round, a draw proposes ``TRIES`` candidates and takes the first valid one. With
+    ``BY_SEGMENT``, it proposes steps until one is the first of a segment, and then picks a
+    candidate in that segment. The random seed is ``seeds[0] + seed``.
 
-    The result ``windows`` is ``[2, count]``: each window, and the number of rounds that it took. A
-    draw that found nothing reports ``most_rounds + 1`` rounds.
+    The result ``candidates`` is ``[2, count]``: each candidate, and the number of rounds that it
+    took. A draw that found nothing reports ``most_rounds + 1`` rounds.
     """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     seed = tl.load(seeds) + seed
     choices = size.to(tl.int64)
     if PAD and not BY_SEGMENT:
         choices *= length
-    fair = LARGEST // choices * choices  # Larger numbers would favour the first windows.
+    fair = LARGEST // choices * choices  # Larger numbers would favour the first candidates.
     i = thread_numbers(DRAWS)[:, None]
     attempt = tl.arange(0, TRIES)[None, :]
-    window, rounds, searching = tl.zeros_like(i), tl.zeros_like(i), i < count
+    candidate, rounds, searching = tl.zeros_like(i), tl.zeros_like(i), i < count
     while some(searching & (rounds < most_rounds)):
         high, low, _a, _b = tl.randint4x(seed, (rounds * count + i) * TRIES + attempt)
         bits = _joined(high, low)
@@ -113,18 +113,18 @@ def draw(
             valid = valid & (chain_ahead(ring, anchor, length - 1) == length - 1)
         first = tl.min(tl.where(valid, attempt, TRIES), 1, keep_dims=True)
         taken = tl.where(attempt == first, anchor * length + overhang, 0)
-        window += tl.sum(taken, 1, keep_dims=True)
+        candidate += tl.sum(taken, 1, keep_dims=True)
         rounds += searching.to(tl.int64)
         searching = searching & (first == TRIES)
     if BY_SEGMENT:
         _c, _d, upper, lower = tl.randint4x(seed, i)  # The proposals did not use the last two.
-        opening = window // length
+        opening = candidate // length
         steps = ahead(ring, opening, rows) + 1
         places = steps + length - 1 if PAD else tl.maximum(steps - length + 1, 1)
         place = _joined(upper, lower) % places
-        window += tl.where(place < steps, place * lanes * length, place - steps + 1)
-    tl.store(windows + i, window, mask=i < count)
-    tl.store(windows + count + i, rounds + searching.to(tl.int64), mask=i < count)
+        candidate += tl.where(place < steps, place * lanes * length, place - steps + 1)
+    tl.store(candidates + i, candidate, mask=i < count)
+    tl.store(candidates + count + i, rounds + searching.to(tl.int64), mask=i < count)
 
 
 @kernel
@@ -141,13 +141,13 @@ def lay_out(
     horizon: Int,
     length: Int,
     burn_in: Int,
-    windows,
+    candidates,
     count: Int,
     steps,
     roles,
     BLOCK: tl.constexpr,
 ):
-    """Writes the step and the role of every slot of these windows, with one thread per slot.
+    """Writes the step and the role of every slot of these candidates, with one thread per slot.
 
     A slot's *role* is a set of bits. They say whether it is a learning step or burn-in, and whether
     it starts a slice, a segment or an episode. Padding has the role 0.
@@ -155,8 +155,8 @@ def lay_out(
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     i = thread_numbers(BLOCK)
     which, slot = i // (burn_in + length), i % (burn_in + length) - burn_in
-    window = tl.load(windows + which, mask=which < count, other=0)
-    anchor, overhang = window // length, window % length
+    candidate = tl.load(candidates + which, mask=which < count, other=0)
+    anchor, overhang = candidate // length, candidate % length
     first = -tl.maximum(usable_behind(ring, anchor, burn_in), 0)
     last = tl.minimum(chain_ahead(ring, anchor, length - 1), length - 1 - overhang)
     nearest = tl.maximum(tl.minimum(slot, last), first)  # Padding repeats the nearest real step.
@@ -171,14 +171,14 @@ def lay_out(
 _LARGEST = (1 << 63) - 1
 _ROUNDS = 256  # A draw that needs more rounds of proposals is better served by a scan.
 _RENEW_EVERY = 64  # The witness is renewed once in this many draws.
-_TRIAL_DRAWS = 8  # The newest of this many random windows is very likely in a recent row.
+_TRIAL_DRAWS = 8  # The newest of this many random candidates is very likely in a recent row.
 # The number of proposals per round. A proposed slice is less often valid than a proposed step, and
 # least often with padding or when drawing by segment.
 _TRIES_FOR_A_STEP, _TRIES_FOR_A_SLICE, _MOST_TRIES = 4, 32, THREADS
 
 
 class _Witness(NamedTuple):
-    """The row of a window that is known to have been valid."""
+    """The row of a candidate that is known to have been valid."""
 
     subject: Hashable  # the value of ``_subject`` for which it was valid, or None
     serial: int  # the serial number of its row, which counts all rows ever written
@@ -195,10 +195,10 @@ class _Renewal(NamedTuple):
 class Drawer:
     """Implements ``jobs.Drawer``, and avoids waiting for the GPU.
 
-    Only the GPU knows whether a draw found a valid window, and asking it makes the host wait. So
-    the host remembers a *witness*: the row of a window that was valid. While that row is held and
-    no flag is edited, a valid window exists, and draws run unchecked until they succeed. Newer
-    witnesses are taken from later draws, whenever their results have reached the host.
+    Only the GPU knows whether a draw found a valid candidate, and asking it makes the host wait. So
+    the host remembers a *witness*: the row of a candidate that was valid. While that row is held
+    and no flag is edited, a valid candidate exists, and draws run unchecked until they succeed.
+    Newer witnesses are taken from later draws, whenever their results have reached the host.
     """
 
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
@@ -225,7 +225,7 @@ class Drawer:
         return self._draw(head, count, self._zero, seed)
 
     def is_sure(self, head: Head) -> bool:
-        """Returns True if a valid window is known to exist.
+        """Returns True if a valid candidate is known to exist.
 
         It runs a small draw if there is no witness, or if the witness will soon be overwritten.
         That keeps the witness recent for samplers that make no other draws with this object.
@@ -254,7 +254,7 @@ class Drawer:
         """Launches the kernel. Without a witness it waits, and returns None if a draw failed."""
         certain, ring = self._has_witness(head), ring_of(self._ages, head)
         # With a witness, the kernel gets so many rounds that a draw fails with a probability of at
-        # most e^-64, even if only one window is valid.
+        # most e^-64, even if only one candidate is valid.
         rounds = _ROUNDS + 16 * ring.size * self._length * certain
         found = self._zero.new_empty(2, count)
         grid = grid_for(count, self._per_block)
@@ -264,40 +264,40 @@ class Drawer:
         if not certain or is_due or self._needs_renewal(head):
             self._renewal = _Renewal(_subject(head), head.serial, AsyncHostCopy(found))
             self._sought_at = head.serial
-        windows, _ = found
-        return windows if certain or self._take_witness() else None
+        candidates, _ = found
+        return candidates if certain or self._take_witness() else None
 
     def _take_witness(self) -> bool:
-        """Waits for the pending renewal, and makes its newest window the witness.
+        """Waits for the pending renewal, and makes its newest candidate the witness.
 
         Returns whether all of its draws succeeded within ``_ROUNDS``. If not, there is no witness.
         """
         renewal, self._renewal = self._renewal, None
         assert renewal is not None
-        window, rounds = renewal.found.get().numpy().max(1).tolist()
-        serial = renewal.serial + window // (self._length * self._ages.lanes)
+        candidate, rounds = renewal.found.get().numpy().max(1).tolist()
+        serial = renewal.serial + candidate // (self._length * self._ages.lanes)
         self._witness = _Witness(renewal.subject if rounds <= _ROUNDS else None, serial)
         return rounds <= _ROUNDS
 
 
 def _subject(head: Head) -> Hashable:
-    """Returns what a window's validity depends on, apart from which rows are held."""
+    """Returns what a candidate's validity depends on, apart from which rows are held."""
     return head.edits, head.reach, head.horizon
 
 
 class Slicer:
-    """Implements ``jobs.Slicer``, which turns windows into steps and roles."""
+    """Implements ``jobs.Slicer``, which turns candidates into steps and roles."""
 
     def __init__(self, ages: Ages, slicing: Slicing) -> None:
         self._ages, self._slicing = ages, slicing
         self._launch = Launch(lay_out, ages.age.device, BLOCK=THREADS)
 
-    def __call__(self, head: Head, windows: Tensor) -> tuple[Tensor, Tensor]:
-        length, burn_in, count = self._slicing.length, self._slicing.burn_in, windows.numel()
-        steps = windows.new_empty(count, burn_in + length)
+    def __call__(self, head: Head, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        length, burn_in, count = self._slicing.length, self._slicing.burn_in, candidates.numel()
+        steps = candidates.new_empty(count, burn_in + length)
         roles = torch.empty_like(steps, dtype=torch.uint8)
         ring, grid = ring_of(self._ages, head), grid_for(steps.numel())
-        self._launch(grid, *ring, length, burn_in, windows, count, steps, roles)
+        self._launch(grid, *ring, length, burn_in, candidates, count, steps, roles)
         return steps, roles
 
 

@@ -3,13 +3,13 @@
 
 No call waits for the GPU, and a larger ring takes no more launches. The file uses these terms:
 
-* A *window* is a candidate slice; a single step is one of length 1. Its *anchor* is its first real
-  step, and its *overhang* is how many positions it loses by beginning before its chain.
+* A *candidate* is a slice that may be drawn; a single step is one of length 1. Its *anchor* is its
+  first real step, and its *overhang* is how many positions it loses by beginning before its chain.
 * A *chain* is a run of steps along which a slice may pass: one segment, or several if slices may
   cross episodes.
-* A window's *chance* is ``priority ** alpha``, its unnormalized probability of being drawn.
+* A candidate's *chance* is ``priority ** alpha``, its unnormalized probability of being drawn.
 * A step's *tree index* is ``lane * rows + row``. The tree's leaf at that index holds the sum of the
-  chances of the valid windows that are anchored at the step.
+  chances of the valid candidates that are anchored at the step.
 * The *log* is a circular list of the tree indices whose priorities were updated. The index ``rows *
   lanes`` stands for an update that was skipped.
 """
@@ -64,7 +64,7 @@ LOG_MOST_CHANCE = tl.constexpr(644)  # about log(MOST_CHANCE), which is -log(LEA
 
 
 class _Weighting(NamedTuple):
-    """What the kernels need to compute a window's chance. See ``operands.Weighting``."""
+    """What the kernels need to compute a candidate's chance. See ``operands.Weighting``."""
 
     alpha: tl.tensor
     eta: tl.tensor
@@ -112,9 +112,9 @@ def _chance(weighting, priority):
 
 @helper
 def _chances(ring, weighting, anchor, share, PAD: tl.constexpr):
-    """Sums the chances of the valid windows at each anchor, and picks one of those windows.
+    """Sums the chances of the valid candidates at each anchor, and picks one of those candidates.
 
-    Returns the sum, and the overhang and chance of the picked window. That is the last one for
+    Returns the sum, and the overhang and chance of the picked candidate. That is the last one for
     which the chances before it sum to at most ``share``.
     """
     eta, last = tl.full((), weighting.eta, tl.float64), weighting.length - 1
@@ -203,7 +203,7 @@ def renew_chances(
 
     A run of changed steps has one thread per step. For slices it has ``length`` more threads. One
     takes the step after the run, which may have become the first of a chain. The others take the
-    steps before the run, whose windows reach into it.
+    steps before the run, whose candidates reach into it.
     """
     ring = GpuRing(ages, memory, marks, chain, rows, lanes, oldest, size, reach, horizon)
     weighting = _Weighting(
@@ -317,13 +317,13 @@ def pick(
     top_size: Int,
     uniforms,
     count: Int,
-    windows,
+    candidates,
     chances,
     least,
     PAD: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Draws ``count`` windows in proportion to their chances, with one thread per draw.
+    """Draws ``count`` candidates in proportion to their chances, with one thread per draw.
 
     ``levels`` holds the addresses of the tree's levels. The highest level in use is searched as one
     group of ``top_size`` children. Each block writes the smallest chance that it drew to ``least``.
@@ -344,7 +344,7 @@ def pick(
         share = tl.load(uniforms + count + i, mask=inside, other=0) * taken
         weighting = _Weighting(alpha, eta, length, priorities, 1.0, size)
         _sum, overhang, taken = _chances(ring, weighting, anchor, share, PAD)
-    tl.store(windows + i, anchor * length + overhang, mask=inside)
+    tl.store(candidates + i, anchor * length + overhang, mask=inside)
     tl.store(chances + i, taken, mask=inside)
     tl.store(least + tl.program_id(0), tl.min(tl.where(inside, taken, float("inf"))))
 
@@ -379,8 +379,8 @@ def _new_priority(errors, width, eps, i, inside):
     value, finite = tl.zeros(i.shape, tl.float32), inside
     for k in range(width):
         error = tl.load(errors + i * width + k, mask=inside, other=0)
-        candidate = tl.abs(error) + tl.full((), eps, tl.float32)
-        value, finite = tl.maximum(value, candidate), finite & (candidate <= MOST_PRIORITY)
+        priority = tl.abs(error) + tl.full((), eps, tl.float32)
+        value, finite = tl.maximum(value, priority), finite & (priority <= MOST_PRIORITY)
     return value, finite
 
 
@@ -484,7 +484,7 @@ def raise_greatest(
     greatest,
     BLOCK: tl.constexpr,
 ):
-    """Raises ``greatest`` to the highest priority among the steps that some window can contain.
+    """Raises ``greatest`` to the highest priority among the steps that some candidate can contain.
 
     Those are the steps with at least ``needed`` other usable steps in their segment.
     """
@@ -582,7 +582,7 @@ class TreeKernels:
     ) -> tuple[Tensor, DrawProbabilities]:
         count, tree = uniforms.shape[1], weighting.tree
         grid, depth = grid_for(count), min(len(tree.levels), _DEPTH)
-        windows = tree.addresses.new_empty(count)
+        candidates = tree.addresses.new_empty(count)
         probabilities = DrawProbabilities(
             uniforms.new_empty(count), uniforms.new_empty(grid[0]), beta
         )
@@ -598,11 +598,11 @@ class TreeKernels:
             tree.levels[depth - 1].numel(),
             uniforms,
             count,
-            windows,
+            candidates,
             probabilities.chances,
             probabilities.least,
         )
-        return windows, probabilities
+        return candidates, probabilities
 
 
 def tree_kernels(ages: Ages, slicing: Slicing) -> TreeKernels:

@@ -2,8 +2,8 @@
 
 This catches a GPU or a Triton release on which a kernel gives wrong results. A *trial* is a
 function that builds a kernel's callable with ``make``, runs it, and returns tensors to check. Every
-trial runs it twice, because only the second launch takes the direct path in ``Launch``. In this
-file, a *window* is a candidate slice.
+trial runs it twice, because only the second launch takes the direct path in ``Launch``. A
+*candidate* is a slice that may be drawn.
 """
 
 from __future__ import annotations
@@ -124,10 +124,10 @@ def _numbers(device: torch.device) -> Tensor:
     return torch.arange(_ROWS * _LANES * 4, dtype=torch.float32, device=device).view(-1, 4)
 
 
-def _valid_windows(held: Ages, slicing: Slicing) -> Tensor:
-    """Lists every valid window of the test ring, using plain PyTorch."""
+def _valid_candidates(held: Ages, slicing: Slicing) -> Tensor:
+    """Lists every valid candidate of the test ring, using plain PyTorch."""
     found, length = (
-        plain.all_windows(held, slicing._replace(by_segment=False), _HEAD),
+        plain.all_candidates(held, slicing._replace(by_segment=False), _HEAD),
         slicing.length,
     )
     cropped = [found.openings * length + overhang for overhang in range(1, length)]
@@ -159,9 +159,9 @@ def comparisons(
 def draws(
     make: Callable[[Ages, Slicing], Drawer], device: torch.device, slicing: Slicing
 ) -> list[Tensor]:
-    """Draws windows, and returns whether each is valid."""
+    """Draws candidates, and returns whether each is valid."""
     held = _ages(device, slicing.cross)
-    drawer, valid = make(held, slicing), _valid_windows(held, slicing)
+    drawer, valid = make(held, slicing), _valid_candidates(held, slicing)
     drawn = [drawer(_HEAD, 2, torch.Generator().manual_seed(seed)) for seed in range(2)]
     return [torch.tensor(False) if x is None else torch.isin(x, valid) for x in drawn]
 
@@ -169,10 +169,10 @@ def draws(
 def slices(
     make: Callable[[Ages, Slicing], Slicer], device: torch.device, slicing: Slicing
 ) -> list[Tensor]:
-    """Returns the steps and roles of every valid window."""
+    """Returns the steps and roles of every valid candidate."""
     held = _ages(device, slicing.cross)
     slicer = make(held, slicing)
-    return [x for part in _valid_windows(held, slicing).chunk(2) for x in slicer(_HEAD, part)]
+    return [x for part in _valid_candidates(held, slicing).chunk(2) for x in slicer(_HEAD, part)]
 
 
 def picks(
@@ -192,8 +192,8 @@ def picks(
         kernels.fill(_HEAD, priorities)
         kernels.update(_HEAD, update, priorities, log)
         kernels.update_tree(_HEAD, weighting, log, [(0, 2), (2, _ROWS)])
-        windows, probabilities = kernels.pick(_HEAD, weighting, some, 1.0)
-        results += windows, probabilities.weights(windows.shape)
+        candidates, probabilities = kernels.pick(_HEAD, weighting, some, 1.0)
+        results += candidates, probabilities.weights(candidates.shape)
     return [weighting.tree.numbers, values[:-1], priorities.greatest, *results]
 
 

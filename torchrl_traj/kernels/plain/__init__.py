@@ -13,7 +13,7 @@ from torchrl_traj.kernels.plain.ages import (
     waiting_after,
     with_bit,
 )
-from torchrl_traj.kernels.plain.draw import Windows, all_windows, drawer, slicer
+from torchrl_traj.kernels.plain.draw import Candidates, all_candidates, drawer, slicer
 from torchrl_traj.kernels.plain.held import Held, cells_of, coordinates
 from torchrl_traj.kernels.plain.links import (
     Links,

@@ -1,6 +1,6 @@
 """Draws slices uniformly and lists their steps, in plain PyTorch.
 
-In this file, a ``window`` is a candidate slice, encoded as ``anchor * length + overhang``.
+A *candidate* is a slice that may be drawn, encoded as ``anchor * length + overhang``.
 ``Slicing`` in ``kernels/operands.py`` explains that, and what a chain is.
 """
 
@@ -27,7 +27,7 @@ from torchrl_traj.kernels.operands import (
 from torchrl_traj.kernels.plain.held import Held
 
 
-class Windows(NamedTuple):
+class Candidates(NamedTuple):
     """All valid candidate slices of a ring, found by a scan of its ages."""
 
     anchors: Tensor  # the anchors of the slices without overhang
@@ -51,15 +51,15 @@ class Windows(NamedTuple):
         if length == 1:
             return anchors.index_select(0, integers(len(anchors), count, rng, anchors.device))
         picks = integers(len(anchors) + len(openings) * (length - 1), count, rng, anchors.device)
-        windows = anchors[picks.clamp(max=len(anchors) - 1)] * length
+        candidates = anchors[picks.clamp(max=len(anchors) - 1)] * length
         if len(openings):
             rest = (picks - len(anchors)).clamp(min=0)
             overhanging = openings[rest // (length - 1)] * length + rest % (length - 1) + 1
-            windows = windows.where(picks < len(anchors), overhanging)
-        return windows
+            candidates = candidates.where(picks < len(anchors), overhanging)
+        return candidates
 
 
-def all_windows(ages: Ages, slicing: Slicing, head: Head) -> Windows:
+def all_candidates(ages: Ages, slicing: Slicing, head: Head) -> Candidates:
     """Lists every valid candidate slice. Its cost grows with the number of steps held."""
     held = Held(ages, head)
     if slicing.by_segment:
@@ -67,12 +67,12 @@ def all_windows(ages: Ages, slicing: Slicing, head: Head) -> Windows:
     steps = torch.arange(held.size, device=ages.age.device)
     steps = steps[held.usable(steps)]
     if slicing.pad or not len(steps):
-        return Windows(steps, steps[held.opens_chain(steps)], min(len(steps), 1))
+        return Candidates(steps, steps[held.opens_chain(steps)], min(len(steps), 1))
     room = held.chain_ahead(steps, slicing.length - 1) + 1
-    return Windows(steps[room == slicing.length], steps.new_empty(0), int(room.max()))
+    return Candidates(steps[room == slicing.length], steps.new_empty(0), int(room.max()))
 
 
-def _segments(held: Held, slicing: Slicing) -> Windows:
+def _segments(held: Held, slicing: Slicing) -> Candidates:
     """Lists the first usable step and the length of each segment that holds a valid slice."""
     age, head, lanes = held.ages.age, held.head, held.lanes
     # A segment's first usable step is at most ``head.reach`` steps after the segment's start, or
@@ -84,7 +84,7 @@ def _segments(held: Held, slicing: Slicing) -> Windows:
     steps = steps[held.usable(steps) & held.opens_chain(steps)]
     sizes = held.ahead(steps, head.length) + 1
     fits = sizes > slicing.neighbours_needed
-    return Windows(steps[fits], steps[:0], int(sizes.max()) if len(steps) else 0, sizes[fits])
+    return Candidates(steps[fits], steps[:0], int(sizes.max()) if len(steps) else 0, sizes[fits])
 
 
 class Drawer:
@@ -119,9 +119,11 @@ def _accepted(held: Held, slicing: Slicing, proposals: int, rng: torch.Generator
     length, device = slicing.length, held.ages.age.device
     # One proposal in ``length`` has no overhang. The others are valid only at a chain's start.
     if slicing.pad:
-        windows = integers(held.size * length, proposals * length, rng, device)
-        anchors = windows // length
-        return windows[held.usable(anchors) & (held.opens_chain(anchors) | (windows % length == 0))]
+        candidates = integers(held.size * length, proposals * length, rng, device)
+        anchors = candidates // length
+        return candidates[
+            held.usable(anchors) & (held.opens_chain(anchors) | (candidates % length == 0))
+        ]
     anchors = integers(held.size, proposals, rng, device)
     fits = held.chain_ahead(anchors, length - 1) == length - 1
     return anchors[held.usable(anchors) & fits] * length
@@ -131,13 +133,13 @@ def slicer(ages: Ages, slicing: Slicing) -> Slicer:
     return partial(_lay_out, ages, slicing)
 
 
-def _lay_out(ages: Ages, slicing: Slicing, head: Head, windows: Tensor) -> tuple[Tensor, Tensor]:
+def _lay_out(ages: Ages, slicing: Slicing, head: Head, candidates: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the step and the role of each slot of these candidate slices."""
-    held, length, windows = Held(ages, head), slicing.length, windows.unsqueeze(1)
-    anchors = windows // length
+    held, length, candidates = Held(ages, head), slicing.length, candidates.unsqueeze(1)
+    anchors = candidates // length
     first = -held.usable_behind(anchors, slicing.burn_in).clamp(min=0)
-    last = held.chain_ahead(anchors, length - 1).minimum(length - 1 - windows % length)
-    slots = torch.arange(-slicing.burn_in, length, device=windows.device)
+    last = held.chain_ahead(anchors, length - 1).minimum(length - 1 - candidates % length)
+    slots = torch.arange(-slicing.burn_in, length, device=candidates.device)
     nearest = slots.clamp(first, last)  # Padding repeats the nearest real step.
     steps = held.along_chain(anchors, nearest).where(nearest > 0, anchors + nearest * held.lanes)
     opens = (slots == first) | (held.age(steps) == 0)
