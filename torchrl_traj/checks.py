@@ -25,7 +25,7 @@ MOST_LANES = 1 << 22
 MOST_BATCH = 1 << 28  # This limits the number of steps in a batch.
 
 
-def whole(name: str, value: object, minimum: int = 1, most: int | None = None) -> int:
+def integer(name: str, value: object, minimum: int = 1, most: int | None = None) -> int:
     """Returns ``value`` as an int, and raises unless it is from ``minimum`` to ``most``."""
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise TypeError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
@@ -45,7 +45,7 @@ def _number(name: str, value: object) -> float:
     return float(value)
 
 
-def unit(name: str, value: object) -> float:
+def zero_to_one(name: str, value: object) -> float:
     """Returns ``value`` as a float in [0, 1]."""
     number = _number(name, value)
     if not 0.0 <= number <= 1.0:
@@ -93,7 +93,7 @@ class Checked(Generic[Value]):
         vars(instance)[self._name] = self._check(self._name, value)
 
 
-def truth(name: str, value: object) -> bool:
+def boolean(name: str, value: object) -> bool:
     """Returns ``value`` as a bool. It has the signature of a check, for use with ``Checked``."""
     return bool(value)
 

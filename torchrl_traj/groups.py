@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from torchrl_traj.checks import finite, one_of, truth
+from torchrl_traj.checks import boolean, finite, one_of
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import (
     INDEX,
@@ -76,7 +76,7 @@ class GroupAdvantageTransform(ScoreTransform):
     ) -> None:
         super().__init__(keys, time_dim=None, differentiable=False)
         self.group, self.baseline = as_path(group), one_of("baseline", baseline, ("mean", "others"))
-        self.standardize, self.eps = truth("standardize", standardize), finite("eps", eps)
+        self.standardize, self.eps = boolean("standardize", standardize), finite("eps", eps)
         self.in_keys = [*self.in_keys, self.group]
 
     def _call(self, next_tensordict: TensorDictBase) -> NoReturn:

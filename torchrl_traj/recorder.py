@@ -21,7 +21,7 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
 from torchrl_traj import compat
-from torchrl_traj.checks import whole
+from torchrl_traj.checks import integer
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import require_binary
 from torchrl_traj.kernels.recurrence import with_rank
@@ -280,8 +280,8 @@ class Recorder:
     def __init__(
         self, num_envs: int, buffer: ReplayBuffer | None = None, *, flush_every: int = 32
     ) -> None:
-        self.num_envs = whole("num_envs", num_envs)
-        self.flush_every = whole("flush_every", flush_every)
+        self.num_envs = integer("num_envs", num_envs)
+        self.flush_every = integer("flush_every", flush_every)
         if buffer is not None and not hasattr(buffer, "extend"):
             raise TypeError(f"buffer must be a replay buffer, got {type(buffer).__name__}.")
         self.buffer = buffer
@@ -410,7 +410,7 @@ class Recorder:
             rewards: one reward for each of its steps that was appended with ``reward=None`` and is
                 still pending, oldest first.
         """
-        store, lane = self._lanes, int(lanes_of([whole("env_id", env_id, 0)], self.num_envs)[0])
+        store, lane = self._lanes, int(lanes_of([integer("env_id", env_id, 0)], self.num_envs)[0])
         rows = np.flatnonzero(store.note("pending", store.counts)[:, lane])
         values = tensors_of({"rewards": rewards}, {}).get(("rewards",), torch.zeros(()))
         if values.shape[:1] != rows.shape:

@@ -18,7 +18,7 @@ from torch import Tensor
 from torchrl.envs import Compose, Transform
 
 from torchrl_traj import compat, functional
-from torchrl_traj.checks import finite, nonnegative, truth, unit
+from torchrl_traj.checks import boolean, finite, nonnegative, zero_to_one
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import check_values, require_binary
 from torchrl_traj.kernels.recurrence import with_rank
@@ -436,7 +436,7 @@ class ReturnsTransform(AlongTime):
     ) -> None:
         self._reads = ("reward",) + ("value", "rho") * off_policy + ("next_value",) * bootstrap
         super().__init__(keys, time_dim, differentiable)
-        self.gamma = unit("gamma", gamma)
+        self.gamma = zero_to_one("gamma", gamma)
 
     def _estimate(self, inputs: Operands, **rule: Any) -> tuple[Tensor, ...]:
         value, next_value, rho = [inputs.get(field) for field in ("value", "next_value", "rho")]
@@ -511,7 +511,7 @@ class GAETransform(AlongTime):
         differentiable: bool = False,
     ) -> None:
         super().__init__(keys, time_dim, differentiable)
-        self.gamma, self.lmbda = unit("gamma", gamma), unit("lmbda", lmbda)
+        self.gamma, self.lmbda = zero_to_one("gamma", gamma), zero_to_one("lmbda", lmbda)
 
     def _estimate(self, inputs: Operands, **rule: Any) -> tuple[Tensor, ...]:
         return functional.gae(**inputs, **rule, gamma=self.gamma, lmbda=self.lmbda)
@@ -562,7 +562,7 @@ class VTraceTransform(AlongTime):
     ) -> None:
         super().__init__(keys, time_dim, differentiable)
         self.weighted = bool(weighted)
-        self.gamma, self.lmbda = unit("gamma", gamma), unit("lmbda", lmbda)
+        self.gamma, self.lmbda = zero_to_one("gamma", gamma), zero_to_one("lmbda", lmbda)
         self.rho_max, self.c_max = nonnegative("rho_max", rho_max), nonnegative("c_max", c_max)
 
     def _estimate(self, inputs: Operands, **rule: Any) -> tuple[Tensor, ...]:
@@ -612,7 +612,7 @@ class StandardizeTransform(Transform):
         keys: Keys | None = None,
     ) -> None:
         super().__init__()
-        self.per_head = truth("per_head", per_head)
+        self.per_head = boolean("per_head", per_head)
         self.key, self.eps, self.keys = as_path(key), finite("eps", eps), checked_keys(keys)
         names = keys_in_force(keys)
         self.in_keys, self.out_keys = (

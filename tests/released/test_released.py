@@ -53,7 +53,7 @@ def assert_as_then(now, file):
 def test_buffers(name, form, saved, monkeypatch):
     # Those releases served unscored steps, and the batches that they saw next are compared.
     monkeypatch.setattr("torchrl_traj.samplers.base.RingSampler._ranks", True)
-    monkeypatch.setattr("torchrl_traj.buffer.batches.candidates", lambda *_, **__: None)
+    monkeypatch.setattr("torchrl_traj.buffer.batches.drawable_steps", lambda *_, **__: None)
     release, folder = RELEASES[name]
     saved = saved / folder
     buffer, file = release.empty_buffer(name, seed=9), saved / name / form

@@ -29,7 +29,7 @@ from torchrl.envs.transforms import (
 
 from torchrl_traj import compat
 from torchrl_traj.buffer.out import Out
-from torchrl_traj.checks import MOST_BATCH, whole
+from torchrl_traj.checks import MOST_BATCH, integer
 from torchrl_traj.kernels.backends import before_call
 from torchrl_traj.kernels.jobs import Draw, Lookahead
 from torchrl_traj.kernels.operands import DONE, integers
@@ -221,7 +221,7 @@ def draw_stock(
     should not have drawn is masked in the batch. The store must be locked.
     """
     sampler, options = buffer.sampler, compat.options(buffer)
-    ring, batch_size = store.ring(), whole("batch_size", batch_size, most=MOST_BATCH)
+    ring, batch_size = store.ring(), integer("batch_size", batch_size, most=MOST_BATCH)
     require_steps(ring)
     before_call(ring.device, "sample")
     if store.stale and store.unscored(ring) is not None:
@@ -229,7 +229,10 @@ def draw_stock(
     reseed_in_worker(options["generator"])
     compat.lend_generator(buffer, ring.device)
     info: Info = {}
-    if type(sampler) is RandomSampler and ring.length < min(store.now.next_row, ring.table.rows):
+    # The storage can have rows that the buffer does not hold: those that ``max_rollouts`` dropped,
+    # and those left by an interrupted write.
+    has_dropped_rows = ring.length < min(store.counters.next_row, ring.table.rows)
+    if type(sampler) is RandomSampler and has_dropped_rows:
         index = ring.index(
             integers(ring.size, batch_size, options["generator"], ring.device)
         ).unbind(-1)
@@ -242,9 +245,7 @@ def draw_stock(
     steps = ring.checked_steps(row, lane)
     row, lane = row % ring.table.rows, lane % ring.lanes
 
-    # The storage can have rows that the buffer does not hold: those that ``max_rollouts`` dropped,
-    # and those left by an interrupted write.
-    dropped = store.settings.max_rollouts or ring.length < min(store.now.next_row, ring.table.rows)
+    dropped = store.settings.max_rollouts or has_dropped_rows
     checks = bool(dropped or not ring.all_usable or buffer.n_step or ring.table.windows)
     by_copy = out and out._replace(by_copy=True)
     data = _read(buffer, store, ring, Draw(steps, unchecked=checks), sampled=True, out=by_copy)

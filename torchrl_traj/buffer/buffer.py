@@ -61,7 +61,7 @@ from torchrl_traj.buffer.subset import SubsetBehaviour
 from torchrl_traj.buffer.write import write_episodes, write_steps
 from torchrl_traj.checkpoint import buffer as checkpoint
 from torchrl_traj.checkpoint import opening
-from torchrl_traj.checks import MOST_BATCH, missing_extra, nonnegative, optional, whole
+from torchrl_traj.checks import MOST_BATCH, integer, missing_extra, nonnegative, optional
 from torchrl_traj.datasets.forms import Episodes
 from torchrl_traj.datasets.loading import from_episodes, next_paths
 from torchrl_traj.goals.goal import Goal
@@ -175,7 +175,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         **replay_buffer_kwargs: Any,
     ) -> None:
         before, given = set(self.__dict__), replay_buffer_kwargs
-        batch_size = optional(partial(whole, most=MOST_BATCH))("batch_size", batch_size)
+        batch_size = optional(partial(integer, most=MOST_BATCH))("batch_size", batch_size)
         sampler, self._offsets = make_sampler(sampler), checked_offsets(offsets)
         settings = make_settings(
             history=history,
@@ -281,7 +281,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         """The number of rows written so far, as TorchRL counts them. A row has one step a lane."""
         with self._store.locked():
             self._store.catch_up()
-            return self._store.now.torchrl_write_count
+            return self._store.counters.torchrl_write_count
 
     def stats(self) -> dict[str, object]:
         """Returns TorchRL's statistics, in which the sizes count only the steps still held."""
@@ -631,7 +631,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
         Returns:
             True if a batch can be drawn, and False after a timeout or a cancellation.
         """
-        size = whole("min_items", self.batch_size if min_items is None else min_items)
+        size = integer("min_items", self.batch_size if min_items is None else min_items)
         deadline = time.monotonic() + (
             math.inf if timeout is None else nonnegative("timeout", timeout)
         )
@@ -756,7 +756,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             steps = editing.steps_at(self._store, ring, slice(None) if by_key else index)
             paths = under(ring.table.paths, [as_path(index)]) if by_key else []
             if by_key:
-                self._store.last_read_by_key = as_path(index), self._store.now.change_count
+                self._store.last_read_by_key = as_path(index), self._store.counters.change_count
             if paths and ring.table.mask_path not in paths and not len(self.transform):
                 return ring.assembled(ring.read(steps, paths), steps.shape)[index]
             batch = gather(
@@ -986,7 +986,7 @@ class TrajectoryBuffer(TensorDictReplayBuffer):
             return NotImplemented
         with ExitStack() as locks:
             lock_together([self._store, other._store], locks)
-            is_dataset = self._store.now.is_dataset
+            is_dataset = self._store.counters.is_dataset
             total = self._empty_copy(len(self) + len(other) if is_dataset else self._store.capacity)
             concatenate(total._store, [self._store, other._store])
             if is_dataset:

@@ -97,7 +97,7 @@ def set_at(store: OwnStore, leaves: Leaves, index: Index) -> None:
     ring = store.ring()
     before_call(ring.device, "An edit")
     _check_editable(ring.table, leaves)
-    rows = torch.arange(min(store.now.next_row, ring.table.rows), device=ring.device)
+    rows = torch.arange(min(store.counters.next_row, ring.table.rows), device=ring.device)
     row, lane = torch.meshgrid(rows, torch.arange(ring.lanes, device=ring.device), indexing="ij")
     index = index_on(index, ring.device)
     parts = index if isinstance(index, tuple) else (index,)
@@ -108,7 +108,8 @@ def set_at(store: OwnStore, leaves: Leaves, index: Index) -> None:
         )
     cells = row[index] * ring.lanes + lane[index]
     for path, value in leaves.items():
-        given, wanted = torch.as_tensor(value).shape, cells.shape + ring.table.like(path).shape[2:]
+        given = torch.as_tensor(value).shape
+        wanted = cells.shape + ring.table.template(path).shape[2:]
         fits = _broadcasts(given, wanted)
         is_transposed = cells.ndim == 2 and given[1::-1] + given[2:] == wanted
         if _is_as_read(store, path, value, cells) if fits else is_transposed:
@@ -132,7 +133,7 @@ def _is_as_read(store: OwnStore, path: Path, value: Tensor, cells: Tensor) -> bo
     just been read by key, and the strides show that the values were not transposed.
     """
     is_square = cells.ndim == 2 and len(cells) == cells.shape[1] > 1
-    if not is_square or store.last_read_by_key != (path, store.now.change_count):
+    if not is_square or store.last_read_by_key != (path, store.counters.change_count):
         return False
     value = torch.as_tensor(value)
     return value.shape[:2] == cells.shape and value.stride(0) > value.stride(1)
@@ -178,7 +179,7 @@ def _edit(store: OwnStore, ring: Ring, leaves: Leaves, cells: Tensor) -> None:
     _check_editable(ring.table, leaves)
     values = {}
     for path, value in leaves.items():
-        like, given = ring.table.like(path), moved(torch.as_tensor(value).detach(), ring.device)
+        like, given = ring.table.template(path), moved(torch.as_tensor(value).detach(), ring.device)
         rounds = like.is_floating_point() or like.is_complex()
         if not rounds and given.dtype is not like.dtype:
             lost = given[given.to(like.dtype).double() != given.double()]
@@ -202,7 +203,7 @@ def steps_at(store: OwnStore, ring: Ring, index: Index) -> Tensor:
     index = index_on(index, ring.device)
     if isinstance(index, tuple) and len(index) == 1:
         index = index[0]
-    filled, lanes = min(store.now.next_row, ring.table.rows), ring.lanes
+    filled, lanes = min(store.counters.next_row, ring.table.rows), ring.lanes
     rows = torch.arange(filled, device=ring.device)
     by_row = isinstance(index, tuple) and len(index) == 2 and not isinstance(index[1], slice)
     if ring.length < filled and not (by_row and index[1] is not Ellipsis):
@@ -316,8 +317,8 @@ def _new_or_stored(ring: Ring, path: Path, new: Tensor, takes_new: Tensor) -> Te
     it. The choice is made on the device, so that the host need not wait.
     """
     stored = new.new_full(new.shape[1:], blank(new.dtype))
-    if path in ring.table.leaves and ring.table.like(path)[0, 0].numel() == stored.numel():
-        stored = ring.table.like(path)[ring.head.oldest, 0].view(stored.shape)
+    if path in ring.table.leaves and ring.table.template(path)[0, 0].numel() == stored.numel():
+        stored = ring.table.template(path)[ring.head.oldest, 0].view(stored.shape)
     new = new.to(stored.dtype)
     return plain.indexable(new).where(takes_new, plain.indexable(stored)).view(new.dtype)
 
@@ -350,7 +351,7 @@ def _entries(
             )
         else:
             if table.has(path):
-                check_dtype(path, x, table.like(path))
+                check_dtype(path, x, table.template(path))
             continue
         raise ValueError(f"write_back cannot store {show(path)}: it {fault}.")
     return values

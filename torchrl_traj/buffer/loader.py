@@ -27,7 +27,7 @@ from torchrl_traj.buffer.whole_episodes import (
     held_episodes,
     padded,
 )
-from torchrl_traj.checks import MOST_BATCH, one_of, optional, truth, whole
+from torchrl_traj.checks import MOST_BATCH, boolean, integer, one_of, optional
 from torchrl_traj.kernels.backends import before_call
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import Slicing
@@ -99,13 +99,13 @@ class Loader:
         whole_episodes: bool = False,
     ) -> None:
         cuts_slices = slice_len is not None or burn_in or cross_episodes
-        if truth("whole_episodes", whole_episodes) and (cuts_slices or out is not None):
+        if boolean("whole_episodes", whole_episodes) and (cuts_slices or out is not None):
             raise ValueError(
                 "whole_episodes=True serves batches of many shapes, with one episode in each row. "
                 "Leave out slice_len, burn_in, cross_episodes and out."
             )
         if out is not None:
-            steps_per_row = 1 if slice_len is None else whole("slice_len", slice_len)
+            steps_per_row = 1 if slice_len is None else integer("slice_len", slice_len)
             batch_size = batch_size_of(out, batch_size, steps_per_row)
             if num_minibatches is not None:
                 raise ValueError(
@@ -119,10 +119,10 @@ class Loader:
                 )
         if batch_size is not None and num_minibatches is not None:
             raise ValueError("Give either batch_size or num_minibatches, not both.")
-        self._num_minibatches = optional(whole)("num_minibatches", num_minibatches)
+        self._num_minibatches = optional(integer)("num_minibatches", num_minibatches)
         self._buffer, self._drop_last, self._out = buffer, drop_last, out
         self._batch_size = (
-            None if batch_size is None else whole("batch_size", batch_size, most=MOST_BATCH)
+            None if batch_size is None else integer("batch_size", batch_size, most=MOST_BATCH)
         )
         slicing = WHOLE_EPISODES if whole_episodes else None
         if slice_len is not None:
@@ -132,7 +132,7 @@ class Loader:
         elif burn_in or cross_episodes:
             raise ValueError("burn_in and cross_episodes apply only to slices. Pass slice_len too.")
         self._request = _Wanted(
-            whole("num_rollouts", num_rollouts),
+            integer("num_rollouts", num_rollouts),
             one_of("reuse", reuse, ("topk", "random", "none")),
             one_of("unscored", unscored, UNSCORED_POLICIES),
             slicing,
@@ -331,7 +331,7 @@ def _plan_epoch(buffer: ReplayBuffer, wanted: _Wanted, known: _Epoch | None) -> 
         if known is not None and selection is known.selection:
             return known
         count = count if wanted.slicing else min(count, len(selection.steps))
-        return _Epoch(selection, count, store.now.reset_count)
+        return _Epoch(selection, count, store.counters.reset_count)
 
 
 def _check_scored(batch: TensorDictBase, keys: Keys) -> None:
@@ -376,7 +376,7 @@ def _survivors(
     store: OwnStore, ring: Ring, chosen: Tensor, epoch: _Epoch, slicing: Slicing | None
 ) -> Tensor:
     """Returns those ``chosen`` items that no write has displaced since the epoch was planned."""
-    if store.now.reset_count != epoch.reset_count:
+    if store.counters.reset_count != epoch.reset_count:
         return chosen[:0]
     return surviving(epoch.selection, chosen, ring, slicing.length if slicing else 1)
 

@@ -24,7 +24,7 @@ from torchrl.data import (
 from torchrl.data.replay_buffers import Sampler, Transition
 
 from torchrl_traj import compat
-from torchrl_traj.checks import MOST_LANES, optional, whole
+from torchrl_traj.checks import MOST_LANES, integer, optional
 from torchrl_traj.goals.goal import Goal, targets_of
 from torchrl_traj.goals.relabel import Relabeller
 from torchrl_traj.groups import GroupAdvantageTransform, refused_in_buffer
@@ -46,7 +46,7 @@ from torchrl_traj.samplers.slices import TrajectorySliceSampler
 from torchrl_traj.samplers.steps import StepSampler
 from torchrl_traj.store.values import Settings
 from torchrl_traj.store.view import own_store, owner_of
-from torchrl_traj.windows.ahead import FutureWindows, NStep, Offsets, spans_of
+from torchrl_traj.windows.ahead import FutureWindows, NStep, Offsets, offset_windows_of
 from torchrl_traj.windows.history import HistoryWindows, keys_of, streams_of
 
 
@@ -62,7 +62,7 @@ def make_storage(
     if capacity is not None and storage is not None:
         raise ValueError("A storage has its own size. Give either capacity or storage, not both.")
     if storage is None:
-        return LazyTensorStorage(whole("capacity", capacity), ndim=2, device=device or "cpu")
+        return LazyTensorStorage(integer("capacity", capacity), ndim=2, device=device or "cpu")
     storage = storage() if callable(storage) and not isinstance(storage, Storage) else storage
     if not isinstance(storage, TensorStorage) or storage.ndim != 2:
         raise ValueError(
@@ -111,17 +111,17 @@ def make_settings(
             "A goal's terminated= would end the n-step sum of the reward, but not the sums of the "
             "entries in NStep's sums=. Leave out one of the two."
         )
-    streams, spans = streams_of(history, keys), spans_of(future, offsets)
-    windowed = [x.source for x in streams] + [x.source for x in spans]
+    streams, offset_windows = streams_of(history, keys), offset_windows_of(future, offsets)
+    windowed = [x.source for x in streams] + [x.source for x in offset_windows]
     return Settings(
         keys=keys,
         streams=streams,
         store_once=_once_keys(store_once),
-        max_rollouts=optional(whole)("max_rollouts", max_rollouts),
-        num_envs=optional(partial(whole, most=MOST_LANES))("num_envs", num_envs),
+        max_rollouts=optional(integer)("max_rollouts", max_rollouts),
+        num_envs=optional(partial(integer, most=MOST_LANES))("num_envs", num_envs),
         looks_ahead=n_step is not None,
         sums=() if n_step is None else n_step.sums,
-        spans=spans,
+        offset_windows=offset_windows,
         targets=targets,
         relabeller=Relabeller(goals or {}, targets, windowed) or None,
     )

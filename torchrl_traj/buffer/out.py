@@ -18,7 +18,7 @@ from torch.autograd.graph import increment_version
 from torchrl_traj import compat
 from torchrl_traj.buffer.out_form import Kinds, OutForm, kinds_of, with_batch
 from torchrl_traj.buffer.out_memory import OutMismatch, check_memory
-from torchrl_traj.checks import MOST_BATCH, whole
+from torchrl_traj.checks import MOST_BATCH, integer
 from torchrl_traj.kernels.jobs import Allocator, Draw, Lookahead, Outputs, Share
 from torchrl_traj.keys import STEPS_TO_NEXT, WEIGHT, Key, Path, as_path
 from torchrl_traj.ring.read import Plan, Request
@@ -42,7 +42,7 @@ def batch_size_of(data: object, given: int | None, steps_per_row: int) -> int:
         raise TypeError(f"out must be a TensorDict like those that sample gives, got {found}.")
     if given is None:
         return data.batch_size[0] * steps_per_row
-    return whole("batch_size", given, most=MOST_BATCH)
+    return integer("batch_size", given, most=MOST_BATCH)
 
 
 class OutRules:

@@ -90,7 +90,7 @@ class SubsetStore(OwnStore):
                 raise RuntimeError(
                     "The steps of this subset's parent have changed. Take the subset again."
                 )
-            self.now, self.columns = parent.now, parent.columns
+            self.counters, self.columns = parent.counters, parent.columns
             self.stale, self.optional_columns = parent.stale, parent.optional_columns
             self._last = whole, Ring(self._table_for(whole), whole.head)
         ring = self._last[1]
@@ -112,7 +112,7 @@ class SubsetStore(OwnStore):
         return self._priorities
 
     def edits(self) -> Hashable:
-        return self._parent.now.change_count, self._parent.edits()
+        return self._parent.counters.change_count, self._parent.edits()
 
     def bounds(self, newest: int | None = None) -> list[int]:
         return [0, self.ring().length]

@@ -55,7 +55,7 @@ def write_steps(
     is_plain = kind is not None and not compat.has_transforms(buffer)
     with store.locked():
         columns = store.sync_columns()
-        may_repeat = is_plain and store.now.next_row
+        may_repeat = is_plain and store.counters.next_row
         if columns and may_repeat and (repeated := columns.plans.repeat(tensors, kind, single)):
             write, plan = repeated
             if write.flat_lanes == 1 or is_plainly_in_order(write, plan.table):
@@ -70,7 +70,7 @@ def write_steps(
         return torch.zeros(0, 2, dtype=torch.long)
     _check_may_write(store)
     with store.locked():
-        write = reconciled(store, converted) if store.now.has_episodes else converted
+        write = reconciled(store, converted) if store.counters.has_episodes else converted
         index = append(store, write, None, continues, new_rollout)
         if is_plain and [*map(id, write.leaves.values())] == [*map(id, tensors)]:
             assert store.columns is not None

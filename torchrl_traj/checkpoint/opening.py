@@ -97,7 +97,7 @@ def for_child(build: Build, buffer: ReplayBuffer, arguments: State) -> tuple[obj
     options = {name: x for name, x in arguments.items() if name in _OPTIONS}
     state = read_only.as_bytes(buffer)
     # Pickle the tensors as bytes. Their shared memory would be freed before the child could map it.
-    return _open_again, (build, store.opened, store.now.identity, pickle.dumps(options), state)
+    return _open_again, (build, store.opened, store.counters.identity, pickle.dumps(options), state)
 
 
 def _open_again(
@@ -113,5 +113,5 @@ def _open_again(
         )
     read_only.restore(buffer, state)
     # Take the parent's identity, so that ``index_serial`` means the same steps in both processes.
-    store.publish(store.now._replace(identity=identity))
+    store.publish(store.counters._replace(identity=identity))
     return buffer

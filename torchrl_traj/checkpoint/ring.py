@@ -71,22 +71,22 @@ def saved_ring(store: OwnStore) -> State | None:
 
     The steps are not copied, so use the result before the store changes.
     """
-    ring, columns, now = store.ring(), store.catch_up(), store.now
+    ring, columns, counters = store.ring(), store.catch_up(), store.counters
     if columns is None:
         return None
-    table, filled = ring.table, min(now.next_row, ring.table.rows)
+    table, filled = ring.table, min(counters.next_row, ring.table.rows)
     continuing = torch.zeros(ring.lanes, dtype=torch.bool, device=ring.device)
-    if table.keeps_starts and now.next_row:
+    if table.keeps_starts and counters.next_row:
         continuing = ~ring.awaits_start() if ring.length else ~continuing
     saved: State = {  # These names are part of the format, and so stay as they were first saved.
-        "written": now.next_row,
-        "first": now.oldest_row,
-        "total": now.rows_written,
-        "writes": now.write_calls,
-        "refreshed": now.rows_written_at_refresh,
-        "refreshes": now.refresh_count,
-        "has_episodes": int(now.has_episodes),
-        "is_dataset": int(now.is_dataset),
+        "written": counters.next_row,
+        "first": counters.oldest_row,
+        "total": counters.rows_written,
+        "writes": counters.write_calls,
+        "refreshed": counters.rows_written_at_refresh,
+        "refreshes": counters.refresh_count,
+        "has_episodes": int(counters.has_episodes),
+        "is_dataset": int(counters.is_dataset),
         "has_cuts": 1,
         "tally": columns.seams.tally,
     }
@@ -99,7 +99,7 @@ def saved_ring(store: OwnStore) -> State | None:
     return saved | {
         "rows": store.capacity // table.lanes,
         "lanes": table.lanes,
-        "rollouts": _saved_rollouts(columns, now),
+        "rollouts": _saved_rollouts(columns, counters),
         "columns": [
             {
                 "key": list(path),
@@ -124,19 +124,19 @@ def saved_ring(store: OwnStore) -> State | None:
     }
 
 
-def _saved_rollouts(columns: Columns, now: Counters) -> Derived:
+def _saved_rollouts(columns: Columns, counters: Counters) -> Derived:
     """Returns, for each held rollout, the number of its first row that is still held."""
     begins, held = columns.begins, range(0)
-    if now.next_row > now.oldest_row:
-        known = range(max(now.rollout_count - columns.layout.rows, 0), now.rollout_count)
+    if counters.next_row > counters.oldest_row:
+        known = range(max(counters.rollout_count - columns.layout.rows, 0), counters.rollout_count)
         begun = bisect_right(
-            known, now.oldest_row, key=lambda rollout: begins[rollout % len(begins)]
+            known, counters.oldest_row, key=lambda rollout: begins[rollout % len(begins)]
         )
         held = known[max(begun - 1, 0) :]
 
     def first_rows(start: int, stop: int) -> Tensor:
         rollouts = np.arange(start, stop) + held.start
-        return torch.from_numpy(begins[rollouts % len(begins)].clip(min=now.oldest_row))
+        return torch.from_numpy(begins[rollouts % len(begins)].clip(min=counters.oldest_row))
 
     return Derived((len(held),), torch.int64, first_rows)
 
@@ -303,7 +303,7 @@ def _layout_for(store: OwnStore, ring: State, counters: Counters) -> Layout:
     once, head = {tuple(entry["key"]): entry for entry in ring["once"]}, head_of(counters, table)
     pools = {
         path: loaded_pool(
-            store.arrays, table.like(path), head, once[path]["slots"], once[path]["pool"]
+            store.arrays, table.template(path), head, once[path]["slots"], once[path]["pool"]
         )
         for path in layout.pools
     }

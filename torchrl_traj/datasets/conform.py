@@ -69,7 +69,7 @@ class Conformer:
         self.added: list[Path] = []
         if columns is not None and not store.columns_may_change:
             self.templates = {
-                path: columns.table.like(path)[0, :0] for path in columns.table.stored
+                path: columns.table.template(path)[0, :0] for path in columns.table.stored
             }
             self._optional, self._texts = set(columns.stale), columns.table.texts
         cleans = cleans or next_keys is not None
@@ -100,7 +100,8 @@ class Conformer:
         """
         settings, keys, leaves, groups = self._settings, self._keys, write.leaves, write.groups
         rebuilt = [path for stream in settings.streams for path in (stream.out, stream.next_out)]
-        rebuilt = under(leaves, rebuilt + [p for x in settings.spans for p in (x.out, x.mask)])
+        rebuilt += [path for x in settings.offset_windows for path in (x.out, x.mask)]
+        rebuilt = under(leaves, rebuilt)
         leaves = {path: x for path, x in leaves.items() if path not in rebuilt}
         if self._cleans or self.templates:
             leaves |= self._clean_outcomes(leaves)
@@ -120,7 +121,9 @@ class Conformer:
             leaves = self._fitted(self._with_stored_flags(leaves, lengths), groups)
         else:
             grids = {path: x[None] for path, x in leaves.items()}
-            table = Table(grids, groups, keys, settings.streams, spans=settings.spans)
+            table = Table(
+                grids, groups, keys, settings.streams, offset_windows=settings.offset_windows
+            )
             check_first(table, settings)
             self.templates = {path: x[:0].clone() for path, x in leaves.items() if path != CUT_KEY}
             self._texts = texts_of(groups)

@@ -99,7 +99,7 @@ def _table(entries: Sequence[Path], view: View) -> tuple[TensorDictBase, list[Pa
         ("whole",): found.whole,
     }
     if (reward := locate(ring.keys, "reward", table.has)) and found.returns is not None:
-        returns = found.returns.to(torch.promote_types(table.like(reward).dtype, torch.float32))
+        returns = found.returns.to(torch.promote_types(table.template(reward).dtype, torch.float32))
         leaves[("return",)] = returns.squeeze(-1) if returns.ndim > 1 else returns
     others = view.non_tensors(found.first) if count else {}
     not_stored = [x for x in entries if count and not under([*table.paths, *others], [x])]

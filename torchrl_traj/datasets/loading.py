@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer
 
 from torchrl_traj import compat
-from torchrl_traj.checks import MOST_LANES, optional, whole
+from torchrl_traj.checks import MOST_LANES, integer, optional
 from torchrl_traj.datasets.forms import EpisodeReader, Episodes, is_flat, naming_the_episode
 from torchrl_traj.datasets.reader import Reader
 from torchrl_traj.keys import DEFAULT_KEYS, Key, Keys, Path, as_path, checked_keys, show
@@ -102,7 +102,7 @@ def _fill(
 def _capacity(episodes: Episodes, next_keys: list[Path] | None, options: dict[str, Any]) -> int:
     """Returns a capacity, in steps, that holds the episodes once they are packed in lanes."""
     keys = checked_keys(options.get("keys")) or DEFAULT_KEYS
-    lanes = optional(partial(whole, most=MOST_LANES))("num_envs", options.get("num_envs")) or 1
+    lanes = optional(partial(integer, most=MOST_LANES))("num_envs", options.get("num_envs")) or 1
     lengths = _lengths(episodes, keys, next_keys, splits=lanes > 1)
     if not any(lengths):
         raise ValueError("from_episodes needs at least one step, but got none.")

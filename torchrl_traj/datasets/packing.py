@@ -68,7 +68,7 @@ def pack(
     finally:
         packer.finish()
     if conformer.reader.jumps and (columns := store.catch_up()) is not None:
-        written = store.now.next_row * columns.layout.lanes
+        written = store.counters.next_row * columns.layout.lanes
         columns.seams.note_cuts(conformer.reader.jumps, written, store.size)
     packer.check_room()
     if packer.left_out and not packer.placed:
@@ -118,7 +118,7 @@ class _Packer:
     ) -> None:
         self._store, self._on_write, self._conform = store, on_write, conformer
         ring, contents = store.ring(), compat.contents(store.storage)
-        self._copies, self._count = copies, store.now.rows_written
+        self._copies, self._count = copies, store.counters.rows_written
         self._lanes = store.settings.num_envs or 1 if contents is None else contents.shape[1]
         self._rows, self._keys = -(-store.storage.max_size // self._lanes), store.settings.keys
         # This is a heap of (height, lane).
@@ -127,7 +127,7 @@ class _Packer:
         # ``_held`` counts the rows of an earlier dataset, which must not be overwritten, and
         # ``_room`` the rows that remain. ``_fitting`` counts the episodes that fit into those, and
         # ``_fitting_rows`` the rows that they need.
-        self._held = ring.length * store.now.is_dataset
+        self._held = ring.length * store.counters.is_dataset
         self._room = self._rows - self._held
         self._fitting = self._fitting_rows = 0
         self.overflows = False  # Once this is True, further episodes are measured but not stored.
@@ -263,11 +263,11 @@ class _Packer:
         lanes, start = self._lanes, self._written
         if height == start:
             return
-        now, leaves = self._places < height * lanes, self._waiting
-        rest, size = (~now).nonzero().view(-1), (height - start) * lanes
+        is_due, leaves = self._places < height * lanes, self._waiting
+        rest, size = (~is_due).nonzero().view(-1), (height - start) * lanes
         self._waiting = {path: plain.rows_of(x, rest) for path, x in leaves.items()}
         source = torch.full([size], -1, device="cpu")
-        source[self._places[now] - start * lanes] = now.nonzero().view(-1)
+        source[self._places[is_due] - start * lanes] = is_due.nonzero().view(-1)
         self._places, self._written = self._places[rest], height
         real = source >= 0
         if lanes > 1 or not real.all():
@@ -340,7 +340,7 @@ class _Packer:
                 self._write(self._fitting_rows)
                 self._torn = False
         finally:
-            if self._store.now.rows_written > self._count:
+            if self._store.counters.rows_written > self._count:
                 self._store.note_episodes()
                 needs_padding = self._keys.mask is not None and (
                     self._torn or self._would_mislabel_start()

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from torchrl_traj.checks import unit
+from torchrl_traj.checks import zero_to_one
 from torchrl_traj.kernels import plain
 from torchrl_traj.keys import Key, Keys, Path, as_path, show
 from torchrl_traj.store.own import OwnStore
@@ -68,7 +68,7 @@ def statistics(
             "quantiles must be a sequence of probabilities, such as (0.01, 0.99), got "
             f"{quantiles!r}."
         )
-    shares = [unit("Each of quantiles", share) for share in quantiles]
+    shares = [zero_to_one("Each of quantiles", share) for share in quantiles]
     paths = list(map(as_path, entries))
     result, not_stored = examine(data, keys, partial(_of_stored_entries, paths, shares))
     if not_stored:
@@ -85,14 +85,14 @@ def _of_stored_entries(
     not_stored = [entry for entry in entries if not under(numeric, [entry])]
     if not_stored and not isinstance(view.store, OwnStore):
         raise _no_such_entry(not_stored[0], numeric)
-    floating = [path for path in numeric if table.like(path).is_floating_point()]
+    floating = [path for path in numeric if table.template(path).is_floating_point()]
     real = ring.by_time(ring.ages().age).view(-1) >= 0
     if not real.any():
         raise ValueError(f"statistics needs an unmasked step, but all {ring.size} are masked.")
     result = TensorDict(device=ring.device)
     for path in under(numeric, entries) if entries else floating:
         summary = _Summary(path, shares)
-        size = _steps_at_once(table.like(path).shape[2:].numel())
+        size = _steps_at_once(table.template(path).shape[2:].numel())
         for start in range(0, ring.size, size):
             chosen = real[start : start + size]
             if chosen.any():

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from torchrl_traj.checks import MOST_STEPS, unit, whole
+from torchrl_traj.checks import MOST_STEPS, integer, zero_to_one
 from torchrl_traj.kernels.operands import SCALE_UNIT, WHOLE, GoalSpec
 from torchrl_traj.keys import (
     Key,
@@ -92,9 +92,9 @@ class Goal:
                 f"A goal's source must be named without 'next', got {self.source!r}. Pass the key "
                 "at the root; its next entry is found automatically."
             )
-        total = sum(unit(name, getattr(self, name)) for name in _SHARES)
+        total = sum(zero_to_one(name, getattr(self, name)) for name in _SHARES)
         if self.steps is not None:
-            whole("steps", self.steps, most=MOST_STEPS)
+            integer("steps", self.steps, most=MOST_STEPS)
             if total:
                 raise ValueError(
                     f"A goal takes either steps or shares ({', '.join(_SHARES)}), not both. Leave "
@@ -109,7 +109,7 @@ class Goal:
                 f"This goal has before={self.before!r}, which only applies to a goal with steps. "
                 "Pass steps in place of the shares, or leave out before."
             )
-        if self.discount is not None and unit("discount", self.discount) == 1:
+        if self.discount is not None and zero_to_one("discount", self.discount) == 1:
             raise ValueError(
                 "A goal's discount must be below 1, got 1. Leave it out to draw future goals "
                 "uniformly."

@@ -212,8 +212,8 @@ def _relabel_windows(
     sources = target.name, ("next", *target.name)
     places = {
         path: changed
-        for path, span in table.spans.items()
-        if path == span.out and span.source in sources
+        for path, window in table.offset_windows.items()
+        if path == window.out and window.source in sources
     }
     for path, stream in table.windows.items():
         if stream.source not in sources:

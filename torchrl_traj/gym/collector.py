@@ -16,7 +16,7 @@ from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction
 from torch import nn
 
 from torchrl_traj import compat
-from torchrl_traj.checks import whole
+from torchrl_traj.checks import integer
 from torchrl_traj.gym.envs import Transitions
 from torchrl_traj.gym.info import InfoKeys, stand_ins_of
 from torchrl_traj.gym.policy import Policy, exploration_of
@@ -109,9 +109,9 @@ class VectorCollector:
                 f"episodes_per_batch={episodes_per_batch}."
             )
         self._group_size = _checked_group_size(group_size, self._episodes, envs)
-        self.total_frames = whole("total_frames", total_frames, minimum=-1)
-        self.init_random_frames = whole("init_random_frames", init_random_frames or 0, minimum=0)
-        self._seed = None if seed is None else whole("seed", seed, minimum=0)
+        self.total_frames = integer("total_frames", total_frames, minimum=-1)
+        self.init_random_frames = integer("init_random_frames", init_random_frames or 0, minimum=0)
+        self._seed = None if seed is None else integer("seed", seed, minimum=0)
         self._exploration = exploration_of(exploration_type)
         self._policy = None if policy is None else Policy(policy, lanes, self._exploration)
         self._actions = Actions(envs.adapter.action_space, envs.single_action_space, lanes)
@@ -265,7 +265,7 @@ class VectorCollector:
                 "static_seed=True is not supported, because a vector environment gives each of "
                 "its environments a different seed. Leave static_seed out."
             )
-        self._seed = whole("seed", seed, minimum=0)
+        self._seed = integer("seed", seed, minimum=0)
         self._is_seed_used, self._first_group_seed = False, _derived_seed(self._seed, 0)
         self._reset()
         return seed + self._envs.num_envs - 1
@@ -323,9 +323,9 @@ class VectorCollector:
 
 
 def _multiple_of_lanes(name: str, count: int | None, lanes: int) -> int | None:
-    if count is not None and whole(name, count) % lanes:
+    if count is not None and integer(name, count) % lanes:
         raise ValueError(f"{name} must be a multiple of num_envs={lanes}, got {count}.")
-    return None if count is None else whole(name, count)
+    return None if count is None else integer(name, count)
 
 
 def _checked_group_size(size: int | None, episodes: int | None, envs: Transitions) -> int | None:
@@ -336,7 +336,7 @@ def _checked_group_size(size: int | None, episodes: int | None, envs: Transition
             f"group_size={size} groups whole episodes, so it needs an episodes_per_batch. Pass "
             "that instead of frames_per_batch."
         )
-    if episodes % whole("group_size", size, minimum=2):
+    if episodes % integer("group_size", size, minimum=2):
         raise ValueError(
             f"group_size={size} needs an episodes_per_batch that is a multiple of it, but got "
             f"episodes_per_batch={episodes}."

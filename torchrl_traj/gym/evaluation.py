@@ -16,7 +16,7 @@ from gymnasium.vector import VectorEnv
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
 
-from torchrl_traj.checks import whole
+from torchrl_traj.checks import integer
 from torchrl_traj.gym.envs import Transitions
 from torchrl_traj.gym.info import InfoEntries, InfoKeys, StandIns, stand_ins_of
 from torchrl_traj.gym.policy import Policy, exploration_of
@@ -72,14 +72,14 @@ def evaluate(
         >>> evaluate(envs, None, episodes=3, seed=0)["length"]
         tensor([200, 200, 200])
     """
-    episodes, stand_ins = whole("episodes", episodes), stand_ins_of(info_keys)
+    episodes, stand_ins = integer("episodes", episodes), stand_ins_of(info_keys)
     any_step_paths = list(stand_ins_of(any_step))
     if clashes := under([*stand_ins, *any_step_paths], [_RETURN, _LENGTH]):
         raise ValueError(
             f"evaluate reports its own {show(clashes[0])}, so info_keys and any_step cannot use "
             "that name. Rename the entry of info in an environment wrapper."
         )
-    seed = None if seed is None else whole("seed", seed, minimum=0)
+    seed = None if seed is None else integer("seed", seed, minimum=0)
     exploration, envs = exploration_of(exploration_type), Transitions(envs, missing_final="repeat")
     actor = None if policy is None else Policy(policy, envs.num_envs, exploration)
     actions = Actions(envs.adapter.action_space, envs.single_action_space, envs.num_envs)

@@ -151,7 +151,7 @@ def _numbers(ring: Ring, path: Path, steps: Tensor) -> Tensor | None:
 
 def _chunks(ring: Ring, path: Path, stop: int) -> Iterator[tuple[int, int]]:
     """Splits the steps before ``stop`` into ranges that each hold about 32 MB of one column."""
-    count = max(_BYTES_AT_ONCE // max(ring.table.like(path)[0, 0].nbytes, 1), 1)
+    count = max(_BYTES_AT_ONCE // max(ring.table.template(path)[0, 0].nbytes, 1), 1)
     return ((start, min(start + count, stop)) for start in range(0, stop, count))
 
 
@@ -169,7 +169,7 @@ def _faults(view: View, links: plain.Links) -> Iterator[str]:
                 "continues=False missing?"
             )
     for path in ring.table.stored:
-        if not ring.table.like(path).is_floating_point():
+        if not ring.table.template(path).is_floating_point():
             continue
         counted = links.mask
         if (

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from torchrl_traj.checks import missing_extra, whole
+from torchrl_traj.checks import integer, missing_extra
 from torchrl_traj.keys import Key, Keys, as_path, path_of, require, show
 from torchrl_traj.samplers.topk import TopKAdvantageSampler, selected_by, top_steps
 from torchrl_traj.store.base import NothingToDraw, drawable_steps
@@ -75,7 +75,7 @@ def plot(
     if is_empty(data):
         raise ValueError(f"There is nothing to plot: the {type(data).__name__} is empty.")
     picture = examine(
-        data, keys, partial(_picture, key=key, k=None if k is None else whole("k", k))
+        data, keys, partial(_picture, key=key, k=None if k is None else integer("k", k))
     )
     if ax is None:
         height = min(1.9 + 0.22 * len(picture.values), 8)

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from torchrl_traj import compat
-from torchrl_traj.checks import nonnegative, unit
+from torchrl_traj.checks import nonnegative, zero_to_one
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import (
     backend_setting,
@@ -82,10 +82,10 @@ def checked_factor(name: str, factor: Operand, reward: Operand) -> float | Tenso
     """
     factor = _from_numpy(factor)
     if not isinstance(factor, Tensor):
-        return unit(name, factor)
+        return zero_to_one(name, factor)
     if not torch.compiler.is_compiling():  # Reading a tensor's values would break the graph.
         if factor.is_cpu and factor.ndim == 0 and not is_differentiated(factor):
-            return unit(name, factor)
+            return zero_to_one(name, factor)
         if (values := bare_values(factor)).numel():
             check_values(torch.stack(torch.aminmax(values)), partial(_check_extremes, name))
     return factor.to(reward.device) if factor.ndim == 0 and isinstance(reward, Tensor) else factor
@@ -121,7 +121,7 @@ def _check_cap(name: str, least: Tensor) -> None:
 
 def _check_extremes(name: str, extremes: Tensor) -> None:
     for extreme in extremes.tolist():
-        unit(name, extreme)
+        zero_to_one(name, extreme)
 
 
 def broadcast(

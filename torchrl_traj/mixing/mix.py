@@ -22,7 +22,7 @@ from torchrl_traj import compat
 from torchrl_traj.buffer.out import Out, OutRules, batch_size_of
 from torchrl_traj.buffer.out_memory import OutMismatch
 from torchrl_traj.checkpoint.mix import Saved, load_members, members_state, save_members
-from torchrl_traj.checks import MOST_BATCH, optional, unit, whole
+from torchrl_traj.checks import MOST_BATCH, integer, optional, zero_to_one
 from torchrl_traj.keys import Key, Path, as_path, path_of, show
 from torchrl_traj.mixing.joining import MergePlan, Part
 from torchrl_traj.mixing.member import Member
@@ -84,7 +84,7 @@ class MixedBuffer:
             for position, (name, buffer) in enumerate(buffers.items())
         ]
         self._writes_to, self._generator, self.shares = writes_to, generator, shares
-        self._batch_size = optional(whole)("batch_size", batch_size)
+        self._batch_size = optional(integer)("batch_size", batch_size)
         self._joints: dict[Hashable, MergePlan] = {}
         self._rules: OutRules | None = None
         # For each member, how many rows it has lost to rounding so far; negative if it has gained
@@ -115,7 +115,9 @@ class MixedBuffer:
                 f"shares must be a mapping with one entry for each of {list(self.buffers)}, got "
                 f"{shares!r}."
             )
-        checked = {name: unit(f"The share of {name!r}", shares[name]) for name in self.buffers}
+        checked = {
+            name: zero_to_one(f"The share of {name!r}", shares[name]) for name in self.buffers
+        }
         if not math.isclose(total := sum(checked.values()), 1, abs_tol=1e-6):
             raise ValueError(f"The shares must sum to 1, got {total:.6g}.")
         return checked
@@ -203,7 +205,7 @@ class MixedBuffer:
             raise ValueError(
                 "sample has no batch size. Pass a batch_size, to sample or to the MixedBuffer."
             )
-        size = whole(
+        size = integer(
             "batch_size", self._batch_size if batch_size is None else batch_size, most=MOST_BATCH
         )
         reseed_in_worker(self._generator)

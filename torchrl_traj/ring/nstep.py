@@ -111,14 +111,14 @@ def _teams(table: Table, rewards: list[Path], named_reward: Path) -> list[_Team]
 
     teams = []
     for group, flags in groups.items():
-        shape = tuple(table.like(next(iter(flags.values()))).shape[2:])
+        shape = tuple(table.template(next(iter(flags.values()))).shape[2:])
         shape = shape[:-1] if shape[-1:] == (1,) else shape
         if math.prod(shape) == 1 and any(p in table.flag_paths.values() for p in flags.values()):
             continue  # These are the environment's own flags, at which every sum already stops.
 
         def fits(path: Path, shape: tuple[int, ...] = shape) -> bool:
             stored = table.windows[path].source if path in table.windows else path
-            return table.like(stored).shape[2 : 2 + len(shape)] == shape
+            return table.template(stored).shape[2 : 2 + len(shape)] == shape
 
         team_rewards = [
             p for p in rewards if p[:-1] == group or (p == named_reward and group == own_group)
@@ -205,7 +205,7 @@ class ExtraNStepEntries:
         lag = (~done).cumprod(0).sum(0).minimum(with_rank(taken - 1, done.ndim - 1)).unsqueeze(0)
         for field, path in team.flags.items():
             found[path] = (
-                flags[field].gather(0, lag).view(len(steps), *self._table.like(path).shape[2:])
+                flags[field].gather(0, lag).view(len(steps), *self._table.template(path).shape[2:])
             )
         return lag[0] + 1, terminated.gather(0, lag)[0]
 

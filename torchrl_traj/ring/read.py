@@ -57,7 +57,7 @@ from torchrl_traj.keys import (
 from torchrl_traj.ring.nstep import ExtraNStepEntries, check_n_step, next_entries, summed_entries
 from torchrl_traj.ring.table import Table
 from torchrl_traj.ring.targets import Target, check_target, entry_shape, goal_results, reward_path
-from torchrl_traj.ring.windows import Span, Stream
+from torchrl_traj.ring.windows import OffsetWindow, Stream
 from torchrl_traj.tensors import Assembly, Leaves, assemble, group_shape
 
 _SUMMED_BY_KERNELS = torch.float32, torch.float64
@@ -165,7 +165,7 @@ class Plan:
 
     def _shape(self, path: Path) -> tuple[int, ...] | None:
         """Returns a stored entry's shape per step, or None if it is not stored."""
-        return tuple(self._table.like(path).shape[2:]) if self._table.has(path) else None
+        return tuple(self._table.template(path).shape[2:]) if self._table.has(path) else None
 
     def _note(self, path: Path, name: str, shape: tuple[int, ...] = ()) -> None:
         """Plans a note of one number per step, which is repeated to fill ``shape``."""
@@ -183,7 +183,7 @@ class Plan:
         shape = (self._shape(reward) or ()) if is_stored else (1,)
         self._note(STEPS_TO_NEXT, "taken", shape)
         self._notes[ENDPOINT] = "end_place", (2,)
-        if is_stored and table.like(reward).dtype in _SUMMED_BY_KERNELS:
+        if is_stored and table.template(reward).dtype in _SUMMED_BY_KERNELS:
             self._reward, self._notes[reward] = reward, ("total", shape)
         is_summed = self._reward is not None or not is_stored
         rest = ExtraNStepEntries(table, reward, is_summed, summed_entries(table, self.request.sums))
@@ -196,8 +196,8 @@ class Plan:
         table, shape = self._table, self._shape(path) or ()
         if path in table.windows:
             self._plan_window(path, table.windows[path], at_end)
-        elif path in table.spans:
-            self._plan_span(path, table.spans[path])
+        elif path in table.offset_windows:
+            self._plan_offset_window(path, table.offset_windows[path])
         elif path in table.pools:
             route = Route(first=1, at_end=at_end)
             self._takes[path] = Take(shape, table.flat(path[1:]), route, table.pools[path])
@@ -207,7 +207,7 @@ class Plan:
     def _plan_window(self, path: Path, stream: Stream, at_end: bool) -> None:
         """Plans a history window, either at the root or under "next"."""
         table, source, length = self._table, stream.source, stream.length
-        entry, first = table.like(source).shape[2:], -stream.reach + (path != stream.out)
+        entry, first = table.template(source).shape[2:], -stream.reach + (path != stream.out)
         group = len(group_shape(table.groups, source[:-1]))
         squeezed = stream.squeeze and length == 1
         following = None
@@ -259,19 +259,19 @@ class Plan:
                     self._takes[achieved] = self._takes[("next", *source)]
         return target.goal_spec._replace(has_next=has_next, needs_history=stream is not None)
 
-    def _plan_span(self, path: Path, span: Span) -> None:
+    def _plan_offset_window(self, path: Path, window: OffsetWindow) -> None:
         """Plans a window at given offsets from the step, or the mask of such a window."""
-        table, source, length = self._table, span.source, len(span.offsets)
+        table, source, length = self._table, window.source, len(window.offsets)
         group = group_shape(table.groups, path[:-1])
-        route = Route(first=min(span.offsets), times=length, offsets=span.offsets)
-        if path == span.mask:
+        route = Route(first=min(window.offsets), times=length, offsets=window.offsets)
+        if path == window.mask:
             true = torch.ones(1, dtype=torch.bool, device=table.device)
             route = route._replace(serves=UNMASKED_STEPS)
             self._takes[path] = Take((length,), true.expand(table.rows * table.lanes), route)
             if group:
                 self._finish(path, _spread, group)
             return
-        shape, pool = (length, *table.like(source).shape[2:]), table.pools.get(source)
+        shape, pool = (length, *table.template(source).shape[2:]), table.pools.get(source)
         column = table.flat(source if pool is None else source[1:])
         self._takes[path] = Take(shape, column, route._replace(repeat=True), pool)
         if group:
@@ -283,7 +283,7 @@ class Plan:
         if "mask" not in table.flag_paths:
             self._note(path, "valid")
         elif self.request.checks or self.request.sliced:
-            is_bool = table.like(path).dtype is torch.bool
+            is_bool = table.template(path).dtype is torch.bool
             route = Route(serves=VALID_STEPS) if is_bool else Route()
             self._takes[path] = Take(self._shape(path) or (), table.flat(path), route)
             if not is_bool:

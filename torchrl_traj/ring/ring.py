@@ -29,7 +29,7 @@ from torchrl_traj.kernels.operands import (
 from torchrl_traj.keys import END_FLAGS, Keys, Path, path_or_none, skip_path
 from torchrl_traj.ring.read import Plan, Request
 from torchrl_traj.ring.table import Table
-from torchrl_traj.ring.windows import Span, Stream
+from torchrl_traj.ring.windows import OffsetWindow, Stream
 from torchrl_traj.skipping import skip_flags
 from torchrl_traj.tensors import (
     Groups,
@@ -344,14 +344,14 @@ def rollout_ring(
     groups: Groups,
     keys: Keys,
     streams: Sequence[Stream] = (),
-    spans: Sequence[Span] = (),
+    offset_windows: Sequence[OffsetWindow] = (),
 ) -> Ring:
     """Returns a full ring of these ``[T, lanes, ...]`` tensors, on the device of their reward."""
     if not leaves:
         raise ValueError("The data holds no tensors. Pass a TensorDict that contains a rollout.")
     device = home_device(leaves, keys)
     leaves = {path: moved(x, device) for path, x in leaves.items()}
-    table = Table(leaves, groups, keys, streams, spans=spans)
+    table = Table(leaves, groups, keys, streams, offset_windows=offset_windows)
     for field in (*END_FLAGS, "mask"):
         require_binary(field, table.leaves.get(table.flag_paths.get(field, ())))
     return Ring(table, Head(0, table.rows, table.reach))
@@ -362,13 +362,13 @@ def ring_of(
     time_dim: int,
     keys: Keys,
     streams: Sequence[Stream] = (),
-    spans: Sequence[Span] = (),
+    offset_windows: Sequence[OffsetWindow] = (),
 ) -> tuple[Ring, Tensor]:
     """Returns a ring over a rollout, and the step number at each of the rollout's positions."""
     leaves, groups, _ = take_apart(data)
     batch = data.batch_size
     leaves = {path: time_major(x, batch, time_dim) for path, x in leaves.items()}
-    ring = rollout_ring(leaves, groups, keys, streams, spans)
+    ring = rollout_ring(leaves, groups, keys, streams, offset_windows)
     lanes = batch[:time_dim] + batch[time_dim + 1 :]
     return ring, ring.grid().view(ring.length, *lanes).movedim(0, time_dim)
 

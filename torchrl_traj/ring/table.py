@@ -42,7 +42,7 @@ from torchrl_traj.keys import (
     show,
 )
 from torchrl_traj.observations import observations_with_next, renumbering
-from torchrl_traj.ring.windows import Span, Stream, per_tensor, spans_per_tensor
+from torchrl_traj.ring.windows import OffsetWindow, Stream, offset_windows_per_tensor, per_tensor
 from torchrl_traj.tensors import Groups, Leaves, group_shape, own_copy, texts_of, under
 from torchrl_traj.text import Lookup
 
@@ -162,7 +162,7 @@ class Table:
         pools: the pool that replaces each ``store_once`` column, by its path under "next".
         side_array: provides the arrays for the ages, if a store computes them as it writes. Without
             it, ages are computed on demand.
-        spans: the future windows and the windows at given offsets, which are rebuilt too.
+        offset_windows: the future windows and the windows at given offsets, which are rebuilt too.
         lookup: converts stored hashes back to strings, if ``groups`` marks any column as text.
         seam_marks: for one of TorchRL's storages, marks by cell, with ``CUT_BEFORE`` where the link
             between two writes was cut.
@@ -183,7 +183,7 @@ class Table:
         streams: Sequence[Stream] = (),
         pools: Mapping[Path, Pool] | None = None,
         side_array: Allocator | None = None,
-        spans: Sequence[Span] = (),
+        offset_windows: Sequence[OffsetWindow] = (),
         lookup: Lookup | None = None,
         seam_marks: Tensor | None = None,
     ) -> None:
@@ -206,23 +206,25 @@ class Table:
                 extra = group_shape(groups, stream.source[:-1])
                 self.groups.setdefault(stream.out[:-1], extra)
                 self.groups.setdefault(stream.next_out[:-1], extra)
-        self._spans = spans
-        self.spans: dict[Path, Span] = {}  # Each is listed under its own path and its mask's.
-        for span in spans_per_tensor(spans, [*leaves, *self.pools]):
-            self.spans[span.out] = self.spans[span.mask] = span
-            for path in (span.out, span.mask):
+        self._offset_windows = offset_windows
+        # Each window is listed under its own path and its mask's.
+        self.offset_windows: dict[Path, OffsetWindow] = {}
+        for window in offset_windows_per_tensor(offset_windows, [*leaves, *self.pools]):
+            self.offset_windows[window.out] = self.offset_windows[window.mask] = window
+            for path in (window.out, window.mask):
                 if len(path) > 1:
-                    self.groups.setdefault(path[:-1], group_shape(groups, span.source[:-1]))
+                    self.groups.setdefault(path[:-1], group_shape(groups, window.source[:-1]))
         self.texts = texts_of(groups)
         self.lookup = lookup if self.texts else None
         if self.texts:
-            sources = [x.source for x in self.streams] + [x.source for x in self.spans.values()]
+            sources = [stream.source for stream in self.streams]
+            sources += [window.source for window in self.offset_windows.values()]
             if windowed := under(self.texts, sources):
                 raise TypeError(
                     f"{show(windowed[0])} is text, but a window can only be built from tensors. "
                     "Leave it out of the windows."
                 )
-        self.rebuilt = [*self.windows, *self.spans]
+        self.rebuilt = [*self.windows, *self.offset_windows]
         self.stored = [path for path in (*leaves, *self.pools) if path not in self.rebuilt]
         self.paths = self.stored + self.rebuilt
         self._flat: Leaves = {}
@@ -232,7 +234,7 @@ class Table:
         """Returns whether an entry is stored, in a column or in a pool."""
         return path in self.leaves or path in self.pools
 
-    def like(self, path: Path) -> Tensor:
+    def template(self, path: Path) -> Tensor:
         """Returns a ``[rows, lanes, ...]`` tensor with a stored entry's shape and dtype."""
         return self.leaves[path[1:] if path in self.pools else path]
 
@@ -252,7 +254,7 @@ class Table:
         """Returns the mask's column if it masks parts of this entry, such as single agents."""
         if "mask" not in self.flag_paths:
             return None
-        return mask_within_steps(self.leaves[self.mask_path], self.like(path), batch_dims=2)
+        return mask_within_steps(self.leaves[self.mask_path], self.template(path), batch_dims=2)
 
     def derived(self, name: Hashable, make: Callable[[], Kernel]) -> Kernel:
         """Returns ``make()``, which is cached under ``name`` for the life of the table."""
@@ -271,7 +273,7 @@ class Table:
             keys,
             self.streams,
             self.pools,
-            spans=self._spans,
+            offset_windows=self._offset_windows,
             lookup=self.lookup,
         )
         table._origin = self._origin or self
@@ -319,7 +321,7 @@ class Table:
         """
         paths = flag_paths(self.keys, self.has)
         ends = [paths[field] for field in END_FLAGS if field in paths]
-        if any(math.prod(self.like(path).shape[2:]) > 1 for path in ends):
+        if any(math.prod(self.template(path).shape[2:]) > 1 for path in ends):
             shared = {
                 field: path
                 for field in END_FLAGS
@@ -337,7 +339,9 @@ class Table:
     @cached_property
     def observations(self) -> list[Path]:
         """The paths of the observations that also have a next entry."""
-        return observations_with_next({path: self.like(path) for path in self.stored}, self.keys)
+        return observations_with_next(
+            {path: self.template(path) for path in self.stored}, self.keys
+        )
 
     @cached_property
     def renumbering(self) -> tuple[list[Path], dict[Path, list[Path]]]:
@@ -348,7 +352,7 @@ class Table:
         """
         if "traj_ids" not in self.flag_paths:
             return [], {}
-        templates = {path: self.like(path) for path in self.stored}
+        templates = {path: self.template(path) for path in self.stored}
         return renumbering(templates, self.keys, 2, self.reach > 0 and "is_init" in self.flag_paths)
 
     @cached_property

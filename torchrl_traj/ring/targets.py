@@ -74,9 +74,9 @@ def goal_results(targets: Iterable[Target]) -> list[Path]:
 def entry_shape(table: Table, path: Path) -> tuple[int, ...]:
     """Returns the shape per step of a stored entry, or of a history window not among agents."""
     if (stream := table.windows.get(path)) is None:
-        return tuple(table.like(path).shape[2:])
+        return tuple(table.template(path).shape[2:])
     length = () if stream.squeeze and stream.length == 1 else (stream.length,)
-    return (*length, *table.like(stream.source).shape[2:])
+    return (*length, *table.template(stream.source).shape[2:])
 
 
 def reward_path(table: Table, targets: Iterable[Target]) -> Path:
@@ -89,7 +89,7 @@ def reward_path(table: Table, targets: Iterable[Target]) -> Path:
 def _kind(table: Table, path: Path) -> tuple[torch.dtype, list[int]]:
     """Returns the dtype and the shape per step of a stored entry or a history window."""
     stored = table.windows[path].source if path in table.windows else path
-    return table.like(stored).dtype, list(entry_shape(table, path))
+    return table.template(stored).dtype, list(entry_shape(table, path))
 
 
 def check_target(table: Table, target: Target, n_step: bool) -> None:
@@ -156,7 +156,7 @@ def check_target(table: Table, target: Target, n_step: bool) -> None:
         require_end_flags(table.flag_paths, table.keys, who)
     replaced = [reward_path(table, [target])] if target.rewards else []
     replaced += [("next", field) for field in END_FLAGS] if target.ends else []
-    sources = [x.source for x in table.streams] + [x.source for x in table.spans.values()]
+    sources = [x.source for x in table.streams] + [x.source for x in table.offset_windows.values()]
     if windowed := under(sources, replaced):
         raise ValueError(
             f"{who} replaces {show(windowed[0])}, but a window over that entry would show the "

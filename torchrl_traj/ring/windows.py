@@ -1,6 +1,7 @@
 """Describes windows for the read plan: which entry each one reads, and where its result goes.
 
-A ``Stream`` is a history window. A ``Span`` is a window over future steps, or at given offsets.
+A ``Stream`` is a history window. An ``OffsetWindow`` is a window over future steps, or at given
+offsets.
 """
 
 from __future__ import annotations
@@ -70,7 +71,7 @@ def per_tensor(streams: Sequence[Stream], paths: Collection[Path], where: str) -
     return result
 
 
-class Span(NamedTuple):
+class OffsetWindow(NamedTuple):
     """A window over an entry at given offsets from a step, limited to that step's segment."""
 
     source: Path  # the entry that it reads
@@ -79,15 +80,17 @@ class Span(NamedTuple):
     offsets: Sequence[int]  # in steps; negative ones look back
 
 
-def spans_per_tensor(spans: Sequence[Span], paths: Collection[Path]) -> list[Span]:
-    """Returns one span per tensor, like ``per_tensor``. The tensors of a group share one mask."""
+def offset_windows_per_tensor(
+    offset_windows: Sequence[OffsetWindow], paths: Collection[Path]
+) -> list[OffsetWindow]:
+    """Returns one window per tensor, like ``per_tensor``. A group's tensors share one mask."""
     result = []
-    for span in spans:
-        if not (found := under(paths, [span.source])):
+    for window in offset_windows:
+        if not (found := under(paths, [window.source])):
             raise KeyError(
-                f"The window {show(span.out)} needs {show(span.source)}, which is not in the data. "
-                f"The data has {', '.join(sorted(map(show, paths)))}. Use one of those keys."
+                f"The window {show(window.out)} needs {show(window.source)}, which is not in the "
+                f"data. The data has {', '.join(sorted(map(show, paths)))}. Use one of those keys."
             )
-        depth = len(span.source)
-        result += [span._replace(source=path, out=span.out + path[depth:]) for path in found]
+        depth = len(window.source)
+        result += [window._replace(source=path, out=window.out + path[depth:]) for path in found]
     return result

@@ -23,7 +23,7 @@ from torchrl.data import TensorStorage
 from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
-from torchrl_traj.checks import MOST_BATCH, Checked, one_of, whole
+from torchrl_traj.checks import MOST_BATCH, Checked, integer, one_of
 from torchrl_traj.kernels import plain
 from torchrl_traj.kernels.backends import before_call
 from torchrl_traj.kernels.jobs import Draw
@@ -118,10 +118,11 @@ class RingSampler(ScoreCarrier, Sampler, metaclass=_OwnArguments):
         candidates = None if ring.table.is_sparse else ring.drawer(slicing)(ring.head, count, rng)
         if candidates is not None:
             return candidates
-        now = store.stamp(), ring.head, ring.keys, slicing
-        if self._scanned is None or self._scanned[0] != now:
-            self._scanned = now, plain.all_candidates(ring.ages(slicing.cross), slicing, ring.head)
-        found = self._scanned[1]
+        state = store.stamp(), ring.head, ring.keys, slicing
+        if self._scanned is None or self._scanned[0] != state:
+            ages = ring.ages(slicing.cross)
+            self._scanned = state, plain.all_candidates(ages, slicing, ring.head)
+        _, found = self._scanned
         if not found.longest:
             raise no_usable_step(ring)
         if not len(found.anchors):
@@ -287,7 +288,7 @@ def shape_of_draws(sampler: Sampler, batch_size: int) -> tuple[int, ...] | None:
 def draw_from(sampler: RingSampler, store: Store, ring: Ring, batch_size: int) -> Draw:
     """Draws one batch's steps. The store must be locked, and ``ring`` use the sampler's keys."""
     if type(batch_size) is not int or not 0 < batch_size <= MOST_BATCH or not ring.size:
-        batch_size = whole("batch_size", batch_size, most=MOST_BATCH)
+        batch_size = integer("batch_size", batch_size, most=MOST_BATCH)
         require_steps(ring)
     before_call(ring.device, "sample")
     reseed_in_worker(compat.generator_of(sampler))
@@ -342,7 +343,8 @@ def announce(sampler: Sampler, store: OwnStore, index: Tensor) -> None:
 def restart(sampler: Sampler, store: OwnStore) -> None:
     """Resets a sampler, and makes it treat all stored steps as newly written."""
     compat.reset_sampler(sampler)
-    now, columns = store.now, store.columns  # ``ring()`` may not be called during a change.
-    if columns and now.oldest_row < now.next_row and not is_ours(sampler):
-        ring = Ring(columns.table, head_of(now, columns.table))
+    # This runs during a change to the store, when ``store.ring()`` may not be called.
+    counters, columns = store.counters, store.columns
+    if columns and counters.rows_held and not is_ours(sampler):
+        ring = Ring(columns.table, head_of(counters, columns.table))
         announce(sampler, store, ring.index(ring.grid().view(-1)))

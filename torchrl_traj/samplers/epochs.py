@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrl_traj.checks import Checked, truth
+from torchrl_traj.checks import Checked, boolean
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import Head
 from torchrl_traj.keys import Path, paths_of
@@ -87,7 +87,7 @@ class EpochSampler(RingSampler):
     A write, a refresh or a different selection ends the epoch early.
     """
 
-    drop_last = Checked(truth, default=False)
+    drop_last = Checked(boolean, default=False)
     ran_out = False
     _selection: Selection | None = None
     _refreshes = 0

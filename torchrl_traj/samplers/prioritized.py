@@ -21,7 +21,7 @@ from torchrl.data import PrioritizedSampler, TensorStorage
 from torchrl.data.replay_buffers import Sampler
 
 from torchrl_traj import compat
-from torchrl_traj.checks import Checked, finite, unit
+from torchrl_traj.checks import Checked, finite, zero_to_one
 from torchrl_traj.kernels.backends import before_call, check_values, is_asynchronous
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import (
@@ -171,7 +171,7 @@ class Prioritized(RingSampler):
     alpha = Checked(finite)
     beta = Checked(finite)
     eps = Checked(finite)
-    eta = Checked(unit, default=1.0)
+    eta = Checked(zero_to_one, default=1.0)
     _priority_tree: PriorityTree | None = None
 
     def _prioritize_by(self, alpha: float, beta: float, eps: float, by: Key | None) -> None:

@@ -13,7 +13,7 @@ from torchrl.data import TensorStorage
 from torchrl.envs.transforms import ActionChunkTransform, BurnInTransform
 
 from torchrl_traj import compat
-from torchrl_traj.checks import MOST_BATCH, MOST_STEPS, Checked, one_of, truth, whole
+from torchrl_traj.checks import MOST_BATCH, MOST_STEPS, Checked, boolean, integer, one_of
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import Slicing
 from torchrl_traj.keys import Keys, require_end_flags
@@ -58,10 +58,10 @@ class TrajectorySliceSampler(RingSampler):
     """
 
     requires_shared_state = False
-    slice_len = Checked(partial(whole, most=MOST_STEPS))
-    burn_in = Checked(partial(whole, minimum=0, most=MOST_STEPS))
-    pad = Checked(truth)
-    cross_episodes = Checked(truth)
+    slice_len = Checked(partial(integer, most=MOST_STEPS))
+    burn_in = Checked(partial(integer, minimum=0, most=MOST_STEPS))
+    pad = Checked(boolean)
+    cross_episodes = Checked(boolean)
     uniform_over = Checked(partial(one_of, choices=("windows", "episodes")), default="windows")
 
     def __init__(
@@ -97,7 +97,7 @@ class TrajectorySliceSampler(RingSampler):
                 f"got {batch_size}. For {batch_size} slices, pass {batch_size * self.slice_len}."
             )
         if (slots := batch_size // self.slice_len * (self.burn_in + self.slice_len)) > MOST_BATCH:
-            whole("A batch with its burn_in", slots, most=MOST_BATCH)
+            integer("A batch with its burn_in", slots, most=MOST_BATCH)
 
     def _shape_of_draws(self, batch_size: int) -> tuple[int, ...]:
         return batch_size // self.slice_len, self.burn_in + self.slice_len

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from torchrl_traj.checks import Checked, truth
+from torchrl_traj.checks import Checked, boolean
 from torchrl_traj.kernels.backends import is_asynchronous
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import Slicing, integers
@@ -51,7 +51,7 @@ class StepSampler(EpochSampler):
         [4, 4, 2]
     """
 
-    replacement = Checked(truth)
+    replacement = Checked(boolean)
     # In a large buffer, an epoch's order is drawn as it is needed, since a write may end it soon.
     _drawn: Tensor | None = None  # These are the steps of that order that are drawn so far.
     # This is what decided which steps were usable when they were drawn. It is None after a load.

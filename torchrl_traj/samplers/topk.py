@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj.checks import Checked, optional, truth, unit, whole
+from torchrl_traj.checks import Checked, boolean, integer, optional, zero_to_one
 from torchrl_traj.kernels.backends import check_values, is_asynchronous
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import Keys, Path, path_of, require, show
@@ -23,7 +23,7 @@ from torchrl_traj.store.base import Store, drawable_steps
 def _share(name: str, value: float) -> float:
     if not 0 < value <= 1:
         raise ValueError(f"{name} must lie in (0, 1], got {value}.")
-    return unit(name, value)
+    return zero_to_one(name, value)
 
 
 class TopKAdvantageSampler(EpochSampler):
@@ -54,9 +54,9 @@ class TopKAdvantageSampler(EpochSampler):
         [-5.0, 3.0]
     """
 
-    k = Checked(optional(whole))
+    k = Checked(optional(integer))
     fraction = Checked(optional(_share))
-    signed = Checked(truth)
+    signed = Checked(boolean)
     _ranks = True
 
     def __init__(

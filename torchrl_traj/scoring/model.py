@@ -303,7 +303,7 @@ class Model:
             )
         heads = heads if len(targets) == len(heads) else [_joint(heads)]
         for number, stored in enumerate(paths_of(keys, "action_log_prob")[: len(heads)]):
-            shape = table.like(stored).shape[2:] if table.has(stored) else None
+            shape = table.template(stored).shape[2:] if table.has(stored) else None
             if shape is not None and shape.numel() == heads[number].shape[data.ndim :].numel():
                 heads[number] = heads[number].reshape(data.shape + shape)
         return dict(zip(targets, heads))

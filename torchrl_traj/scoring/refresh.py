@@ -21,7 +21,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import Transform
 
 from torchrl_traj import compat
-from torchrl_traj.checks import whole
+from torchrl_traj.checks import integer
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import DEFAULT_KEYS, STEPS_TO_NEXT, Keys, Path, checked_keys
 from torchrl_traj.ring.read import put_mask
@@ -158,7 +158,7 @@ def refresh(
     sequences = checked_sequences(sequences)
     if not isinstance(buffer_transforms, bool):
         raise TypeError(f"buffer_transforms must be True or False, got {buffer_transforms!r}.")
-    size, keys = whole("chunk_size", chunk_size), checked_keys(keys)
+    size, keys = integer("chunk_size", chunk_size), checked_keys(keys)
     job = _Job(actor, critic, transform, size, where, keys, sequences, buffer_transforms)
     if isinstance(data, TensorDictBase):
         with torch.no_grad():
@@ -341,7 +341,7 @@ def _ready_to_store(written: Leaves, view: View, job: _Job, unscored: Tensor | N
         if not table.has(path):
             x = _widened(x)
         elif path not in widened:
-            check_dtype(path, x, table.like(path))
+            check_dtype(path, x, table.template(path))
         if (
             unscored is not None
             and x.is_floating_point()

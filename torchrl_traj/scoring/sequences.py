@@ -330,12 +330,12 @@ class Sequential:
         """
         ring, table = self._ring, self._ring.table
         ran = spanned(ring, self._segments)
-        before = after.roll(ring.lanes, 0).to(table.like(path).dtype)
+        before = after.roll(ring.lanes, 0).to(table.template(path).dtype)
         kept = (~ran).index_fill_(0, self._segments.first, True).nonzero().view(-1)
         before[kept] = ring.read(kept, [path])[path].view(len(kept), *before.shape[1:])
         if not table.has(out):
             return {path: before}
-        after, kept = after.to(table.like(out).dtype), (~ran).nonzero().view(-1)
+        after, kept = after.to(table.template(out).dtype), (~ran).nonzero().view(-1)
         after[kept] = ring.read(kept, [out])[out].view(len(kept), *after.shape[1:])
         return {path: before, out: after}
 

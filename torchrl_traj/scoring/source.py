@@ -171,7 +171,7 @@ class Source:
         if self.changed.intersection(paths):
             paths += [("next", *path) for path in self.ring.table.observations]
         paths = [table.windows[p].next_source if p in table.windows else p for p in paths]
-        paths = [p for p in paths if table.has(p) and table.like(p).is_floating_point()]
+        paths = [p for p in paths if table.has(p) and table.template(p).is_floating_point()]
         for start in range(0, len(steps) if paths else 0, _STEPS_AT_ONCE):
             for x in self._as_stored(
                 steps[start : start + _STEPS_AT_ONCE], dict.fromkeys(paths)

@@ -89,7 +89,7 @@ def in_time_order(view: View, source: Source, scores: Leaves, transform: Transfo
     Stored entries are copied, and those in ``scores`` are passed on as they are.
     """
     ring, table, grid = view.ring, view.ring.table, (view.ring.length, view.ring.lanes)
-    shapes = {p: table.like(p).shape[2:] if p in table.stored else None for p in source.paths}
+    shapes = {p: table.template(p).shape[2:] if p in table.stored else None for p in source.paths}
     shapes |= {path: x.shape[2:] for path, x in scores.items()}
     ends = table.renumbering[0]
     needed = list(dict.fromkeys(transform_inputs(transform, shapes, ring.keys) + ends))

@@ -189,12 +189,12 @@ class Store(ABC):
         Unscored steps raise an error or, if ``unscored`` is "skip", count as padding.
         """
         stamp = self.stamp(self.stale)
-        now = stamp, ring.table, ring.head, unscored
-        if self._scored is None or self._scored[0] != now:
+        state = stamp, ring.table, ring.head, unscored
+        if self._scored is None or self._scored[0] != state:
             scored = ring
             if self.unscored(ring) is not None:
                 scored = ring.restricted(drawable_steps(self, ring, unscored, training=True), stamp)
-            self._scored = now, scored
+            self._scored = state, scored
         return self._scored[1]
 
     def unscored(self, ring: Ring, training: bool = True, by: Path | None = None) -> Tensor | None:
@@ -229,7 +229,7 @@ class Store(ABC):
             return None
         steps = moved(torch.from_numpy(rows.repeat(ring.lanes)), ring.device)
         # In a stale row, a value that is not NaN, such as one set by hand, counts as a score.
-        if ring.table.like(path).is_floating_point():
+        if ring.table.template(path).is_floating_point():
             steps = steps & ring.column(path).isnan().reshape(ring.size, -1).any(1)
         return steps
 
@@ -331,7 +331,7 @@ def fitted(
         if path in [table.flag_paths.get(field) for field in (*END_FLAGS, "mask")]:
             require_binary(show(path), x)
         if table.has(path):
-            like = table.like(path)
+            like = table.template(path)
             if math.prod(like.shape[2:]) != math.prod(x.shape[len(batch) :]):
                 raise ValueError(
                     f"The new {show(path)} has shape {list(x.shape[len(batch) :])} for each step, "

@@ -84,7 +84,9 @@ class Write(NamedTuple):
     def ring(self, settings: Settings) -> Ring:
         """Returns these steps as a ``Ring``, so that they can be checked before they are stored."""
         leaves = {path: self.grid(path) for path in self.leaves}
-        return rollout_ring(leaves, self.groups, settings.keys, settings.streams, settings.spans)
+        return rollout_ring(
+            leaves, self.groups, settings.keys, settings.streams, settings.offset_windows
+        )
 
 
 def time_of_write(data: TensorDictBase, num_envs: int | None) -> int:
@@ -209,11 +211,11 @@ def check_first(table: Table, settings: Settings) -> None:
     locate(keys, "reward", table.has)
     require_observations(table.stored, keys)
     if skip := skip_path(keys, table.has):
-        skip_flags(skip, table.like(skip), [table.rows, table.lanes])
+        skip_flags(skip, table.template(skip), [table.rows, table.lanes])
     if settings.streams and "is_init" not in flags:
         require_end_flags(flags, keys, "history")
-    if settings.spans and "is_init" not in flags:
-        require_end_flags(flags, keys, f"The window {show(settings.spans[0].out)}")
+    if settings.offset_windows and "is_init" not in flags:
+        require_end_flags(flags, keys, f"The window {show(settings.offset_windows[0].out)}")
     if settings.looks_ahead:
         check_n_step(table)
         summed_entries(table, settings.sums)
@@ -239,7 +241,8 @@ def check_first(table: Table, settings: Settings) -> None:
                     "from store_once."
                 )
             here, there = [
-                (list(table.like(p).shape[2:]), table.like(p).dtype) for p in (path, next_path)
+                (list(table.template(p).shape[2:]), table.template(p).dtype)
+                for p in (path, next_path)
             ]
             if here != there:
                 raise ValueError(

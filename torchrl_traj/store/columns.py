@@ -68,7 +68,7 @@ class Columns:
             settings.streams,
             pools,
             side_array,
-            settings.spans,
+            settings.offset_windows,
             arrays.strings.read,
         )
         flags = [leaves[path] for path in self.table.rule_paths if path in leaves]
@@ -131,7 +131,7 @@ class Columns:
         """
         return self.seams.comparer()
 
-    def comparer_after_edits(self, now: Counters) -> Comparer | None:
+    def comparer_after_edits(self, counters: Counters) -> Comparer | None:
         """Like ``comparer``, but skips recurrent states that were edited since the last write.
 
         ``refresh`` replaces such states, so the next write cannot be expected to match them.
@@ -140,7 +140,7 @@ class Columns:
             path
             for path in self.seams.replaceable
             if self.versions[self.version_index.get(("next", *path), self.version_index[path])]
-            > now.change_count_at_last_write
+            > counters.change_count_at_last_write
         ]
         return self.seams.comparer(tuple(edited))
 
@@ -149,21 +149,21 @@ class Columns:
         for path, stale in self._stale_rows.items():
             stale[row : row + steps] = stale[: max(row + steps - len(stale), 0)] = path in omitted
 
-    def bounds(self, now: Counters, newest: int | None = None) -> list[int]:
+    def bounds(self, counters: Counters, newest: int | None = None) -> list[int]:
         """Returns the time at which each held rollout begins, followed by the number of rows held.
 
         With ``newest``, only that many of the newest rollouts are listed.
         """
-        if now.next_row == now.oldest_row:
+        if not counters.rows_held:
             return [0]
-        count = min(now.rollout_count, self.layout.rows, newest or now.rollout_count)
+        count = min(counters.rollout_count, self.layout.rows, newest or counters.rollout_count)
         begins = self.begins[
-            np.arange(now.rollout_count - count, now.rollout_count) % len(self.begins)
+            np.arange(counters.rollout_count - count, counters.rollout_count) % len(self.begins)
         ]
-        oldest = max(int(np.searchsorted(begins, now.oldest_row, side="right")) - 1, 0)
+        oldest = max(int(np.searchsorted(begins, counters.oldest_row, side="right")) - 1, 0)
         return [
-            *(begins[oldest:] - now.oldest_row).clip(min=0).tolist(),
-            now.next_row - now.oldest_row,
+            *(begins[oldest:] - counters.oldest_row).clip(min=0).tolist(),
+            counters.rows_held,
         ]
 
 

@@ -77,9 +77,10 @@ class OwnStore(Store):
 
     # Each process has its own values of these. One that is given a shared store starts from these
     # defaults, and finds the published state in ``catch_up``.
-    now = Counters()
+    counters = Counters()
     columns: Columns | None = None
-    _known: tuple[Counters, Ring] | None = None  # It caches the last result of ``ring``.
+    # The last result of ``ring``, after the counters that it was built from.
+    _last_ring: tuple[Counters | None, Ring | None] = None, None
     # For an unshared memmap storage, ``oldest_row`` and ``change_count`` in a mapped file. A forked
     # child shares the storage's files, and sees from these that its own counters are outdated.
     _on_disk: np.ndarray | None = None
@@ -100,7 +101,7 @@ class OwnStore(Store):
         self._storage, self._writer = weakref.ref(storage), weakref.ref(writer)
         self.settings, self._horizon, self.stale = settings, horizon, {}
         self.tracks_generations = writer.tracks_generations
-        self.now = Counters(identity=unused_number())
+        self.counters = Counters(identity=unused_number())
         self.arrays = Arrays()
         if isinstance(storage, LazyMemmapStorage):
             self.arrays.disk = pathlib.Path(storage.scratch_dir or tempfile.gettempdir())
@@ -149,23 +150,23 @@ class OwnStore(Store):
     def _follow(self) -> None:
         """Takes the counters that other processes published, and finishes a dead one's ``put``."""
         assert self._sharing is not None
-        if (now := self._sharing.counters()) != self.now:
+        if (counters := self._sharing.counters()) != self.counters:
             self._unfinished = None  # Another process has changed the store since.
-        if now.has_journal:
+        if counters.has_journal:
             self.run(partial(self._apply, self._sharing.load(_JOURNAL, Put)))
-        elif now != self.now:
-            self.now = now
+        elif counters != self.counters:
+            self.counters = counters
 
     def catch_up(self) -> Columns | None:
         """Finishes an interrupted change, takes in other processes' changes, and gives the columns.
 
-        Afterwards ``now`` is the published state. It returns None while there are no columns.
+        Afterwards ``counters`` is the published state. It returns None while there are no columns.
         """
         if self._unfinished is not None:
             self.finish()
-        if self._sharing is not None and (now := self._sharing.counters()) != self.now:
-            self.now = now
-        columns, number = self.columns, self.now.layout_number
+        if self._sharing is not None and (counters := self._sharing.counters()) != self.counters:
+            self.counters = counters
+        columns, number = self.columns, self.counters.layout_number
         if number and (columns is None or columns.layout.number != number):
             columns = self._bind(self._layout_numbered(number))
         elif columns is not None and columns.have_moved():
@@ -187,11 +188,8 @@ class OwnStore(Store):
         columns.show_in(self.storage)
         if self.tracks_generations:
             compat.set_generations(self.writer, self.generations(layout))
-        self._known, self.stale, self.optional_columns = (
-            None,
-            columns.stale,
-            columns.optional_columns,
-        )
+        self._last_ring = None, None
+        self.stale, self.optional_columns = columns.stale, columns.optional_columns
         self.columns = columns
         self.arrays.keep(layout.names(), delete=False)
         return columns
@@ -207,44 +205,45 @@ class OwnStore(Store):
         written to this storage, or if this process is a fork whose parent has changed the files.
         """
         columns = self.catch_up()
-        if self.now.has_foreign_write and columns is not None:
+        if self.counters.has_foreign_write and columns is not None:
             raise RuntimeError(
                 "Another buffer wrote to this TrajectoryBuffer's storage, so its episode "
                 "boundaries cannot be trusted. Other buffers may read the storage, but only the "
                 "TrajectoryBuffer may write to it. Call empty() to make it usable again."
             )
-        forked = self._on_disk is not None and os.getpid() != self.pid
-        if forked and tuple(self._on_disk) != (self.now.oldest_row, self.now.change_count):  # type: ignore[arg-type]
-            raise RuntimeError(FORKED_UNSHARED)
+        if self._on_disk is not None and os.getpid() != self.pid:
+            inherited = self.counters.oldest_row, self.counters.change_count
+            if tuple(self._on_disk) != inherited:
+                raise RuntimeError(FORKED_UNSHARED)
         if columns is not None and columns.flags_were_edited():
             self._commit_flag_edits(columns)
         return columns
 
     def ring(self, keys: Keys | None = None, one_step: bool = False) -> Ring:
         """Returns the steps held now, after ``sync_columns`` has committed any pending change."""
-        columns, now = self.sync_columns(), self.now
+        columns, counters = self.sync_columns(), self.counters
         if columns is None:
             return Ring(Table({}, {}, merged_keys(self.settings.keys, keys)), Head(0, 0))
-        horizon, known = 0 if one_step else self._horizon(), self._known
-        if known is None or known[0] is not now or known[1].head.horizon != horizon:
-            known = self._known = now, Ring(columns.table, head_of(now, columns.table, horizon))
-        return (
-            known[1] if keys is None else Ring(self.under_keys(columns.table, keys), known[1].head)
-        )
+        horizon = 0 if one_step else self._horizon()
+        cached_for, ring = self._last_ring
+        if ring is None or cached_for is not counters or ring.head.horizon != horizon:
+            ring = Ring(columns.table, head_of(counters, columns.table, horizon))
+            self._last_ring = counters, ring
+        return ring if keys is None else Ring(self.under_keys(columns.table, keys), ring.head)
 
     def stamp(self, paths: Iterable[Path] = ()) -> Hashable:
-        columns, now = self.catch_up(), self.now
+        columns, counters = self.catch_up(), self.counters
         versions = columns and [
             columns.versions[columns.version_index[p]] for p in paths if p in columns.version_index
         ]
         # This counts the edits that were made through the storage, and not through the buffer.
-        foreign = compat.revision(self.storage) - now.change_count
+        foreign = compat.revision(self.storage) - counters.change_count
         return (
             id(self),
-            now.rows_written,
-            now.oldest_row,
-            now.boundary_version,
-            now.refresh_count,
+            counters.rows_written,
+            counters.oldest_row,
+            counters.boundary_version,
+            counters.refresh_count,
             foreign,
             *(versions or ()),
         )
@@ -254,28 +253,31 @@ class OwnStore(Store):
 
         Unlike ``stamp``, it is the same in all processes that share the store.
         """
-        return self.now.rows_written, self.now.oldest_row, self.now.boundary_version
+        return self.counters.rows_written, self.counters.oldest_row, self.counters.boundary_version
 
     def priorities(self, ring: Ring) -> Priorities:
         assert self.columns is not None
         return self.columns.priorities
 
     def edits(self) -> Hashable:
-        return self.now.boundary_version, compat.revision(self.storage) - self.now.change_count
+        foreign_edits = compat.revision(self.storage) - self.counters.change_count
+        return self.counters.boundary_version, foreign_edits
 
     def refreshes(self) -> tuple[int, int]:
-        return self.now.refresh_count, self.now.rows_written_at_refresh
+        return self.counters.refresh_count, self.counters.rows_written_at_refresh
 
     def check_links(self) -> None:
         if (columns := self.columns) is not None:
-            now, table = self.now, columns.table
-            if columns.seams.may_be_mostly_unlinked((now.next_row - now.oldest_row) * table.lanes):
-                columns.seams.check(Ring(table, head_of(now, table)), now.next_row * table.lanes)
+            counters, table = self.counters, columns.table
+            if columns.seams.may_be_mostly_unlinked(counters.rows_held * table.lanes):
+                ring = Ring(table, head_of(counters, table))
+                columns.seams.check(ring, counters.next_row * table.lanes)
 
     def why_unlinked(self) -> str:
         if (columns := self.columns) is None or not columns.seams.tally[0]:
             return ""
-        return columns.seams.cause_of_cuts(Ring(columns.table, head_of(self.now, columns.table)))
+        ring = Ring(columns.table, head_of(self.counters, columns.table))
+        return columns.seams.cause_of_cuts(ring)
 
     def bounds(self, newest: int | None = None) -> list[int]:
         """Returns the time at which each held rollout begins, followed by the number of rows held.
@@ -283,7 +285,7 @@ class OwnStore(Store):
         With ``newest``, only that many of the newest rollouts are listed.
         """
         columns = self.catch_up()
-        return [0] if columns is None else columns.bounds(self.now, newest)
+        return [0] if columns is None else columns.bounds(self.counters, newest)
 
     def sizes(self, newest: int | None = None) -> list[int]:
         """Returns the number of unmasked steps in each held rollout, or in the ``newest`` few."""
@@ -302,7 +304,7 @@ class OwnStore(Store):
         TorchRL's collectors write one dummy batch to a shared buffer, and then empty it. The keys
         of that batch may differ from those that their workers write.
         """
-        return bool(self.now.had_dummy_write) and self._sharing is not None
+        return self.counters.had_dummy_write and self._sharing is not None
 
     @property
     def device(self) -> torch.device:
@@ -313,11 +315,7 @@ class OwnStore(Store):
     def size(self) -> int:
         """The number of steps that are held, padding included."""
         columns = self.catch_up()
-        return (
-            0
-            if columns is None
-            else (self.now.next_row - self.now.oldest_row) * columns.layout.lanes
-        )
+        return 0 if columns is None else self.counters.rows_held * columns.layout.lanes
 
     def publish(self, counters: Counters) -> None:
         """Puts new counters in force, for this process and any that share the store."""
@@ -325,11 +323,11 @@ class OwnStore(Store):
             self._sharing.publish(counters)
         elif self._on_disk is not None:
             self._on_disk[:] = counters.oldest_row, counters.change_count
-        self.now = counters
+        self.counters = counters
 
     def _share_layout(self, layout: Layout) -> None:
         """Saves a new layout for other processes. Call it before the counters name the layout."""
-        if self._sharing is not None and layout.number != self.now.layout_number:
+        if self._sharing is not None and layout.number != self.counters.layout_number:
             self._sharing.save(f"layout-{layout.number}", layout)
 
     def _publish_with(self, layout: Layout, counters: Counters) -> None:
@@ -342,7 +340,7 @@ class OwnStore(Store):
         """Allocates every array that a layout needs. The store does not use them yet."""
         columns = Columns(layout, self.arrays, self.storage, self.settings)
         columns.table.age_source.age_updater  # noqa: B018 (It is made at first use.)
-        if self.tracks_generations and not self.now.layout_number:
+        if self.tracks_generations and not self.counters.layout_number:
             self.generations(layout).fill_(-1)
         self._share_layout(layout)
         return columns
@@ -352,13 +350,13 @@ class OwnStore(Store):
         """Surrounds a change of layout, and frees its arrays if it fails before taking effect."""
         self.require_writable()
         storage, columns, size = self.storage, self.catch_up(), self.storage.max_size
-        layout, was_allocated = self.now.layout_number, compat.contents(storage) is not None
+        layout, was_allocated = self.counters.layout_number, compat.contents(storage) is not None
         try:
             yield
         except BaseException:
             if (
                 self._unfinished is None
-                and self.now.layout_number == layout
+                and self.counters.layout_number == layout
                 and self.columns is columns
             ):
                 self.arrays.keep(columns.layout.names() if columns else {"ring"}, delete=True)
@@ -368,11 +366,11 @@ class OwnStore(Store):
 
     def adopt(self, layout: Layout) -> Columns:
         """Switches to another layout of the same steps, and returns its columns."""
-        columns, now = self.prepare_columns(layout), self.now
+        columns, counters = self.prepare_columns(layout), self.counters
 
         def change() -> None:
             self._use(columns)
-            self._publish_with(layout, now)
+            self._publish_with(layout, counters)
 
         self.run(change)
         return columns
@@ -380,18 +378,17 @@ class OwnStore(Store):
     def move_cursors(self, changed: bool = True) -> None:
         """Makes the length and the cursors that TorchRL keeps agree with the published counters."""
         if (columns := self.columns) is not None:
-            now, layout = self.now, columns.layout
+            counters, layout = self.counters, columns.layout
             self._cursors.move(
-                now.next_row, layout.rows, layout.lanes, now.torchrl_write_count, changed
+                counters.next_row, layout.rows, layout.lanes, counters.torchrl_write_count, changed
             )
 
     def mark_update(self, index: object) -> None:
         """Records that another buffer wrote to the storage. TorchRL calls this after its writes."""
         with self.locked():
             self.catch_up()
-            self.publish(
-                self.now._replace(has_foreign_write=True, change_count=self.now.change_count + 1)
-            )
+            change_count = self.counters.change_count + 1
+            self.publish(self.counters._replace(has_foreign_write=True, change_count=change_count))
 
     @property
     def is_read_only(self) -> bool:
@@ -426,7 +423,7 @@ class OwnStore(Store):
 
     def columns_to_widen(self, table: Table, values: Leaves) -> list[Path]:
         stored = values.keys() & table.leaves.keys()
-        return [path for path in stored if outgrows(values[path].dtype, table.like(path).dtype)]
+        return [path for path in stored if outgrows(values[path].dtype, table.template(path).dtype)]
 
     def put(
         self,
@@ -436,7 +433,7 @@ class OwnStore(Store):
         unscored: Tensor | None = None,
     ) -> None:
         self.require_writable()
-        ring, columns, now = self.ring(), self.columns, self.now
+        ring, columns, counters = self.ring(), self.columns, self.counters
         assert columns is not None
         widened = self.columns_to_widen(ring.table, values) if refreshing else []
         values, layout = fitted(values, ring, cells, widened), columns.layout
@@ -451,12 +448,14 @@ class OwnStore(Store):
         layout = layout.successor(columns=layout.columns | new) if new else layout
         flags = flag_paths(ring.keys, layout.columns.__contains__) | ring.table.flag_paths
         edited = any(path in values for path in (*flags.values(), *ring.table.rule_paths))
-        after = now._replace(
-            change_count=now.change_count + 1, boundary_version=now.boundary_version + edited
+        after = counters._replace(
+            change_count=counters.change_count + 1,
+            boundary_version=counters.boundary_version + edited,
         )
         if refreshing:
             after = after._replace(
-                refresh_count=now.refresh_count + 1, rows_written_at_refresh=now.rows_written
+                refresh_count=counters.refresh_count + 1,
+                rows_written_at_refresh=counters.rows_written,
             )
         lanes = None
         if edited and cells is not None and not new:
@@ -467,9 +466,9 @@ class OwnStore(Store):
 
     def _commit_flag_edits(self, columns: Columns) -> None:
         """Recomputes the ages of all lanes, after flags were edited in place."""
-        now, table = self.now, columns.table
-        after = now._replace(
-            change_count=now.change_count + 1, boundary_version=now.boundary_version + 1
+        counters, table = self.counters, columns.table
+        after = counters._replace(
+            change_count=counters.change_count + 1, boundary_version=counters.boundary_version + 1
         )
         lanes = torch.arange(table.lanes, device=table.device)
         self._commit(Put(columns.layout, {}, None, torch.zeros(0), after, lanes))
@@ -509,11 +508,11 @@ class OwnStore(Store):
     def clearing(self, keep_write_count: bool = False) -> Change:
         """Returns a change, for ``run``, that empties the store."""
         self.require_writable()
-        columns, now = self.catch_up(), self.now
+        columns, counters = self.catch_up(), self.counters
         after = self._emptied()._replace(
-            torchrl_write_count=now.torchrl_write_count * keep_write_count
+            torchrl_write_count=counters.torchrl_write_count * keep_write_count
         )
-        if now.had_dummy_write or (now.write_calls == 1 and not now.reset_count):
+        if counters.had_dummy_write or (counters.write_calls == 1 and not counters.reset_count):
             after = after._replace(had_dummy_write=True)
 
         def change() -> None:
@@ -532,16 +531,16 @@ class OwnStore(Store):
 
     def _emptied(self) -> Counters:
         """Returns the counters that the store has once it is emptied."""
-        now = self.now
+        counters = self.counters
         return Counters(
-            rows_written=now.rows_written,
-            change_count=now.change_count + 1,
-            reset_count=now.reset_count + 1,
-            boundary_version=now.boundary_version + 1,
-            refresh_count=now.refresh_count,
-            rows_written_at_refresh=now.rows_written_at_refresh,
-            layout_number=now.layout_number,
-            identity=now.identity,
+            rows_written=counters.rows_written,
+            change_count=counters.change_count + 1,
+            reset_count=counters.reset_count + 1,
+            boundary_version=counters.boundary_version + 1,
+            refresh_count=counters.refresh_count,
+            rows_written_at_refresh=counters.rows_written_at_refresh,
+            layout_number=counters.layout_number,
+            identity=counters.identity,
         )
 
     def replacing(self, columns: Columns, counters: Counters, fill: Change) -> Change:
@@ -570,10 +569,10 @@ class OwnStore(Store):
         return change
 
     def note_episodes(self) -> None:
-        self.publish(self.now._replace(has_episodes=True))
+        self.publish(self.counters._replace(has_episodes=True))
 
     def note_dataset(self) -> None:
-        self.publish(self.now._replace(is_dataset=True))
+        self.publish(self.counters._replace(is_dataset=True))
 
     def take_over(self, ring: Ring, stale: dict[Path, Tensor]) -> None:
         """Adopts the steps that a stock buffer left in the storage, as the first rollout."""
@@ -589,7 +588,7 @@ class OwnStore(Store):
             columns.begins[0] = first
             columns.table.age_source.ages.marks.copy_(ring.ages().marks & CUT_BEFORE)
             make_ages(columns.table, ring.head, has_starts=False)
-            counters = self.now._replace(
+            counters = self.counters._replace(
                 oldest_row=first,
                 next_row=first + length,
                 rows_written=length,
@@ -609,7 +608,7 @@ class OwnStore(Store):
         sharing = Sharing(arrays)
         if columns is not None:
             sharing.save(f"layout-{columns.layout.number}", columns.layout)
-        sharing.publish(self.now)
+        sharing.publish(self.counters)
 
         def change() -> None:
             self.arrays, self._sharing, self._on_disk = arrays, sharing, None

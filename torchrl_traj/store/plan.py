@@ -117,7 +117,7 @@ class WritePlan:
         self._converted: list[Path] = []
         self.copies: dict[Path, Copy] = {}
         for path in given:
-            x, like = write.grid(path), table.like(path)
+            x, like = write.grid(path), table.template(path)
             check_fits(path, x, like, 2, 2)
             strides = x.stride()[:2]
             if not _readable(x, like) or x.data_ptr() != write.leaves[path].data_ptr():
@@ -127,15 +127,15 @@ class WritePlan:
                 table.flat(path[1:] if path in table.pools else path), *strides
             )
         self._read_in_place = [
-            p for p in given if p not in self._converted and table.like(p).numel()
+            p for p in given if p not in self._converted and table.template(p).numel()
         ]
         # The starts and ends, in order, of the address ranges that a kernel must not copy from: the
         # null address, and the columns themselves.
         memory = {
             x.untyped_storage() for x in table.leaves.values() if self._read_in_place and x.numel()
         }
-        spans = sorted({(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in memory})
-        self._forbidden = [edge for span in [(0, 1), *spans] for edge in span]
+        ranges = sorted({(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in memory})
+        self._forbidden = [edge for edges in [(0, 1), *ranges] for edge in edges]
         flags = [table.flag_paths.get(field) for field in (*END_FLAGS, "mask")]
         self._float_flags = [p for p in given if p in flags and write.leaves[p].is_floating_point()]
         # The history windows that come with their next ones, each with the dim along which it is
@@ -182,7 +182,7 @@ class WritePlan:
         leaves, device = dict(write.leaves), self.table.device
         for path in self._converted:
             x = write.grid(path)
-            dense = torch.empty(x.shape, dtype=self.table.like(path).dtype, device=x.device)
+            dense = torch.empty(x.shape, dtype=self.table.template(path).dtype, device=x.device)
             leaves[path] = moved(dense.copy_(x), device)
         return leaves
 

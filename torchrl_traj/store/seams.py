@@ -66,7 +66,7 @@ class Seams:
 
     def __init__(self, table: Table, scores: Collection[Path], arrays: Arrays, advice: str) -> None:
         self._table, self._advice = table, advice
-        templates = {path: table.like(path) for path in table.stored if path not in scores}
+        templates = {path: table.template(path) for path in table.stored if path not in scores}
         at_root = next_at_root(templates, table.keys)
         self._compared: dict[Path, list[Path]]
         self._compared = {path: [] for path in at_root} or compared(templates, table.keys, 2)

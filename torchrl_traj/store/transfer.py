@@ -41,7 +41,7 @@ def append_ring(
         absent: the columns that the ring lacks, each with the one value that all its steps get.
     """
     table, lanes = ring.table, ring.lanes
-    row_bytes = sum(table.like(path)[0].nbytes for path in paths)
+    row_bytes = sum(table.template(path)[0].nbytes for path in paths)
     most = min(max(_BYTES_AT_ONCE // row_bytes, 1), -(-store.storage.max_size // lanes))
     cuts = ring.links().cut if table.keeps_marks else None
     known = ring.links().start if table.keeps_starts else None
@@ -81,14 +81,16 @@ def concatenate(store: OwnStore, sources: list[OwnStore]) -> None:
     fills: Leaves = {}
     for table in [source.ring().table for source in sources]:
         for path in filter(table.has, optional):
-            entry = table.like(path)[0, 0]
+            entry = table.template(path)[0, 0]
             fills[path] = torch.full_like(entry, path == table.mask_path or blank(entry.dtype))
     scores = {path: path in optional for path in kept}
     for source in sources:
         ring = source.ring()
         paths = [path for path in ring.table.stored if path in kept or path not in source.stale]
         absent = {path: x for path, x in fills.items() if not ring.table.has(path)}
-        append_ring(store, ring, source.bounds(), paths, scores, not source.now.oldest_row, absent)
+        append_ring(
+            store, ring, source.bounds(), paths, scores, not source.counters.oldest_row, absent
+        )
         target = store.ring()
         count = min(ring.length, target.length)
         row = target.row(target.length - count)

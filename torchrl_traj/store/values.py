@@ -17,7 +17,7 @@ from torchrl_traj.kernels.operands import Head
 from torchrl_traj.keys import Keys, Path
 from torchrl_traj.ring.table import Table
 from torchrl_traj.ring.targets import Target
-from torchrl_traj.ring.windows import Span, Stream
+from torchrl_traj.ring.windows import OffsetWindow, Stream
 from torchrl_traj.tensors import Groups, Leaves, under
 
 
@@ -30,7 +30,7 @@ class Settings(NamedTuple):
     max_rollouts: int | None
     num_envs: int | None
     looks_ahead: bool  # It is True if draws are n-step transitions.
-    spans: Sequence[Span] = ()  # These describe the offset and future windows.
+    offset_windows: Sequence[OffsetWindow] = ()  # These describe the offset and future windows.
     targets: tuple[Target, ...] = ()
     relabeller: Relabeller | None = None  # It chooses new goals, if the buffer has any.
     sums: tuple[Path, ...] = ()  # N-step transitions sum these entries, as they do the reward.
@@ -80,6 +80,10 @@ class Counters(NamedTuple):
     has_foreign_write: bool = False  # Another buffer has written to the storage.
     has_episodes: bool = False  # ``add_episodes`` has written, so a collector may bring more flags.
     is_dataset: bool = False  # ``from_episodes`` chose the capacity, so no step may be displaced.
+
+    @property
+    def rows_held(self) -> int:
+        return self.next_row - self.oldest_row
 
     def with_oldest_row(self, oldest_row: int) -> Counters:
         """Returns a copy with another ``oldest_row``.
@@ -151,19 +155,19 @@ class Put(NamedTuple):
     lanes: Tensor | None  # These lanes have their flags edited. It is None if none has.
 
 
-def head_of(now: Counters, table: Table, horizon: int = 0) -> Head:
+def head_of(counters: Counters, table: Table, horizon: int = 0) -> Head:
     """Returns which rows of ``table`` are held, according to the counters of an ``OwnStore``."""
-    length = now.next_row - now.oldest_row
+    length = counters.rows_held
     return Head(
-        oldest=now.oldest_row % table.rows,
+        oldest=counters.oldest_row % table.rows,
         length=length,
         reach=table.reach,
         horizon=horizon,
-        parity=now.write_calls % 2,
-        serial=now.rows_written - length,
-        edits=now.boundary_version,
-        intact=not now.oldest_row,
-        identity=now.identity,
+        parity=counters.write_calls % 2,
+        serial=counters.rows_written - length,
+        edits=counters.boundary_version,
+        intact=not counters.oldest_row,
+        identity=counters.identity,
     )
 
 

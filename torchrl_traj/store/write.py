@@ -68,12 +68,12 @@ def append(
             ``Column.optional``.
     """
     prepared = _prepare(store, write, plan, starts, scores)
-    now = store.now
+    counters = store.counters
     # The ages go on from the row before, even if a write of the whole ring then replaces that row.
-    follows_a_row = now.oldest_row < now.next_row and not isinstance(starts, bool)
+    follows_a_row = counters.oldest_row < counters.next_row and not isinstance(starts, bool)
     _release_rows_to_overwrite(store, prepared.plan)
     _copy_steps(store, prepared)
-    _link_steps(store.now, prepared, continues, starts, follows_a_row)
+    _link_steps(store.counters, prepared, continues, starts, follows_a_row)
     _publish_steps(store, prepared.columns, prepared.plan.steps, new_rollout)
     return prepared.coordinates
 
@@ -114,25 +114,26 @@ def _prepare(
     if columns.pools:
         pooled, columns = _prepare_pools(store, write, plan, readable, columns)
         plan = columns.plans.plan_for(write)
-    table, now = columns.table, store.now
-    if now.is_dataset and now.next_row + plan.steps - now.oldest_row > table.rows:
-        raise too_small((now.next_row + plan.steps) * table.lanes, store)
+    table, counters = columns.table, store.counters
+    if counters.is_dataset and counters.next_row + plan.steps - counters.oldest_row > table.rows:
+        raise too_small((counters.next_row + plan.steps) * table.lanes, store)
     for path in table.texts:
-        store.arrays.strings.note(write.grid(path), write.strings, now.rows_written)
+        store.arrays.strings.note(write.grid(path), write.strings, counters.rows_written)
     has_marks = starts is not None or CUT_KEY in readable
     marks = _given_marks(table, write, starts) if has_marks else None
-    was_edited = now.change_count != now.change_count_at_last_write
-    comparer = columns.comparer_after_edits(now) if was_edited else columns.comparer
-    row, index = now.next_row % table.rows, plan.like_index.new_empty(plan.steps * table.lanes, 2)
-    return _Prepared(write, plan, columns, readable, pooled, marks, comparer, row, index)
+    was_edited = counters.change_count != counters.change_count_at_last_write
+    comparer = columns.comparer_after_edits(counters) if was_edited else columns.comparer
+    row = counters.next_row % table.rows
+    coordinates = plan.like_index.new_empty(plan.steps * table.lanes, 2)
+    return _Prepared(write, plan, columns, readable, pooled, marks, comparer, row, coordinates)
 
 
 def _release_rows_to_overwrite(store: OwnStore, plan: WritePlan) -> None:
     """Drops the rows that the write will replace, so that nobody can read them half written."""
-    now = store.now
-    oldest_row = now.next_row + plan.steps - plan.table.rows
-    if oldest_row > now.oldest_row:
-        store.publish(now.with_oldest_row(oldest_row))
+    counters = store.counters
+    oldest_row = counters.next_row + plan.steps - plan.table.rows
+    if oldest_row > counters.oldest_row:
+        store.publish(counters.with_oldest_row(oldest_row))
 
 
 def _copy_steps(store: OwnStore, prepared: _Prepared) -> None:
@@ -141,7 +142,7 @@ def _copy_steps(store: OwnStore, prepared: _Prepared) -> None:
     sources = [*map(prepared.readable.__getitem__, plan.copied), *plan.blanks]
     plan.writer(sources, row, plan.steps, prepared.coordinates)
     if prepared.pooled:
-        _fill_pools(prepared, store.now)
+        _fill_pools(prepared, store.counters)
     if columns.stale:
         columns.mark_stale(row, plan.steps, plan.omitted)
     if store.tracks_generations:
@@ -151,7 +152,7 @@ def _copy_steps(store: OwnStore, prepared: _Prepared) -> None:
 
 
 def _link_steps(
-    now: Counters,
+    counters: Counters,
     prepared: _Prepared,
     continues: bool | None,
     starts: Tensor | bool | None,
@@ -159,10 +160,10 @@ def _link_steps(
 ) -> None:
     """Applies the boundary rule to the new rows, and to their seam with the row before them."""
     columns, row, comparer = prepared.columns, prepared.row, prepared.comparer
-    has_seam = now.oldest_row < now.next_row  # The row before is still held.
+    has_seam = counters.oldest_row < counters.next_row  # The row before is still held.
     jumps = comparer(row) if comparer and has_seam and continues is None else None
     first_marks = CUT_BEFORE | CUT_AS_ASKED if has_seam and continues is False else 0
-    if starts is True or (starts is None and not now.next_row):
+    if starts is True or (starts is None and not counters.next_row):
         first_marks |= START
     plan, given_bits = prepared.plan, 0
     if prepared.marks is not None:
@@ -190,7 +191,7 @@ def _publish_steps(store: OwnStore, columns: Columns, steps: int, new_rollout: b
 def _checked_plan(store: OwnStore, write: Write, scores: Mapping[Path, bool]) -> WritePlan:
     """Checks a write and returns its plan. For a first write, it also allocates the columns."""
     columns = store.sync_columns()
-    if columns is None or not store.now.next_row:
+    if columns is None or not store.counters.next_row:
         columns = _columns_for(store, write, scores)
     return columns.plans.plan_for(write)
 
@@ -200,7 +201,7 @@ def too_small(needed: int, store: OwnStore, outcome: str = "") -> ValueError:
 
     ``outcome`` is a sentence that says what has been stored, if anything.
     """
-    cause = "from_episodes chose a capacity of" if store.now.is_dataset else "the capacity is"
+    cause = "from_episodes chose a capacity of" if store.counters.is_dataset else "the capacity is"
     return ValueError(
         f"These steps need a capacity of at least {needed}, but {cause} {store.storage.max_size}, "
         f"so they would overwrite episodes. {outcome}Build the buffer with a larger capacity=."
@@ -209,23 +210,23 @@ def too_small(needed: int, store: OwnStore, outcome: str = "") -> ValueError:
 
 def _counters_after(store: OwnStore, columns: Columns, steps: int, new_rollout: bool) -> Counters:
     """Returns the counters to publish after a write, and records where a new rollout begins."""
-    now = store.now
-    first, rollouts = now.oldest_row, now.rollout_count
+    counters = store.counters
+    first, rollouts = counters.oldest_row, counters.rollout_count
     if new_rollout or not rollouts:
         limit, rows = store.settings.max_rollouts, columns.layout.rows
-        columns.begins[rollouts % (rows + 1)] = now.next_row
+        columns.begins[rollouts % (rows + 1)] = counters.next_row
         rollouts += 1
         if limit is not None and limit <= min(rollouts, rows):
             first = max(first, int(columns.begins[(rollouts - limit) % (rows + 1)]))
-    return now._replace(
+    return counters._replace(
         oldest_row=first,
-        next_row=now.next_row + steps,
-        rows_written=now.rows_written + steps,
-        torchrl_write_count=now.torchrl_write_count + steps,
+        next_row=counters.next_row + steps,
+        rows_written=counters.rows_written + steps,
+        torchrl_write_count=counters.torchrl_write_count + steps,
         rollout_count=rollouts,
-        write_calls=now.write_calls + 1,
-        change_count=now.change_count + 1,
-        change_count_at_last_write=now.change_count + 1,
+        write_calls=counters.write_calls + 1,
+        change_count=counters.change_count + 1,
+        change_count_at_last_write=counters.change_count + 1,
         had_dummy_write=False,
     )
 
@@ -258,7 +259,7 @@ def _prepare_pools(
     It returns those entries by key, with None where a GPU kernel will find them. It also returns
     the columns, which are new ones if a pool was resized.
     """
-    head, on_gpu = head_of(store.now, columns.table), plan.pool_writer is not None
+    head, on_gpu = head_of(store.counters, columns.table), plan.pool_writer is not None
     kept: dict[Path, Kept | None] = dict.fromkeys(columns.pools)
     pools = dict(columns.layout.pools)
     for path, pool in columns.pools.items():
@@ -269,7 +270,7 @@ def _prepare_pools(
             pools[path] = pool.resized_for(head, len(found.positions), on_gpu)
     if pools != columns.layout.pools:
         columns = store.adopt(columns.layout.successor(pools=pools))
-    row = store.now.next_row % columns.layout.rows
+    row = store.counters.next_row % columns.layout.rows
     return {path: x and columns.pools[path].placed(x, row) for path, x in kept.items()}, columns
 
 
@@ -289,10 +290,10 @@ def _given_marks(
     return reduce(torch.bitwise_or, marks), sum(bits)
 
 
-def _fill_pools(prepared: _Prepared, now: Counters) -> None:
+def _fill_pools(prepared: _Prepared, counters: Counters) -> None:
     """Stores the write's next entries in the ``store_once`` pools."""
     columns, plan, readable, row = prepared.columns, prepared.plan, prepared.readable, prepared.row
-    head, write = head_of(now, columns.table), prepared.write
+    head, write = head_of(counters, columns.table), prepared.write
     for path, placed in prepared.pooled.items():
         pool = columns.pools[path]
         if placed is None:

@@ -18,7 +18,7 @@ from torch import Tensor
 from torchrl.data import Bounded, Categorical, Composite, TensorSpec, Unbounded
 from torchrl.envs import Transform
 
-from torchrl_traj.checks import whole
+from torchrl_traj.checks import integer
 from torchrl_traj.kernels.recurrence import with_rank
 from torchrl_traj.keys import Key, Path, as_path, show
 from torchrl_traj.ring.windows import Stream, per_tensor
@@ -129,7 +129,7 @@ class Stacker:
     """Keeps history windows in a hand-written loop. :meth:`HistoryWindows.stacker` builds it."""
 
     def __init__(self, streams: Sequence[Stream], num_envs: int) -> None:
-        self._streams, self._lanes = streams, whole("num_envs", num_envs)
+        self._streams, self._lanes = streams, integer("num_envs", num_envs)
         self._tails: dict[Path, Tail] = {}
         self._groups: Groups = {}
         # A mask of the lanes in which the next ``push`` starts an episode, or None for no lane.

@@ -1,8 +1,8 @@
 """Describes what a read takes from other steps: future windows, offsets and n-step transitions.
 
 None of them reaches outside the step's *segment*, which is its episode, or the unbroken part of
-that episode that is stored. A ``Span`` describes the window of one entry, as a list of offsets from
-the step.
+that episode that is stored. An ``OffsetWindow`` describes the window of one entry, as a list of
+offsets from the step.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from itertools import islice
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_traj.checks import MOST_STEPS, Checked, one_of, unit, whole
+from torchrl_traj.checks import MOST_STEPS, Checked, integer, one_of, zero_to_one
 from torchrl_traj.kernels.jobs import ONE_STEP, Lookahead
 from torchrl_traj.keys import (
     DEFAULT_KEYS,
@@ -26,7 +26,7 @@ from torchrl_traj.keys import (
     keys_attribute,
     show,
 )
-from torchrl_traj.ring.windows import Span
+from torchrl_traj.ring.windows import OffsetWindow
 from torchrl_traj.tensors import under
 from torchrl_traj.windows.build import build
 
@@ -60,9 +60,9 @@ class FutureWindows:
             )
         self.keys = checked_keys(keys)
         self._given = {
-            key: whole(f"The length of {key!r}", n, most=MOST_STEPS) for key, n in streams.items()
+            key: integer(f"The length of {key!r}", n, most=MOST_STEPS) for key, n in streams.items()
         }
-        spans_of(self)  # This raises if two windows would have the same name.
+        offset_windows_of(self)  # This raises if two windows would have the same name.
 
     def build(self, data: TensorDictBase, index: object = None) -> TensorDictBase:
         """Returns a rollout with the windows added. ``data`` itself is not changed.
@@ -73,7 +73,9 @@ class FutureWindows:
                 from the whole rollout.
         """
         keys = self.keys or DEFAULT_KEYS
-        return build(data, index, keys, "FutureWindows.build", (), spans=spans_of(self))
+        return build(
+            data, index, keys, "FutureWindows.build", (), offset_windows=offset_windows_of(self)
+        )
 
     def __repr__(self) -> str:
         return f"FutureWindows({self._given!r})"
@@ -107,34 +109,40 @@ def _steps(key: Key, given: Iterable[int]) -> tuple[int, ...]:
             f"{name} contains a float, but offsets are whole numbers of steps. For an offset of t "
             "seconds, give round(t * fps)."
         )
-    return tuple(whole(f"Each of {name}", x, -MOST_STEPS, MOST_STEPS) for x in steps)
+    return tuple(integer(f"Each of {name}", x, -MOST_STEPS, MOST_STEPS) for x in steps)
 
 
-def spans_of(future: FutureWindows | None, offsets: Offsets | None = None) -> list[Span]:
-    """Returns a ``Span`` for each future window and offset window. Raises if names clash.
+def offset_windows_of(
+    future: FutureWindows | None, offsets: Offsets | None = None
+) -> list[OffsetWindow]:
+    """Returns an ``OffsetWindow`` for each future window and offset window. Raises if names clash.
 
     A future window of n steps is the window at the offsets ``range(n)``.
     """
     lengths = future._given if future else {}
-    spans = [_span(key, "future", range(n)) for key, n in lengths.items()]
-    spans += [_span(key, "window", steps) for key, steps in (offsets or {}).items()]
-    taken = [span.source for span in spans]
-    for span in spans:
-        if clash := under(taken, [span.out, span.mask]):
+    offset_windows = [_offset_window(key, "future", range(n)) for key, n in lengths.items()]
+    offset_windows += [
+        _offset_window(key, "window", steps) for key, steps in (offsets or {}).items()
+    ]
+    taken = [window.source for window in offset_windows]
+    for window in offset_windows:
+        if clash := under(taken, [window.out, window.mask]):
             raise ValueError(
                 f"Two entries would be named {show(clash[0])}, because a window or its mask has "
                 "the same name as another window or as an entry that a window reads. Leave one of "
                 "the windows out."
             )
-        taken += span.out, span.mask
-    return spans
+        taken += window.out, window.mask
+    return offset_windows
 
 
-def _span(key: Key, suffix: str, offsets: Sequence[int]) -> Span:
-    """Returns the span of ``key``, whose output ``<name>_<suffix>`` never lies under "next"."""
+def _offset_window(key: Key, suffix: str, offsets: Sequence[int]) -> OffsetWindow:
+    """Returns the window of ``key``, whose output ``<name>_<suffix>`` never lies under "next"."""
     source = as_path(key)
     *group, name = source[1:] if source[0] == "next" and len(source) > 1 else source
-    return Span(source, (*group, f"{name}_{suffix}"), (*group, f"{name}_{suffix}_mask"), offsets)
+    return OffsetWindow(
+        source, (*group, f"{name}_{suffix}"), (*group, f"{name}_{suffix}_mask"), offsets
+    )
 
 
 class NStep:
@@ -167,8 +175,8 @@ class NStep:
         (tensor([1.5000, 1.5000, 1.0000]), tensor([2, 2, 1]))
     """
 
-    n = Checked(partial(whole, most=MOST_STEPS))
-    gamma = Checked(unit)
+    n = Checked(partial(integer, most=MOST_STEPS))
+    gamma = Checked(zero_to_one)
     incomplete = Checked(partial(one_of, choices=("shorten", "drop")))
     keys = keys_attribute()
     _sums: tuple[Path, ...] = ()

@@ -12,7 +12,7 @@ from torchrl_traj.kernels.jobs import ONE_STEP, Draw, Lookahead
 from torchrl_traj.keys import ENDPOINT, Keys, Path, path_of, require_end_flags
 from torchrl_traj.ring.read import Request
 from torchrl_traj.ring.ring import ring_of
-from torchrl_traj.ring.windows import Span, Stream
+from torchrl_traj.ring.windows import OffsetWindow, Stream
 from torchrl_traj.store.seams import check_strays
 from torchrl_traj.tensors import index_on, require_time_dim
 
@@ -25,7 +25,7 @@ def build(
     who: str,
     streams: Sequence[Stream],
     ahead: Lookahead | None = None,
-    spans: Sequence[Span] = (),
+    offset_windows: Sequence[OffsetWindow] = (),
     sums: tuple[Path, ...] = (),
 ) -> TensorDictBase:
     """Returns a shallow copy of a rollout with the entries that a buffer's read would add.
@@ -37,10 +37,10 @@ def build(
         who: the name of the public method, for error messages.
         streams: the history windows to add.
         ahead: the n-step settings, or None to add windows instead.
-        spans: the future and offset windows to add.
+        offset_windows: the future and offset windows to add.
         sums: the entries, besides the reward, to sum over the n steps.
     """
-    ring, steps = ring_of(data, require_time_dim(data, who), keys, streams, spans)
+    ring, steps = ring_of(data, require_time_dim(data, who), keys, streams, offset_windows)
     table, result = ring.table, data.copy()
     if "is_init" not in table.flag_paths:
         require_end_flags(table.flag_paths, keys, who)

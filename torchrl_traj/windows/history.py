@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from tensordict import TensorDictBase
 
-from torchrl_traj.checks import MOST_STEPS, one_of, whole
+from torchrl_traj.checks import MOST_STEPS, integer, one_of
 from torchrl_traj.keys import DEFAULT_KEYS, Key, Keys, as_path, checked_keys, paths_of, show
 from torchrl_traj.ring.windows import Stream
 from torchrl_traj.saving.state import State
@@ -45,8 +45,8 @@ class Window:
     squeeze: bool = True
 
     def __post_init__(self) -> None:
-        self.__dict__["length"] = whole("length", self.length, most=MOST_STEPS)
-        self.__dict__["offset"] = whole("offset", self.offset, 0, MOST_STEPS)
+        self.__dict__["length"] = integer("length", self.length, most=MOST_STEPS)
+        self.__dict__["offset"] = integer("offset", self.offset, 0, MOST_STEPS)
         if self.out_key is not None and as_path(self.out_key)[0] == "next":
             raise ValueError(
                 f"out_key={self.out_key!r} must not lie under 'next', because the next step's "

@@ -74,12 +74,12 @@ def ahead(ring: CpuRing, step: int, limit: int) -> int:
     """Returns how many steps of its segment follow a step, up to ``limit``, by binary search."""
     if limit <= 0 or age(ring, step + limit * ring.lanes) >= limit:
         return limit
-    found, span = 0, limit - 1
-    while span > 0:
-        half = (span + 1) // 2
+    found, unsearched = 0, limit - 1
+    while unsearched > 0:
+        half = (unsearched + 1) // 2
         if age(ring, step + (found + half) * ring.lanes) >= found + half:
             found += half
-        span -= half
+        unsearched -= half
     return found
 
 
@@ -125,12 +125,12 @@ def along_chain(ring: CpuRing, step: int, count: int) -> int:
     inside = ring.lanes <= guess < ring.size
     if inside and _gain(ring, step, guess - ring.lanes) < count <= _gain(ring, step, guess):
         return guess
-    found, span = step % ring.lanes, ring.size // ring.lanes
-    while span > 0:
-        half = (span + 1) // 2
+    found, unsearched = step % ring.lanes, ring.size // ring.lanes
+    while unsearched > 0:
+        half = (unsearched + 1) // 2
         if _gain(ring, step, found + (half - 1) * ring.lanes) < count:
             found += half * ring.lanes
-        span -= half
+        unsearched -= half
     return found
 
 

@@ -218,9 +218,9 @@ def _renew(
     slicing: Slicing | None,
     tree_indices: int,
     count: int,
-    span: int,
+    run_length: int,
 ) -> None:
-    """Recomputes the chances and sums that depend on the ``span`` rows from each tree index on."""
+    """Recomputes the chances and sums that depend on ``run_length`` rows from each index on."""
     cells, i = ring.rows * ring.lanes, 0
     while i < count:
         if i + _AHEAD < count:
@@ -235,7 +235,7 @@ def _renew(
         if tree_index >= cells:
             continue
         first = _step_of(ring, tree_index)
-        last = first + (span - 1) * ring.lanes
+        last = first + (run_length - 1) * ring.lanes
         if slicing is None:
             for step in range(first, last + 1, ring.lanes):
                 at = _tree_index_of(ring, step)
@@ -247,7 +247,7 @@ def _renew(
                 )
         else:
             # Consecutive steps, such as those of one slice, are handled as one run.
-            while i < count and span == 1 and last + ring.lanes < cells:
+            while i < count and run_length == 1 and last + ring.lanes < cells:
                 if read(tree_indices, i, INT64) != _tree_index_of(ring, last + ring.lanes):
                     break
                 last += ring.lanes

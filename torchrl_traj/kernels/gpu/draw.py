@@ -303,11 +303,11 @@ class Slicer:
 
 def drawer(ages: Ages, slicing: Slicing) -> Drawer:
     """Returns a ``Drawer``, after testing its kernel on this device."""
-    trust.check(trust.draws, Drawer, None, ages.age.device, trust.like(slicing))
+    trust.check(trust.draws, Drawer, None, ages.age.device, trust.trial_slicing(slicing))
     return Drawer(ages, slicing)
 
 
 def slicer(ages: Ages, slicing: Slicing) -> Slicer:
     """Returns a ``Slicer``, after testing its kernel on this device."""
-    trust.check(trust.slices, Slicer, plain.slicer, ages.age.device, trust.like(slicing))
+    trust.check(trust.slices, Slicer, plain.slicer, ages.age.device, trust.trial_slicing(slicing))
     return Slicer(ages, slicing)

@@ -89,12 +89,12 @@ def behind(ring, step):
 def ahead(ring, step, limit):
     """Returns how many steps of its segment follow each step, up to ``limit``, by bisection."""
     found = tl.zeros_like(step)
-    span = tl.minimum(limit, ring.rows).to(tl.int64)
-    while span > 0:
-        half = (span + 1) // 2
+    unsearched = tl.minimum(limit, ring.rows).to(tl.int64)
+    while unsearched > 0:
+        half = (unsearched + 1) // 2
         further = found + half
         found = tl.where(age(ring, step + further * ring.lanes) >= further, further, found)
-        span -= half
+        unsearched -= half
     return found
 
 
@@ -140,12 +140,12 @@ def along_chain(ring, step, count):
         return step + count * ring.lanes
     else:
         found = step % ring.lanes + tl.zeros_like(step + count)
-        span = (ring.size // ring.lanes).to(tl.int64)
-        while span > 0:
-            half = (span + 1) // 2
+        unsearched = (ring.size // ring.lanes).to(tl.int64)
+        while unsearched > 0:
+            half = (unsearched + 1) // 2
             further = found + half * ring.lanes
             found = tl.where(_gain(ring, step, further - ring.lanes) < count, further, found)
-            span -= half
+            unsearched -= half
         return found
 
 

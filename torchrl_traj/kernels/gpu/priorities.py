@@ -148,7 +148,7 @@ def _run_of(ring, i, log, log_size, log_start, log_count, times, beside):
     Returns the run's first step, its length, the thread's position among the run's threads, and
     whether the thread has a run at all.
     """
-    entry, job, span = i // (1 + beside), i % (1 + beside), tl.zeros_like(i) + 1
+    entry, job, run_length = i // (1 + beside), i % (1 + beside), tl.zeros_like(i) + 1
     cells = ring.rows * ring.lanes
     tree_index = tl.load(log + (log_start + entry) % log_size, mask=entry < log_count, other=cells)
     first, exists, rest = (
@@ -161,9 +161,9 @@ def _run_of(ring, i, log, log_size, log_start, log_count, times, beside):
         threads = tl.where(length > 0, length + beside, 0)
         here, each = (rest >= 0) & (rest < threads * ring.lanes), tl.maximum(threads, 1)
         first = tl.where(here, start * ring.lanes + rest // each, first)
-        job, span = tl.where(here, rest % each, job), tl.where(here, length, span)
+        job, run_length = tl.where(here, rest % each, job), tl.where(here, length, run_length)
         exists, rest = exists | here, rest - threads * ring.lanes
-    return first, span, job, exists
+    return first, run_length, job, exists
 
 
 @kernel
@@ -211,12 +211,14 @@ def renew_chances(
     )
     i, times = thread_numbers(BLOCK), (start0, stop0, start1, stop1, start2, stop2)
     beside = length if SLICES else 0
-    first, span, job, exists = _run_of(ring, i, log, log_size, log_start, log_count, times, beside)
+    first, run_length, job, exists = _run_of(
+        ring, i, log, log_size, log_start, log_count, times, beside
+    )
     anchor = first + job * lanes
     if SLICES:
-        origin = tl.where(job == span, anchor - lanes, first)
-        neighbour = along_chain(ring, origin, tl.where(job == span, 1, span - job))
-        anchor = tl.where(job < span, anchor, neighbour)
+        origin = tl.where(job == run_length, anchor - lanes, first)
+        neighbour = along_chain(ring, origin, tl.where(job == run_length, 1, run_length - job))
+        anchor = tl.where(job < run_length, anchor, neighbour)
         no_share = tl.zeros((BLOCK,), tl.float64)
         chance, _overhang, _chosen = _chances(ring, weighting, anchor, no_share, PAD)
     else:
@@ -607,5 +609,7 @@ class TreeKernels:
 
 def tree_kernels(ages: Ages, slicing: Slicing) -> TreeKernels:
     """Returns a ``TreeKernels``, after testing its kernels on this device."""
-    trust.check(trust.picks, TreeKernels, plain.TreeKernels, ages.age.device, trust.like(slicing))
+    trust.check(
+        trust.picks, TreeKernels, plain.TreeKernels, ages.age.device, trust.trial_slicing(slicing)
+    )
     return TreeKernels(ages, slicing)

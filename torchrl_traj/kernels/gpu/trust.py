@@ -92,7 +92,7 @@ def check(
         )
 
 
-def like(slicing: Slicing) -> Slicing:
+def trial_slicing(slicing: Slicing) -> Slicing:
     """Returns a slicing that uses the same compiled kernels, but fits the trials' tiny ring."""
     return slicing._replace(length=min(slicing.length, 3), burn_in=1)
 

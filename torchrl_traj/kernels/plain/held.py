@@ -61,12 +61,12 @@ class Held:
 
         It is a binary search, since t is linked to t + k exactly if ``age[t + k] >= k``.
         """
-        found, span = torch.zeros_like(steps), min(limit, self.head.length)
-        while span > 0:
-            half = (span + 1) // 2
+        found, unsearched = torch.zeros_like(steps), min(limit, self.head.length)
+        while unsearched > 0:
+            half = (unsearched + 1) // 2
             further = found + half
             found = further.where(self.age(steps + further * self.lanes) >= further, found)
-            span -= half
+            unsearched -= half
         return found
 
     def usable_behind(self, steps: Tensor, limit: int) -> Tensor:
@@ -102,12 +102,12 @@ class Held:
         """
         if self.ages.chain is None:
             return steps + count * self.lanes
-        own, found, span = self.chain(steps), steps % self.lanes, self.head.length
-        while span > 0:
-            half = (span + 1) // 2
+        own, found, unsearched = self.chain(steps), steps % self.lanes, self.head.length
+        while unsearched > 0:
+            half = (unsearched + 1) // 2
             further = found + half * self.lanes
             found = further.where(self.chain(further - self.lanes) - own < count, found)
-            span -= half
+            unsearched -= half
         return found
 
     def chain_ahead(self, steps: Tensor, limit: int) -> Tensor:

@@ -118,12 +118,14 @@ class TreeKernels:
         for level, sums in pairwise(levels):
             torch.sum(level.view(-1, FAN_OUT), 1, out=sums[: len(level) // FAN_OUT])
 
-    def _renew(self, head: Head, weighting: Weighting, tree_indices: Tensor, span: int) -> None:
-        """Recomputes the chances that depend on the ``span`` rows from each tree index on."""
+    def _renew(
+        self, head: Head, weighting: Weighting, tree_indices: Tensor, run_length: int
+    ) -> None:
+        """Recomputes the chances that depend on the ``run_length`` rows from each tree index on."""
         held, length = Held(self._ages, head), self._slicing.length
         size = self._ages.rows * held.lanes
         first = self._steps(head, tree_indices[tree_indices < size]).unsqueeze(1)
-        own = first + torch.arange(span, device=tree_indices.device) * held.lanes
+        own = first + torch.arange(run_length, device=tree_indices.device) * held.lanes
         # Slices with earlier anchors reach into these rows. The rows also decide whether the step
         # after them is the first of a chain.
         before = held.along_chain(first, -torch.arange(length, device=tree_indices.device))
