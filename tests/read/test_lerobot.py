@@ -13,7 +13,14 @@ from examples import camera_policy
 from tests.datasets import lerobot
 from tests.datasets.test_names import lengths
 from tests.read.test_readers import CASES
-from torchrl_traj import TrajectoryBuffer, TrajectorySliceSampler, episode_table, read, statistics
+from torchrl_traj import (
+    MixedBuffer,
+    TrajectoryBuffer,
+    TrajectorySliceSampler,
+    episode_table,
+    read,
+    statistics,
+)
 from torchrl_traj.read.video import frames_at
 
 av = pytest.importorskip("av")
@@ -171,16 +178,50 @@ def test_the_metadata_leads_nowhere_outside_the_folder(root, field, absolute):
         buffer_of(root)
 
 
-def test_bad_arguments_and_the_steps_of_another_dataset(root):
+def test_bad_arguments_and_a_frame_that_the_dataset_lacks(root):
     robot = read.lerobot(root)
     with pytest.raises(KeyError, match="observation.images.wrist"):
         robot.cameras("wrist")
     with pytest.raises(TypeError, match="integer"):
         robot.cameras(offsets=[-0.1, 0])
-    other = read.lerobot(lerobot.FOLDER)
-    buffer = TrajectoryBuffer.from_episodes(other, next_keys=(), transform=robot.cameras())
+    step = TrajectoryBuffer.from_episodes(robot, next_keys=()).dataset()[[4]]
+    step["frame_index"] += 1
     with pytest.raises(ValueError, match="no frame 5 of an episode 0"):
-        buffer.dataset()[5]
+        robot.cameras()(step)
+
+
+def with_other_actions(root):
+    """A second dataset with the same episode numbers and lengths, as simulated ones often have."""
+    import pyarrow
+
+    other = shutil.copytree(root, root.with_name("other"))
+    for file in other.glob("data/*/*"):
+        table = parquet.read_table(file)
+        actions = pyarrow.array(table["action"].to_pylist()[::-1], table["action"].type)
+        column = table.column_names.index("action")
+        parquet.write_table(table.set_column(column, "action", actions), file)
+    return other
+
+
+def test_the_cameras_refuse_the_steps_of_another_dataset(root):
+    robot, other = read.lerobot(root), read.lerobot(with_other_actions(root))
+    both = TrajectoryBuffer.from_episodes([*robot, *other], next_keys=(), transform=robot.cameras())
+    assert both.dataset()[range(22)][TOP].shape[0] == 22
+    with pytest.raises(ValueError, match="another dataset.*MixedBuffer"):
+        both.dataset()[[0, 22]]
+
+
+def test_a_mix_decodes_each_member_with_its_own_cameras(root):
+    members = {"one": buffer_of(root), "other": buffer_of(with_other_actions(root))}
+    batch = MixedBuffer(members, {"one": 0.5, "other": 0.5}).sample(16)
+    assert len(batch["dataset_checksum"].unique()) == 2
+    check_frames(batch, root)
+
+
+def test_saved_steps_find_their_frames_after_the_dataset_has_moved(root, tmp_path):
+    TrajectoryBuffer.from_episodes(read.lerobot(root), next_keys=()).dumps(tmp_path / "steps")
+    cameras = read.lerobot(root.rename(tmp_path / "moved")).cameras(offsets=OFFSETS)
+    check_frames(TrajectoryBuffer.open(tmp_path / "steps", transform=cameras).sample(9), root)
 
 
 def test_records_in_a_column_become_json(root):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from torchrl_traj.datasets.reader import Episode, Reader
 from torchrl_traj.read import arrays, files
-from torchrl_traj.read.lerobot_cameras import Cameras
+from torchrl_traj.read.lerobot_cameras import CHECKSUM, Cameras
 from torchrl_traj.read.lerobot_metadata import Metadata
 
 _ROWS_AT_ONCE = 1 << 15
@@ -20,10 +21,10 @@ _ROWS_AT_ONCE = 1 << 15
 def lerobot(root: files.PathLike) -> LeRobot:
     """Reads the episodes of a LeRobot dataset of version 2.1 or 3.
 
-    Each episode has every column except the cameras, and the text of each step's "task". LeRobot
-    stores no final observations, so pass ``next_keys`` to ``from_episodes``. To get camera frames,
-    call the result's ``cameras`` method, which returns a transform that decodes the frames of each
-    batch.
+    Each episode has every column except the cameras, the text of each step's "task", and a
+    "dataset_checksum" by which the cameras recognize their own dataset's steps. LeRobot stores no
+    final observations, so pass ``next_keys`` to ``from_episodes``. To get camera frames, call the
+    result's ``cameras`` method, which returns a transform that decodes the frames of each batch.
 
     Args:
         root: the path of the dataset's folder, which contains "meta/info.json".
@@ -47,8 +48,9 @@ class LeRobot(Reader):
         """Returns a transform that adds each camera to a batch, as uint8 ``[*batch, C, H, W]``.
 
         The transform finds the frames by the batch's "episode_index", "frame_index" and
-        "timestamp". It keeps no file open between batches, so it can be sent to any worker process.
-        Padding steps get frames of zeros.
+        "timestamp", and raises if its "dataset_checksum" is that of another dataset. It keeps no
+        file open between batches, so it can be sent to any worker process. Padding steps get frames
+        of zeros.
 
         Args:
             names: the cameras to decode. By default, all are decoded except depth cameras.
@@ -56,10 +58,30 @@ class LeRobot(Reader):
                 ``[-1, 0]``. Each camera is then shaped ``[*batch, len(offsets), C, H, W]``. An
                 offset that falls outside the episode gives the episode's first or last frame.
         """
-        return Cameras(self._metadata, names, offsets)
+        return Cameras(self._metadata, _checksum(self._metadata), names, offsets)
 
 
 def _episodes(metadata: Metadata) -> Iterator[Episode]:
+    checksum = _checksum(metadata)
+    for episode in _split_tables(metadata):
+        yield episode | {CHECKSUM: np.full(len(episode["episode_index"]), checksum, np.int64)}
+
+
+def _checksum(metadata: Metadata) -> int:
+    """Returns a checksum of the episodes' lengths, and of the numbers in the first episode.
+
+    LeRobot gives a dataset no identifier, and each numbers its episodes from 0. The lengths alone
+    are not enough, since simulated datasets often have the same ones. The path would change when
+    the dataset is moved.
+    """
+    checksum = zlib.crc32(metadata.lengths.tobytes())
+    for _, column in sorted(next(_split_tables(metadata), {}).items()):
+        if column.dtype != object:
+            checksum = zlib.crc32(column.tobytes(), checksum)
+    return checksum
+
+
+def _split_tables(metadata: Metadata) -> Iterator[Episode]:
     """Splits the tables' rows at the metadata's episode lengths, and checks each split."""
     listed = zip(metadata.numbers.tolist(), metadata.lengths.tolist())
     number, length = next(listed, (None, 0))

@@ -17,7 +17,8 @@ from torchrl_traj.read import files
 from torchrl_traj.read.lerobot_metadata import Metadata
 from torchrl_traj.read.video import frames_at
 
-_FIELDS = ("episode_index", "frame_index", "timestamp")
+CHECKSUM = "dataset_checksum"
+_FIELDS = (CHECKSUM, "episode_index", "frame_index", "timestamp")
 # Pairs of a position in the list of requested frames, and that ``[H, W, C]`` frame.
 Frames = Iterator[tuple[int, np.ndarray]]
 
@@ -32,9 +33,13 @@ class Cameras:
     """
 
     def __init__(
-        self, metadata: Metadata, names: str | Iterable[str] | None, offsets: Iterable[int] | None
+        self,
+        metadata: Metadata,
+        checksum: int,
+        names: str | Iterable[str] | None,
+        offsets: Iterable[int] | None,
     ) -> None:
-        self._metadata = metadata
+        self._metadata, self._checksum = metadata, checksum
         in_colour = [name for name in metadata.cameras if not metadata.is_depth_camera(name)]
         self.out_keys = (
             in_colour if names is None else [names] if isinstance(names, str) else [*names]
@@ -100,16 +105,22 @@ class Cameras:
                 f"The cameras need {lacking} to find each step's frames, but the batch lacks them. "
                 "Keep those entries when you load the episodes."
             )
-        number, frame, seconds = [
+        checksum, number, frame, seconds = [
             batch[name].numpy(force=True).reshape(-1, 1)[is_real] for name in _FIELDS
         ]
+        if (checksum != self._checksum).any():
+            raise ValueError(
+                f"These cameras belong to {self._metadata.root}, but the batch has steps of "
+                "another dataset, or of this one before it was changed. Load each dataset into a "
+                "buffer of its own, with its own cameras, and combine those in a MixedBuffer."
+            )
         numbers, lengths = self._metadata.numbers, self._metadata.lengths
         episode = numbers.searchsorted(number).clip(max=len(numbers) - 1)
         is_unknown = (numbers[episode] != number) | (frame < 0) | (frame >= lengths[episode])
         if is_unknown.any():
             raise ValueError(
                 f"The dataset in {self._metadata.root} has no frame {frame[is_unknown][0]} of an "
-                f"episode {number[is_unknown][0]}. Use the cameras of the batch's own dataset."
+                f"episode {number[is_unknown][0]}. Do not change the steps' indices."
             )
         return [episode, frame, seconds]
 
