@@ -27,6 +27,7 @@ from torchrl_traj import (
     GAE,
     GAETransform,
     Goal,
+    HistoryWindows,
     Keys,
     MixedBuffer,
     NStep,
@@ -107,6 +108,53 @@ def test_unscored_steps_raise_or_are_left_out(make, backend_device):
     buffer.set_sampler(RandomSampler()), buffer.extend(steps(7))
     with pytest.raises(RuntimeError, match="unscored"):
         buffer.sample(4)
+
+
+def with_an_unscored_step(sampler, device, **options):
+    """One episode on a wrapped ring that holds 0 to 8. Only step 4 came without its scores."""
+    buffer = TrajectoryBuffer(9, sampler=sampler, device=device, **options)
+    buffer.extend(steps(-2, -1, 0, 1, 2, 3))
+    refresh(buffer, critic=zero_critic(), transform=SCORE)
+    buffer.extend(steps(4))
+    buffer.extend(refresh(steps(5, 6, 7, 8), critic=zero_critic(), transform=SCORE))
+    return buffer
+
+
+def slices_seen(buffer):
+    """Each distinct slice, as a string of its real steps, burn-in included."""
+    batch = buffer.sample(100 * buffer.sampler.slice_len).cpu()
+    is_real = batch[MASK] | batch["burn_in_mask"]
+    assert batch["advantage"][is_real].isfinite().all()
+    rows = zip(batch["observation"].squeeze(-1).int(), is_real)
+    return {"".join(map(str, row[real].tolist())) for row, real in rows}
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "expected"),
+    [
+        (TrajectorySliceSampler, {}, "012 123 567 678"),
+        (TrajectorySliceSampler, {"pad": True}, "0 01 012 123 23 3 5 56 567 678 78 8"),
+        (TrajectorySliceSampler, {"burn_in": 1}, "012 0123 567 5678"),
+        (TrajectorySliceSampler, {"cross_episodes": True}, "012 123 567 678"),
+        (TrajectorySliceSampler, {"uniform_over": "episodes"}, "012 123 567 678"),
+        (PrioritizedTrajectorySliceSampler, {}, "012 123 567 678"),
+    ],
+)
+def test_no_slice_passes_an_unscored_step(make, options, expected, backend_device):
+    sampler = make(3, unscored="skip", **options)
+    assert slices_seen(with_an_unscored_step(sampler, backend_device)) == set(expected.split())
+
+
+def test_a_history_window_looks_back_over_an_unscored_step(backend_device):
+    sampler, history = (
+        TrajectorySliceSampler(2, unscored="skip"),
+        HistoryWindows({"observation": 3}),
+    )
+    buffer = with_an_unscored_step(sampler, backend_device, history=history)
+    assert slices_seen(buffer) == {"23", "56", "67", "78"}
+    batch = buffer.sample(40)
+    back = batch["observation"].unsqueeze(-2) - batch["observation_history"]
+    assert back.flatten(0, 1).unique(dim=0).flatten().tolist() == [2, 1, 0]
 
 
 def test_gae_refuses_drawn_steps():

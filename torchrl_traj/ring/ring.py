@@ -111,7 +111,13 @@ class Ring:
         """
         age = self.ages().age.clone()
         if allowed is not None:
-            age[self.cells((~allowed).nonzero().view(-1))] = -1
+            # No link passes a step that is left out, so the ages after one count from it.
+            times = torch.arange(self.length, dtype=age.dtype, device=self.device).unsqueeze(1)
+            left_out = times.where(~allowed.view(self.length, self.lanes), -1)
+            most = times - left_out.cummax(0).values - 1
+            by_row = age.view(self.table.rows, self.lanes)
+            for run, rows in self.runs():
+                by_row[rows].clamp_(max=most[run])
         # ``allowed`` already accounts for the n-step horizon, so that is not rechecked. An allowed
         # step may look ahead to a step that is not allowed.
         head = self.head._replace(edits=edits, horizon=self.head.horizon if allowed is None else 0)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
@@ -50,21 +50,26 @@ from torchrl_traj.text import Lookup
 Allocator = Callable[[str, torch.dtype], Tensor]
 
 
+def _allocated_ages(rule: Rule, rows: int, lanes: int, reach: int, array: Allocator) -> Ages:
+    """Returns ``Ages`` in arrays from ``array``.
+
+    ``reach`` is how many steps the longest history window looks back.
+    """
+    age = array("ages", torch.int32)
+    memory = array("memory", torch.int32) if reach and "is_init" in rule.flags else age
+    return Ages(rows, lanes, age, array("marks", torch.uint8), memory)
+
+
 class AgeSource:
     """Holds ``Ages`` that someone else keeps up to date, usually a store as it writes.
 
     Args:
         rule: the columns that decide the links.
-        rows: the number of physical rows.
-        lanes: the number of lanes.
-        reach: how many steps the longest history window looks back.
-        array: provides the arrays in which the ages and marks are kept.
+        ages: the arrays in which the ages and marks are kept.
     """
 
-    def __init__(self, rule: Rule, rows: int, lanes: int, reach: int, array: Allocator) -> None:
-        age = array("ages", torch.int32)
-        memory = array("memory", torch.int32) if reach and "is_init" in rule.flags else age
-        self.rule, self.ages = rule, Ages(rows, lanes, age, array("marks", torch.uint8), memory)
+    def __init__(self, rule: Rule, ages: Ages) -> None:
+        self.rule, self.ages = rule, ages
         self._chained_for: Head | None = None
 
     @cached_property
@@ -105,17 +110,8 @@ class LazyAgeSource(AgeSource):
         bits: the bits of ``stored`` that hold under this rule too.
     """
 
-    def __init__(
-        self,
-        rule: Rule,
-        rows: int,
-        lanes: int,
-        reach: int,
-        array: Allocator,
-        stored: Tensor | None = None,
-        bits: int = 0,
-    ) -> None:
-        super().__init__(rule, rows, lanes, reach, array)
+    def __init__(self, rule: Rule, ages: Ages, stored: Tensor | None = None, bits: int = 0) -> None:
+        super().__init__(rule, ages)
         self._stored, self._bits = stored, 0 if stored is None else bits
         self._made_for: Head | None = None
 
@@ -281,11 +277,12 @@ class Table:
         return table
 
     def restricted(self, age: Tensor, is_sparse: bool) -> Table:
-        """Returns a table of the same columns with other ages, -1 at the steps it leaves out."""
-        table, ages = self.variant(self.leaves, self.keys), self.age_source.ages
-        arrays = {"ages": age, "memory": ages.memory, "marks": ages.marks}
-        shape = self.rows, self.lanes, self.reach
-        table._restriction = AgeSource(self.rule, *shape, lambda name, _: arrays[name])
+        """Returns a table of the same columns with other ages, -1 at the steps it leaves out.
+
+        History windows still look back as far as they do in this table.
+        """
+        table = self.variant(self.leaves, self.keys)
+        table._restriction = AgeSource(self.rule, self.age_source.ages._replace(age=age))
         table.is_sparse = is_sparse
         return table
 
@@ -395,9 +392,10 @@ class Table:
     @cached_property
     def age_source(self) -> AgeSource:
         """Provides this table's ages. A variant with the same rule shares its origin's."""
-        origin, arguments = self._origin, (self.rule, self.rows, self.lanes, self.reach)
+        origin, rule = self._origin, self.rule
+        ages_in = partial(_allocated_ages, rule, self.rows, self.lanes, self.reach)
         if self._side_array is not None:
-            return AgeSource(*arguments, self._side_array)
+            return AgeSource(rule, ages_in(self._side_array))
         if origin is not None and self._restriction is not None:
             if self.rule_paths != origin.rule_paths:
                 raise ValueError(
@@ -409,8 +407,9 @@ class Table:
             return origin.age_source
         if origin is not None and self.keeps_marks:
             bits = SAVED_MARKS if self.keeps_starts else CUT_AFTER | CUT_BEFORE
-            return LazyAgeSource(*arguments, self._new_array, origin.age_source.ages.marks, bits)
-        return LazyAgeSource(*arguments, self._new_array, (origin or self)._seam_marks, CUT_BEFORE)
+            return LazyAgeSource(rule, ages_in(self._new_array), origin.age_source.ages.marks, bits)
+        seam_marks = (origin or self)._seam_marks
+        return LazyAgeSource(rule, ages_in(self._new_array), seam_marks, CUT_BEFORE)
 
     def _has_rule_of(self, other: Table) -> bool:
         same_names = self.flag_paths == other.flag_paths and self.rule_paths == other.rule_paths
