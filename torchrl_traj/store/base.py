@@ -230,7 +230,10 @@ class Store(ABC):
         steps = moved(torch.from_numpy(rows.repeat(ring.lanes)), ring.device)
         # In a stale row, a value that is not NaN, such as one set by hand, counts as a score.
         if ring.table.template(path).is_floating_point():
-            steps = steps & ring.column(path).isnan().reshape(ring.size, -1).any(1)
+            times = np.flatnonzero(rows)
+            start, stop = int(times[0]) * ring.lanes, int(times[-1] + 1) * ring.lanes
+            scores = ring.column(path, start, stop)
+            steps[start:stop] &= scores.isnan().reshape(stop - start, -1).any(1)
         return steps
 
 
