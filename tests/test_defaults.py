@@ -39,6 +39,7 @@ from torchrl_traj import (
     StepSampler,
     TopKAdvantageSampler,
     TrajectoryBuffer,
+    TrajectorySampler,
     TrajectorySliceSampler,
     episodes,
     refresh,
@@ -155,6 +156,19 @@ def test_a_history_window_looks_back_over_an_unscored_step(backend_device):
     batch = buffer.sample(40)
     back = batch["observation"].unsqueeze(-2) - batch["observation_history"]
     assert back.flatten(0, 1).unique(dim=0).flatten().tolist() == [2, 1, 0]
+
+
+def test_a_sampler_of_ones_own_sees_segments_end_at_an_unscored_step(backend_device):
+    class Looking(TrajectorySampler):
+        def choose(self, held, count, generator):
+            times = torch.tensor([2, 3, 5, 8])
+            assert held.behind(times, 0).tolist() == [2, 3, 0, 3]
+            assert held.ahead(times, 0).tolist() == [1, 0, 3, 0]
+            return torch.stack([times, times * 0], 1)
+
+    sampler, history = Looking(unscored="skip"), HistoryWindows({"observation": 3})
+    buffer = with_an_unscored_step(sampler, backend_device, history=history)
+    assert seen(buffer.sample(4)) == [2, 3, 5, 8]
 
 
 def test_gae_refuses_drawn_steps():

@@ -103,24 +103,24 @@ class Ring:
         return Ring(self.table, head._replace(oldest=self.row(time), length=length, serial=serial))
 
     @torch.inference_mode(False)
-    def restricted(self, allowed: Tensor | None, edits: Hashable) -> Ring:
+    def restricted(self, allowed: Tensor, gaps: Tensor, edits: Hashable) -> Ring:
         """Returns a ring of the same steps, in which those not ``allowed`` count as padding.
 
-        ``allowed`` has one flag per step, or is None to allow all. ``edits`` becomes the new ring's
-        ``Head.edits``.
+        Args:
+            allowed: a bool for each step.
+            gaps: a bool for each step, which is True if no link may pass it. A segment then begins
+                anew after it, except for history windows.
+            edits: the new ring's ``Head.edits``.
         """
-        age = self.ages().age.clone()
-        if allowed is not None:
-            # No link passes a step that is left out, so the ages after one count from it.
-            times = torch.arange(self.length, dtype=age.dtype, device=self.device).unsqueeze(1)
-            left_out = times.where(~allowed.view(self.length, self.lanes), -1)
-            most = times - left_out.cummax(0).values - 1
-            by_row = age.view(self.table.rows, self.lanes)
-            for run, rows in self.runs():
-                by_row[rows].clamp_(max=most[run])
+        age, shape = self.ages().age.clone(), (self.length, self.lanes)
+        times = torch.arange(self.length, dtype=age.dtype, device=self.device).unsqueeze(1)
+        last_gap = times.where(gaps.view(shape), -1).cummax(0).values
+        greatest_age = (times - last_gap - 1).where(allowed.view(shape), -1)
+        for run, rows in self.runs():
+            age.view(self.table.rows, self.lanes)[rows].clamp_(max=greatest_age[run])
         # ``allowed`` already accounts for the n-step horizon, so that is not rechecked. An allowed
         # step may look ahead to a step that is not allowed.
-        head = self.head._replace(edits=edits, horizon=self.head.horizon if allowed is None else 0)
+        head = self.head._replace(edits=edits, horizon=0)
         return Ring(self.table.restricted(age, is_sparse=False), head)
 
     def index(self, steps: Tensor) -> Tensor:

@@ -192,8 +192,10 @@ class Store(ABC):
         state = stamp, ring.table, ring.head, unscored
         if self._scored is None or self._scored[0] != state:
             scored = ring
-            if self.unscored(ring) is not None:
-                scored = ring.restricted(drawable_steps(self, ring, unscored, training=True), stamp)
+            if (gaps := self.unscored(ring)) is not None:
+                allowed = drawable_steps(self, ring, unscored, training=True)
+                assert allowed is not None
+                scored = ring.restricted(allowed, gaps, stamp)
             self._scored = state, scored
         return self._scored[1]
 
