@@ -103,7 +103,6 @@ def test_waiting_for_a_batch_scans_nothing(monkeypatch):
     buffer = TrajectoryBuffer(4000, history=HistoryWindows({"observation": 2}))
     buffer.extend(World(2).rollout(2000))
     monkeypatch.setattr(plain, "all_candidates", None)
-    monkeypatch.setattr(plain, "all_candidates", None)
     assert len(buffer.sample(4, wait=True)) == 4
 
 

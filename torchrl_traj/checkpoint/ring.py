@@ -127,7 +127,7 @@ def saved_ring(store: OwnStore) -> State | None:
 def _saved_rollouts(columns: Columns, counters: Counters) -> Derived:
     """Returns, for each held rollout, the number of its first row that is still held."""
     begins, held = columns.begins, range(0)
-    if counters.next_row > counters.oldest_row:
+    if counters.rows_held:
         known = range(max(counters.rollout_count - columns.layout.rows, 0), counters.rollout_count)
         begun = bisect_right(
             known, counters.oldest_row, key=lambda rollout: begins[rollout % len(begins)]

@@ -58,16 +58,19 @@ class LeRobot(Reader):
                 ``[-1, 0]``. Each camera is then shaped ``[*batch, len(offsets), C, H, W]``. An
                 offset that falls outside the episode gives the episode's first or last frame.
         """
-        return Cameras(self._metadata, _checksum(self._metadata), names, offsets)
+        first_episode = next(_split_tables(self._metadata), {})
+        return Cameras(self._metadata, _checksum(self._metadata, first_episode), names, offsets)
 
 
 def _episodes(metadata: Metadata) -> Iterator[Episode]:
-    checksum = _checksum(metadata)
+    checksum = None
     for episode in _split_tables(metadata):
+        if checksum is None:
+            checksum = _checksum(metadata, episode)
         yield episode | {CHECKSUM: np.full(len(episode["episode_index"]), checksum, np.int64)}
 
 
-def _checksum(metadata: Metadata) -> int:
+def _checksum(metadata: Metadata, first_episode: Episode) -> int:
     """Returns a checksum of the episodes' lengths, and of the numbers in the first episode.
 
     LeRobot gives a dataset no identifier, and each numbers its episodes from 0. The lengths alone
@@ -75,7 +78,7 @@ def _checksum(metadata: Metadata) -> int:
     the dataset is moved.
     """
     checksum = zlib.crc32(metadata.lengths.tobytes())
-    for _, column in sorted(next(_split_tables(metadata), {}).items()):
+    for _, column in sorted(first_episode.items()):
         if column.dtype != object:
             checksum = zlib.crc32(column.tobytes(), checksum)
     return checksum

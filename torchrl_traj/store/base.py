@@ -192,10 +192,9 @@ class Store(ABC):
         state = stamp, ring.table, ring.head, unscored
         if self._scored is None or self._scored[0] != state:
             scored = ring
-            if (gaps := self.unscored(ring)) is not None:
-                allowed = drawable_steps(self, ring, unscored, training=True)
-                assert allowed is not None
-                scored = ring.restricted(allowed, gaps, stamp)
+            if (stale := self.unscored(ring)) is not None:
+                allowed = _without_unscored(self, ring, ring.usable(), stale, unscored)
+                scored = ring.restricted(allowed, gaps=stale, edits=stamp)
             self._scored = state, scored
         return self._scored[1]
 
@@ -256,8 +255,13 @@ def drawable_steps(
     if stale is None and ring.all_usable:
         return None
     usable = ring.usable(ring.grid(since).view(-1) if since else None)
-    if stale is None:
-        return usable
+    return usable if stale is None else _without_unscored(store, ring, usable, stale, unscored, by)
+
+
+def _without_unscored(
+    store: Store, ring: Ring, usable: Tensor, stale: Tensor, unscored: str, by: Path | None = None
+) -> Tensor:
+    """Returns which steps are ``usable`` and not ``stale``, or raises as ``unscored`` asks."""
     count = int((stale & usable).sum())
     if count and unscored == "raise":
         raise _unscored_error(store, ring, stale & usable, by)

@@ -79,7 +79,7 @@ class OwnStore(Store):
     # defaults, and finds the published state in ``catch_up``.
     counters = Counters()
     columns: Columns | None = None
-    # The last result of ``ring``, after the counters that it was built from.
+    # The counters at the last call of ``ring``, and the ring that was built from them.
     _last_ring: tuple[Counters | None, Ring | None] = None, None
     # For an unshared memmap storage, ``oldest_row`` and ``change_count`` in a mapped file. A forked
     # child shares the storage's files, and sees from these that its own counters are outdated.

@@ -115,7 +115,7 @@ def _prepare(
         pooled, columns = _prepare_pools(store, write, plan, readable, columns)
         plan = columns.plans.plan_for(write)
     table, counters = columns.table, store.counters
-    if counters.is_dataset and counters.next_row + plan.steps - counters.oldest_row > table.rows:
+    if counters.is_dataset and counters.rows_held + plan.steps > table.rows:
         raise too_small((counters.next_row + plan.steps) * table.lanes, store)
     for path in table.texts:
         store.arrays.strings.note(write.grid(path), write.strings, counters.rows_written)

@@ -121,9 +121,8 @@ def _accepted(held: Held, slicing: Slicing, proposals: int, rng: torch.Generator
     if slicing.pad:
         candidates = integers(held.size * length, proposals * length, rng, device)
         anchors = candidates // length
-        return candidates[
-            held.usable(anchors) & (held.opens_chain(anchors) | (candidates % length == 0))
-        ]
+        fits = held.opens_chain(anchors) | (candidates % length == 0)
+        return candidates[held.usable(anchors) & fits]
     anchors = integers(held.size, proposals, rng, device)
     fits = held.chain_ahead(anchors, length - 1) == length - 1
     return anchors[held.usable(anchors) & fits] * length
