@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
-from torchrl.envs import Compose, GymEnv
+from torchrl.envs import Compose, GymEnv, StepCounter, TransformedEnv
 from torchrl.modules import MLP
 from torchrl.objectives import ClipPPOLoss
 
@@ -130,6 +130,21 @@ def test_bad_input_is_refused_with_its_place(key, place, value, message):
     with pytest.raises(ValueError, match=message):
         GroupAdvantageTransform()(data)
     assert "advantage" not in data
+
+
+@pytest.mark.parametrize("transforms", [[], [StepCounter]])
+def test_a_collectors_batch_that_begins_in_mid_episode_is_refused(transforms, backend_device):
+    env = TransformedEnv(GymEnv("Pendulum-v1"), Compose(*[make() for make in transforms]))
+    collector = Collector(env, None, frames_per_batch=250, total_frames=-1)
+    data = next(iter(collector))[:200]
+    collector.shutdown()
+    halves = torch.stack([data[100:], data[100:]]).set("group", torch.zeros(2, 100))
+    assert halves["next", "done"][:, -1].all()
+    with pytest.raises(ValueError, match="began before this batch.*InitTracker"):
+        GroupAdvantageTransform()(halves.to(backend_device))
+    if transforms:
+        whole = torch.stack([data, data]).set("group", torch.zeros(2, 200))
+        assert not GroupAdvantageTransform()(whole.to(backend_device))["advantage"].any()
 
 
 def test_it_is_refused_in_a_buffer_but_not_in_a_refresh_of_the_batch():

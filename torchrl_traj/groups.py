@@ -20,7 +20,7 @@ from torchrl_traj.keys import (
     require_end_flags,
     show,
 )
-from torchrl_traj.ring.ring import Ring, ring_of
+from torchrl_traj.ring.ring import ring_of
 from torchrl_traj.tensors import moved, require_time_dim
 from torchrl_traj.text import numbered_entry
 from torchrl_traj.transforms import Entries, ScoreTransform
@@ -174,14 +174,17 @@ def _episodes_of(entries: Entries) -> _Episodes:
     place_of_step = torch.empty(ring.size, dtype=torch.int64, device=ring.device)
     place_of_step[step_at.reshape(-1)] = torch.arange(ring.size, device=ring.device)
     first, length = ring.segments()
-    is_whole = _are_whole(ring, first, first + (length - 1) * ring.lanes)
+    last = first + (length - 1) * ring.lanes
+    # TorchRL's ``Collector(trajs_per_batch=)`` pads whole episodes, and does not mark their starts.
+    is_whole = ring.are_whole(first, last, rows_are_episodes="mask" in ring.table.flag_paths)
     if not is_whole.all():
-        start, size = first[~is_whole][0], length[~is_whole][0]
+        start, end = first[~is_whole][0], last[~is_whole][0]
         where = _position(place_of_step[start], data)
-        if ring.links().done.reshape(-1)[start + (size - 1) * ring.lanes]:
+        if ring.links().done.reshape(-1)[end]:
             raise ValueError(
-                f"The episode at {where} began before this batch, so its return is not known. "
-                "Collect whole episodes, with episodes_per_batch=."
+                f"The episode at {where} began before this batch, or nothing shows its start, so "
+                "its return is not known. Collect whole episodes, with episodes_per_batch=, or "
+                "mark their starts with an InitTracker."
             )
         raise ValueError(
             f"The episode at {where} is unfinished, so its return is not known. Collect whole "
@@ -189,18 +192,6 @@ def _episodes_of(entries: Entries) -> _Episodes:
         )
     steps, episode = ring.steps_of_runs(first, length)
     return _Episodes(place_of_step[steps], episode, place_of_step[first])
-
-
-def _are_whole(ring: Ring, first: Tensor, last: Tensor) -> Tensor:
-    """Returns whether each run of steps from ``first`` to ``last`` is a whole episode.
-
-    Without ``is_init``, nothing shows that an episode began earlier, so only its end is checked.
-    """
-    links = ring.links()
-    is_done = links.done.reshape(-1)[last]
-    if "is_init" not in ring.table.flag_paths:
-        return is_done
-    return is_done & links.start.reshape(-1)[first]
 
 
 def _position(place: Tensor, data: TensorDictBase) -> list[int]:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_traj.datasets.episode_table import are_whole
 from torchrl_traj.kernels.jobs import Draw
 from torchrl_traj.kernels.operands import BEGINS, LEARNING, OPENS, Slicing
 from torchrl_traj.ring.ring import Ring
@@ -25,7 +24,7 @@ def held_episodes(store: Store, ring: Ring, unscored: str, since: int) -> Pieces
     """Returns the whole, scored episodes that end at the time ``since`` or later."""
     first, length = ring.segments()
     last = first + (length - 1) * ring.lanes
-    is_wanted = are_whole(ring, first, last) & (last >= since * ring.lanes)
+    is_wanted = ring.are_whole(first, last) & (last >= since * ring.lanes)
     first, length = first[is_wanted], length[is_wanted]
     steps, episode = ring.steps_of_runs(first, length)
     if len(first) and store.stale:

@@ -14,7 +14,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from torchrl_traj.kernels.operands import DONE, START, TERMINATED
+from torchrl_traj.kernels.operands import DONE, TERMINATED
 from torchrl_traj.keys import Key, Keys, Path, as_path, locate, show
 from torchrl_traj.ring.ring import Ring
 from torchrl_traj.store.own import OwnStore
@@ -128,25 +128,8 @@ def segments(ring: Ring) -> Segments:
     first, length = ring.segments()
     held, last = ring.held(), first + (length - 1) * ring.lanes
     done, terminated = held.marked(last, DONE), held.marked(last, TERMINATED)
-    whole = are_whole(ring, first, last)
+    whole = ring.are_whole(first, last)
     return Segments(first, length, done, terminated, whole, _returns(ring, first, length))
-
-
-def are_whole(ring: Ring, first: Tensor, last: Tensor) -> Tensor:
-    """Returns whether each segment, given by its first and last steps, is a complete episode."""
-    held = ring.held()
-    whole = held.marked(last, DONE) & held.marked(first, START)
-    if not ring.table.keeps_marks and "is_init" not in ring.table.flag_paths:
-        whole &= (first >= ring.lanes) | _begins_episodes(ring)[first % ring.lanes]
-    return whole
-
-
-def _begins_episodes(ring: Ring) -> Tensor:
-    """Returns, for each lane of a rollout without ``is_init``, whether it starts an episode."""
-    if ring.table.has(("step_count",)):
-        return ring.column(("step_count",), 0, ring.lanes).reshape(ring.lanes, -1)[:, 0] == 0
-    # Trajectory ids show that a collector made the rollout, which may then begin in mid-episode.
-    return torch.full([ring.lanes], "traj_ids" not in ring.table.flag_paths, device=ring.device)
 
 
 def _returns(ring: Ring, first: Tensor, length: Tensor) -> Tensor | None:

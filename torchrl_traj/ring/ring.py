@@ -237,6 +237,24 @@ class Ring:
         among = self.usable() if among is None else among
         return runs_of(among.view(self.length, self.lanes), link)
 
+    def are_whole(self, first: Tensor, last: Tensor, rows_are_episodes: bool = False) -> Tensor:
+        """Returns whether each segment, given by its first and last steps, is a complete episode.
+
+        A rollout with trajectory ids comes from a collector, and may begin in mid-episode. So its
+        first steps start episodes only if ``is_init`` or ``step_count`` shows it or, if it has
+        neither, if the caller says so with ``rows_are_episodes``.
+        """
+        table, held = self.table, self.held()
+        whole = held.marked(last, DONE) & held.marked(first, START)
+        if table.keeps_marks or "is_init" in table.flag_paths:
+            return whole
+        begins_later = first >= self.lanes
+        if table.has(("step_count",)):
+            counts = self.column(("step_count",), 0, self.lanes).reshape(self.lanes, -1)[:, 0]
+            return whole & (begins_later | (counts[first % self.lanes] == 0))
+        may_begin_midway = "traj_ids" in table.flag_paths and not rows_are_episodes
+        return whole & begins_later if may_begin_midway else whole
+
     def steps_of_runs(self, first: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the steps of the runs from ``segments``, end to end, and the run of each."""
         run = torch.repeat_interleave(length)
